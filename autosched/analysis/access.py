@@ -1,0 +1,61 @@
+"""How an expression walks through memory along one axis."""
+
+from math import gcd
+from typing import NamedTuple
+
+import tvm
+from tvm import tirx
+from tvm.ir import Var
+
+from autosched import ir
+
+
+class Guarded(NamedTuple):
+    """`value` where the condition holds, and zero elsewhere."""
+
+    condition: ir.Expr
+    value: ir.Expr
+
+
+def peel_zero_guards(expr: ir.Expr) -> Guarded:
+    conditions = []
+    while ir.is_choice(expr):
+        condition, taken, other = expr.args
+        if ir.is_constant(other, 0):
+            conditions.append(condition)
+            expr = taken
+        elif ir.is_constant(taken, 0):
+            conditions.append(tirx.Not(condition))
+            expr = other
+        else:
+            break
+    return Guarded(ir.every(conditions), expr)
+
+
+class Runs:
+    """Questions about runs of `width` steps along an axis, each starting at a multiple of it.
+
+    `run` numbers the runs and `step` the places in one; expressions put to this class are
+    written in terms of `position`.
+    """
+
+    def __init__(self, analyzer: tvm.sym.Analyzer, extent: int, width: int) -> None:
+        self.analyzer, self.width = analyzer, width
+        self.run, self.step = Var("run", "int32"), Var("step", "int32")
+        ir.bind_extent(analyzer, self.run, -(-extent // width))
+        ir.bind_extent(analyzer, self.step, width)
+        self.position = self.run * width + self.step
+
+    def uniform(self, expr: ir.Expr) -> ir.Expr | None:
+        """`expr` without the step, if it is the same throughout a run."""
+        simple = self.analyzer.simplify(expr)
+        return None if self.step in ir.variables(simple) else simple
+
+    def start(self, offset: ir.Expr) -> ir.Expr | None:
+        """Where a run starts, if its offsets are consecutive."""
+        return self.uniform(offset - ir.cast(ir.dtype_of(offset), self.step))
+
+    def alignment(self, start: ir.Expr) -> int:
+        """The largest divisor of the width that every start is a multiple of."""
+        multiples = self.analyzer.modular_set(start)
+        return gcd(self.width, multiples.coeff, multiples.base)

@@ -1,0 +1,182 @@
+"""Finding a sum of products in a stage, and the role of each of its axes."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from math import prod
+
+from tvm import tirx
+from tvm.ir import TensorLoad, Var
+
+from autosched import dtypes, ir
+from autosched.analysis.access import Runs, peel_zero_guards
+from autosched.analysis.stage import Axis, Stage
+
+_WIDEST_BYTES = 16
+
+
+@dataclass(frozen=True)
+class Factor:
+    """One side of the product, seen as a matrix of its own axes by the reduction."""
+
+    dtype: str
+    """The narrowest type that holds its values."""
+    plain: bool
+    """Whether it is one load, perhaps with zeros around it."""
+    depth_major: bool
+    """Whether memory is closer along the reduction than along its own axes."""
+    run: int
+    """Aligned, consecutive elements in that direction, up to 16 bytes of them."""
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """out[batch, rows, columns] += a[batch, rows, depth] * b[batch, columns, depth].
+
+    Each role lists axes by their position in the stage, outermost first.
+    """
+
+    batch: tuple[int, ...]
+    rows: tuple[int, ...]
+    columns: tuple[int, ...]
+    depth: tuple[int, ...]
+    swapped: bool
+    """Whether `a` is the second factor as written. Columns run along the output's memory."""
+    batches: int
+    shape: tuple[int, int, int]
+    """Rows, columns and depth."""
+    a: Factor
+    b: Factor
+    dtype: str
+    """Of the sum."""
+    batch_innermost: bool
+
+
+def find_factors(stage: Stage) -> tuple[ir.Expr, ir.Expr] | None:
+    """The two sides of `out += a * b`, each in the narrowest type that keeps its values."""
+    if stage.irregular or not stage.reduces or not isinstance(stage.store.value, tirx.Add):
+        return None
+    total, term = stage.store.value.a, stage.store.value.b
+    if not _is_load_of(total, stage.store.buffer):
+        total, term = term, total
+    if not _is_load_of(total, stage.store.buffer) or stage.store.buffer in ir.variables(term):
+        return None
+    # A float product may be kept unrounded; an integer one would lose its wrap-around.
+    if isinstance(term, tirx.Cast) and all(
+        dtypes.is_float(ir.dtype_of(each)) for each in (term, term.value)
+    ):
+        term = term.value
+    if not isinstance(term, tirx.Mul) or not ir.loads(term.a) or not ir.loads(term.b):
+        return None
+    return _narrowest(term.a), _narrowest(term.b)
+
+
+def find_contraction(stage: Stage) -> Contraction | None:
+    factors = find_factors(stage)
+    if factors is None:
+        return None
+    stored = (stage.position_of(index) for index in stage.store.indices)
+    spatial = list(dict.fromkeys(n for n in stored if n is not None and stage.axes[n].extent > 1))
+    in_a, in_b = (_axes_used(stage, factor) for factor in factors)
+    batch = [n for n in spatial if n in in_a and n in in_b]
+    free = [n for n in spatial if n not in batch]
+    swapped = bool(free) and free[-1] not in in_b
+    a, b = factors[::-1] if swapped else factors
+    columns = [n for n in free if (n in in_b) != swapped]
+    if swapped and not set(columns) <= in_a:
+        return None  # An axis that neither factor reads can only be a row.
+    rows = [n for n in free if n not in columns]
+    depth = _order_depth(stage, (a, b))
+
+    def size(positions: Iterable[int]) -> int:
+        return prod(stage.axes[n].extent for n in positions)
+
+    return Contraction(
+        batch=tuple(batch),
+        rows=tuple(rows),
+        columns=tuple(columns),
+        depth=tuple(depth),
+        swapped=swapped,
+        batches=size(batch),
+        shape=(size(rows), size(columns), size(depth)),
+        a=_describe_factor(stage, a, rows, depth),
+        b=_describe_factor(stage, b, columns, depth),
+        dtype=ir.element_type(stage.store.buffer),
+        batch_innermost=bool(spatial) and spatial[-1] in batch,
+    )
+
+
+def unfuse(fused: ir.Expr, axes: Sequence[Axis]) -> dict[Var, ir.Expr]:
+    """The value of each axis, given their row-major position."""
+    values, inner = {}, 1
+    for place, axis in reversed(list(enumerate(axes))):
+        values[axis.var] = fused // inner % axis.extent if place else fused // inner
+        inner *= axis.extent
+    return values
+
+
+def _is_load_of(expr: ir.Expr, buffer: ir.Buffer) -> bool:
+    return isinstance(expr, TensorLoad) and expr.source.same_as(buffer)
+
+
+def _narrowest(expr: ir.Expr) -> ir.Expr:
+    if isinstance(expr, tirx.Cast) and dtypes.holds(ir.dtype_of(expr), ir.dtype_of(expr.value)):
+        return _narrowest(expr.value)
+    condition, value = peel_zero_guards(expr)
+    if value.same_as(expr):
+        return expr
+    value = _narrowest(value)
+    return tirx.if_then_else(condition, value, tirx.const(0, ir.dtype_of(value)))
+
+
+def _axes_used(stage: Stage, expr: ir.Expr) -> set[int]:
+    used = ir.variables(expr)
+    return {n for n, axis in enumerate(stage.axes) if axis.var in used}
+
+
+def _stride(stage: Stage, factor: ir.Expr, position: int) -> float:
+    """Elements between the loads of two steps along an axis, in the factor's largest buffer."""
+    load = max(ir.loads(factor), key=lambda each: prod(ir.shape_of(each.source)))
+    offset = ir.flat_offset(load.source, load.indices)
+    origin = {axis.var: 0 for axis in stage.axes}
+    moved = ir.substitute(offset, origin | {stage.axes[position].var: 1})
+    distance = ir.analyzer_over({}).simplify(moved - ir.substitute(offset, origin))
+    known = isinstance(distance, tirx.IntImm) and distance.value != 0
+    return abs(distance.value) if known else float("inf")
+
+
+def _order_depth(stage: Stage, factors: tuple[ir.Expr, ir.Expr]) -> list[int]:
+    """Reduction axes, with those along which memory is closest innermost."""
+    depth = [n for n, axis in enumerate(stage.axes) if axis.reduction and axis.extent > 1]
+    return sorted(depth, key=lambda n: sorted(_stride(stage, f, n) for f in factors), reverse=True)
+
+
+def _describe_factor(stage: Stage, expr: ir.Expr, own: list[int], depth: list[int]) -> Factor:
+    own_stride, depth_stride = (
+        _stride(stage, expr, axes[-1]) if axes else float("inf") for axes in (own, depth)
+    )
+    depth_major = depth_stride <= own_stride
+    dtype = ir.dtype_of(expr)
+    run = _WIDEST_BYTES // dtypes.size(dtype)
+    along = [stage.axes[n] for n in (depth if depth_major else own)]
+    while run > 1 and not _is_consecutive(stage, expr, along, run):
+        run //= 2
+    return Factor(dtype, isinstance(peel_zero_guards(expr).value, TensorLoad), depth_major, run)
+
+
+def _is_consecutive(stage: Stage, expr: ir.Expr, along: list[Axis], width: int) -> bool:
+    """Whether runs are guarded as a whole, and each load is one vector or one element in them."""
+    extent = prod(axis.extent for axis in along)
+    if extent % width:
+        return False
+    others = {axis.var: Var(axis.var.name, "int32") for axis in stage.axes}
+    analyzer = ir.analyzer_over({others[axis.var]: axis.extent for axis in stage.axes})
+    runs = Runs(analyzer, extent, width)
+    placed = ir.substitute(expr, others | unfuse(runs.position, along))
+    condition, value = peel_zero_guards(ir.narrow_indices(placed, analyzer))
+    offsets = [ir.flat_offset(load.source, load.indices) for load in ir.loads(value)]
+    starts = [runs.start(offset) for offset in offsets if runs.uniform(offset) is None]
+    return (
+        runs.uniform(condition) is not None
+        and bool(starts)
+        and all(start is not None and runs.alignment(start) == width for start in starts)
+    )

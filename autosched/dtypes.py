@@ -1,0 +1,51 @@
+"""Facts about element types, which are named as TVM names them."""
+
+from functools import cache
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+
+@cache
+def as_numpy(dtype: str) -> np.dtype[Any]:
+    return np.dtype(getattr(ml_dtypes, dtype, dtype))
+
+
+def size(dtype: str) -> int:
+    """Bytes an element."""
+    return as_numpy(dtype).itemsize
+
+
+def is_float(dtype: str) -> bool:
+    return "float" in dtype
+
+
+def precision(dtype: str) -> int:
+    """Bits in a float's significand, the hidden one included."""
+    return int(ml_dtypes.finfo(as_numpy(dtype)).nmant) + 1
+
+
+@cache
+def limits(dtype: str) -> tuple[float, float]:
+    """The lowest and the highest finite value."""
+    if dtype == "bool":
+        return 0, 1
+    if is_float(dtype):
+        largest = float(ml_dtypes.finfo(as_numpy(dtype)).max)
+        return -largest, largest
+    info = ml_dtypes.iinfo(as_numpy(dtype))
+    return int(info.min), int(info.max)
+
+
+@cache
+def holds(wide: str, narrow: str) -> bool:
+    """Whether every value of `narrow` is also a value of `wide`."""
+    (low, high), (narrow_low, narrow_high) = limits(wide), limits(narrow)
+    if not low <= narrow_low <= narrow_high <= high:
+        return False
+    if not is_float(wide):
+        return not is_float(narrow)
+    if is_float(narrow):
+        return precision(wide) >= precision(narrow)
+    return max(narrow_high, -narrow_low) <= 2 ** precision(wide)

@@ -1,0 +1,55 @@
+"""From what a user calls a target to its description."""
+
+from tvm.target import Target
+
+from autosched.errors import TargetError
+from autosched.hardware import cpu, nvidia
+from autosched.hardware.description import Hardware
+
+TargetLike = str | Target
+
+_CHOICES = '"cpu", "cuda", a TVM tag such as "nvidia/nvidia-a100", or a tvm.target.Target'
+
+
+def describe(target: TargetLike) -> Hardware:
+    """Needs a device only for "cuda"."""
+    if not isinstance(target, str | Target):
+        raise TargetError(f"A target is {_CHOICES}; this one is a {type(target).__name__}.")
+    if isinstance(target, str):
+        if target in ("cpu", "llvm"):
+            return cpu.describe_cpu(cpu.host_target())
+        if target == "cuda":
+            return nvidia.describe_device()
+        try:
+            target = Target(target)
+        except (ValueError, TypeError, RuntimeError) as error:
+            raise TargetError(f"Unknown target {target!r}. Use {_CHOICES}.") from error
+    if target.kind.name == "llvm":
+        return cpu.describe_cpu(target)
+    if target.kind.name == "cuda":
+        return nvidia.describe_gpu(target)
+    raise TargetError(f"Targets of kind {target.kind.name!r} are not supported. Use {_CHOICES}.")
+
+
+def describe_local(target: TargetLike) -> Hardware:
+    """The device in this machine that `target` stands for, to measure on."""
+    wanted = describe(target)
+    if not wanted.is_gpu:
+        if missing := missing_here(wanted):
+            raise TargetError(f'This processor lacks {missing}, so use target "cpu" to tune here.')
+        return wanted
+    present = nvidia.describe_device()
+    if present.arch != wanted.arch:
+        raise TargetError(
+            f"The target is {wanted.arch}, but the GPU here is {present.name} ({present.arch}). "
+            'Use target "cuda" to tune for it.'
+        )
+    return present
+
+
+def missing_here(hardware: Hardware) -> str:
+    """The instruction sets of a CPU target that this machine's processor lacks."""
+    families = ("sse", "avx", "amx", "fma", "neon", "sve", "dotprod", "i8mm")
+    lacking = hardware.features - describe("cpu").features
+    # AMD's own additions are never generated.
+    return ", ".join(sorted(name for name in lacking - {"sse4a"} if name.startswith(families)))

@@ -1,0 +1,12 @@
+"""The hook for matrix instructions: the records that describe one, and the shipped families."""
+
+from autosched.intrinsics.records import (
+    AsyncCopy,
+    Fragment,
+    Intrinsic,
+    MatrixLoad,
+    Opaque,
+    Operand,
+)
+
+__all__ = ["AsyncCopy", "Fragment", "Intrinsic", "MatrixLoad", "Opaque", "Operand"]

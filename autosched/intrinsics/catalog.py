@@ -1,0 +1,36 @@
+"""The intrinsics that ship with the package."""
+
+from collections.abc import Iterable
+
+from autosched.errors import ArgumentError
+from autosched.intrinsics import cpu_vector, nvidia_fma, nvidia_mma, nvidia_wmma
+from autosched.intrinsics.records import Intrinsic
+
+SHIPPED = {
+    intrinsic.name: intrinsic
+    for family in (nvidia_mma, nvidia_wmma, nvidia_fma, cpu_vector)
+    for intrinsic in family.INTRINSICS
+}
+
+IntrinsicsLike = Iterable[Intrinsic | str] | None
+
+
+def select(wanted: IntrinsicsLike) -> tuple[Intrinsic, ...]:
+    """Records as they are; a name stands for a shipped intrinsic or for a whole family."""
+    if wanted is None:
+        return tuple(SHIPPED.values())
+    chosen: dict[str, Intrinsic] = {}
+    for each in [wanted] if isinstance(wanted, str | Intrinsic) else wanted:
+        if isinstance(each, Intrinsic):
+            chosen[each.name] = each
+            continue
+        named = {name: one for name, one in SHIPPED.items() if f"{name}.".startswith(f"{each}.")}
+        if not named:
+            raise ArgumentError(f"Unknown intrinsic {each!r}. There are: {', '.join(SHIPPED)}.")
+        chosen |= named
+    return tuple(chosen.values())
+
+
+def by_name(extra: Iterable[Intrinsic]) -> dict[str, Intrinsic]:
+    """Everything that a schedule may name."""
+    return SHIPPED | {intrinsic.name: intrinsic for intrinsic in extra}

@@ -1,0 +1,133 @@
+"""Inline PTX as statements, and the copy instructions that NVIDIA's families share."""
+
+import re
+from collections.abc import Sequence
+from functools import partial
+from itertools import count
+from typing import NamedTuple
+
+from tvm import tirx
+from tvm.backend.cuda.op import cuda_func_call
+
+from autosched import dtypes, ir
+from autosched.intrinsics.records import AsyncCopy, Fragment, MatrixLoad
+from autosched.layout import Layout
+
+TYPE_NAMES = {
+    "float16": "f16",
+    "bfloat16": "bf16",
+    "float32": "f32",
+    "int8": "s8",
+    "uint8": "u8",
+    "int32": "s32",
+}
+SHARED = "shared.dyn"
+
+
+class Argument(NamedTuple):
+    """An operand of an instruction."""
+
+    value: ir.Expr
+    declaration: str
+    """Its C++ type."""
+    bindings: tuple[str, ...]
+    """Its constraints and C++ expressions, with {} for its name."""
+    braces: bool = False
+
+
+def registers(fragment: Fragment, total_bytes: int, access: str = "") -> Argument:
+    """A fragment as a list of 32-bit registers; `access` is "=" to write and "+" to update."""
+    kind, ctype = ("f", "float") if ir.element_type(fragment.buffer) == "float32" else ("r", "int")
+    words = range(total_bytes // 4)
+    bindings = tuple(f'"{access}{kind}"((({ctype}*){{}})[{word}])' for word in words)
+    return Argument(fragment.pointer, "void*", bindings, braces=True)
+
+
+def shared_address(pointer: ir.Expr) -> Argument:
+    return Argument(pointer, "const void*", ('"r"((unsigned)__cvta_generic_to_shared({}))',))
+
+
+def global_address(pointer: ir.Expr) -> Argument:
+    return Argument(pointer, "const void*", ('"l"({})',))
+
+
+def integer(value: ir.Expr) -> Argument:
+    return Argument(ir.cast("int32", value), "int", ('"r"({})',))
+
+
+def instruction(name: str, text: str, arguments: Sequence[Argument] = ()) -> ir.Stmt:
+    """A statement that runs `text`, in which $0, $1 and so on stand for the arguments.
+
+    Arguments that are written come first. One name must always mean one text.
+    """
+    numbers = count()
+    placeholders = []
+    for argument in arguments:
+        listed = ", ".join(f"%{next(numbers)}" for _ in argument.bindings)
+        placeholders.append(f"{{{listed}}}" if argument.braces else listed)
+    text = re.sub(r"\$(\d+)", lambda found: placeholders[int(found[1])], text)
+    bound = [each.format(f"x{n}") for n, given in enumerate(arguments) for each in given.bindings]
+    written = [binding for binding in bound if binding[1] in "=+"]
+    parameters = ", ".join(f"{given.declaration} x{n}" for n, given in enumerate(arguments))
+    function = re.sub(r"\W+", "_", name)
+    source = (
+        f"__forceinline__ __device__ void {function}({parameters}) {{\n"
+        f'  asm volatile("{text}"\n'
+        f"    : {', '.join(written)}\n"
+        f'    : {", ".join(bound[len(written) :])}\n    : "memory");\n}}\n'
+    )
+    values = (argument.value for argument in arguments)
+    return tirx.Evaluate(cuda_func_call(function, *values, source_code=source))
+
+
+def warp_barrier() -> ir.Stmt:
+    return instruction("warp_barrier", "bar.warp.sync 0xffffffff;")
+
+
+def _emit_ldmatrix(name: str, matrices: int, fragment: Fragment, pointer: ir.Expr) -> ir.Stmt:
+    arguments = [registers(fragment, 4 * matrices, "="), shared_address(pointer)]
+    return instruction(name, f"{name} $0, [$1];", arguments)
+
+
+def _ldmatrix(matrices: int, size: int, transposing: bool) -> MatrixLoad:
+    """Matrices of eight 16-byte rows, one below the other; lane n points at row n."""
+    in_row, in_word = 16 // size, 4 // size
+
+    def delivered(lane: int, value: int) -> tuple[int, int]:
+        row, column = lane // 4, lane % 4 * in_word + value % in_word
+        row, column = (column, row) if transposing else (row, column)
+        return value // in_word * 8 + row, column
+
+    name = f"ldmatrix.sync.aligned.m8n8.x{matrices}{'.trans' * transposing}.shared.b16"
+    return MatrixLoad(
+        name,
+        addressed=Layout.of(32, in_row, lambda lane, value: (lane % (8 * matrices), value)),
+        delivered=Layout.of(32, matrices * in_word, delivered),
+        emit=partial(_emit_ldmatrix, name, matrices),
+    )
+
+
+def ldmatrix(dtype: str) -> tuple[MatrixLoad, ...]:
+    """Every form of ldmatrix for a dtype, widest first. It transposes 16-bit elements only."""
+    size = dtypes.size(dtype)
+    ways = (False, True) if size == 2 else (False,)
+    return tuple(_ldmatrix(matrices, size, way) for matrices in (4, 2) for way in ways)
+
+
+def _emit_cp_async(destination: ir.Expr, source: ir.Expr, size: int, reads: ir.Expr) -> ir.Stmt:
+    name = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global.L2::128B"
+    return instruction(
+        f"cp_async_{size}",
+        f"{{ .reg .pred skip; setp.eq.s32 skip, $2, 0; {name} [$0], [$1], {size}, skip; }}",
+        [shared_address(destination), global_address(source), integer(reads)],
+    )
+
+
+CP_ASYNC = AsyncCopy(
+    name="cp.async",
+    requires=frozenset({"sm_80"}),
+    sizes=(4, 8, 16),
+    emit=_emit_cp_async,
+    commit=lambda: instruction("cp_async_commit", "cp.async.commit_group;"),
+    wait=lambda groups: instruction(f"cp_async_wait_{groups}", f"cp.async.wait_group {groups};"),
+)

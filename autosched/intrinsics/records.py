@@ -1,0 +1,153 @@
+"""What the tiling driver and the lowering know about an instruction."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from math import prod
+
+from tvm import tirx
+
+from autosched import dtypes, ir
+from autosched.hardware import Hardware
+from autosched.layout import Layout
+
+
+@dataclass(frozen=True)
+class Fragment:
+    """One lane's registers for one operand of one instruction."""
+
+    buffer: ir.Buffer
+    offset: ir.Expr
+    transposed: bool = False
+    """Whether its tile lies in memory as (depth, row) or (depth, column)."""
+
+    def __getitem__(self, value: ir.Expr) -> ir.Expr:
+        return self.buffer[self.offset + value]
+
+    @property
+    def pointer(self) -> ir.Expr:
+        return tirx.address_of(self[0])
+
+    def vector(self, length: int) -> ir.Expr:
+        return tirx.BufferLoad(self.buffer, [tirx.Ramp(ir.cast("int32", self.offset), 1, length)])
+
+    def store(self, value: ir.Expr, at: ir.Expr = 0) -> ir.Stmt:
+        """Write a scalar or a vector."""
+        index = ir.cast("int32", self.offset + at)
+        length = value.ty.dtype.lanes
+        index = index if length == 1 else tirx.Ramp(index, 1, length)
+        return tirx.BufferStore(self.buffer, value, [index])
+
+
+@dataclass(frozen=True)
+class MatrixLoad:
+    """An instruction with which the lanes load a little tile from fast memory together."""
+
+    name: str
+    addressed: Layout
+    """The consecutive elements that each lane points at."""
+    delivered: Layout
+    """The elements that each lane receives."""
+    emit: Callable[[Fragment, ir.Expr], ir.Stmt]
+    """Takes the destination and the lane's pointer."""
+
+
+@dataclass(frozen=True)
+class AsyncCopy:
+    """A copy from global to fast memory that bypasses the registers and completes later."""
+
+    name: str
+    requires: frozenset[str]
+    sizes: tuple[int, ...]
+    """Bytes that a thread can move at once, aligned to as many."""
+    emit: Callable[[ir.Expr, ir.Expr, int, ir.Expr], ir.Stmt]
+    """Takes the destination, the source, the size, and a condition under which it reads;
+    otherwise it writes zeros."""
+    commit: Callable[[], ir.Stmt]
+    """Closes a group of copies."""
+    wait: Callable[[int], ir.Stmt]
+    """Waits until no more than so many groups are in flight."""
+
+
+@dataclass(frozen=True)
+class Opaque:
+    """A fragment whose layout the vendor does not publish, so that only `move` can touch it."""
+
+    values: int
+    """Elements of storage in each lane."""
+    move: Callable[[Fragment, ir.Expr, int], ir.Stmt]
+    """Loads an input, or stores a sum. Takes the fragment, a pointer and the row stride."""
+    padding: int = 0
+    """Bytes after each row in fast memory that keep `move` free of bank conflicts."""
+
+
+@dataclass(frozen=True)
+class Operand:
+    dtype: str
+    fragment: Layout | Opaque
+    """Coordinates are (row, depth) for a, (column, depth) for b and (row, column) for c."""
+    loads: tuple[MatrixLoad, ...] = ()
+    """Tried in order; plain loads serve where none fits."""
+    scope: str = "global"
+    """The storage scope of the tile that fragments are read from."""
+
+    @property
+    def bytes(self) -> int:
+        """In each lane."""
+        return self.fragment.values * dtypes.size(self.dtype)
+
+
+def block_barrier() -> ir.Stmt:
+    return tirx.Evaluate(tirx.call_intrin("int32", "tirx.tvm_storage_sync", "shared"))
+
+
+@dataclass(frozen=True)
+class Intrinsic:
+    """An instruction that computes c[row, column] += a[row, depth] * b[column, depth]."""
+
+    name: str
+    """Stored in logs, so it must keep its meaning."""
+    shape: tuple[int, int, int]
+    """Rows, columns and depth."""
+    a: Operand
+    b: Operand
+    c: Operand
+    emit: Callable[[Fragment, Fragment, Fragment], ir.Stmt]
+    """Takes c, a and b."""
+    requires: frozenset[str]
+    """Hardware features."""
+    rate: float
+    """Roughly, multiply-adds that a core does in a cycle with it."""
+    lanes: int = 1
+    """Threads that issue it together."""
+    copies: tuple[AsyncCopy, ...] = ()
+    """Ways for operands to reach their scope, beside plain loads and stores."""
+    lane_barrier: Callable[[], ir.Stmt] = block_barrier
+    """Orders accesses to fast memory among its lanes."""
+
+    def __post_init__(self) -> None:
+        rows, columns, depth = self.shape
+        tiles = {"a": (rows, depth), "b": (columns, depth), "c": (rows, columns)}
+        for role, tile in tiles.items():
+            layout = getattr(self, role).fragment
+            if isinstance(layout, Opaque):
+                continue
+            if (layout.lanes, layout.shape) != (self.lanes, tile) or not layout.covers_its_shape:
+                raise ValueError(
+                    f"{self.name}: operand {role} must cover {tile} with {self.lanes} lanes, but "
+                    f"its layout spans {layout.shape} with {layout.lanes}"
+                )
+        if isinstance(self.c.fragment, Layout) and self.lanes * self.c.fragment.values != prod(
+            tiles["c"]
+        ):
+            raise ValueError(f"{self.name}: two lanes hold the same element of c")
+
+    def mismatch(self, a: str, b: str, total: str, hardware: Hardware) -> str | None:
+        """Why it cannot sum products of such dtypes on this hardware, if it cannot."""
+        if missing := self.requires - hardware.features:
+            return f"needs {', '.join(sorted(missing))}"
+        if not (dtypes.holds(self.a.dtype, a) and dtypes.holds(self.b.dtype, b)):
+            return f"multiplies {self.a.dtype} by {self.b.dtype}, not {a} by {b}"
+        same_kind = dtypes.is_float(total) == dtypes.is_float(self.c.dtype)
+        if not (same_kind and dtypes.holds(self.c.dtype, total)):
+            return f"sums in {self.c.dtype}, not {total}"
+        return None

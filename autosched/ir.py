@@ -1,0 +1,172 @@
+"""Reading and rewriting TVM expressions."""
+
+from collections.abc import Callable, Iterable, Mapping
+from functools import reduce
+from math import prod
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import tirx
+from tvm.ir import Call, TensorLoad, Var
+
+Expr = Any
+Stmt = Any
+Buffer = Any
+
+INT32_LIMIT = 2**31
+_ARITHMETIC = (
+    tirx.Add, tirx.Sub, tirx.Mul, tirx.Div, tirx.Mod,
+    tirx.FloorDiv, tirx.FloorMod, tirx.Min, tirx.Max,
+)  # fmt: skip
+_COMPARISONS = (tirx.EQ, tirx.NE, tirx.LT, tirx.LE, tirx.GT, tirx.GE)
+
+
+def dtype_of(expr: Expr) -> str:
+    return str(expr.ty)
+
+
+def element_type(buffer: Buffer) -> str:
+    return str(buffer.dtype)
+
+
+def shape_of(buffer: Buffer) -> tuple[int, ...]:
+    return tuple(int(extent) for extent in buffer.shape)
+
+
+def cast(dtype: str, expr: Expr) -> Expr:
+    if isinstance(expr, int | float):
+        return tirx.const(expr, dtype)
+    return expr if dtype_of(expr) == dtype else expr.astype(dtype)
+
+
+def is_constant(expr: Expr, value: float) -> bool:
+    return isinstance(expr, tirx.IntImm | tirx.FloatImm) and expr.value == value
+
+
+def is_choice(expr: Expr) -> bool:
+    """Whether `expr` is an if_then_else, which evaluates only the side that it takes."""
+    return isinstance(expr, Call) and getattr(expr.op, "name", "") == "prim.if_then_else"
+
+
+def every(conditions: Iterable[Expr]) -> Expr:
+    needed = [condition for condition in conditions if not is_constant(condition, 1)]
+    return reduce(tirx.And, needed) if needed else tirx.const(True, "bool")
+
+
+def same(left: Any, right: Any) -> bool:
+    return bool(tvm_ffi.structural_equal(left, right))
+
+
+def find(root: Any, kind: Any) -> list[Any]:
+    """Every node of a type, parents before children."""
+    found: list[Any] = []
+    tvm_ffi.structural_walk(root, (kind, found.append), order="pre")
+    return found
+
+
+def variables(root: Any) -> set[Var]:
+    return set(find(root, Var))
+
+
+def rewrite(root: Any, kind: Any, replace: Callable[[Any], Any]) -> Any:
+    """Replace every node of a type, children first."""
+    return tvm_ffi.structural_map(root, (kind, replace))
+
+
+def substitute(root: Any, values: Mapping[Var, Expr]) -> Any:
+    """Replace variables, each by a value of its own type."""
+    typed = {
+        var: value if tirx.is_buffer_var(var) else cast(dtype_of(var), value)
+        for var, value in values.items()
+    }
+    return rewrite(root, Var, lambda var: typed.get(var, var))
+
+
+def loads(root: Any) -> list[TensorLoad]:
+    return find(root, TensorLoad)
+
+
+def flat_offset(buffer: Buffer, indices: Iterable[Expr]) -> Expr:
+    """The element offset of an access to a row-major buffer."""
+    shape = shape_of(buffer)
+    dtype = "int32" if prod(shape) < INT32_LIMIT else "int64"
+    offset = tirx.const(0, dtype)
+    for extent, index in zip(shape, indices, strict=True):
+        offset = offset * extent + cast(dtype, index)
+    return offset
+
+
+def analyzer_over(extents: Mapping[Var, int]) -> tvm.sym.Analyzer:
+    """An analyzer that knows each variable to lie in [0, extent)."""
+    analyzer = tvm.sym.Analyzer()
+    for var, extent in extents.items():
+        bind_extent(analyzer, var, extent)
+    return analyzer
+
+
+def bind_extent(analyzer: tvm.sym.Analyzer, var: Var, extent: int) -> None:
+    dtype = dtype_of(var)
+    analyzer.bind(var, tvm.ir.Range(tirx.const(0, dtype), tirx.const(extent, dtype)))
+
+
+def narrow_indices(root: Any, analyzer: tvm.sym.Analyzer) -> Any:
+    """Do 64-bit arithmetic in 32 bits wherever its bounds allow."""
+
+    def fits(expr: Expr) -> bool:
+        bound = analyzer.const_int_bound(expr)
+        return bound.min_value >= -INT32_LIMIT and bound.max_value < INT32_LIMIT
+
+    def narrow(expr: Expr) -> Expr | None:
+        if dtype_of(expr) != "int64":
+            return None
+        if isinstance(expr, tirx.Cast) and dtype_of(expr.value) == "int32":
+            return expr.value
+        if isinstance(expr, tirx.IntImm) and fits(expr):
+            return tirx.const(expr.value, "int32")
+        return None
+
+    def replace(expr: Expr) -> Expr:
+        if isinstance(expr, TensorLoad | tirx.BufferStore):
+            indices = [index if (to := narrow(index)) is None else to for index in expr.indices]
+            if isinstance(expr, TensorLoad):
+                return tirx.BufferLoad(expr.source, indices)
+            return tirx.BufferStore(expr.buffer, expr.value, indices)
+        left, right = narrow(expr.a), narrow(expr.b)
+        if left is None or right is None:
+            return expr
+        if isinstance(expr, _COMPARISONS):
+            return type(expr)(left, right)
+        return tirx.Cast("int64", type(expr)(left, right)) if fits(expr) else expr
+
+    return rewrite(root, (*_ARITHMETIC, *_COMPARISONS, TensorLoad, tirx.BufferStore), replace)
+
+
+def sequence(statements: Iterable[Stmt]) -> Stmt:
+    flat = [each for statement in statements for each in tirx.stmt_list(statement)]
+    if not flat:
+        return tirx.Evaluate(0)
+    return flat[0] if len(flat) == 1 else tirx.SeqStmt(flat)
+
+
+def new_buffer(
+    name: str, shape: Iterable[int], dtype: str, scope: str = "global", alignment: int = 16
+) -> Buffer:
+    return tirx.decl_buffer(
+        tuple(shape), dtype, name, scope=scope, data_alignment=alignment, layout=None
+    )
+
+
+def with_fields(block: Any, **changes: Any) -> Any:
+    """A copy of a block with some fields replaced."""
+    names = (
+        "iter_vars", "reads", "writes", "name_hint", "body",
+        "init", "alloc_buffers", "match_buffers", "annotations",
+    )  # fmt: skip
+    return tvm.s_tir.SBlock(*(changes.get(name, getattr(block, name)) for name in names))
+
+
+def with_root(func: tirx.PrimFunc, **changes: Any) -> tirx.PrimFunc:
+    """A copy of a function with some fields of its root block replaced."""
+    root = with_fields(func.body.block, **changes)
+    return func.with_body(tvm.s_tir.SBlockRealize([], True, root))

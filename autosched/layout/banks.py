@@ -1,0 +1,55 @@
+"""Bank conflicts, and the swizzle that avoids them."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache
+
+from autosched.layout.lanes import Layout
+from autosched.layout.memory import CHUNK_BYTES, Swizzle, TileMemory
+
+BANKS = 32
+BANK_BYTES = 4
+LINE_BYTES = BANKS * BANK_BYTES
+
+
+@cache
+def bank_conflicts(access: Layout, memory: TileMemory) -> int:
+    """Passes over the banks for each one needed, when every lane touches its values at once.
+
+    1 means no conflict. The lanes are served in groups that ask for one line between them.
+    """
+    width = access.values * memory.element_bytes
+    together = min(access.lanes, LINE_BYTES // max(width, BANK_BYTES))
+    worst = 1
+    for first in range(0, access.lanes, together):
+        words = {
+            (memory.offset(*access(lane)) * memory.element_bytes + byte) // BANK_BYTES
+            for lane in range(first, first + together)
+            for byte in range(0, width, BANK_BYTES)
+        }
+        worst = max(worst, *Counter(word % BANKS for word in words).values())
+    return worst
+
+
+@cache
+def fewest_conflicts(
+    rows: int, columns: int, element_bytes: int, accesses: tuple[Layout, ...]
+) -> TileMemory:
+    """The swizzled tile on which the given accesses conflict least, the plainest among equals."""
+    panel = min(columns & -columns, LINE_BYTES // element_bytes)
+    plain = TileMemory(rows, columns, element_bytes, panel)
+    chunks = panel * element_bytes // CHUNK_BYTES
+    return min(
+        (replace(plain, swizzle=swizzle) for swizzle in _swizzles(chunks)),
+        key=lambda memory: sum(bank_conflicts(access, memory) for access in accesses),
+    )
+
+
+def _swizzles(chunks: int) -> Iterator[Swizzle]:
+    yield Swizzle()
+    chunk_bits = chunks.bit_length() - 1
+    for bits in range(1, chunk_bits + 1):
+        for chunk_bit in range(chunk_bits - bits + 1):
+            for row_bit in range(4 - bits):
+                yield Swizzle(bits, row_bit, chunk_bit)

@@ -1,0 +1,97 @@
+"""Generating the host's and the device's code for a scheduled function."""
+
+import os
+import struct
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+import tvm
+from tvm import tirx
+from tvm.tirx.build import codegen_build, split_host_device_mods
+
+from autosched.errors import AutoschedError, ScheduleError, summary
+from autosched.hardware import Hardware
+from autosched.intrinsics import Intrinsic
+from autosched.lowering.entry import lower_entry, parameters_of, resolve_addresses
+from autosched.lowering.nests import full_target
+from autosched.lowering.nvrtc import compile_cuda
+from autosched.runtime.binary import Binary
+
+_SOURCE_ONLY = "TVM_COMPILE_FORCE_FALLBACK"
+_environment_lock = threading.Lock()
+
+
+def compile_function(
+    func: tirx.PrimFunc, hardware: Hardware, intrinsics: Mapping[str, Intrinsic]
+) -> Binary:
+    """Needs no device."""
+    try:
+        with full_target(hardware):
+            return _compile(func, hardware, intrinsics)
+    except AutoschedError:
+        raise
+    except (RuntimeError, ValueError, TypeError, LookupError) as error:
+        raise ScheduleError(f"The schedule does not compile: {summary(error)}") from error
+
+
+def _compile(
+    func: tirx.PrimFunc, hardware: Hardware, intrinsics: Mapping[str, Intrinsic]
+) -> Binary:
+    entry, workspace_bytes = lower_entry(func, hardware, intrinsics)
+    transform = tirx.transform
+    passes = [
+        transform.ConvertSSA(),
+        transform.AnnotateEntryFunc(),
+        transform.SplitHostDevice(),
+        transform.MakePackedAPI(),
+    ]
+    if not hardware.is_gpu:
+        passes += [transform.FP8StorageLegalize(), transform.BF16StorageLegalize()]
+    module = tvm.transform.Sequential(passes)(tvm.IRModule({"main": entry}))
+    host, devices = split_host_device_mods(module)
+    host["main"] = resolve_addresses(host["main"])
+    host = transform.LowerIntrin()(transform.LowerTVMBuiltin()(host))
+    host_module = codegen_build(host, full_target(hardware).host)
+    host_code = host_module.inspect_source("ll")
+    common = parameters_of(func), hardware, workspace_bytes, host_code
+    if not devices:
+        return Binary(*common, source=host_code)
+
+    ((target, device),) = devices.items()
+    with _source_only():
+        device_module = codegen_build(transform.LowerIntrin()(device), target)
+    source = device_module.inspect_source()
+    cubin = compile_cuda(source, str(target.attrs["arch"]))
+    host_module.import_module(device_module)
+    packed = tvm.get_global_func("runtime.ModulePackImportsToTensor")(host_module).numpy().tobytes()
+    device_code = _sized(b"cubin") + _launch_table(packed, source) + _sized(cubin.code)
+    return Binary(*common, source, device_code, cubin.registers, cubin.spilled_bytes)
+
+
+@contextmanager
+def _source_only() -> Iterator[None]:
+    """Where it sees a GPU, TVM would compile the source itself, with fast and inexact math."""
+    with _environment_lock:
+        before = os.environ.get(_SOURCE_ONLY)
+        os.environ[_SOURCE_ONLY] = "1"
+        try:
+            yield
+        finally:
+            if before is None:
+                del os.environ[_SOURCE_ONLY]
+            else:
+                os.environ[_SOURCE_ONLY] = before
+
+
+def _sized(content: bytes) -> bytes:
+    return struct.pack("<Q", len(content)) + content
+
+
+def _launch_table(packed: bytes, source: str) -> bytes:
+    """TVM serialises a CUDA module as its kind, its size, its format, this table and its code."""
+    tag, code = _sized(b"cuda"), _sized(source.encode())
+    start = packed.index(tag) + len(tag) + 8
+    if not (packed.startswith(tag, start) and packed.endswith(code)):
+        raise ScheduleError("This TVM serialises CUDA modules in a way that is not known.")
+    return packed[start + len(tag) : -len(code)]

@@ -1,0 +1,87 @@
+"""Lowering each top-level loop nest on its own, as far as plain statements."""
+
+from collections.abc import Mapping, Sequence
+
+import tvm
+from tvm import s_tir, tirx
+from tvm.ir import Var
+
+from autosched import ir
+from autosched.hardware import Hardware
+from autosched.intrinsics import Intrinsic
+from autosched.lowering.tiles import is_tile_program, lower_tiles
+from autosched.lowering.tiles.kernel import launch
+
+
+def lower_nest(
+    nest: ir.Stmt,
+    outside: Sequence[ir.Buffer],
+    private: Sequence[ir.Buffer],
+    hardware: Hardware,
+    intrinsics: Mapping[str, Intrinsic],
+) -> ir.Stmt:
+    """`outside` are the buffers that exist around the nest; it allocates the `private` ones."""
+    if is_tile_program(nest):
+        body, passes = lower_tiles(nest, hardware, intrinsics), _tile_passes(hardware)
+    else:
+        root = s_tir.SBlock([], [], [], "root", nest, alloc_buffers=list(private))
+        body, passes = s_tir.SBlockRealize([], True, root), _loop_passes(hardware)
+    attrs = {"global_symbol": "main", "tirx.noalias": True, "s_tir": True}
+    func = tirx.PrimFunc(outside, body).with_attr(attrs).with_attr("target", full_target(hardware))
+    lowered = tvm.transform.Sequential(passes)(tvm.IRModule({"main": func}))["main"]
+    body = ir.substitute(lowered.body, dict(zip(lowered.params, outside, strict=True)))
+    launches = any(each.attr_key == "thread_extent" for each in ir.find(body, tirx.AttrStmt))
+    if hardware.is_gpu and not launches:
+        return launch("threadIdx.x", Var("thread", "int32"), 1, body)
+    return body
+
+
+def full_target(hardware: Hardware) -> tvm.target.Target:
+    target = hardware.target
+    return target.with_host(target.host or ("llvm" if hardware.is_gpu else target))
+
+
+def _widen_small_floats(hardware: Hardware) -> list[tvm.transform.Pass]:
+    if hardware.is_gpu:
+        return []
+    return [tirx.transform.BF16ComputeLegalize(), tirx.transform.FP8ComputeLegalize()]
+
+
+def _tile_passes(hardware: Hardware) -> list[tvm.transform.Pass]:
+    if hardware.is_gpu:
+        return []
+    return [*_widen_small_floats(hardware), tirx.transform.UnrollLoop()]
+
+
+def _loop_passes(hardware: Hardware) -> list[tvm.transform.Pass]:
+    """The part of TVM's s_tir pipeline that comes before host and device are split."""
+    on_threads = [
+        s_tir.transform.ThreadSync("shared"),
+        s_tir.transform.ThreadSync("shared.dyn"),
+        s_tir.transform.LowerThreadAllreduce(),
+        s_tir.transform.MergeSharedMemoryAllocations(),
+    ]
+    return [
+        s_tir.transform.CanonicalizeLoop(),
+        s_tir.transform.LowerCrossThreadReduction(),
+        s_tir.transform.LowerInitBlock(),
+        s_tir.transform.PlanAndUpdateBufferAllocationLocation(),
+        s_tir.transform.ConvertBlocksToOpaque(),
+        s_tir.transform.LiftThreadBinding(),
+        s_tir.transform.CompactBufferAllocation(),
+        s_tir.transform.UnifyThreadBinding(),
+        s_tir.transform.LowerMatchBuffer(),
+        s_tir.transform.StmtSimplify(),
+        s_tir.transform.AnnotateIrregularLoop(),
+        s_tir.transform.InjectSoftwarePipeline(),
+        s_tir.transform.LowerOpaqueBlock(),
+        tirx.transform.FlattenBuffer(),
+        *_widen_small_floats(hardware),
+        tirx.transform.NarrowDataType(32),
+        tirx.transform.VectorizeLoop(),
+        s_tir.transform.InjectVirtualThread(),
+        tirx.transform.UnrollLoop(),
+        tirx.transform.StmtSimplify(),
+        tirx.transform.RemoveNoOp(),
+        *(on_threads if hardware.is_gpu else []),
+    ]

@@ -1,0 +1,82 @@
+"""Compiling CUDA source to a cubin, with exact arithmetic and without a GPU."""
+
+import re
+from functools import cache
+from typing import Any, NamedTuple
+
+from autosched.errors import ScheduleError, TargetError
+
+# TVM's preamble wants a few names from libcu++, which takes longer to parse than most kernels.
+_HEADERS = {
+    "cuda/std/cstdint": """#pragma once
+namespace cuda { namespace std {
+using int8_t = signed char; using uint8_t = unsigned char;
+using int16_t = short; using uint16_t = unsigned short;
+using int32_t = int; using uint32_t = unsigned int;
+using int64_t = long long; using uint64_t = unsigned long long;
+}}""",
+    "cuda/std/type_traits": """#pragma once
+namespace cuda { namespace std {
+template <class, class> constexpr bool is_same_v = false;
+template <class T> constexpr bool is_same_v<T, T> = true;
+template <class, class> struct is_same;
+template <class> struct is_integral; template <class> struct is_floating_point;
+template <class> struct is_signed; template <class> struct is_unsigned;
+template <bool, class> struct enable_if; template <bool, class, class> struct conditional;
+}}""",
+}
+
+
+class Cubin(NamedTuple):
+    code: bytes
+    registers: int
+    """Of the kernel that uses most."""
+    spilled_bytes: int
+
+
+@cache
+def require_compiler() -> tuple[Any, list[str]]:
+    """NVRTC's bindings and the folders of CUDA's headers."""
+    try:
+        from cuda import pathfinder
+        from cuda.bindings import nvrtc
+
+        nvrtc.nvrtcVersion()
+        folders = [pathfinder.find_nvidia_header_directory(name) for name in ("cudart", "cccl")]
+    except (ImportError, RuntimeError) as error:
+        raise TargetError(
+            "The CUDA compiler is missing. Install cuda-bindings and nvidia-cuda-nvrtc."
+        ) from error
+    if None in folders:
+        raise TargetError(
+            "CUDA's headers are missing. Install nvidia-cuda-runtime and nvidia-cuda-cccl."
+        )
+    return nvrtc, [str(folder) for folder in folders]
+
+
+def compile_cuda(source: str, arch: str) -> Cubin:
+    nvrtc, folders = require_compiler()
+    options = [f"--gpu-architecture={arch}", "--std=c++17", "-default-device", "--ptxas-options=-v"]
+    options += [f"-I{folder}" for folder in folders]
+    texts, names = ([each.encode() for each in part] for part in (_HEADERS.values(), _HEADERS))
+    _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", len(names), texts, names)
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
+        log = _fetch(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog, program).decode()
+        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+            errors = [line for line in log.splitlines() if "error" in line]
+            raise ScheduleError(f"NVRTC rejects the kernel: {(errors or [status.name])[0]}")
+        code = _fetch(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN, program)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+    return Cubin(
+        code,
+        registers=max(map(int, re.findall(r"Used (\d+) registers", log)), default=0),
+        spilled_bytes=sum(map(int, re.findall(r"(\d+) bytes spill stores", log))),
+    )
+
+
+def _fetch(get_size: Any, get: Any, program: Any) -> bytes:
+    content = bytearray(get_size(program)[1])
+    get(program, content)
+    return bytes(content)

@@ -1,0 +1,96 @@
+"""Building one kernel's statements, with the range of every variable known."""
+
+from collections.abc import Callable
+from math import prod
+from typing import Any
+
+import tvm
+from tvm import tirx
+from tvm.ir import TensorLoad, Var
+
+from autosched import dtypes, ir
+from autosched.hardware import Hardware
+
+
+class Builder:
+    def __init__(self, hardware: Hardware) -> None:
+        self.hardware = hardware
+        self.analyzer = tvm.sym.Analyzer()
+        self.views: dict[ir.Buffer, ir.Buffer] = {}
+        """A flat view of each global buffer that the kernel touches."""
+
+    def variable(self, name: str, extent: int) -> Var:
+        var = Var(name, "int32")
+        self.know(var, extent)
+        return var
+
+    def know(self, var: Var, extent: int) -> None:
+        ir.bind_extent(self.analyzer, var, extent)
+
+    def simplify(self, expr: ir.Expr) -> ir.Expr:
+        return self.analyzer.simplify(ir.cast("int32", expr) if isinstance(expr, int) else expr)
+
+    def loop(self, name: str, extent: int, body: Callable[[Any], ir.Stmt]) -> ir.Stmt:
+        return self._loop(name, extent, body, tirx.ForKind.SERIAL)
+
+    def unrolled(self, name: str, extent: int, body: Callable[[Any], ir.Stmt]) -> ir.Stmt:
+        return self._loop(name, extent, body, tirx.ForKind.UNROLLED)
+
+    def when(self, condition: ir.Expr, then: ir.Stmt, otherwise: ir.Stmt = None) -> ir.Stmt:
+        if isinstance(condition, bool | tirx.IntImm):
+            return then if condition else ir.sequence([] if otherwise is None else [otherwise])
+        return tirx.IfThenElse(condition, then, otherwise)
+
+    def flattened(self, root: Any, keep: ir.Buffer) -> Any:
+        """With every access, except to `keep`, made through a flat view."""
+
+        def flatten(access: Any) -> Any:
+            loading = isinstance(access, TensorLoad)
+            buffer = access.source if loading else access.buffer
+            if buffer.same_as(keep):
+                return access
+            if buffer not in self.views:
+                size, dtype = prod(ir.shape_of(buffer)), ir.element_type(buffer)
+                shape = [tirx.const(size, "int32" if size < ir.INT32_LIMIT else "int64")]
+                self.views[buffer] = ir.new_buffer(buffer.name, shape, dtype, alignment=1)
+            view, offset = self.views[buffer], [ir.flat_offset(buffer, access.indices)]
+            if loading:
+                return tirx.BufferLoad(view, offset)
+            return tirx.BufferStore(view, access.value, offset)
+
+        return ir.rewrite(root, (TensorLoad, tirx.BufferStore), flatten)
+
+    def longest_vector(self, dtype: str) -> int:
+        return 1 if dtype == "bool" else max(1, self.hardware.vector_bytes // dtypes.size(dtype))
+
+    def span(self, start: ir.Expr, length: int) -> list[ir.Expr]:
+        """The indices of one vector access."""
+        if length == 1:
+            return [self.simplify(start)]
+        if self.hardware.aligns_vectors:
+            # The code generator splits a vector up unless it can see that it is aligned.
+            start = self.simplify(self.simplify(start) // length) * length
+        else:
+            start = self.simplify(start)
+        return [tirx.Ramp(start, tirx.const(1, ir.dtype_of(start)), length)]
+
+    def move(
+        self, to: ir.Buffer, at: ir.Expr, source: ir.Buffer, start: ir.Expr, length: int
+    ) -> ir.Stmt:
+        """One vector, from buffer to buffer."""
+        value = tirx.BufferLoad(source, self.span(start, length))
+        return tirx.BufferStore(to, value, self.span(at, length))
+
+    def _loop(self, name: str, extent: int, body: Callable[[Any], ir.Stmt], kind: int) -> ir.Stmt:
+        if extent <= 1:
+            return ir.sequence(body(tirx.const(0, "int32")) for _ in range(extent))
+        var = self.variable(name, extent)
+        return tirx.For(var, 0, extent, kind, body(var))
+
+
+def registers(name: str, count: int, dtype: str) -> ir.Buffer:
+    return ir.new_buffer(name, [count], dtype, "local")
+
+
+def zero(buffer: ir.Buffer, at: ir.Expr) -> ir.Stmt:
+    return tirx.BufferStore(buffer, tirx.const(0, ir.element_type(buffer)), [at])

@@ -1,0 +1,84 @@
+"""Moving fragments between a tile and one lane's registers."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tvm import tirx
+
+from autosched import ir
+from autosched.intrinsics import Fragment, Opaque, Operand
+from autosched.intrinsics.reading import Reading
+from autosched.lowering.tiles.builder import Builder, registers
+from autosched.lowering.tiles.storage import Tile
+
+
+@dataclass(frozen=True)
+class FragmentPort:
+    """An operand's tile, and the instructions that connect it with registers."""
+
+    builder: Builder
+    operand: Operand
+    reading: Reading | None
+    tile: Tile
+    lane: ir.Expr
+
+    def load(self, into: Fragment, slot: ir.Expr, row: ir.Expr, column: ir.Expr) -> ir.Stmt:
+        """The fragments whose corner is at a place in the tile, as many as one reading moves."""
+        if isinstance(self.operand.fragment, Opaque):
+            return self._move_opaque(self.operand.fragment, into, slot, row, column)
+        assert self.reading is not None
+        if self.reading.load is not None:
+            offset = self.builder.simplify(self._lane_offset(slot, row, column))
+            return self.reading.load.emit(into, tirx.address_of(self.tile.buffer[offset]))
+
+        def load_run(offset: ir.Expr, values: tuple[int, ...], held: ir.Buffer | None) -> ir.Stmt:
+            move, source, length = self.builder.move, self.tile.buffer, len(values)
+            if held is None:
+                return move(into.buffer, into.offset + values[0], source, offset, length)
+            scatter = (into.store(held[n], value) for n, value in enumerate(values))
+            return ir.sequence([move(held, 0, source, offset, length), *scatter])
+
+        return self._each_run(slot, row, column, load_run)
+
+    def store(self, fragment: Fragment, slot: ir.Expr, row: ir.Expr, column: ir.Expr) -> ir.Stmt:
+        if isinstance(self.operand.fragment, Opaque):
+            return self._move_opaque(self.operand.fragment, fragment, slot, row, column)
+
+        def store_run(offset: ir.Expr, values: tuple[int, ...], held: ir.Buffer | None) -> ir.Stmt:
+            move, to, length = self.builder.move, self.tile.buffer, len(values)
+            if held is None:
+                return move(to, offset, fragment.buffer, fragment.offset + values[0], length)
+            gather = (tirx.BufferStore(held, fragment[value], [n]) for n, value in enumerate(values))
+            return ir.sequence([*gather, move(to, offset, held, 0, length)])
+
+        return self._each_run(slot, row, column, store_run)
+
+    def _lane_offset(self, slot: ir.Expr, row: ir.Expr, column: ir.Expr) -> ir.Expr:
+        assert self.reading is not None
+        down, across = self.reading.access(self.lane)
+        return self.tile.offset(slot, row + down, column + across)
+
+    def _each_run(
+        self,
+        slot: ir.Expr,
+        row: ir.Expr,
+        column: ir.Expr,
+        move: Callable[[ir.Expr, tuple[int, ...], ir.Buffer | None], ir.Stmt],
+    ) -> ir.Stmt:
+        """A run whose values are not neighbours in the fragment goes through spare registers."""
+        assert self.reading is not None
+        statements = []
+        for (down, across), values in self.reading.runs:
+            held = None
+            if values != tuple(range(values[0], values[0] + len(values))):
+                held = registers("run", len(values), self.operand.dtype)
+                statements.append(tirx.AllocBuffer(held))
+            statements.append(move(self._lane_offset(slot, row + down, column + across), values, held))
+        return ir.sequence(statements)
+
+    def _move_opaque(
+        self, opaque: Opaque, fragment: Fragment, slot: ir.Expr, row: ir.Expr, column: ir.Expr
+    ) -> ir.Stmt:
+        offset = self.builder.simplify(self.tile.offset(slot, row, column))
+        pointer = tirx.address_of(self.tile.buffer[offset])
+        return opaque.move(fragment, pointer, self.tile.memory.stride)

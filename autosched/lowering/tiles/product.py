@@ -1,0 +1,95 @@
+"""One group's register tile: its fragments, its sums and the instructions between them."""
+
+from collections.abc import Callable, Sequence
+
+from tvm import tirx
+
+from autosched import ir
+from autosched.intrinsics import Fragment
+from autosched.lowering.tiles.builder import Builder, registers, zero
+from autosched.lowering.tiles.fragments import FragmentPort
+from autosched.lowering.tiles.program import Multiply
+
+
+class Product:
+    """With two `banks` of fragments, one can be read while the other is multiplied."""
+
+    def __init__(
+        self,
+        builder: Builder,
+        multiply: Multiply,
+        ports: Sequence[FragmentPort],
+        group: tuple[ir.Expr, ir.Expr],
+        banks: int = 1,
+    ) -> None:
+        self.builder, self.multiply, self._ports = builder, multiply, ports
+        self.corner = [group[axis] * multiply.strip(axis) for axis in range(2)]
+        c, (rows, columns) = multiply.intrinsic.c, multiply.repeats
+        self._sum_count = rows * columns * c.fragment.values
+        self._sums = registers("sums", self._sum_count, c.dtype)
+        self._held = [
+            registers(name, banks * repeats * port.operand.fragment.values, port.operand.dtype)
+            for name, repeats, port in zip("ab", multiply.repeats, ports, strict=True)
+        ]
+
+    def allocate(self) -> ir.Stmt:
+        return ir.sequence(map(tirx.AllocBuffer, (self._sums, *self._held)))
+
+    def clear(self) -> ir.Stmt:
+        return self.builder.unrolled("i", self._sum_count, lambda i: zero(self._sums, i))
+
+    def sums(self, row: ir.Expr, column: ir.Expr) -> Fragment:
+        number = row * self.multiply.repeats[1] + column
+        return Fragment(self._sums, number * self.multiply.intrinsic.c.fragment.values)
+
+    def each_sum(self, body: Callable[[ir.Expr, ir.Expr], ir.Stmt]) -> ir.Stmt:
+        unrolled, (rows, columns) = self.builder.unrolled, self.multiply.repeats
+        return unrolled("i", rows, lambda i: unrolled("j", columns, lambda j: body(i, j)))
+
+    def read(self, slot: ir.Expr, step: ir.Expr, bank: int = 0) -> ir.Stmt:
+        """The fragments of both operands for one step along a tile's depth."""
+        return ir.sequence(self._read_all(axis, slot, step, bank) for axis in range(2))
+
+    def issue(self, bank: int = 0) -> ir.Stmt:
+        return self.each_sum(lambda i, j: self._issue(i, j, bank))
+
+    def read_and_issue(self, slot: ir.Expr, step: ir.Expr) -> ir.Stmt:
+        """One step, with each fragment of a read as late as it can be, to spare registers."""
+        unrolled, (rows, columns), together = self.builder.unrolled, self.multiply.repeats, self._together(0)
+
+        def some_rows(n: ir.Expr) -> ir.Stmt:
+            first = n * together
+            issue = unrolled(
+                "i", together, lambda i: unrolled("j", columns, lambda j: self._issue(first + i, j, 0))
+            )
+            return ir.sequence([self._read(0, first, slot, step, 0), issue])
+
+        return ir.sequence(
+            [self._read_all(1, slot, step, 0), unrolled("n", rows // together, some_rows)]
+        )
+
+    def _issue(self, row: ir.Expr, column: ir.Expr, bank: int) -> ir.Stmt:
+        a, b = self._fragment(0, row, bank), self._fragment(1, column, bank)
+        return self.multiply.intrinsic.emit(self.sums(row, column), a, b)
+
+    def _fragment(self, axis: int, number: ir.Expr, bank: int) -> Fragment:
+        values = self._ports[axis].operand.fragment.values
+        offset = (bank * self.multiply.repeats[axis] + number) * values
+        return Fragment(self._held[axis], offset, self.multiply.transposed[axis])
+
+    def _together(self, axis: int) -> int:
+        reading = self._ports[axis].reading
+        return reading.fragments if reading else 1
+
+    def _read_all(self, axis: int, slot: ir.Expr, step: ir.Expr, bank: int) -> ir.Stmt:
+        together = self._together(axis)
+        reads = self.multiply.repeats[axis] // together
+        return self.builder.unrolled(
+            "n", reads, lambda n: self._read(axis, n * together, slot, step, bank)
+        )
+
+    def _read(self, axis: int, number: ir.Expr, slot: ir.Expr, step: ir.Expr, bank: int) -> ir.Stmt:
+        shape = self.multiply.intrinsic.shape
+        own, depth = self.corner[axis] + number * shape[axis], step * shape[2]
+        place = (depth, own) if self.multiply.transposed[axis] else (own, depth)
+        return self._ports[axis].load(self._fragment(axis, number, bank), slot, *place)

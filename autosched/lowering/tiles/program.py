@@ -1,0 +1,175 @@
+"""Reading the tile operations back out of a scheduled loop nest."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tvm import s_tir, tirx
+from tvm.ir import Var
+
+from autosched import ir
+from autosched.errors import ScheduleError
+from autosched.intrinsics import Intrinsic
+from autosched.steps import marks
+
+
+@dataclass(frozen=True)
+class Move:
+    """An elementwise block over one tile: `body` runs for each row and column in it."""
+
+    name: str
+    row: Var
+    column: Var
+    rows: int
+    columns: int
+    body: ir.Stmt
+    marks: Mapping[str, Any]
+
+    @property
+    def width(self) -> int:
+        return int(self.marks.get(marks.VECTOR, 1))
+
+
+@dataclass(frozen=True)
+class Multiply:
+    intrinsic: Intrinsic
+    sums: ir.Buffer
+    fills: tuple[Move, Move]
+    """Of a and of b."""
+    transposed: tuple[bool, bool]
+    groups: tuple[int, int]
+    repeats: tuple[int, int]
+    steps: int
+    unroll: int
+
+    def strip(self, axis: int) -> int:
+        """Rows or columns of one group's sums."""
+        return self.repeats[axis] * self.intrinsic.shape[axis]
+
+
+@dataclass(frozen=True)
+class TileProgram:
+    """for blocks: (for depth: fill, fill, multiply); drain."""
+
+    block_loops: tuple[ir.Stmt, ...]
+    depth_loop: ir.Stmt
+    multiply: Multiply
+    drain: Move
+
+
+def is_tile_program(nest: ir.Stmt) -> bool:
+    return isinstance(nest, s_tir.SBlockRealize) and marks.TILES in nest.block.annotations
+
+
+def read_tile_program(nest: ir.Stmt, intrinsics: Mapping[str, Intrinsic]) -> TileProgram:
+    name = nest.block.name_hint
+    block_loops, body = _peel_loops(nest.block.body)
+    parts = tirx.stmt_list(body)
+    _expect(len(parts) == 2 and isinstance(parts[0], tirx.For), name, "a reduction, then a drain")
+    depth_loop = parts[0]
+    inside = tirx.stmt_list(depth_loop.body)
+    _expect(len(inside) == 3, name, "two tile copies and a multiplication in its reduction")
+    fills = [_read_move(each) for each in inside[:2]]
+    drain = _read_move(parts[1])
+    outer = {loop.loop_var: int(loop.extent) for loop in (*block_loops, depth_loop)}
+    multiply = _read_multiply(inside[2], fills, drain, outer, intrinsics)
+    return TileProgram(block_loops, depth_loop, multiply, drain)
+
+
+def _expect(holds: bool, block: str, what: str) -> None:
+    if not holds:
+        raise ScheduleError(f"Block {block} is marked as a tile program, but lacks {what}.")
+
+
+def _peel_loops(nest: ir.Stmt) -> tuple[tuple[ir.Stmt, ...], ir.Stmt]:
+    loops = []
+    while isinstance(nest, tirx.For):
+        loops.append(nest)
+        nest = nest.body
+    return tuple(loops), nest
+
+
+def _open_block(nest: ir.Stmt, depth: int) -> tuple[tuple[ir.Stmt, ...], Any, ir.Stmt]:
+    """The loops, the block, and its body in terms of loop variables."""
+    loops, realize = _peel_loops(nest)
+    _expect(isinstance(realize, s_tir.SBlockRealize), "of tiles", "one block in each nest")
+    block = realize.block
+    whole = len(loops) == depth and ir.is_constant(realize.predicate, 1)
+    _expect(whole, block.name_hint, f"{depth} loops over whole tiles")
+    bindings = zip((axis.var for axis in block.iter_vars), realize.iter_values, strict=True)
+    return loops, block, ir.substitute(block.body, dict(bindings))
+
+
+def _read_move(nest: ir.Stmt) -> Move:
+    (batch, rows, columns), block, body = _open_block(nest, 3)
+    _expect(int(batch.extent) == 1, block.name_hint, "a tile of a single batch")
+    return Move(
+        block.name_hint,
+        rows.loop_var,
+        columns.loop_var,
+        int(rows.extent),
+        int(columns.extent),
+        ir.substitute(body, {batch.loop_var: 0}),
+        dict(block.annotations),
+    )
+
+
+def _read_multiply(
+    nest: ir.Stmt,
+    fills: list[Move],
+    drain: Move,
+    outer: dict[Var, int],
+    intrinsics: Mapping[str, Intrinsic],
+) -> Multiply:
+    loops, block, store = _open_block(nest, 8)
+    name = str(block.annotations.get(marks.INTRINSIC))
+    if name not in intrinsics:
+        raise ScheduleError(f"The schedule uses the intrinsic {name!r}. Pass it in intrinsics=.")
+    intrinsic = intrinsics[name]
+    group_column, group_row, step, repeat_row, repeat_column, *atom = loops
+    inner = tuple(int(loop.extent) for loop in atom)
+    _expect(inner == intrinsic.shape, block.name_hint, f"inner loops of {intrinsic.shape}")
+
+    def position(*levels: ir.Stmt) -> tuple[ir.Expr, int]:
+        at, extent = tirx.const(0, "int32"), 1
+        for loop in levels:
+            at, extent = at * loop.extent + loop.loop_var, extent * int(loop.extent)
+        return at, extent
+
+    own = position(group_row, repeat_row, atom[0]), position(group_column, repeat_column, atom[1])
+    depth = position(step, atom[2])
+    analyzer = ir.analyzer_over(outer | {loop.loop_var: int(loop.extent) for loop in loops})
+
+    def lines_up(move: Move, theirs: Any, mine: Any, *axes: tuple[ir.Expr, int]) -> bool:
+        """Whether the move touches, at these places in its tile, what the multiplication does."""
+        placed = ir.substitute(theirs, {move.row: axes[0][0], move.column: axes[1][0]})
+        same = all(map(analyzer.can_prove_equal, placed, mine))
+        return same and (move.rows, move.columns) == (axes[0][1], axes[1][1])
+
+    total, *operands = ir.loads(store.value)
+    types = [ir.element_type(load.source) for load in (*operands, total)]
+    wanted = [intrinsic.a.dtype, intrinsic.b.dtype, intrinsic.c.dtype]
+    _expect(types == wanted, block.name_hint, f"tiles of the dtypes {wanted}")
+    filled = {fill.body.buffer: fill for fill in fills}
+    a, b = (filled[load.source] for load in operands)
+    transposed = []
+    for fill, load, axis in zip((a, b), operands, own, strict=True):
+        fits = [
+            lines_up(fill, fill.body.indices, load.indices, *order)
+            for order in ((axis, depth), (depth, axis))
+        ]
+        _expect(any(fits), fill.name, "the very tile that is multiplied")
+        transposed.append(not fits[0])
+    drained = [load for load in ir.loads(drain.body) if load.source.same_as(store.buffer)]
+    whole = all(lines_up(drain, load.indices, store.indices, *own) for load in drained)
+    _expect(whole, drain.name, "the very tile that is summed")
+    return Multiply(
+        intrinsic,
+        store.buffer,
+        (a, b),
+        (transposed[0], transposed[1]),
+        groups=(int(group_row.extent), int(group_column.extent)),
+        repeats=(int(repeat_row.extent), int(repeat_column.extent)),
+        steps=int(step.extent),
+        unroll=int(step.annotations.get(marks.UNROLL, 1)),
+    )

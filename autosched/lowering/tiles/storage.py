@@ -1,0 +1,49 @@
+"""Where a block's tiles live."""
+
+from dataclasses import dataclass
+
+from tvm import tirx
+
+from autosched import dtypes, ir
+from autosched.layout import TileMemory
+from autosched.layout.banks import LINE_BYTES
+
+
+@dataclass(frozen=True)
+class Tile:
+    """Equal tiles, one after another: the stages of a pipeline, or one for each group."""
+
+    buffer: ir.Buffer
+    start: int
+    memory: TileMemory
+
+    def offset(self, slot: ir.Expr, row: ir.Expr, column: ir.Expr) -> ir.Expr:
+        return self.start + slot * self.memory.elements + self.memory.offset(row, column)
+
+
+class Arena:
+    """One allocation of fast memory, seen through a flat view for each dtype."""
+
+    def __init__(self, scope: str) -> None:
+        self.scope = scope
+        self.bytes = 0
+        self._used = 0
+        self._views: dict[str, ir.Buffer] = {}
+
+    def reserve(self, dtype: str, memory: TileMemory, slots: int = 1) -> Tile:
+        start = -(-self._used // LINE_BYTES) * LINE_BYTES
+        self._used = start + slots * memory.bytes
+        self.bytes = max(self.bytes, self._used)
+        if dtype not in self._views:
+            # Only a view's type matters; the arena's size is not known yet.
+            self._views[dtype] = ir.new_buffer(f"tiles_{dtype}", [1 << 24], dtype, self.scope)
+        return Tile(self._views[dtype], start // dtypes.size(dtype), memory)
+
+    def release(self) -> None:
+        """Let later tiles lie over the earlier ones."""
+        self._used = 0
+
+    def allocate(self) -> ir.Stmt:
+        pool = ir.new_buffer("tiles", [self.bytes], "uint8", self.scope, 64)
+        views = (tirx.DeclBuffer(view, data=pool.data) for view in self._views.values())
+        return ir.sequence([tirx.AllocBuffer(pool), *views])

@@ -1,0 +1,79 @@
+"""Keeping operands and sums in fast memory."""
+
+from dataclasses import dataclass
+
+from autosched import dtypes, ir
+from autosched.intrinsics import Opaque
+from autosched.intrinsics.reading import conflicts, place_tile, plan_reading
+from autosched.layout import Spread
+from autosched.rules.draft import Draft
+from autosched.rules.protocol import Declined
+from autosched.rules.tiles import Tiling
+from autosched.steps import marks
+
+
+@dataclass(frozen=True)
+class CacheRead:
+    """Fill one tile of each operand for each step of the reduction, where the intrinsic wants it."""
+
+    def apply(self, draft: Draft) -> Declined | None:
+        tiling = draft.tiling
+        if tiling is None:
+            return Declined("not tiled")
+        for tile in (tiling.a, tiling.b):
+            draft.record("compute_at", tile.block, tiling.depth_loop.number)
+            if tile.operand.scope != "global":
+                draft.record("set_scope", tile.block, tile.operand.scope)
+            size = tile.shape[0] * tile.shape[1] * dtypes.size(tile.factor.dtype)
+            draft.usage.loaded_bytes += size * tiling.depth_loop.extent
+        tiling.unplaced.discard("operands")
+        return None
+
+
+@dataclass(frozen=True)
+class CacheWrite:
+    """Keep sums close by until they are whole, and apply the epilogue on their way out."""
+
+    def apply(self, draft: Draft) -> Declined | None:
+        if draft.tiling is not None:
+            _drain_tile(draft, draft.tiling)
+            return None
+        first = next((n for n, loop in enumerate(draft.loops) if loop.reduction), 0)
+        inner = [loop.extent for loop in draft.loops[first:] if not loop.reduction]
+        if not first or draft.stage.in_place or len(inner) > 1 or max(inner, default=1) > 64:
+            return Declined("no small set of sums under a spatial loop")
+        handle = f"{draft.block}.write"
+        draft.record("cache_write", draft.block, "local", handle)
+        draft.record("reverse_compute_at", handle, draft.loops[first - 1].number)
+        return None
+
+
+def _drain_tile(draft: Draft, tiling: Tiling) -> None:
+    hardware, usage, sums = draft.hardware, draft.usage, tiling.intrinsic.c
+    draft.record("reverse_compute_at", tiling.out, tiling.block_loops[-1].number)
+    tiling.unplaced.discard("sums")
+    last = next(reversed(draft.site.epilogue.values()), draft.stage)
+    size = dtypes.size(ir.element_type(last.store.buffer))
+    elements = tiling.shape[0] * tiling.shape[1]
+    usage.stored_bytes = elements * size
+    widest = min(hardware.vector_bytes // size, tiling.b.strip & -tiling.b.strip)
+    if not hardware.is_gpu:
+        draft.annotate(tiling.out, {marks.VECTOR: widest})
+        usage.tile_bytes += elements * dtypes.size(sums.dtype)
+        usage.move_cycles += 2 * elements / widest * (tiling.depth_loop.extent + 1)
+        return
+
+    staged = draft.choose("staged", [True] if isinstance(sums.fragment, Opaque) else [False, True])
+    draft.annotate(tiling.out, {marks.STAGED: int(staged), marks.VECTOR: widest})
+    reading = plan_reading(sums, False, 1, hardware.vector_bytes)
+    lanes = tiling.intrinsic.lanes
+    if not staged:
+        assert reading is not None
+        # Each row that a store touches is a request of its own.
+        usage.move_cycles += elements / reading.access.shape[1] * max(1, 4 // size)
+        return
+    spread = Spread(tiling.intrinsic.shape[0], tiling.b.strip, widest, lanes)
+    memory = place_tile(sums, reading, spread)
+    usage.tile_bytes = max(usage.tile_bytes, tiling.group_count * memory.bytes)
+    passes = sum(conflicts(sums, reading, spread, memory))
+    usage.move_cycles += elements * (passes * dtypes.size(sums.dtype) + size) / (4 * lanes)

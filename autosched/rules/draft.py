@@ -1,0 +1,164 @@
+"""One stage while the rules work on it: its loops as plain data, and the steps so far."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from math import prod
+from typing import Any, Protocol, TypeVar
+
+from autosched import dtypes, ir
+from autosched.analysis import Contraction, Program, Stage
+from autosched.hardware import Hardware
+from autosched.intrinsics import Intrinsic
+from autosched.rules.tiles import Tiling
+from autosched.rules.usage import Usage
+from autosched.steps import Step
+
+Option = TypeVar("Option", bound=int | str | bool)
+
+
+class Infeasible(Exception):
+    """The decisions so far lead nowhere; the space tries others."""
+
+
+class Chooser(Protocol):
+    def __call__(self, name: str, options: Sequence[Option]) -> Option: ...
+
+
+@dataclass(eq=False)
+class Loop:
+    number: int
+    extent: int
+    reduction: bool
+    kind: str = "serial"
+    """Or "parallel", "vectorized", "unrolled", or the thread axis that it is bound to."""
+
+
+@dataclass(frozen=True)
+class Site:
+    """What is known about a stage before any decision."""
+
+    program: Program
+    stage: Stage
+    handle: str
+    epilogue: dict[str, Stage]
+    """The stages that can be fused behind it, by handle."""
+    hardware: Hardware
+    intrinsics: tuple[Intrinsic, ...]
+    facts: dict[Any, Any] = field(default_factory=dict)
+
+
+class Draft:
+    """Transformations are named after TVM's schedule primitives, and only recorded here."""
+
+    def __init__(self, site: Site, chooser: Chooser) -> None:
+        self.site = site
+        self.stage, self.hardware, self.block = site.stage, site.hardware, site.handle
+        self.loops: list[Loop] = []
+        """Around the stage's block, outermost first."""
+        self.steps: list[Step] = []
+        self.tiling: Tiling | None = None
+        self.usage = _serial_usage(site)
+        self._chooser = chooser
+        self._numbered = 0
+        self._unlisted = True
+        self.loops = [self._new_loop(axis.extent, axis.reduction) for axis in self.stage.axes]
+
+    @property
+    def contraction(self) -> Contraction | None:
+        return self.site.program.contraction(self.stage)
+
+    def choose(self, name: str, options: Sequence[Option]) -> Option:
+        """One decision of the search. List numbers in order, so that mutations can step."""
+        if not options:
+            raise Infeasible(f"no value of {name} fits")
+        return self._chooser(f"{self.block}.{name}", options)
+
+    def split(self, loop: Loop, *inner: int) -> list[Loop]:
+        """Into an outer loop and loops of the given extents; a remainder is predicated."""
+        extents = (-(-loop.extent // prod(inner)), *inner)
+        parts = [self._new_loop(extent, loop.reduction) for extent in extents]
+        self.record("split", loop.number, [None, *inner])
+        at = self.loops.index(loop)
+        self.loops[at : at + 1] = parts
+        return parts
+
+    def fuse(self, *loops: Loop) -> Loop:
+        if len(loops) == 1:
+            return loops[0]
+        fused = self._new_loop(prod(loop.extent for loop in loops), loops[0].reduction)
+        self.record("fuse", [loop.number for loop in loops])
+        at = self.loops.index(loops[0])
+        self.loops[at : at + len(loops)] = [fused]
+        return fused
+
+    def reorder(self, *loops: Loop) -> None:
+        ordered = iter(loops)
+        result = [next(ordered) if loop in loops else loop for loop in self.loops]
+        if result != self.loops:
+            self.record("reorder", [loop.number for loop in loops])
+            self.loops = result
+
+    def bind(self, loop: Loop, thread_axis: str) -> None:
+        self.record("bind", loop.number, thread_axis)
+        loop.kind = thread_axis
+
+    def parallel(self, loop: Loop) -> None:
+        self.record("parallel", loop.number)
+        loop.kind = "parallel"
+
+    def vectorize(self, loop: Loop) -> None:
+        self.record("vectorize", loop.number)
+        loop.kind = "vectorized"
+
+    def unroll(self, loop: Loop) -> None:
+        self.record("unroll", loop.number)
+        loop.kind = "unrolled"
+
+    def annotate(self, place: Loop | str, notes: dict[str, int | str]) -> None:
+        """A loop, or a block by its handle."""
+        self.record("annotate", place.number if isinstance(place, Loop) else place, notes)
+
+    def record(self, verb: str, *arguments: Any) -> None:
+        """Add any step that logs know."""
+        if self._unlisted:
+            self.steps.append(["loops", self.block])
+            self._unlisted = False
+        self.steps.append([verb, *arguments])
+
+    def rewrite(self, step: Step, loops: Sequence[tuple[int, bool]]) -> list[Loop]:
+        """Add a step that gives the block new loops, each an extent and whether it reduces."""
+        self.steps.append(step)
+        self._numbered, self._unlisted = 0, True
+        self.loops = [self._new_loop(*loop) for loop in loops]
+        return list(self.loops)
+
+    def distribute(self, blocks: int, threads: int = 1) -> None:
+        """Tally an untiled stage's work as shared among blocks."""
+        usage = self.usage
+        share = usage.blocks / blocks
+        usage.math_cycles *= share / min(threads, self.hardware.lanes)
+        usage.move_cycles *= share / min(threads, self.hardware.lanes)
+        usage.loaded_bytes *= share
+        usage.stored_bytes *= share
+        usage.blocks, usage.threads = blocks, threads
+
+    def _new_loop(self, extent: int, reduction: bool) -> Loop:
+        self._numbered += 1
+        return Loop(self._numbered - 1, extent, reduction)
+
+
+def _serial_usage(site: Site) -> Usage:
+    stage = site.stage
+    if Usage not in site.facts:
+        site.facts[Usage] = [
+            sum(prod(ir.shape_of(each)) * dtypes.size(ir.element_type(each)) for each in buffers)
+            for buffers in (stage.reads - stage.writes, stage.writes)
+            if not stage.irregular
+        ] or [0, 0]
+    loaded, stored = site.facts[Usage]
+    return Usage(
+        math_cycles=stage.iterations,
+        move_cycles=stage.iterations * len(stage.reads),
+        loaded_bytes=loaded,
+        stored_bytes=stored,
+    )

@@ -1,0 +1,28 @@
+"""What a rule is."""
+
+from dataclasses import dataclass
+from typing import Protocol, runtime_checkable
+
+from autosched.analysis import Program, Stage
+from autosched.rules.draft import Draft
+
+
+@dataclass(frozen=True)
+class Declined:
+    reason: str
+
+
+@runtime_checkable
+class Rule(Protocol):
+    """Schedules one stage."""
+
+    def apply(self, draft: Draft) -> Declined | None:
+        """Add steps to the draft, taking every decision through `draft.choose`."""
+
+
+@runtime_checkable
+class GraphRule(Protocol):
+    """Removes stages, once, before any is scheduled."""
+
+    def inlined(self, program: Program) -> list[Stage]:
+        """The stages to compute inside their consumers, in program order."""

@@ -1,0 +1,61 @@
+"""What multi-level tiling leaves for the rules that follow it."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from autosched.analysis import Factor
+from autosched.hardware import Hardware
+from autosched.intrinsics import Intrinsic, Operand
+
+if TYPE_CHECKING:
+    from autosched.rules.draft import Loop
+
+
+@dataclass(frozen=True)
+class OperandTile:
+    role: str
+    """"a" or "b"."""
+    block: str
+    """The handle of the block that fills it."""
+    operand: Operand
+    factor: Factor
+    transposed: bool
+    """Whether depth comes before the operand's own axis."""
+    shape: tuple[int, int]
+    """As it lies in memory."""
+    repeats: int
+    """Fragments side by side in one group's registers."""
+    strip: int
+    """Their extent along the operand's own axis."""
+
+
+@dataclass
+class Tiling:
+    """A group is the lanes that issue the intrinsic together; a block holds a grid of groups."""
+
+    intrinsic: Intrinsic
+    a: OperandTile
+    b: OperandTile
+    out: str
+    """The handle of the block that drains the sums."""
+    groups: tuple[int, int]
+    block_loops: list["Loop"]
+    depth_loop: "Loop"
+    """Over tiles of the reduction."""
+    group_loops: list["Loop"]
+    step_loop: "Loop"
+    """Over the intrinsic's depths in one tile."""
+    unplaced: set[str] = field(default_factory=lambda: {"operands", "sums"})
+
+    @property
+    def group_count(self) -> int:
+        return self.groups[0] * self.groups[1]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """Of one block's sums."""
+        return self.groups[0] * self.a.strip, self.groups[1] * self.b.strip
+
+
+def registers_for(operand: Operand, fragments: int, hardware: Hardware) -> int:
+    return fragments * -(-operand.bytes // hardware.register_bytes)

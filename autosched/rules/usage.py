@@ -1,0 +1,57 @@
+"""What a scheduled stage asks of the hardware, tallied by the rules without building any IR."""
+
+from dataclasses import dataclass, field
+
+from autosched.hardware import Hardware
+
+
+@dataclass
+class Usage:
+    """Work is for one block, which on a CPU is one parallel task."""
+
+    blocks: int = 1
+    threads: int = 1
+    registers: int = 0
+    """For each thread."""
+    tile_bytes: int = 0
+    math_cycles: float = 0
+    """With the core's arithmetic units kept busy."""
+    move_cycles: float = 0
+    """Of the core's load and store units, bank conflicts included."""
+    loaded_bytes: float = 0
+    stored_bytes: float = 0
+    waits: float = 1
+    """Trips to memory whose latency the block does not hide by itself."""
+    bank_conflicts: int = 1
+    """The worst of its accesses; 1 means none."""
+    notes: dict[str, float] = field(default_factory=dict)
+    """Anything else that the cost model should see."""
+
+    def excess(self, hardware: Hardware) -> str | None:
+        """The limit that it exceeds, if any."""
+        if self.threads > hardware.max_threads:
+            return f"{self.threads} threads, of {hardware.max_threads}"
+        if self.tile_bytes > hardware.tile_bytes:
+            return f"{self.tile_bytes} bytes of tiles, of {hardware.tile_bytes}"
+        if self.registers > (limit := register_limit(hardware, self.threads)):
+            return f"{self.registers} registers, of {limit}"
+        return None
+
+    def resident(self, hardware: Hardware) -> int:
+        """Blocks that fit on one core together."""
+        threads = -(-self.threads // hardware.lanes) * hardware.lanes
+        return max(
+            1,
+            min(
+                hardware.threads_per_core // threads,
+                hardware.registers_per_core // (threads * max(self.registers, 1)),
+                hardware.tile_bytes_per_core // (self.tile_bytes + 1024),
+                16,
+            ),
+        )
+
+
+def register_limit(hardware: Hardware, threads: int) -> int:
+    # A GPU core's registers are split among four schedulers, each with whole groups of lanes.
+    granule = 4 * hardware.lanes if hardware.is_gpu else 1
+    return min(hardware.registers, hardware.registers_per_core // (-(-threads // granule) * granule))

@@ -1,0 +1,1 @@
+"""Loading compiled code and calling it on a user's tensors."""

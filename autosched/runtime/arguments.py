@@ -1,0 +1,107 @@
+"""Viewing a user's arrays as TVM tensors, and saying what is wrong with them."""
+
+import sys
+from collections.abc import Sequence
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+import tvm
+import tvm_ffi
+
+from autosched import dtypes
+from autosched.errors import ArgumentError, summary
+from autosched.runtime.binary import ALIGNMENT, Parameter
+
+
+def as_tensor(array: Any, parameter: Parameter) -> Any:
+    """A view, never a copy."""
+    if isinstance(array, np.ndarray):
+        if parameter.written and not array.flags.writeable:
+            raise ArgumentError(f"Argument {parameter.name} is an output, but it is read-only.")
+        if array.dtype.kind not in "biufc" and array.dtype == dtypes.as_numpy(parameter.dtype):
+            return _from_small_floats(array, parameter)
+    try:
+        if _is_from(array, "cupy", "ndarray"):
+            # The kernel runs on CuPy's own stream, so CuPy need not synchronise.
+            return tvm_ffi.from_dlpack(array.__dlpack__(stream=-1))
+        if _is_from(array, "torch", "Tensor"):
+            array = array.detach()
+        return array if isinstance(array, tvm_ffi.Tensor) else tvm_ffi.from_dlpack(array)
+    except (TypeError, ValueError, BufferError, RuntimeError) as error:
+        held = f" of {array.dtype}" if hasattr(array, "dtype") else ""
+        raise ArgumentError(
+            f"Argument {parameter.name} must be a tensor of {parameter.dtype}, but it is a "
+            f"{type(array).__name__}{held} that cannot be used as one: {summary(error)}"
+        ) from error
+
+
+def current_stream(arrays: Sequence[Any], device: Any) -> int:
+    """The stream on which the arrays' library would run its own next operation."""
+    for array in arrays:
+        if _is_from(array, "torch", "Tensor"):
+            return int(sys.modules["torch"].cuda.current_stream(device.index).cuda_stream)
+        if _is_from(array, "cupy", "ndarray"):
+            return int(sys.modules["cupy"].cuda.get_current_stream(device.index).ptr)
+    return tvm_ffi.get_raw_stream(device) or 0
+
+
+def check_count(parameters: Sequence[Parameter], arrays: Sequence[Any]) -> None:
+    if len(arrays) != len(parameters):
+        names = ", ".join(parameter.name for parameter in parameters)
+        raise ArgumentError(
+            f"The kernel takes {len(parameters)} arguments ({names}), outputs included, "
+            f"but got {len(arrays)}."
+        )
+
+
+def diagnose(parameters: Sequence[Parameter], arrays: Sequence[Any], kind: str) -> None:
+    """Raise for the first argument that the kernel cannot take."""
+    check_count(parameters, arrays)
+    tensors = [as_tensor(*pair) for pair in zip(arrays, parameters, strict=True)]
+    for parameter, tensor in zip(parameters, tensors, strict=True):
+        if problem := _problem(parameter, tensor, kind, tensors[0].device):
+            raise ArgumentError(f"Argument {parameter.name} {problem}") from None
+    spans = [
+        (parameter, tensor.data_ptr(), tensor.data_ptr() + parameter.bytes)
+        for parameter, tensor in zip(parameters, tensors, strict=True)
+    ]
+    for (one, start, end), (other, other_start, other_end) in combinations(spans, 2):
+        if (one.written or other.written) and max(start, other_start) < min(end, other_end):
+            raise ArgumentError(
+                f"Arguments {one.name} and {other.name} overlap in memory, and one of them is "
+                "written. Give the output memory of its own."
+            ) from None
+
+
+def _problem(parameter: Parameter, tensor: Any, kind: str, first_device: Any) -> str | None:
+    device = tensor.device
+    if device.type != kind:
+        return f"is on device {device.type}, but this kernel runs on {kind}."
+    if device != first_device:
+        return f"is on device {device}, but the first argument is on {first_device}."
+    if str(tensor.dtype) != parameter.dtype:
+        return f"has dtype {tensor.dtype}, but this kernel was built for {parameter.dtype}."
+    if tuple(tensor.shape) != parameter.shape:
+        return f"has shape {tuple(tensor.shape)}, but this kernel was built for {parameter.shape}."
+    if not tensor.is_contiguous():
+        return f"has strides {tuple(tensor.strides)}, but must be contiguous. Pass a copy of it."
+    if parameter.bytes and tensor.data_ptr() % ALIGNMENT:
+        return f"is not aligned to {ALIGNMENT} bytes; its alignment is off by " + (
+            f"{tensor.data_ptr() % ALIGNMENT}. Pass a copy of it."
+        )
+    return None
+
+
+def _is_from(array: Any, library: str, kind: str) -> bool:
+    module = sys.modules.get(library)
+    return module is not None and isinstance(array, getattr(module, kind))
+
+
+def _from_small_floats(array: Any, parameter: Parameter) -> Any:
+    """NumPy cannot export bfloat16 or float8, so their bits go across as integers."""
+    bits = tvm_ffi.from_dlpack(array.view(f"uint{8 * array.itemsize}"))
+    if not bits.is_contiguous():
+        raise ArgumentError(f"Argument {parameter.name} has strides, but must be contiguous.")
+    retype = tvm.get_global_func("runtime.TVMTensorCreateView")
+    return retype(bits, tvm_ffi.Shape(array.shape), tvm_ffi.dtype(parameter.dtype), 0)

@@ -1,0 +1,96 @@
+"""Running the rules over a function, with given or random decisions."""
+
+from collections.abc import Iterator, Sequence
+from random import Random
+
+from tvm import tirx
+
+from autosched.analysis import Program
+from autosched.errors import ArgumentError, ScheduleError
+from autosched.hardware import Hardware
+from autosched.intrinsics import Intrinsic
+from autosched.rules import Draft, GraphRule, Rule
+from autosched.rules.draft import Infeasible, Site
+from autosched.space.trace import Decider, Decisions, Trace
+from autosched.steps import Step, apply_steps, block_handles
+
+_ATTEMPTS = 500
+
+
+class Space:
+    """Generating a trace builds no IR, so thousands can be made in a second."""
+
+    def __init__(
+        self,
+        func: tirx.PrimFunc,
+        hardware: Hardware,
+        rules: Sequence[Rule | GraphRule],
+        intrinsics: tuple[Intrinsic, ...],
+    ) -> None:
+        for rule in rules:
+            if isinstance(rule, type) or not isinstance(rule, Rule | GraphRule):
+                raise ArgumentError(f"{rule!r} is not a rule: an object with apply(draft).")
+        self.func, self.hardware = func, hardware
+        self._rules = [rule for rule in rules if isinstance(rule, Rule)]
+        self._prelude: list[Step] = []
+        handles = block_handles(func)
+        self.program = Program(func)
+        for rule in rules:
+            if isinstance(rule, GraphRule):
+                stages = rule.inlined(self.program)
+                self._prelude += [["inline", handles[stage.name]] for stage in stages]
+                self.program = Program(apply_steps(func, self._prelude).mod["main"])
+        self._sites = list(_find_sites(self.program, handles, hardware, intrinsics))
+
+    def generate(self, wishes: Decisions, rng: Random) -> Trace | None:
+        """The trace nearest to the wishes, or None if it breaks a limit of the hardware."""
+        trace = self._draft(wishes, rng, attempts=1)
+        return trace if isinstance(trace, Trace) else None
+
+    def sample(self, rng: Random) -> Trace:
+        trace = self._draft({}, rng, _ATTEMPTS)
+        if isinstance(trace, str):
+            raise ScheduleError(f"The rules found no schedule that fits the target: {trace}.")
+        return trace
+
+    def _draft(self, wishes: Decisions, rng: Random, attempts: int) -> Trace | str:
+        trace = Trace({}, {}, list(self._prelude), {})
+        absorbed: set[str] = set()
+        for site in self._sites:
+            if site.handle in absorbed:
+                continue
+            for _ in range(attempts):
+                decider = Decider(wishes, rng)
+                draft = Draft(site, decider)
+                if (problem := self._apply_rules(draft)) is None:
+                    break
+            else:
+                return f"block {site.stage.name} needs {problem}"
+            trace.decisions.update(decider.decisions)
+            trace.options.update(decider.options)
+            trace.steps.extend(draft.steps)
+            trace.usages[site.handle] = draft.usage
+            if draft.tiling is not None:
+                absorbed.update(site.epilogue)
+        return trace
+
+    def _apply_rules(self, draft: Draft) -> str | None:
+        try:
+            for rule in self._rules:
+                rule.apply(draft)
+        except Infeasible as reason:
+            return f"other decisions ({reason})"
+        if draft.tiling is not None and draft.tiling.unplaced:
+            raise ArgumentError("MultiLevelTiling must be followed by CacheRead and CacheWrite.")
+        return draft.usage.excess(self.hardware)
+
+
+def _find_sites(
+    program: Program, handles: dict[str, str], hardware: Hardware, intrinsics: tuple[Intrinsic, ...]
+) -> Iterator[Site]:
+    """Irregular stages stay as they were written."""
+    for stage in program.stages:
+        if not stage.irregular:
+            epilogue = program.epilogue(stage) if program.contraction(stage) else []
+            by_handle = {handles[each.name]: each for each in epilogue}
+            yield Site(program, stage, handles[stage.name], by_handle, hardware, intrinsics)

@@ -1,0 +1,49 @@
+"""One point of the space."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from random import Random
+
+from autosched.rules.draft import Option
+from autosched.rules.usage import Usage
+from autosched.steps import Step, fingerprint
+
+Value = int | str | bool
+Decisions = dict[str, Value]
+
+
+@dataclass(frozen=True)
+class Trace:
+    decisions: Decisions
+    options: dict[str, Sequence[Value]]
+    """What each decision could have been, given those before it."""
+    steps: list[Step]
+    usages: dict[str, Usage]
+    """By the handle of each stage."""
+
+    @cached_property
+    def key(self) -> str:
+        return fingerprint(self.steps)
+
+
+class Decider:
+    """Takes each decision as wished, or as nearly as it can, and at random where there is no wish."""
+
+    def __init__(self, wishes: Decisions, rng: Random) -> None:
+        self.decisions: Decisions = {}
+        self.options: dict[str, Sequence[Value]] = {}
+        self._wishes, self._rng = wishes, rng
+
+    def __call__(self, name: str, options: Sequence[Option]) -> Option:
+        if name in self.decisions:
+            raise ValueError(f"two decisions of one stage are both called {name!r}")
+        wish = self._wishes.get(name)
+        if wish in options:
+            value = options[options.index(wish)]
+        elif type(wish) is int and type(options[0]) is int:
+            value = min(options, key=lambda option: abs(int(option) - wish))
+        else:
+            value = self._rng.choice(options)
+        self.decisions[name], self.options[name] = value, options
+        return value

@@ -1,0 +1,126 @@
+"""Applying steps to a function.
+
+A step is a JSON list: a verb, then its arguments. It refers to a block by a handle, which is the
+block's number in the unscheduled function or a name that an earlier step gave, and to a loop by
+its number since the last "loops" step. Verbs may be added, but never changed or removed.
+"""
+
+import hashlib
+import json
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tvm
+from tvm import s_tir, tirx
+
+from autosched import ir
+from autosched.errors import ScheduleError, summary
+from autosched.steps import marks
+from autosched.steps.stage_contraction import stage_contraction
+
+Step = list[Any]
+
+
+def block_handles(func: tirx.PrimFunc) -> dict[str, str]:
+    """The handle of each block, by its name."""
+    blocks = ir.find(func.body.block.body, s_tir.SBlock)
+    return {block.name_hint: str(number) for number, block in enumerate(blocks)}
+
+
+def fingerprint(steps: Sequence[Step]) -> str:
+    text = json.dumps(steps, sort_keys=True, separators=(",", ":"))
+    return hashlib.sha256(text.encode()).hexdigest()[:24]
+
+
+def apply_steps(func: tirx.PrimFunc, steps: Sequence[Step]) -> s_tir.Schedule:
+    state = _Replay(func)
+    for number, step in enumerate(steps, 1):
+        verb, *arguments = step
+        if verb not in _VERBS:
+            raise ScheduleError(f"Step {number}, {verb!r}, is unknown to this release.")
+        try:
+            _VERBS[verb](state, *arguments)
+        except (RuntimeError, ValueError, TypeError, LookupError) as error:
+            raise ScheduleError(f"Step {number}, {step}, failed: {summary(error)}") from error
+    return state.sch
+
+
+class _Replay:
+    def __init__(self, func: tirx.PrimFunc) -> None:
+        self.names = {handle: name for name, handle in block_handles(func).items()}
+        self._restart(func)
+
+    def _restart(self, func: tirx.PrimFunc) -> None:
+        module = tvm.IRModule({"main": func.with_attr("global_symbol", "main")})
+        self.sch = s_tir.Schedule(module, seed=1)
+        self.made: dict[str, Any] = {}
+        self.loop: list[Any] = []
+
+    def block(self, handle: str) -> Any:
+        return self.made[handle] if handle in self.made else self.sch.get_sblock(self.names[handle])
+
+    def loops(self, block: str) -> None:
+        self.loop = list(self.sch.get_loops(self.block(block)))
+
+    def split(self, loop: int, factors: list[int | None]) -> None:
+        self.loop += self.sch.split(self.loop[loop], factors)
+
+    def fuse(self, loops: list[int]) -> None:
+        self.loop.append(self.sch.fuse(*(self.loop[each] for each in loops)))
+
+    def reorder(self, loops: list[int]) -> None:
+        self.sch.reorder(*(self.loop[each] for each in loops))
+
+    def bind(self, loop: int, thread_axis: str) -> None:
+        self.sch.bind(self.loop[loop], thread_axis)
+
+    def parallel(self, loop: int) -> None:
+        self.sch.parallel(self.loop[loop])
+
+    def vectorize(self, loop: int) -> None:
+        self.sch.vectorize(self.loop[loop])
+
+    def unroll(self, loop: int) -> None:
+        self.sch.unroll(self.loop[loop])
+
+    def inline(self, block: str) -> None:
+        self.sch.compute_inline(self.block(block))
+
+    def cache_read(self, block: str, read: int, scope: str, handle: str) -> None:
+        self.made[handle] = self.sch.cache_read(self.block(block), read, scope)
+
+    def cache_write(self, block: str, scope: str, handle: str) -> None:
+        self.made[handle] = self.sch.cache_write(self.block(block), 0, scope)
+
+    def compute_at(self, block: str, loop: int) -> None:
+        self.sch.compute_at(self.block(block), self.loop[loop], preserve_unit_loops=True)
+
+    def reverse_compute_at(self, block: str, loop: int) -> None:
+        self.sch.reverse_compute_at(self.block(block), self.loop[loop], preserve_unit_loops=True)
+
+    def set_scope(self, block: str, scope: str) -> None:
+        self.sch.set_scope(self.block(block), 0, scope)
+
+    def annotate(self, place: int | str, notes: dict[str, int | str]) -> None:
+        target = self.loop[place] if isinstance(place, int) else self.block(place)
+        for key, value in notes.items():
+            # Some of TVM's pragmas import code, which a log must not be able to do.
+            if not key.startswith(marks.PREFIX) and key != marks.TVM_UNROLL:
+                raise ScheduleError(f"annotation {key!r} is not allowed")
+            self.sch.annotate(target, key, value)
+
+    def stage_contraction(self, block: str, epilogue: list[str], how: dict[str, Any]) -> None:
+        consumers = [self.names[handle] for handle in epilogue]
+        staged = stage_contraction(self.sch.mod["main"], self.names[block], consumers, **how)
+        self.names |= {f"{block}.a": staged.a, f"{block}.b": staged.b, f"{block}.out": staged.out}
+        self._restart(staged.func)
+
+
+_VERBS: dict[str, Callable[..., None]] = {
+    verb: getattr(_Replay, verb)
+    for verb in (
+        "loops", "split", "fuse", "reorder", "bind", "parallel", "vectorize", "unroll", "inline",
+        "cache_read", "cache_write", "compute_at", "reverse_compute_at", "set_scope", "annotate",
+        "stage_contraction",
+    )
+}  # fmt: skip
