@@ -1,0 +1,44 @@
+"""A tensor program autoscheduler on Apache TVM."""
+
+from autosched import versions
+
+versions.check_ffi()
+
+from autosched import workloads  # noqa: E402
+from autosched.building import build, compile, replay, sample  # noqa: E402
+from autosched.errors import (  # noqa: E402
+    ArgumentError,
+    AutoschedError,
+    AutoschedWarning,
+    LogError,
+    ScheduleError,
+    TargetError,
+    TuningError,
+    WorkloadError,
+)
+from autosched.logs import Trial  # noqa: E402
+from autosched.rules import default_rules  # noqa: E402
+from autosched.runtime.kernel import Kernel  # noqa: E402
+from autosched.tuning import TuningResult, tune  # noqa: E402
+
+__version__ = versions.VERSION
+__all__ = [
+    "ArgumentError",
+    "AutoschedError",
+    "AutoschedWarning",
+    "Kernel",
+    "LogError",
+    "ScheduleError",
+    "TargetError",
+    "Trial",
+    "TuningError",
+    "TuningResult",
+    "WorkloadError",
+    "build",
+    "compile",
+    "default_rules",
+    "replay",
+    "sample",
+    "tune",
+    "workloads",
+]

@@ -149,6 +149,13 @@ def sequence(statements: Iterable[Stmt]) -> Stmt:
     return flat[0] if len(flat) == 1 else tirx.SeqStmt(flat)
 
 
+def top_level_nests(body: Stmt) -> list[Stmt]:
+    """The statements of a body; all as one if any of them defines something for the rest."""
+    nests = tirx.stmt_list(body)
+    defining = (tirx.Bind, tirx.AllocBuffer, tirx.DeclBuffer)
+    return [body] if any(isinstance(nest, defining) for nest in nests) else nests
+
+
 def new_buffer(
     name: str, shape: Iterable[int], dtype: str, scope: str = "global", alignment: int = 16
 ) -> Buffer:

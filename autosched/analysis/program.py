@@ -18,7 +18,7 @@ Fused = dict[Stage, dict[Var, ir.Expr]]
 class Program:
     def __init__(self, func: tirx.PrimFunc) -> None:
         self.func = func
-        self.nests = tirx.stmt_list(func.body.block.body)
+        self.nests = ir.top_level_nests(func.body.block.body)
         self.stages = [read_stage(nest) for nest in self.nests]
         self.position = {stage: n for n, stage in enumerate(self.stages)}
         self.readers: dict[ir.Buffer, list[Stage]] = defaultdict(list)

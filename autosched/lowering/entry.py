@@ -40,7 +40,7 @@ def lower_entry(
         for param in func.params
     ]
     root = ir.substitute(func.body, dict(zip(func.params, params, strict=True))).block
-    nests = _kernels(root.body)
+    nests = ir.top_level_nests(root.body)
     mentioned = [ir.variables(nest) for nest in nests]
     uses = Counter(var for variables in mentioned for var in variables)
     in_tiles = {var for nest, seen in zip(nests, mentioned, strict=True) if is_tile_program(nest) for var in seen}
@@ -84,13 +84,6 @@ def resolve_addresses(func: tirx.PrimFunc) -> tirx.PrimFunc:
         return tirx.reinterpret("uint64", call.args[1]) if stands_in else call
 
     return func.with_body(ir.rewrite(func.body, Call, resolve))
-
-
-def _kernels(body: ir.Stmt) -> list[ir.Stmt]:
-    """The top-level nests; all as one if a statement among them defines something for the rest."""
-    nests = tirx.stmt_list(body)
-    defining = (tirx.Bind, tirx.AllocBuffer, tirx.DeclBuffer)
-    return [body] if any(isinstance(nest, defining) for nest in nests) else nests
 
 
 def _bytes(buffer: ir.Buffer) -> int:

@@ -1,6 +1,7 @@
 """Lowering each top-level loop nest on its own, as far as plain statements."""
 
 from collections.abc import Mapping, Sequence
+from math import prod
 
 import tvm
 from tvm import s_tir, tirx
@@ -11,6 +12,8 @@ from autosched.hardware import Hardware
 from autosched.intrinsics import Intrinsic
 from autosched.lowering.tiles import is_tile_program, lower_tiles
 from autosched.lowering.tiles.kernel import launch
+
+_STACK_ELEMENTS = 4096
 
 
 def lower_nest(
@@ -30,10 +33,20 @@ def lower_nest(
     func = tirx.PrimFunc(outside, body).with_attr(attrs).with_attr("target", full_target(hardware))
     lowered = tvm.transform.Sequential(passes)(tvm.IRModule({"main": func}))["main"]
     body = ir.substitute(lowered.body, dict(zip(lowered.params, outside, strict=True)))
-    launches = any(each.attr_key == "thread_extent" for each in ir.find(body, tirx.AttrStmt))
-    if hardware.is_gpu and not launches:
-        return launch("threadIdx.x", Var("thread", "int32"), 1, body)
-    return body
+    if not hardware.is_gpu:
+        return ir.rewrite(body, tirx.AllocBuffer, _on_stack)
+    if any(each.attr_key == "thread_extent" for each in ir.find(body, tirx.AttrStmt)):
+        return body
+    return launch("threadIdx.x", Var("thread", "int32"), 1, body)
+
+
+def _on_stack(allocation: ir.Stmt) -> ir.Stmt:
+    """TVM would put a local buffer on the heap, where LLVM cannot turn it into registers."""
+    buffer = allocation.buffer
+    sized = all(isinstance(extent, tirx.IntImm) for extent in buffer.shape)
+    if buffer.scope() != "local" or not sized or prod(ir.shape_of(buffer)) > _STACK_ELEMENTS:
+        return allocation
+    return tirx.AllocBuffer(buffer, {**allocation.annotations, "disable_lower_builtin": tirx.const(1, "int32")})
 
 
 def full_target(hardware: Hardware) -> tvm.target.Target:

@@ -44,13 +44,16 @@ class Kernel:
             arguments.diagnose(self._binary.parameters, arrays, self._binary.hardware.kind)
             raise
 
+    def _load(self) -> None:
+        self._entry = self._binary.load()
+
     def _call_viewed(self, arrays: tuple[Any, ...]) -> None:
         binary = self._binary
         arguments.check_count(binary.parameters, arrays)
         tensors = list(map(arguments.as_tensor, arrays, binary.parameters))
         if self._entry is None:
             arguments.diagnose(binary.parameters, tensors, binary.hardware.kind)
-            self._entry = binary.load()
+            self._load()
         size, device = binary.workspace_bytes, tensors[0].device
         if not size:
             self._direct.update(filter(_is_native, map(type, arrays)))

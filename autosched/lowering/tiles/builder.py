@@ -18,6 +18,9 @@ class Builder:
         self.analyzer = tvm.sym.Analyzer()
         self.views: dict[ir.Buffer, ir.Buffer] = {}
         """A flat view of each global buffer that the kernel touches."""
+        self._unrolled: set[Var] = set()
+        self.iterating: set[Var] = set()
+        """The variables of loops that remain loops in the machine code."""
 
     def variable(self, name: str, extent: int) -> Var:
         var = Var(name, "int32")
@@ -74,6 +77,29 @@ class Builder:
             start = self.simplify(start)
         return [tirx.Ramp(start, tirx.const(1, ir.dtype_of(start)), length)]
 
+    def pointer(self, buffer: ir.Buffer, offset: ir.Expr) -> ir.Expr:
+        """An element's address, as a fixed base, plus what the loop adds, plus a constant.
+
+        Given one sum, compilers spend instructions on each unrolled access; given these steps,
+        they share the first two and put the constant into the instruction.
+        """
+        nothing = tirx.const(0, ir.dtype_of(offset))
+        base = moving = constant = nothing
+        for term in _terms(offset):
+            used = ir.variables(term)
+            if used <= self._unrolled:
+                constant += term
+            elif used & self.iterating:
+                moving += term
+            else:
+                base += term
+        address = tirx.address_of(buffer[base])
+        size = dtypes.size(ir.element_type(buffer))
+        for part in (moving, constant):
+            if not ir.is_constant(part, 0):
+                address = tirx.handle_add_byte_offset(address, ir.cast("int64", part) * size)
+        return address
+
     def move(
         self, to: ir.Buffer, at: ir.Expr, source: ir.Buffer, start: ir.Expr, length: int
     ) -> ir.Stmt:
@@ -85,7 +111,18 @@ class Builder:
         if extent <= 1:
             return ir.sequence(body(tirx.const(0, "int32")) for _ in range(extent))
         var = self.variable(name, extent)
+        (self._unrolled if kind == tirx.ForKind.UNROLLED else self.iterating).add(var)
         return tirx.For(var, 0, extent, kind, body(var))
+
+
+def _terms(expr: ir.Expr) -> list[ir.Expr]:
+    if isinstance(expr, tirx.Add):
+        return _terms(expr.a) + _terms(expr.b)
+    if isinstance(expr, tirx.Sub):
+        return _terms(expr.a) + [term * -1 for term in _terms(expr.b)]
+    if isinstance(expr, tirx.Mul) and isinstance(expr.b, tirx.IntImm):
+        return [term * expr.b for term in _terms(expr.a)]
+    return [expr]
 
 
 def registers(name: str, count: int, dtype: str) -> ir.Buffer:

@@ -147,8 +147,8 @@ class AsyncFill(_SharedFill):
             place = source.at(row, run, trip)
             offset = self.builder.simplify(tile.offset(slot, row, run * self.spread.width))
             copy = self._emit(
-                tirx.address_of(tile.buffer[offset]),
-                tirx.address_of(source.value.source[place(self.offset)]),
+                self.builder.pointer(tile.buffer, offset),
+                self.builder.pointer(source.value.source, place(self.offset)),
                 self.size,
                 ir.every([wanted, place(source.condition)]),
             )

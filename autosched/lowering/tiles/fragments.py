@@ -29,7 +29,7 @@ class FragmentPort:
         assert self.reading is not None
         if self.reading.load is not None:
             offset = self.builder.simplify(self._lane_offset(slot, row, column))
-            return self.reading.load.emit(into, tirx.address_of(self.tile.buffer[offset]))
+            return self.reading.load.emit(into, self.builder.pointer(self.tile.buffer, offset))
 
         def load_run(offset: ir.Expr, values: tuple[int, ...], held: ir.Buffer | None) -> ir.Stmt:
             move, source, length = self.builder.move, self.tile.buffer, len(values)
@@ -80,5 +80,5 @@ class FragmentPort:
         self, opaque: Opaque, fragment: Fragment, slot: ir.Expr, row: ir.Expr, column: ir.Expr
     ) -> ir.Stmt:
         offset = self.builder.simplify(self.tile.offset(slot, row, column))
-        pointer = tirx.address_of(self.tile.buffer[offset])
+        pointer = self.builder.pointer(self.tile.buffer, offset)
         return opaque.move(fragment, pointer, self.tile.memory.stride)

@@ -45,6 +45,7 @@ class Pipeline:
         if self.trips == 1:
             return body(tirx.const(0, "int32"))
         trip = self.builder.variable("trip", self.trips)
+        self.builder.iterating.add(trip)
         notes = {"disable_unroll": True}
         return tirx.For(trip, 0, self.trips, tirx.ForKind.SERIAL, body(trip), annotations=notes)
 

@@ -8,6 +8,7 @@ from tvm import s_tir, tirx
 from tvm.ir import Var
 
 from autosched import ir
+from autosched.analysis import Axis
 from autosched.errors import ScheduleError
 from autosched.intrinsics import Intrinsic
 from autosched.steps import marks
@@ -15,11 +16,13 @@ from autosched.steps import marks
 
 @dataclass(frozen=True)
 class Move:
-    """An elementwise block over one tile: `body` runs for each row and column in it."""
+    """An elementwise block over one tile."""
 
     name: str
-    row: Var
-    column: Var
+    axes: tuple[Axis, ...]
+    """The batch, row and column of the whole buffer, in terms of which `body` is written."""
+    origin: tuple[ir.Expr, ...]
+    """The tile's corner."""
     rows: int
     columns: int
     body: ir.Stmt
@@ -28,6 +31,11 @@ class Move:
     @property
     def width(self) -> int:
         return int(self.marks.get(marks.VECTOR, 1))
+
+    def at(self, row: ir.Expr, column: ir.Expr) -> dict[Var, ir.Expr]:
+        """The axes at a place in the tile."""
+        places = zip(self.axes, self.origin, (0, row, column), strict=True)
+        return {axis.var: corner + offset for axis, corner, offset in places}
 
 
 @dataclass(frozen=True)
@@ -69,9 +77,9 @@ def read_tile_program(nest: ir.Stmt, intrinsics: Mapping[str, Intrinsic]) -> Til
     depth_loop = parts[0]
     inside = tirx.stmt_list(depth_loop.body)
     _expect(len(inside) == 3, name, "two tile copies and a multiplication in its reduction")
-    fills = [_read_move(each) for each in inside[:2]]
-    drain = _read_move(parts[1])
     outer = {loop.loop_var: int(loop.extent) for loop in (*block_loops, depth_loop)}
+    fills = [_read_move(each, outer) for each in inside[:2]]
+    drain = _read_move(parts[1], outer)
     multiply = _read_multiply(inside[2], fills, drain, outer, intrinsics)
     return TileProgram(block_loops, depth_loop, multiply, drain)
 
@@ -89,29 +97,30 @@ def _peel_loops(nest: ir.Stmt) -> tuple[tuple[ir.Stmt, ...], ir.Stmt]:
     return tuple(loops), nest
 
 
-def _open_block(nest: ir.Stmt, depth: int) -> tuple[tuple[ir.Stmt, ...], Any, ir.Stmt]:
-    """The loops, the block, and its body in terms of loop variables."""
+def _open_block(nest: ir.Stmt, depth: int) -> tuple[tuple[ir.Stmt, ...], Any, dict[Var, ir.Expr]]:
+    """The loops, the block, and the value of each of its axes."""
     loops, realize = _peel_loops(nest)
     _expect(isinstance(realize, s_tir.SBlockRealize), "of tiles", "one block in each nest")
     block = realize.block
     whole = len(loops) == depth and ir.is_constant(realize.predicate, 1)
     _expect(whole, block.name_hint, f"{depth} loops over whole tiles")
-    bindings = zip((axis.var for axis in block.iter_vars), realize.iter_values, strict=True)
-    return loops, block, ir.substitute(block.body, dict(bindings))
+    variables = (axis.var for axis in block.iter_vars)
+    return loops, block, dict(zip(variables, realize.iter_values, strict=True))
 
 
-def _read_move(nest: ir.Stmt) -> Move:
-    (batch, rows, columns), block, body = _open_block(nest, 3)
-    _expect(int(batch.extent) == 1, block.name_hint, "a tile of a single batch")
-    return Move(
-        block.name_hint,
-        rows.loop_var,
-        columns.loop_var,
-        int(rows.extent),
-        int(columns.extent),
-        ir.substitute(body, {batch.loop_var: 0}),
-        dict(block.annotations),
+def _read_move(nest: ir.Stmt, outer: dict[Var, int]) -> Move:
+    loops, block, values = _open_block(nest, 3)
+    inner = {loop.loop_var: int(loop.extent) for loop in loops}
+    analyzer = ir.analyzer_over(outer | inner)
+    origin = tuple(
+        analyzer.simplify(value - loop.loop_var)
+        for value, loop in zip(values.values(), loops, strict=True)
     )
+    batches, rows, columns = inner.values()
+    is_tile = batches == 1 and not ir.variables(list(origin)) & set(inner)
+    _expect(is_tile, block.name_hint, "a dense tile of a single batch")
+    axes = tuple(Axis(axis.var, int(axis.dom.extent), False) for axis in block.iter_vars)
+    return Move(block.name_hint, axes, origin, rows, columns, block.body, dict(block.annotations))
 
 
 def _read_multiply(
@@ -121,7 +130,8 @@ def _read_multiply(
     outer: dict[Var, int],
     intrinsics: Mapping[str, Intrinsic],
 ) -> Multiply:
-    loops, block, store = _open_block(nest, 8)
+    loops, block, values = _open_block(nest, 8)
+    store = ir.substitute(block.body, values)
     name = str(block.annotations.get(marks.INTRINSIC))
     if name not in intrinsics:
         raise ScheduleError(f"The schedule uses the intrinsic {name!r}. Pass it in intrinsics=.")
@@ -142,7 +152,7 @@ def _read_multiply(
 
     def lines_up(move: Move, theirs: Any, mine: Any, *axes: tuple[ir.Expr, int]) -> bool:
         """Whether the move touches, at these places in its tile, what the multiplication does."""
-        placed = ir.substitute(theirs, {move.row: axes[0][0], move.column: axes[1][0]})
+        placed = ir.substitute(theirs, move.at(axes[0][0], axes[1][0]))
         same = all(map(analyzer.can_prove_equal, placed, mine))
         return same and (move.rows, move.columns) == (axes[0][1], axes[1][1])
 

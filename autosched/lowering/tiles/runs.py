@@ -23,13 +23,18 @@ class RunCode:
     def __init__(self, builder: Builder, move: Move, width: int, tile: ir.Buffer) -> None:
         if width.bit_count() != 1 or move.columns % width:
             raise ScheduleError(f"Block {move.name} cannot be cut into vectors of {width}.")
-        self.builder, self.width, self._row = builder, width, move.row
-        builder.know(move.row, move.rows)
-        self.runs = Runs(builder.analyzer, move.columns, width)
-        self.body = ir.substitute(builder.flattened(move.body, tile), {move.column: self.runs.position})
+        self.builder, self.width, self._move = builder, width, move
+        for axis in move.axes:
+            builder.know(axis.var, axis.extent)
+        column = move.axes[-1]
+        self.runs = Runs(builder.analyzer, column.extent, width)
+        flat = builder.flattened(move.body, tile)
+        self.body = ir.substitute(flat, {column.var: self.runs.position})
 
     def at(self, row: ir.Expr, run: ir.Expr) -> Place:
-        values = {self._row: row, self.runs.run: run}
+        values = self._move.at(row, 0)
+        first_run = self.builder.simplify(values.pop(self._move.axes[-1].var) // self.width)
+        values[self.runs.run] = first_run + run
         return lambda expr: self.builder.simplify(ir.substitute(expr, values))
 
     def evaluate(

@@ -1,0 +1,45 @@
+"""A rough running time from what a stage asks of the hardware."""
+
+from typing import NamedTuple
+
+from autosched.hardware import Hardware
+from autosched.rules.usage import Usage
+
+_LATENCY_CYCLES = 700
+_SCHEDULERS = 4
+
+
+class Roofline(NamedTuple):
+    """Cycles are those of the busiest core."""
+
+    resident: int
+    waves: float
+    balance: float
+    """The mean core's share of the work, relative to the busiest one's."""
+    math: float
+    moves: float
+    memory: float
+    waiting: float
+    cycles: float
+
+
+def roofline(usage: Usage, hardware: Hardware) -> Roofline:
+    on_core = -(-usage.blocks // hardware.cores)
+    resident = min(usage.resident(hardware), on_core)
+    # A GPU core needs a group of lanes for each scheduler, and a second to fill the gaps.
+    groups = resident * usage.threads / hardware.lanes / _SCHEDULERS if hardware.is_gpu else 2
+    busy = min(1, groups) * (0.85 + 0.15 * min(1, groups - 1) if groups > 1 else 0.85)
+    math, moves = on_core * usage.math_cycles / busy, on_core * usage.move_cycles
+    memory = on_core * (usage.loaded_bytes + usage.stored_bytes) / hardware.bytes_per_cycle
+    waiting = on_core / resident * (usage.waits + 1) * _LATENCY_CYCLES
+    units = sorted((math, moves, memory))
+    return Roofline(
+        resident=resident,
+        waves=usage.blocks / hardware.cores / resident,
+        balance=usage.blocks / hardware.cores / on_core,
+        math=math,
+        moves=moves,
+        memory=memory,
+        waiting=waiting,
+        cycles=units[2] + 0.25 * (units[0] + units[1]) + waiting,
+    )

@@ -1,0 +1,111 @@
+"""One line of a log, to and from JSON."""
+
+import math
+from dataclasses import asdict, dataclass, field
+from typing import Any, NamedTuple
+
+from autosched.hardware import Hardware
+from autosched.logs.workload import Workload
+
+FORMAT_VERSION = 1
+OK = "ok"
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One candidate, and what became of it."""
+
+    status: str
+    """"ok", "build_error", "run_error", "wrong_result", "timeout" or "crash"."""
+    latency: float | None
+    """Seconds, if the status is "ok"."""
+    decisions: dict[str, int | str | bool]
+    steps: list[list[Any]] = field(repr=False)
+    error: str | None = None
+    elapsed: float = 0.0
+    """Seconds from the start of its search."""
+
+
+class Device(NamedTuple):
+    """Times are compared only between records whose devices are equal."""
+
+    kind: str
+    arch: str
+    name: str
+    cores: int
+
+    @classmethod
+    def of(cls, hardware: Hardware) -> "Device":
+        return cls(hardware.kind, hardware.arch, hardware.name, hardware.cores)
+
+
+@dataclass(frozen=True)
+class Record:
+    workload: str
+    device: Device
+    run: str
+    """Tells one call of `tune` from another."""
+    trial: Trial
+    timed_with: dict[str, str]
+    supersedes: tuple[str, ...] = ()
+    """For a finalist that was timed again: the runs whose best it was timed beside."""
+
+
+class Damaged(Exception):
+    """The line is not a record."""
+
+
+def record_to_json(record: Record) -> dict[str, Any]:
+    trial = asdict(record.trial)
+    steps = trial.pop("steps")
+    return {
+        "version": FORMAT_VERSION,
+        "kind": "finalist" if record.supersedes else "trial",
+        "workload": record.workload,
+        "hardware": record.device._asdict(),
+        "run": record.run,
+        **({"supersedes": list(record.supersedes)} if record.supersedes else {}),
+        **{name: value for name, value in trial.items() if value is not None},
+        "timed_with": record.timed_with,
+        "steps": steps,
+    }
+
+
+def workload_to_json(workload: Workload) -> dict[str, Any]:
+    return {"version": FORMAT_VERSION, "kind": "workload", **asdict(workload)}
+
+
+def from_json(line: dict[str, Any]) -> Record | Workload:
+    kind = _field(line, "kind", str)
+    if kind == "workload":
+        return Workload(_field(line, "key", str), _field(line, "signature", str), line.get("program"))
+    if kind not in ("trial", "finalist"):
+        raise Damaged(f"its kind is {kind!r}")
+    hardware = _field(line, "hardware", dict)
+    device = Device(*(_field(hardware, *each) for each in Device.__annotations__.items()))
+    supersedes = _field(line, "supersedes", list) if kind == "finalist" else []
+    return Record(
+        _field(line, "workload", str),
+        device,
+        _field(line, "run", str),
+        _trial(line),
+        _field(line, "timed_with", dict),
+        tuple(map(str, supersedes)),
+    )
+
+
+def _trial(line: dict[str, Any]) -> Trial:
+    status, steps = _field(line, "status", str), _field(line, "steps", list)
+    latency = float(_field(line, "latency", int | float)) if status == OK else None
+    if latency is not None and not 0 < latency < math.inf:
+        raise Damaged(f"its latency is {latency}")
+    if not all(isinstance(step, list) and step and isinstance(step[0], str) for step in steps):
+        raise Damaged("its steps are not a list of steps")
+    decisions, elapsed = _field(line, "decisions", dict), _field(line, "elapsed", int | float)
+    return Trial(status, latency, decisions, steps, line.get("error"), elapsed)
+
+
+def _field(line: dict[str, Any], name: str, kind: Any) -> Any:
+    if not isinstance(line.get(name), kind):
+        raise Damaged(f"its {name} is missing or of the wrong type")
+    return line[name]

@@ -1,0 +1,5 @@
+"""Building, checking and timing candidates, in processes that can be killed."""
+
+from autosched.measure.measurer import Cancelled, Measurer, Outcome
+
+__all__ = ["Cancelled", "Measurer", "Outcome"]

@@ -1,0 +1,183 @@
+"""Worker processes. One imports the package once, and the rest are forked from it in no time.
+
+They are not multiprocessing's, which would run the user's script again in each.
+"""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection, Pipe
+from typing import Any, NoReturn
+
+import cloudpickle
+
+from autosched.errors import AutoschedError, summary
+
+# TVM imports PyTorch if it can, which takes seconds that a worker has no use for.
+_START = """
+import sys
+sys.path[:] = sys.argv[2:]
+sys.modules["torch"] = None
+from autosched.measure.workers import serve_root
+del sys.modules["torch"]
+serve_root(int(sys.argv[1]))
+"""
+_POLL_SECONDS = 0.05
+
+
+class WorkerDied(Exception):
+    pass
+
+
+class WorkerTimedOut(Exception):
+    pass
+
+
+class Cancelled(Exception):
+    """The work was given up, through no fault of the candidate's."""
+
+
+class RemoteError(Exception):
+    """The call raised in the worker."""
+
+
+class Worker:
+    """A process that holds one object and calls its methods."""
+
+    def __init__(self, connection: Connection, pid: int) -> None:
+        self._connection, self.pid = connection, pid
+        self._lock = threading.Lock()
+
+    def hold(self, make: Callable[..., object], *arguments: Any, **waiting: Any) -> None:
+        """Replace its object by make(its object, *arguments)."""
+        self._request(("hold", make, arguments), **waiting)
+
+    def call(self, method: str, *arguments: Any, **waiting: Any) -> Any:
+        """Takes `timeout` and `cancelled`. The worker is killed if either ends the wait."""
+        return self._request(("call", method, arguments), **waiting)
+
+    def fork(self, **waiting: Any) -> "Worker":
+        """A copy of the process, with a copy of its object."""
+        ours, theirs = Pipe()
+        with theirs:
+            return Worker(ours, self._request(("fork", None, ()), theirs.fileno(), **waiting))
+
+    @property
+    def is_connected(self) -> bool:
+        return not self._connection.closed
+
+    def disconnect(self) -> None:
+        self._connection.close()
+
+    def signal(self, number: int) -> None:
+        if self.is_connected:
+            with suppress(ProcessLookupError):
+                os.kill(self.pid, number)
+
+    def kill(self) -> None:
+        self.signal(signal.SIGKILL)
+        self.disconnect()
+
+    def _request(
+        self,
+        message: tuple[Any, ...],
+        descriptor: int | None = None,
+        timeout: float = float("inf"),
+        cancelled: Callable[[], bool] = lambda: False,
+    ) -> Any:
+        with self._lock:
+            deadline = time.monotonic() + timeout
+            try:
+                self._connection.send_bytes(cloudpickle.dumps(message))
+                if descriptor is not None:
+                    with _as_socket(self._connection) as channel:
+                        socket.send_fds(channel, [b"."], [descriptor])
+                while not self._connection.poll(_POLL_SECONDS):
+                    if cancelled() or time.monotonic() > deadline:
+                        self.kill()
+                        raise Cancelled if cancelled() else WorkerTimedOut(f"over {timeout:.3g} s")
+                succeeded, result = cloudpickle.loads(self._connection.recv_bytes())
+            except (EOFError, OSError) as error:
+                self.kill()
+                raise WorkerDied("the worker process died") from error
+        if not succeeded:
+            raise result if isinstance(result, AutoschedError) else RemoteError(result)
+        return result
+
+
+class WorkerTree:
+    """The root worker and all that descend from it. They end when this process does."""
+
+    def __init__(self) -> None:
+        ours, theirs = Pipe()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", _START, str(theirs.fileno()), *map(os.path.abspath, sys.path)],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                start_new_session=True,  # Ctrl-C is for the tuner alone.
+            )
+        self.root = Worker(ours, self._process.pid)
+
+    def kill(self) -> None:
+        with suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+
+
+def serve_root(descriptor: int) -> NoReturn:
+    try:
+        _serve(Connection(descriptor), None)
+    finally:
+        os.killpg(0, signal.SIGKILL)
+    raise SystemExit
+
+
+def _serve(connection: Connection, held: Any) -> None:
+    while True:
+        try:
+            message = connection.recv_bytes()
+        except (EOFError, OSError):
+            return
+        try:
+            kind, target, arguments = cloudpickle.loads(message)
+            result = None
+            if kind == "hold":
+                held = target(held, *arguments)
+            elif kind == "call":
+                result = getattr(held, target)(*arguments)
+            else:
+                result = _fork(connection, held)
+            reply = True, result
+        except Exception as error:
+            reply = False, error if isinstance(error, AutoschedError) else summary(error)
+        with suppress(OSError):
+            connection.send_bytes(cloudpickle.dumps(reply))
+
+
+def _fork(connection: Connection, held: Any) -> int:
+    with _as_socket(connection) as channel:
+        _, (descriptor,), _, _ = socket.recv_fds(channel, 1, 1)
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # Nobody waits for them.
+    if pid := os.fork():
+        os.close(descriptor)
+        return pid
+    try:
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        connection.close()
+        _serve(Connection(descriptor), held)
+    finally:
+        os._exit(0)
+
+
+def _as_socket(connection: Connection) -> socket.socket:
+    channel = socket.fromfd(connection.fileno(), socket.AF_UNIX, socket.SOCK_STREAM)
+    channel.setblocking(True)
+    return channel

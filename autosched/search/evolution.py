@@ -1,0 +1,80 @@
+"""Evolutionary search, in which a cost model stands in for most measurements."""
+
+from collections.abc import Iterable, Sequence
+from random import Random
+
+from autosched.cost_model import CostModel
+from autosched.space import Decisions, Space, Trace, crossover, mutate
+
+_FIRST_SAMPLES = 600
+_FRESH_SAMPLES = 64
+_GENERATIONS = 3
+_OFFSPRING = 160
+_PARENTS = 24
+_POPULATION = 1500
+_EXPLORATION = 0.15
+
+
+class Evolution:
+    """Its proposals depend only on the seed and on what it was told, and none is made twice."""
+
+    def __init__(self, space: Space, model: CostModel, seed: int) -> None:
+        self._space, self._model, self._rng = space, model, Random(seed)
+        self._taken: set[str] = set()
+        self._population: dict[str, Trace] = {}
+        self._measured: list[tuple[float, Trace]] = []
+
+    def exclude(self, keys: Iterable[str]) -> None:
+        """Never propose these."""
+        self._taken.update(keys)
+
+    def observe(self, traces: Sequence[Trace], latencies: Sequence[float | None]) -> None:
+        self._model.update(traces, latencies)
+        pairs = zip(latencies, traces, strict=True)
+        self._measured += [(latency, trace) for latency, trace in pairs if latency is not None]
+        self._measured = sorted(self._measured, key=lambda pair: pair[0])[:_PARENTS]
+
+    def propose(self, count: int) -> list[Trace]:
+        """The most promising first. Fewer than asked for means that the space is used up."""
+        samples = _FRESH_SAMPLES if len(self._population) > count else _FIRST_SAMPLES
+        self._admit(self._space.sample(self._rng) for _ in range(samples))
+        for _ in range(_GENERATIONS):
+            parents = _distinct(self._ranked(), _PARENTS) + [trace for _, trace in self._measured]
+            children = (self._child(parents) for _ in range(_OFFSPRING if parents else 0))
+            self._admit(self._space.generate(wishes, self._rng) for wishes in children)
+
+        ranked = self._ranked()
+        explored = sum(self._rng.random() < _EXPLORATION for _ in range(count - 1))
+        chosen = {trace.key: trace for trace in _distinct(ranked, count - explored)}
+        others = [trace for _, trace in ranked if trace.key not in chosen]
+        for trace in self._rng.sample(others, min(len(others), count - len(chosen))):
+            chosen[trace.key] = trace
+        self.exclude(chosen)
+        kept = [trace for trace in others if trace.key not in chosen][:_POPULATION]
+        self._population = {trace.key: trace for trace in kept}
+        return list(chosen.values())
+
+    def _child(self, parents: list[Trace]) -> Decisions:
+        parent = self._rng.choice(parents)
+        if self._rng.random() < 0.15:
+            return crossover(parent, self._rng.choice(parents), self._rng)
+        return mutate(parent, self._rng)
+
+    def _admit(self, traces: Iterable[Trace | None]) -> None:
+        for trace in traces:
+            if trace is not None and trace.key not in self._taken:
+                self._population.setdefault(trace.key, trace)
+
+    def _ranked(self) -> list[tuple[float, Trace]]:
+        traces = list(self._population.values())
+        return sorted(zip(self._model.scores(traces), traces, strict=True), key=lambda p: -p[0])
+
+
+def _distinct(ranked: list[tuple[float, Trace]], count: int) -> list[Trace]:
+    """The best, but only one of those that the model cannot tell apart."""
+    by_score: dict[float, Trace] = {}
+    for score, trace in ranked:
+        if len(by_score) == count:
+            break
+        by_score.setdefault(score, trace)
+    return list(by_score.values())
