@@ -39,4 +39,4 @@ def summary(error: BaseException) -> str:
     if not lines:
         return type(error).__name__
     causes = [line for line in lines if "error" in line.lower()]
-    return (causes[-1] if causes else lines[0])[:400]
+    return (causes[-1] if causes else lines[0]).removeprefix("Error message: ")[:400]

@@ -98,19 +98,25 @@ def tune(
 
 
 def _check_budget(time_limit: object, trials: object) -> None:
-    if time_limit is not None and not (isinstance(time_limit, Real) and 0 < float(time_limit) < math.inf):
+    if time_limit is not None and not (
+        isinstance(time_limit, Real) and 0 < float(time_limit) < math.inf
+    ):
         raise ArgumentError(f"time_limit must be a positive number of seconds, not {time_limit!r}.")
     if trials is not None and not (isinstance(trials, Integral) and int(trials) > 0):
         raise ArgumentError(f"trials must be a positive whole number, not {trials!r}.")
 
 
 class _Run:
-    def __init__(self, space: Space, measurer: Measurer, log: LogPath, seed: int, started: float) -> None:
+    def __init__(
+        self, space: Space, measurer: Measurer, log: LogPath, seed: int, started: float
+    ) -> None:
         self._space, self._measurer, self._started = space, measurer, started
         self._workload, self._device = Workload.of(space.func), Device.of(space.hardware)
         self._name = uuid.uuid4().hex[:12]
         known = read_log(log).records
-        self._records = [r for r in known if (r.workload, r.device) == (self._workload.key, self._device)]
+        self._records = [
+            r for r in known if (r.workload, r.device) == (self._workload.key, self._device)
+        ]
         self._writer = LogWriter(log, self._device)
         self._writer.append(self._workload)
         self._evolution = Evolution(space, BoostedRanker(space.hardware, seed), seed)
@@ -119,11 +125,15 @@ class _Run:
         self._trials: dict[int, Trial] = {}
         self._leaders: list[tuple[Trial, Binary]] = []
 
-    def search(self, time_limit: float | None, trials: int | None, batch_size: int, progress: Progress) -> None:
+    def search(
+        self, time_limit: float | None, trials: int | None, batch_size: int, progress: Progress
+    ) -> None:
         """Each batch is proposed knowing exactly the batches some way before it, however fast the
         later ones finish. So the same measurements always give the same proposals."""
         # The rest is for the finalists.
-        deadline = self._started + (time_limit - min(time_limit / 8, 2.5) if time_limit else math.inf)
+        deadline = self._started + (
+            time_limit - min(time_limit / 8, 2.5) if time_limit else math.inf
+        )
         in_flight: deque[tuple[list[Trace], list[Future[Outcome]]]] = deque()
         proposed, exhausted = 0, False
         while not self._is_over(deadline):
@@ -131,8 +141,18 @@ class _Run:
             if wanted and not exhausted and len(in_flight) < _BATCHES_IN_FLIGHT:
                 with self._measurer.undisturbed():
                     traces = self._evolution.propose(wanted)
-                done = [partial(self._finish, proposed + n, t, progress) for n, t in enumerate(traces)]
-                in_flight.append((traces, [self._measurer.submit(t.steps, d) for t, d in zip(traces, done, strict=True)]))
+                done = [
+                    partial(self._finish, proposed + n, t, progress) for n, t in enumerate(traces)
+                ]
+                in_flight.append(
+                    (
+                        traces,
+                        [
+                            self._measurer.submit(t.steps, d)
+                            for t, d in zip(traces, done, strict=True)
+                        ],
+                    )
+                )
                 proposed, exhausted = proposed + len(traces), not traces
             elif not in_flight:
                 break
@@ -190,7 +210,9 @@ class _Run:
         if self._leaders:
             return time.monotonic() > deadline
         late = time.monotonic() > deadline
-        return len(self._trials) >= _FAILURES_BEFORE_GIVING_UP or (late and bool(self._trials or self.ranking()))
+        return len(self._trials) >= _FAILURES_BEFORE_GIVING_UP or (
+            late and bool(self._trials or self.ranking())
+        )
 
     def _finish(self, number: int, trace: Trace, progress: Progress, outcome: Outcome) -> None:
         record = self._record(trace.decisions, trace.steps, outcome)
@@ -204,7 +226,12 @@ class _Run:
             with suppress(OSError):
                 progress.add(record.trial)
 
-    def _record(self, decisions: dict[str, int | str | bool], steps: Sequence[list[object]], outcome: Outcome) -> Record:
+    def _record(
+        self,
+        decisions: dict[str, int | str | bool],
+        steps: Sequence[list[object]],
+        outcome: Outcome,
+    ) -> Record:
         latency = outcome.latency and float(f"{outcome.latency:.5g}")
         elapsed = round(time.monotonic() - self._started, 2)
         trial = Trial(outcome.status, latency, decisions, list(steps), outcome.error, elapsed)

@@ -30,7 +30,9 @@ def linear_gelu(m: int, n: int, k: int, dtype: str = "float16") -> tirx.PrimFunc
     a, b, total = _product((), m, n, k, dtype, "nt")
     bias = te.placeholder((n,), dtype, "Bias")
     x = te.compute((m, n), lambda i, j: total[i, j] + _widened(bias[j]), "Biased")
-    gelu = te.compute((m, n), lambda i, j: x[i, j] * 0.5 * (1 + te.erf(x[i, j] * sqrt(0.5))), "Gelu")
+    gelu = te.compute(
+        (m, n), lambda i, j: x[i, j] * 0.5 * (1 + te.erf(x[i, j] * sqrt(0.5))), "Gelu"
+    )
     return te.create_prim_func([a, b, bias, _result(gelu, dtype)])
 
 

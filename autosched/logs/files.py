@@ -64,7 +64,9 @@ class LogWriter:
 
     def append(self, *entries: Record | Workload) -> None:
         lines = (
-            records.record_to_json(each) if isinstance(each, Record) else records.workload_to_json(each)
+            records.record_to_json(each)
+            if isinstance(each, Record)
+            else records.workload_to_json(each)
             for each in entries
         )
         text = "".join(json.dumps(line, separators=(",", ":")) + "\n" for line in lines)

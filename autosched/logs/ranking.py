@@ -32,11 +32,17 @@ def best_first(records: Iterable[Record]) -> list[Record]:
         if record.trial.status == OK:
             confirmed.update(record.supersedes)
             replaced.update(set(record.supersedes) - {record.run})
-    refuted = {fingerprint(r.trial.steps) for r in records if r.trial.status == "wrong_result" or (r.supersedes and r.trial.status != OK)}
+    refuted = {
+        fingerprint(r.trial.steps)
+        for r in records
+        if r.trial.status == "wrong_result" or (r.supersedes and r.trial.status != OK)
+    }
 
     def rank(record: Record) -> tuple[bool, float]:
         outdated = record.run in (replaced if record.supersedes else confirmed)
         return outdated, record.trial.latency or 0
 
     correct = (record for record in records if record.trial.status == OK)
-    return sorted((r for r in correct if not (refuted and fingerprint(r.trial.steps) in refuted)), key=rank)
+    return sorted(
+        (r for r in correct if not (refuted and fingerprint(r.trial.steps) in refuted)), key=rank
+    )

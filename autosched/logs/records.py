@@ -78,7 +78,9 @@ def workload_to_json(workload: Workload) -> dict[str, Any]:
 def from_json(line: dict[str, Any]) -> Record | Workload:
     kind = _field(line, "kind", str)
     if kind == "workload":
-        return Workload(_field(line, "key", str), _field(line, "signature", str), line.get("program"))
+        return Workload(
+            _field(line, "key", str), _field(line, "signature", str), line.get("program")
+        )
     if kind not in ("trial", "finalist"):
         raise Damaged(f"its kind is {kind!r}")
     hardware = _field(line, "hardware", dict)

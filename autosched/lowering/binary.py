@@ -46,10 +46,9 @@ def _compile(
         transform.SplitHostDevice(),
         transform.MakePackedAPI(),
     ]
-    if not hardware.is_gpu:
-        passes += [transform.FP8StorageLegalize(), transform.BF16StorageLegalize()]
     module = tvm.transform.Sequential(passes)(tvm.IRModule({"main": entry}))
     host, devices = split_host_device_mods(module)
+    host = transform.BF16StorageLegalize()(transform.FP8StorageLegalize()(host))
     host["main"] = resolve_addresses(host["main"])
     host = transform.LowerIntrin()(transform.LowerTVMBuiltin()(host))
     host_module = codegen_build(host, full_target(hardware).host)

@@ -43,7 +43,12 @@ def lower_entry(
     nests = ir.top_level_nests(root.body)
     mentioned = [ir.variables(nest) for nest in nests]
     uses = Counter(var for variables in mentioned for var in variables)
-    in_tiles = {var for nest, seen in zip(nests, mentioned, strict=True) if is_tile_program(nest) for var in seen}
+    in_tiles = {
+        var
+        for nest, seen in zip(nests, mentioned, strict=True)
+        if is_tile_program(nest)
+        for var in seen
+    }
 
     def is_private(buffer: ir.Buffer) -> bool:
         return uses[buffer] == 1 and buffer.scope() != "global" and buffer not in in_tiles
@@ -62,7 +67,9 @@ def lower_entry(
 
     starts = [0]
     for buffer in shared:
-        starts.append(starts[-1] + -(-_bytes(buffer) // _WORKSPACE_ALIGNMENT) * _WORKSPACE_ALIGNMENT)
+        starts.append(
+            starts[-1] + -(-_bytes(buffer) // _WORKSPACE_ALIGNMENT) * _WORKSPACE_ALIGNMENT
+        )
     workspace_bytes = max(starts[-1], _WORKSPACE_ALIGNMENT) if shared else 0
     workspace = Var("workspace", "handle")
     carved = [

@@ -5,7 +5,7 @@ from math import prod
 
 import tvm
 from tvm import s_tir, tirx
-from tvm.ir import Var
+from tvm.ir import Call, Var
 
 from autosched import ir
 from autosched.hardware import Hardware
@@ -29,6 +29,8 @@ def lower_nest(
     else:
         root = s_tir.SBlock([], [], [], "root", nest, alloc_buffers=list(private))
         body, passes = s_tir.SBlockRealize([], True, root), _loop_passes(hardware)
+    if not hardware.is_gpu:
+        body = ir.rewrite(body, Call, _in_float32)
     attrs = {"global_symbol": "main", "tirx.noalias": True, "s_tir": True}
     func = tirx.PrimFunc(outside, body).with_attr(attrs).with_attr("target", full_target(hardware))
     lowered = tvm.transform.Sequential(passes)(tvm.IRModule({"main": func}))["main"]
@@ -40,13 +42,23 @@ def lower_nest(
     return launch("threadIdx.x", Var("thread", "int32"), 1, body)
 
 
+def _in_float32(call: Call) -> ir.Expr:
+    """A CPU's maths library has no float16 functions."""
+    if {ir.dtype_of(each) for each in (call, *call.args)} != {"float16"}:
+        return call
+    widened = (ir.cast("float32", argument) for argument in call.args)
+    return ir.cast("float16", Call(call.op, list(widened), ret_ty="float32"))
+
+
 def _on_stack(allocation: ir.Stmt) -> ir.Stmt:
     """TVM would put a local buffer on the heap, where LLVM cannot turn it into registers."""
     buffer = allocation.buffer
     sized = all(isinstance(extent, tirx.IntImm) for extent in buffer.shape)
     if buffer.scope() != "local" or not sized or prod(ir.shape_of(buffer)) > _STACK_ELEMENTS:
         return allocation
-    return tirx.AllocBuffer(buffer, {**allocation.annotations, "disable_lower_builtin": tirx.const(1, "int32")})
+    return tirx.AllocBuffer(
+        buffer, {**allocation.annotations, "disable_lower_builtin": tirx.const(1, "int32")}
+    )
 
 
 def full_target(hardware: Hardware) -> tvm.target.Target:

@@ -49,7 +49,11 @@ class CudaBench:
     def __init__(self, cases: list[Case], names: list[str], hardware: Hardware) -> None:
         self._cuda = cuda = driver()
         load_runtime()
-        checked(cuda.cuCtxSetCurrent(checked(cuda.cuDevicePrimaryCtxRetain(checked(cuda.cuDeviceGet(0))))))
+        checked(
+            cuda.cuCtxSetCurrent(
+                checked(cuda.cuDevicePrimaryCtxRetain(checked(cuda.cuDeviceGet(0))))
+            )
+        )
         self._cases, self._names = cases, names
         self._flush_bytes = max(_LEAST_FLUSH_BYTES, 2 * hardware.cache_bytes)
         self._flush = self._allocate(self._flush_bytes)
@@ -60,7 +64,8 @@ class CudaBench:
             for case in cases
         ]
         self._tensors = [
-            tvm.runtime.empty(each.shape, str(each.dtype), tvm.cuda(0)) for each in cases[0].arguments
+            tvm.runtime.empty(each.shape, str(each.dtype), tvm.cuda(0))
+            for each in cases[0].arguments
         ]
         cubin = compile_cuda(COMPARE_SOURCE, hardware.arch).code
         module = checked(cuda.cuModuleLoadData(cubin))
@@ -70,8 +75,12 @@ class CudaBench:
     def check(self, kernel: Kernel) -> str | None:
         # The first case goes last, since its data stays in place for timing.
         for number, case in reversed(list(enumerate(self._cases))):
-            for tensor, fresh, array in zip(self._tensors, self._fresh[number], case.arguments, strict=True):
-                checked(self._cuda.cuMemcpyDtoDAsync(tensor.data_ptr() or 0, fresh, array.nbytes, 0))
+            for tensor, fresh, array in zip(
+                self._tensors, self._fresh[number], case.arguments, strict=True
+            ):
+                checked(
+                    self._cuda.cuMemcpyDtoDAsync(tensor.data_ptr() or 0, fresh, array.nbytes, 0)
+                )
             kernel(*self._tensors)
             for position, bounds in case.bounds.items():
                 got = self._tensors[position].data_ptr() or 0

@@ -65,7 +65,10 @@ class Measurer:
             done(outcome)
             return outcome
 
-        self._pending = [*(each for each in self._pending if not each.done()), self._threads.submit(trial)]
+        self._pending = [
+            *(each for each in self._pending if not each.done()),
+            self._threads.submit(trial),
+        ]
         return self._pending[-1]
 
     def cancel(self) -> None:
@@ -94,7 +97,10 @@ class Measurer:
             except _FAILURES:
                 self._drop_runner()
                 return None
-        return [each if each.binary is None else _judged(next(results), each.binary) for each in outcomes]
+        return [
+            each if each.binary is None else _judged(next(results), each.binary)
+            for each in outcomes
+        ]
 
     def undisturbed(self) -> AbstractContextManager[Any]:
         """For work of the caller's that would slow a kernel that was being timed."""
@@ -146,7 +152,10 @@ class Measurer:
 
             def call(method: str, argument: Any, timeout: float) -> Any:
                 return runner.call(
-                    method, argument, timeout=timeout, cancelled=lambda: self._is_cancelled(_GRACE_SECONDS)
+                    method,
+                    argument,
+                    timeout=timeout,
+                    cancelled=lambda: self._is_cancelled(_GRACE_SECONDS),
                 )
 
             try:
@@ -173,7 +182,9 @@ class Measurer:
                 cases = self._cases.result()
             except (RemoteError, WorkerDied) as error:
                 self._check_cancelled()
-                raise TuningError(f"The unscheduled function fails on random inputs: {error}") from error
+                raise TuningError(
+                    f"The unscheduled function fails on random inputs: {error}"
+                ) from error
             self._runner = self._start(cases, Runner)
         return self._runner
 

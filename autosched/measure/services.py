@@ -60,7 +60,9 @@ class Runner:
 
     def __init__(self, cases: list[Case], job: Job) -> None:
         names = [str(param.name) for param in job.func.params]
-        self._bench: Bench = (CudaBench if job.hardware.is_gpu else CpuBench)(cases, names, job.hardware)
+        self._bench: Bench = (CudaBench if job.hardware.is_gpu else CpuBench)(
+            cases, names, job.hardware
+        )
         self._kernels: list[Kernel] = []
 
     def load(self, binaries: Sequence[Binary]) -> None:

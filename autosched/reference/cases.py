@@ -118,7 +118,9 @@ def _bounds(estimate: Estimate, dtype: str) -> tuple[Bounds, int]:
             bounds.low[at], bounds.high[at] = middle - slack, middle + slack
         else:
             ends = (np.clip(middle + sign * slack, *anything) for sign in (-1, 1))
-            bounds.low[at], bounds.high[at] = (np.where(slack == 0, middle, e.astype(kind)) for e in ends)
+            bounds.low[at], bounds.high[at] = (
+                np.where(slack == 0, middle, e.astype(kind)) for e in ends
+            )
         if count := int(free.sum()):
             bounds.low[at][free], bounds.high[at][free] = anything
             counts.append(count)

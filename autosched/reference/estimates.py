@@ -77,7 +77,9 @@ def divide(a: Estimate, b: Estimate) -> Estimate:
     value = a.value / b.value
     if a.error is None and b.error is None:
         return Estimate(value)
-    return Estimate(value, (a.slack + np.abs(value) * b.slack) / np.maximum(np.abs(b.value) - b.slack, 0))
+    return Estimate(
+        value, (a.slack + np.abs(value) * b.slack) / np.maximum(np.abs(b.value) - b.slack, 0)
+    )
 
 
 def by_corners(function: Callable[..., Array], *inputs: Estimate) -> Estimate:

@@ -111,7 +111,9 @@ class Points:
         whole = estimates.by_corners(np.trunc, given)
         low, high = dtypes.limits(dtype)
         fits = (whole.value >= low) & (whole.value <= high)
-        return Estimate(whole.value.astype(working_type(dtype)), np.where(fits, whole.slack, np.inf))
+        return Estimate(
+            whole.value.astype(working_type(dtype)), np.where(fits, whole.slack, np.inf)
+        )
 
     def _variable(self, var: Var, dtype: str) -> Estimate:
         if self.bound and var in self.bound:
@@ -137,7 +139,9 @@ class Points:
             for place, extent in zip(places, held.value.shape, strict=True)
         )
         result = estimates.discrete(np.asarray(held.value[at]).astype(working_type(dtype)), *places)
-        return result if held.error is None else Estimate(result.value, held.error[at] + result.slack)
+        return (
+            result if held.error is None else Estimate(result.value, held.error[at] + result.slack)
+        )
 
     def _within(self, indices: list[Var], shape: tuple[int, ...]) -> bool:
         return all(self.ranges[var].stop <= n for var, n in zip(indices, shape, strict=True))

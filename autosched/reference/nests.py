@@ -35,15 +35,23 @@ class Nest:
         block = nest.block
         _require(isinstance(block.body, tirx.BufferStore) and not block.match_buffers)
         values = dict(zip((axis.var for axis in block.iter_vars), nest.iter_values, strict=True))
-        values = {v: ir.substitute(e, {u: 0 for u, n in self.extents.items() if n == 1}) for v, e in values.items()}
+        values = {
+            v: ir.substitute(e, {u: 0 for u, n in self.extents.items() if n == 1})
+            for v, e in values.items()
+        }
         self.store = ir.substitute(block.body, values)
         self.init = None if block.init is None else ir.substitute(block.init, values)
         self.buffer, self.dtype = self.store.buffer, ir.element_type(self.store.buffer)
 
         self.spatial = [index for index in self.store.indices if not ir.is_constant(index, 0)]
         _require(all(isinstance(index, Var) and index in self.extents for index in self.spatial))
-        covered = tuple(self.extents.get(index, 1) if isinstance(index, Var) else 1 for index in self.store.indices)
-        _require(covered == ir.shape_of(self.buffer) and len(set(self.spatial)) == len(self.spatial))
+        covered = tuple(
+            self.extents.get(index, 1) if isinstance(index, Var) else 1
+            for index in self.store.indices
+        )
+        _require(
+            covered == ir.shape_of(self.buffer) and len(set(self.spatial)) == len(self.spatial)
+        )
         self.reduced = [v for v, n in self.extents.items() if n > 1 and v not in set(self.spatial)]
         own = [load for load in ir.loads(self.store.value) if load.source.same_as(self.buffer)]
         _require(all(ir.same(load.indices, self.store.indices) for load in own))
@@ -51,7 +59,9 @@ class Nest:
     def evaluate(self) -> Estimate:
         """What the stored buffer holds afterwards."""
         if not self.reduced and self.init is None:
-            result = self._tabulate(self.spatial, self.dtype, lambda at: at.evaluate(self.store.value))
+            result = self._tabulate(
+                self.spatial, self.dtype, lambda at: at.evaluate(self.store.value)
+            )
         else:
             result = self._reduce()
         shape = ir.shape_of(self.buffer)
@@ -66,13 +76,17 @@ class Nest:
         is_own = isinstance(start, TensorLoad) and start.source.same_as(self.buffer)
         _require(is_own and self.buffer not in ir.variables(term))
         if self.init is not None:
-            plain = isinstance(self.init, tirx.BufferStore) and self.init.buffer.same_as(self.buffer)
+            plain = isinstance(self.init, tirx.BufferStore) and self.init.buffer.same_as(
+                self.buffer
+            )
             _require(plain and ir.same(self.init.indices, self.store.indices))
             start = self.init.value
 
         total = self._contract(term) if kind is tirx.Add else None
         if total is None:
-            total = self._tabulate(self.spatial, self.dtype, lambda at: self._fold(at, kind, term), self.reduced)
+            total = self._tabulate(
+                self.spatial, self.dtype, lambda at: self._fold(at, kind, term), self.reduced
+            )
         if kind is tirx.Add and ir.is_constant(start, 0):
             return total
 
@@ -132,7 +146,9 @@ class Nest:
 
     def _matrix(self, factor: ir.Expr, batch: list[Var], own: list[Var]) -> Estimate:
         shape = [prod(self.extents[var] for var in axes) for axes in (batch, own, self.reduced)]
-        table = self._tabulate([*batch, *own, *self.reduced], "float64", lambda at: at.evaluate(factor))
+        table = self._tabulate(
+            [*batch, *own, *self.reduced], "float64", lambda at: at.evaluate(factor)
+        )
         return Estimate(*(None if each is None else each.reshape(shape) for each in table))
 
     def _product_error(self, a: Estimate, b: Estimate, value: Array, product_type: str) -> Array:

@@ -42,6 +42,8 @@ class CacheWrite:
         inner = [loop.extent for loop in draft.loops[first:] if not loop.reduction]
         if not first or draft.stage.in_place or len(inner) > 1 or max(inner, default=1) > 64:
             return Declined("no small set of sums under a spatial loop")
+        if draft.predicated:
+            return Declined("a split left a remainder")
         handle = f"{draft.block}.write"
         draft.record("cache_write", draft.block, "local", handle)
         draft.record("reverse_compute_at", handle, draft.loops[first - 1].number)

@@ -58,6 +58,8 @@ class Draft:
         self.steps: list[Step] = []
         self.tiling: Tiling | None = None
         self.usage = _serial_usage(site)
+        self.predicated = False
+        """Whether a split left a remainder."""
         self._chooser = chooser
         self._numbered = 0
         self._unlisted = True
@@ -76,6 +78,7 @@ class Draft:
     def split(self, loop: Loop, *inner: int) -> list[Loop]:
         """Into an outer loop and loops of the given extents; a remainder is predicated."""
         extents = (-(-loop.extent // prod(inner)), *inner)
+        self.predicated |= prod(extents) != loop.extent
         parts = [self._new_loop(extent, loop.reduction) for extent in extents]
         self.record("split", loop.number, [None, *inner])
         at = self.loops.index(loop)

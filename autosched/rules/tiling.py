@@ -52,7 +52,9 @@ def _fitting_intrinsics(draft: Draft, contraction: Contraction) -> dict[str, Int
 
 
 def _tile(draft: Draft, contraction: Contraction, intrinsic: Intrinsic) -> None:
-    atoms = [-(-size // atom) for size, atom in zip(contraction.shape, intrinsic.shape, strict=True)]
+    atoms = [
+        -(-size // atom) for size, atom in zip(contraction.shape, intrinsic.shape, strict=True)
+    ]
     repeats = _choose_repeats(draft, intrinsic, atoms)
     groups = _choose_groups(draft, intrinsic, atoms, repeats)
     steps = _choose_steps(draft, intrinsic, atoms[2])
@@ -107,7 +109,9 @@ def _tile(draft: Draft, contraction: Contraction, intrinsic: Intrinsic) -> None:
         notes={"tile_rows": tile[0], "tile_columns": tile[1], "tile_depth": tile[2]},
     )
     # Each sum must wait for its last update, so too few of them leave the units idle.
-    draft.usage.math_cycles *= max(1, (4 if draft.hardware.is_gpu else 10) / repeats[0] / repeats[1])
+    draft.usage.math_cycles *= max(
+        1, (4 if draft.hardware.is_gpu else 10) / repeats[0] / repeats[1]
+    )
 
 
 def _registers(intrinsic: Intrinsic, repeats: tuple[int, int], hardware: Hardware) -> int:

@@ -54,4 +54,6 @@ class Usage:
 def register_limit(hardware: Hardware, threads: int) -> int:
     # A GPU core's registers are split among four schedulers, each with whole groups of lanes.
     granule = 4 * hardware.lanes if hardware.is_gpu else 1
-    return min(hardware.registers, hardware.registers_per_core // (-(-threads // granule) * granule))
+    return min(
+        hardware.registers, hardware.registers_per_core // (-(-threads // granule) * granule)
+    )

@@ -51,7 +51,8 @@ class _Replay:
         self._restart(func)
 
     def _restart(self, func: tirx.PrimFunc) -> None:
-        module = tvm.IRModule({"main": func.with_attr("global_symbol", "main")})
+        # A schedule changes a shared body in place, so it gets a deep copy.
+        module = tvm.IRModule({"main": s_tir.renew_defs(func).with_attr("global_symbol", "main")})
         self.sch = s_tir.Schedule(module, seed=1)
         self.made: dict[str, Any] = {}
         self.loop: list[Any] = []
@@ -96,6 +97,10 @@ class _Replay:
         self.sch.compute_at(self.block(block), self.loop[loop], preserve_unit_loops=True)
 
     def reverse_compute_at(self, block: str, loop: int) -> None:
+        # TVM can lose the predicate on the moved block, which then writes out of bounds.
+        inside = ir.find(self.sch.get(self.loop[loop]), s_tir.SBlockRealize)
+        if not all(ir.is_constant(realize.predicate, 1) for realize in inside):
+            raise ScheduleError("a consumer cannot move under a split that has a remainder")
         self.sch.reverse_compute_at(self.block(block), self.loop[loop], preserve_unit_loops=True)
 
     def set_scope(self, block: str, scope: str) -> None:

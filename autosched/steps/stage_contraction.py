@@ -130,7 +130,9 @@ class _Grid:
 
     def inside(self, at: dict[int, Var]) -> ir.Expr:
         return ir.every(
-            var < self.sizes[role] for role, var in at.items() if self.sizes[role] < self.extents[role]
+            var < self.sizes[role]
+            for role, var in at.items()
+            if self.sizes[role] < self.extents[role]
         )
 
     def place(self, root: Any, at: dict[int, Var]) -> Any:

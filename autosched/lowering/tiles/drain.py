@@ -45,7 +45,11 @@ class Epilogue:
         return ir.sequence([*fetched, builder.when(place(condition), self._at_once(place, stores))])
 
     def run_from(
-        self, tile: Tile, slot: ir.Expr, at: tuple[ir.Expr, ir.Expr], corner: tuple[ir.Expr, ir.Expr]
+        self,
+        tile: Tile,
+        slot: ir.Expr,
+        at: tuple[ir.Expr, ir.Expr],
+        corner: tuple[ir.Expr, ir.Expr],
     ) -> ir.Stmt:
         """The run at a place in a tile of sums, which itself lies at `corner` in the block's."""
         length = min(self.width, self.builder.longest_vector(ir.element_type(self._sums)))
@@ -76,11 +80,18 @@ class Epilogue:
             pairs = zip(results, values, strict=True)
             return ir.sequence(tirx.BufferStore(result, value, [step]) for result, value in pairs)
 
-        body = [*map(tirx.AllocBuffer, results), code.evaluate(place, [s.value for s in stores], keep)]
+        body = [
+            *map(tirx.AllocBuffer, results),
+            code.evaluate(place, [s.value for s in stores], keep),
+        ]
         for store, result in zip(stores, results, strict=True):
             start, length = code.vectors(store.buffer, store) or (None, 1)
             for n in range(0, self.width, length):
-                offset = ir.substitute(store.indices[0], {code.runs.step: n}) if start is None else start + n
+                offset = (
+                    ir.substitute(store.indices[0], {code.runs.step: n})
+                    if start is None
+                    else start + n
+                )
                 body.append(builder.move(store.buffer, place(offset), result, n, length))
         return ir.sequence(body)
 

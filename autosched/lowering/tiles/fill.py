@@ -76,7 +76,9 @@ def fill_alone(source: TileSource) -> ir.Stmt:
     rows, runs = move.rows, move.columns // move.width
     along_rows = (source.code.vectors(load.source, load) for load in ir.loads(source.value))
     if move.width == 1 or any(along_rows):
-        return builder.loop("row", rows, lambda i: builder.loop("run", runs, lambda j: one_run(i, j)))
+        return builder.loop(
+            "row", rows, lambda i: builder.loop("run", runs, lambda j: one_run(i, j))
+        )
     return builder.loop("run", runs, lambda j: builder.loop("row", rows, lambda i: one_run(i, j)))
 
 
@@ -134,7 +136,9 @@ class AsyncFill(_SharedFill):
         self.offset = runs.start(load.indices[0]) if isinstance(load, TensorLoad) else None
         aligned = self.offset is not None and runs.alignment(self.offset) == spread.width
         if not aligned or self.size not in engine.sizes:
-            raise ScheduleError(f"Block {source.move.name} is not a copy that {engine.name} can do.")
+            raise ScheduleError(
+                f"Block {source.move.name} is not a copy that {engine.name} can do."
+            )
 
     def allocate(self) -> ir.Stmt:
         return ir.sequence([])

@@ -48,7 +48,9 @@ class FragmentPort:
             move, to, length = self.builder.move, self.tile.buffer, len(values)
             if held is None:
                 return move(to, offset, fragment.buffer, fragment.offset + values[0], length)
-            gather = (tirx.BufferStore(held, fragment[value], [n]) for n, value in enumerate(values))
+            gather = (
+                tirx.BufferStore(held, fragment[value], [n]) for n, value in enumerate(values)
+            )
             return ir.sequence([*gather, move(to, offset, held, 0, length)])
 
         return self._each_run(slot, row, column, store_run)
@@ -73,7 +75,9 @@ class FragmentPort:
             if values != tuple(range(values[0], values[0] + len(values))):
                 held = registers("run", len(values), self.operand.dtype)
                 statements.append(tirx.AllocBuffer(held))
-            statements.append(move(self._lane_offset(slot, row + down, column + across), values, held))
+            statements.append(
+                move(self._lane_offset(slot, row + down, column + across), values, held)
+            )
         return ir.sequence(statements)
 
     def _move_opaque(

@@ -48,12 +48,25 @@ def launch(axis: str, var: Var, extent: int, body: ir.Stmt) -> ir.Stmt:
 
 
 def _operand_port(
-    builder: Builder, multiply: Multiply, axis: int, arena: Arena, spread: Spread, slots: int, lane: ir.Expr
+    builder: Builder,
+    multiply: Multiply,
+    axis: int,
+    arena: Arena,
+    spread: Spread,
+    slots: int,
+    lane: ir.Expr,
 ) -> FragmentPort:
-    operand, transposed = (multiply.intrinsic.a, multiply.intrinsic.b)[axis], multiply.transposed[axis]
-    reading = plan_reading(operand, transposed, multiply.repeats[axis], builder.hardware.vector_bytes)
+    operand, transposed = (
+        (multiply.intrinsic.a, multiply.intrinsic.b)[axis],
+        multiply.transposed[axis],
+    )
+    reading = plan_reading(
+        operand, transposed, multiply.repeats[axis], builder.hardware.vector_bytes
+    )
     memory = place_tile(operand, reading, spread, multiply.strip(axis) if transposed else None)
-    return FragmentPort(builder, operand, reading, arena.reserve(operand.dtype, memory, slots), lane)
+    return FragmentPort(
+        builder, operand, reading, arena.reserve(operand.dtype, memory, slots), lane
+    )
 
 
 def _side_by_side(builder: Builder, program: TileProgram, arena: Arena) -> ir.Stmt:
@@ -104,7 +117,9 @@ def _one_after_another(builder: Builder, program: TileProgram, arena: Arena) -> 
         fills.append(fill_alone(TileSource(builder, move, ports[-1].tile, depth.loop_var)))
     reading = plan_reading(intrinsic.c, False, 1, builder.hardware.vector_bytes)
     memory = place_tile(intrinsic.c, reading, Spread(drain.rows, drain.columns, drain.width, 1))
-    resting = FragmentPort(builder, intrinsic.c, reading, arena.reserve(intrinsic.c.dtype, memory), 0)
+    resting = FragmentPort(
+        builder, intrinsic.c, reading, arena.reserve(intrinsic.c.dtype, memory), 0
+    )
     if multiply.steps % multiply.unroll:
         raise ScheduleError(f"{multiply.steps} steps cannot be unrolled by {multiply.unroll}.")
 
@@ -113,11 +128,18 @@ def _one_after_another(builder: Builder, program: TileProgram, arena: Arena) -> 
 
         def place(i: ir.Expr, j: ir.Expr) -> tuple[ir.Expr, ...]:
             top, left = product.corner
-            return product.sums(i, j), 0, top + i * intrinsic.shape[0], left + j * intrinsic.shape[1]
+            return (
+                product.sums(i, j),
+                0,
+                top + i * intrinsic.shape[0],
+                left + j * intrinsic.shape[1],
+            )
 
         def some_steps(n: ir.Expr) -> ir.Stmt:
             first = n * multiply.unroll
-            return builder.unrolled("step", multiply.unroll, lambda s: product.read_and_issue(0, first + s))
+            return builder.unrolled(
+                "step", multiply.unroll, lambda s: product.read_and_issue(0, first + s)
+            )
 
         resume = product.each_sum(lambda i, j: resting.load(*place(i, j)))
         steps = builder.loop("steps", multiply.steps // multiply.unroll, some_steps)
@@ -125,10 +147,14 @@ def _one_after_another(builder: Builder, program: TileProgram, arena: Arena) -> 
         return ir.sequence([product.allocate(), resume, steps, rest])
 
     rows, columns = multiply.groups
-    groups = builder.loop("column", columns, lambda j: builder.loop("row", rows, lambda i: one_group(i, j)))
+    groups = builder.loop(
+        "column", columns, lambda j: builder.loop("row", rows, lambda i: one_group(i, j))
+    )
     tile = resting.tile
     clear = builder.loop("i", memory.elements, lambda i: zero(tile.buffer, tile.start + i))
-    trips = tirx.For(depth.loop_var, 0, depth.extent, tirx.ForKind.SERIAL, ir.sequence([*fills, groups]))
+    trips = tirx.For(
+        depth.loop_var, 0, depth.extent, tirx.ForKind.SERIAL, ir.sequence([*fills, groups])
+    )
     drained = drain_alone(builder, drain, multiply.sums, tile)
     body = ir.sequence([arena.allocate(), clear, trips, drained])
     for loop in reversed(program.block_loops):

@@ -55,12 +55,18 @@ class Product:
 
     def read_and_issue(self, slot: ir.Expr, step: ir.Expr) -> ir.Stmt:
         """One step, with each fragment of a read as late as it can be, to spare registers."""
-        unrolled, (rows, columns), together = self.builder.unrolled, self.multiply.repeats, self._together(0)
+        unrolled, (rows, columns), together = (
+            self.builder.unrolled,
+            self.multiply.repeats,
+            self._together(0),
+        )
 
         def some_rows(n: ir.Expr) -> ir.Stmt:
             first = n * together
             issue = unrolled(
-                "i", together, lambda i: unrolled("j", columns, lambda j: self._issue(first + i, j, 0))
+                "i",
+                together,
+                lambda i: unrolled("j", columns, lambda j: self._issue(first + i, j, 0)),
             )
             return ir.sequence([self._read(0, first, slot, step, 0), issue])
 

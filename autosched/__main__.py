@@ -1,0 +1,3 @@
+from autosched.cli import main
+
+raise SystemExit(main())

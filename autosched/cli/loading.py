@@ -1,0 +1,39 @@
+"""Finding the function that a command line names."""
+
+import importlib.util
+import sys
+from pathlib import Path
+
+import tvm
+from tvm import tirx
+
+from autosched.analysis import accept
+from autosched.errors import WorkloadError, summary
+from autosched.workloads import NAMED
+
+
+def load_workload(name: str) -> tirx.PrimFunc:
+    """A built-in one; or, in a file, a PrimFunc, an IRModule or a function that returns either."""
+    if name in NAMED:
+        return accept(NAMED[name]())
+    file, _, attribute = name.rpartition(":")
+    if not file:
+        raise WorkloadError(
+            f"Unknown workload {name!r}. Use file.py:function, or {', '.join(NAMED)}."
+        )
+    path = Path(file)
+    spec = importlib.util.spec_from_file_location(f"_autosched_{path.stem}", path)
+    if not path.is_file() or spec is None or spec.loader is None:
+        raise WorkloadError(f"There is no Python file {file}.")
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    sys.path.insert(0, str(path.resolve().parent))
+    try:
+        spec.loader.exec_module(module)
+        found = getattr(module, attribute, None)
+        if callable(found) and not isinstance(found, tirx.PrimFunc | tvm.IRModule):
+            found = found()
+    except Exception as error:
+        raise WorkloadError(f"{name} raised {type(error).__name__}: {summary(error)}") from error
+    if found is None:
+        raise WorkloadError(f"{file} has nothing called {attribute!r} that gives a function.")
+    return accept(found)

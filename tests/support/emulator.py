@@ -1,0 +1,248 @@
+"""Runs a lowered GPU function on the CPU, one warp at a time, lane by lane.
+
+It is as unkind as the hardware may be: a warp runs alone from one barrier to the next, and an
+asynchronous copy spoils its destination at once but lands only when it is waited for.
+"""
+
+import operator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+from scipy import special
+from tvm import tirx
+from tvm.ir import Call, StringImm, TensorLoad, Var
+
+from autosched import dtypes, ir
+from autosched.hardware import describe
+from autosched.intrinsics.catalog import SHIPPED
+from autosched.lowering.entry import lower_entry
+from tests.support import instructions
+
+LANES = np.arange(32)
+BINARY = {
+    tirx.Add: operator.add, tirx.Sub: operator.sub, tirx.Mul: operator.mul,
+    tirx.Div: operator.truediv, tirx.FloorDiv: operator.floordiv, tirx.FloorMod: operator.mod,
+    tirx.Min: np.minimum, tirx.Max: np.maximum, tirx.And: operator.and_, tirx.Or: operator.or_,
+    tirx.EQ: operator.eq, tirx.NE: operator.ne, tirx.LT: operator.lt, tirx.LE: operator.le,
+    tirx.GT: operator.gt, tirx.GE: operator.ge, tirx.BitwiseXor: operator.xor,
+    tirx.BitwiseAnd: operator.and_, tirx.RShift: operator.rshift, tirx.LShift: operator.lshift,
+}  # fmt: skip
+FUNCTIONS = {"erf": special.erf, "exp": np.exp, "tanh": np.tanh, "sqrt": np.sqrt, "fabs": np.abs}
+
+
+class Pointer(NamedTuple):
+    """Bytes, and an offset into them for each lane."""
+
+    memory: np.ndarray
+    offset: np.ndarray
+
+    def _bytes(self, size, active, alignment):
+        start = np.broadcast_to(self.offset, 32)[active]
+        assert np.all(start >= 0) and np.all(start + size <= self.memory.size), "out of bounds"
+        assert not np.any(start % (alignment or size)), "misaligned"
+        return start[:, None] + np.arange(size)
+
+    def read(self, dtype, count=1, active=LANES >= 0, alignment=None):
+        kind = dtypes.as_numpy(dtype)
+        values = np.zeros((32, count), kind)
+        values[active] = self.memory[self._bytes(count * kind.itemsize, active, alignment)].view(
+            kind
+        )
+        return values
+
+    def write(self, values, active=LANES >= 0, alignment=None):
+        data = np.ascontiguousarray(values).view("uint8")
+        self.memory[self._bytes(data.shape[1], active, alignment)] = data[active]
+
+
+@dataclass
+class Warp:
+    values: dict
+    active: np.ndarray
+    copies: list = field(default_factory=lambda: [[]])
+    """Groups of copies in flight; the last is still open."""
+
+
+def emulate(schedule, arrays, target="nvidia/nvidia-a100"):
+    entry, workspace_bytes = lower_entry(schedule.mod["main"], describe(target), SHIPPED)
+    memories = [array.reshape(-1).view("uint8") for array in arrays]
+    memories += [rubbish(workspace_bytes)] * bool(workspace_bytes)
+    values = {p: Pointer(memory, 0) for p, memory in zip(entry.params, memories, strict=True)}
+    with np.errstate(all="ignore"):
+        for _ in statement(entry.body)(Warp(values, LANES >= 0)):
+            raise AssertionError("a barrier outside a kernel")
+
+
+def rubbish(size):
+    return np.full(size, 0x7F, "uint8") | np.arange(size).astype("uint8") % 2 * 0x80
+
+
+def expression(node):
+    kind, dtype = type(node), str(node.ty)
+    if kind is StringImm:
+        return lambda warp: node.value
+    if kind is tirx.IntImm and dtype in ("int32", "int64"):
+        value = int(node.value)
+        return lambda warp: value
+    if kind in (tirx.IntImm, tirx.FloatImm):
+        value = np.asarray(node.value).astype(dtypes.as_numpy(dtype))
+        return lambda warp: value
+    if kind is Var:
+        return lambda warp: warp.values[node]
+    if kind in BINARY:
+        apply, a, b = BINARY[kind], expression(node.a), expression(node.b)
+        return lambda warp: apply(a(warp), b(warp))
+    if kind is tirx.Not:
+        a = expression(node.a)
+        return lambda warp: np.logical_not(a(warp))
+    if kind is tirx.Cast:
+        value, to = expression(node.value), dtypes.as_numpy(dtype)
+        return lambda warp: np.asarray(value(warp)).astype(to)
+    if kind is tirx.Select:
+        parts = [expression(x) for x in (node.condition, node.true_value, node.false_value)]
+        return lambda warp: np.where(*(part(warp) for part in parts))
+    if kind is TensorLoad:
+        place, element, count = address(node.source, node.indices)
+        pick = slice(None) if count > 1 else 0
+        return lambda warp: place(warp).read(element, count, warp.active)[:, pick]
+    assert kind is Call, kind
+    return call(node, node.op.name.rpartition(".")[2])
+
+
+def address(buffer, indices):
+    (index,) = indices
+    count = int(index.lanes) if isinstance(index, tirx.Ramp) else 1
+    start = expression(index.base if count > 1 else index)
+    size = dtypes.size(ir.element_type(buffer))
+
+    def place(warp):
+        memory, offset = warp.values[buffer]
+        return Pointer(memory, offset + np.asarray(start(warp), "int64") * size)
+
+    return place, ir.element_type(buffer), count
+
+
+def call(node, name):
+    if name == "address_of":
+        return address(node.args[0].source, node.args[0].indices)[0]
+    arguments = [expression(each) for each in node.args]
+    if name == "buffer_data":
+        return arguments[0]
+    if name == "handle_add_byte_offset":
+        base, more = arguments
+        return lambda warp: (at := base(warp))._replace(offset=at.offset + more(warp))
+    if name == "func_call":
+        run = instructions.lookup(node.args[0].value)
+        return lambda warp: run(warp, *(argument(warp) for argument in arguments[1:-1]))
+    if name != "if_then_else":
+        kind = dtypes.as_numpy(str(node.ty))
+        return lambda warp: FUNCTIONS[name](arguments[0](warp).astype("float64")).astype(kind)
+
+    def choose(warp):
+        condition, active, sides = np.asarray(arguments[0](warp), bool), warp.active, []
+        for side, mask in zip(arguments[1:], (condition, ~condition), strict=True):
+            warp.active = active & mask
+            sides.append(side(warp))
+        warp.active = active
+        return np.where(condition, *sides)
+
+    return choose
+
+
+def statement(node):
+    """A generator function that yields at each barrier."""
+    kind = type(node)
+    if kind is tirx.SeqStmt:
+        parts = [statement(each) for each in node.seq]
+
+        def run(warp):
+            for part in parts:
+                yield from part(warp)
+
+    elif kind is tirx.For:
+        var, first, extent = node.loop_var, expression(node.min), expression(node.extent)
+        body = statement(node.body)
+
+        def run(warp):
+            for step in range(extent(warp)):
+                warp.values[var] = first(warp) + step
+                yield from body(warp)
+
+    elif kind is tirx.IfThenElse:
+        condition = expression(node.condition)
+        sides = [statement(each) for each in (node.then_case, node.else_case) if each is not None]
+
+        def run(warp):
+            holds, active = np.asarray(condition(warp), bool), warp.active
+            for side, mask in zip(sides, (holds, ~holds), strict=False):
+                warp.active = active & mask
+                if warp.active.any():
+                    yield from side(warp)
+            warp.active = active
+
+    elif kind is tirx.AttrStmt:
+        return launch(node) if node.attr_key == "thread_extent" else statement(node.body)
+    elif kind is tirx.Evaluate and "tvm_storage_sync" in str(getattr(node.value, "op", "")):
+
+        def run(warp):
+            assert warp.active.all(), "a barrier under a condition"
+            yield
+
+    else:
+        act = action(node)
+
+        def run(warp):
+            act(warp)
+            yield from ()
+
+    return run
+
+
+def action(node):
+    if isinstance(node, tirx.AssertStmt):
+        return lambda warp: None
+    if isinstance(node, tirx.Evaluate):
+        return expression(node.value)
+    if isinstance(node, tirx.Bind | tirx.DeclBuffer):
+        is_bind = isinstance(node, tirx.Bind)
+        var, value = (node.var, node.value) if is_bind else (node.buffer, node.data)
+        value = expression(value)
+        return lambda warp: warp.values.__setitem__(var, value(warp))
+    if isinstance(node, tirx.AllocBuffer):
+        buffer = node.buffer
+        size = int(np.prod(ir.shape_of(buffer))) * dtypes.size(ir.element_type(buffer))
+        if buffer.scope() != "local":
+            shared = Pointer(rubbish(size), 0)
+            return lambda warp: warp.values.__setitem__(buffer, shared)
+        size += -size % 16
+        return lambda warp: warp.values.__setitem__(
+            buffer, Pointer(rubbish(32 * size), LANES * size)
+        )
+    place, element, count = address(node.buffer, node.indices)
+    value, kind = expression(node.value), dtypes.as_numpy(element)
+
+    def store(warp):
+        values = np.asarray(value(warp)).astype(kind).reshape(-1, count)
+        place(warp).write(np.broadcast_to(values, (32, count)), warp.active)
+
+    return store
+
+
+def launch(node):
+    var, extent, body = node.node.var, int(node.value), statement(node.body)
+
+    def blocks(outer):
+        for number in range(extent):
+            yield from body(Warp(outer.values | {var: number}, outer.active))
+
+    def threads(block):
+        ids = (first + LANES for first in range(0, extent, 32))
+        running = [body(Warp(block.values | {var: each}, each < extent)) for each in ids]
+        while running:
+            waiting = [warp for warp in running if next(warp, "done") != "done"]
+            assert len(waiting) in (0, len(running)), "only some warps reach a barrier"
+            running = waiting
+        yield from ()
+
+    return blocks if node.node.thread_tag.startswith("block") else threads
