@@ -10,6 +10,7 @@ from concurrent.futures import Future, wait
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import accumulate
 from numbers import Integral, Real
 from random import Random
 
@@ -162,8 +163,12 @@ class _Run:
         self._measurer.cancel()
 
     def time_finalists(self, time_limit: float | None) -> None:
+        # Each is run twice at least, which slow kernels leave no time for.
+        spent = accumulate(trial.latency or 0 for trial, _ in self._leaders)
         finalists: dict[str, tuple[Trial, Binary | None]] = {
-            fingerprint(trial.steps): (trial, binary) for trial, binary in self._leaders
+            fingerprint(trial.steps): (trial, binary)
+            for (trial, binary), total in zip(self._leaders, spent, strict=True)
+            if total < _FINAL_SECONDS / 2
         }
         if not finalists:
             return

@@ -30,6 +30,4 @@ PEERS: dict[str, Callable[..., Tensor]] = {
     "int8": _int8,
     "bias_gelu": lambda a, b, bias: functional.gelu(functional.linear(a, b, bias)),
     "conv3x3": _conv3x3,
-    "decode": _nt,
-    "sgemm": torch.matmul,
 }

@@ -1,6 +1,6 @@
 """Accepting or refusing what a user hands in as a function."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import tvm
 from tvm import s_tir, tirx
@@ -8,7 +8,7 @@ from tvm import s_tir, tirx
 from autosched import dtypes, ir
 from autosched.errors import WorkloadError
 
-FunctionLike = tirx.PrimFunc | tvm.IRModule
+FunctionLike: TypeAlias = tirx.PrimFunc | tvm.IRModule
 
 _HOW = "Write it with @T.prim_func(s_tir=True) or make it with te.create_prim_func."
 

@@ -110,7 +110,7 @@ def _pair(
         elif not (
             isinstance(mine, Var)
             and extent[mine] == extent[theirs]
-            and axes.setdefault(mine, theirs).same_as(theirs)
+            and theirs.same_as(axes.setdefault(mine, theirs))
         ):
             return False
     return True

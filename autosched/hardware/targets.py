@@ -1,12 +1,14 @@
 """From what a user calls a target to its description."""
 
+from typing import TypeAlias
+
 from tvm.target import Target
 
 from autosched.errors import TargetError
 from autosched.hardware import cpu, nvidia
 from autosched.hardware.description import Hardware
 
-TargetLike = str | Target
+TargetLike: TypeAlias = str | Target
 
 _CHOICES = '"cpu", "cuda", a TVM tag such as "nvidia/nvidia-a100", or a tvm.target.Target'
 

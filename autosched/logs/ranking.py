@@ -27,16 +27,13 @@ def best_first(records: Iterable[Record]) -> list[Record]:
     Times taken side by side count for more than the ones that they were taken to confirm.
     """
     records = list(records)
-    confirmed, replaced = set(), set()
+    confirmed: set[str] = set()
+    replaced: set[str] = set()
     for record in records:
         if record.trial.status == OK:
             confirmed.update(record.supersedes)
             replaced.update(set(record.supersedes) - {record.run})
-    refuted = {
-        fingerprint(r.trial.steps)
-        for r in records
-        if r.trial.status == "wrong_result" or (r.supersedes and r.trial.status != OK)
-    }
+    refuted = {fingerprint(r.trial.steps) for r in records if r.trial.status == "wrong_result"}
 
     def rank(record: Record) -> tuple[bool, float]:
         outdated = record.run in (replaced if record.supersedes else confirmed)

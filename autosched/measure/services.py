@@ -20,8 +20,9 @@ from autosched.runtime.kernel import Kernel
 from autosched.steps import Step, apply_steps
 
 _TIMING_SECONDS = 0.02
+_LONG_SECONDS = 0.5
 _HOPELESS = 1.5
-"""A candidate this many times slower than the best is timed only once."""
+"""A candidate this many times slower than the best is timed only briefly."""
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,8 @@ class Runner:
         if wrong := self._bench.check(kernel):
             return wrong
         times = self._bench.time(kernel, 1)
+        if times[0] > _LONG_SECONDS:
+            return times[0]
         if times[0] > _HOPELESS * best:
             times += self._bench.time(kernel, 1 if times[0] < _TIMING_SECONDS else 0)
             if min(times) > _HOPELESS * best:

@@ -111,7 +111,7 @@ def _bounds(estimate: Estimate, dtype: str) -> tuple[Bounds, int]:
     counts = []
 
     def work(chunk: Chunk) -> None:
-        at = (*chunk, ...)
+        at: Array = (*chunk, ...)
         middle, slack = value[at], error[at]
         free = ~np.isfinite(slack) | np.isnan(middle)
         if dtypes.is_float(dtype):

@@ -25,6 +25,11 @@ class Estimate(NamedTuple):
     def slack(self) -> Array:
         return 0.0 if self.error is None else self.error
 
+    def map(self, rearrange: Callable[[Array], Array]) -> "Estimate":
+        return Estimate(
+            rearrange(self.value), None if self.error is None else rearrange(self.error)
+        )
+
 
 def working_type(dtype: str) -> np.dtype[Any]:
     return np.dtype("float64") if dtypes.is_float(dtype) else dtypes.as_numpy(dtype)
@@ -91,7 +96,7 @@ def by_corners(function: Callable[..., Array], *inputs: Estimate) -> Estimate:
         [each.value] if each.error is None else [each.value - each.error, each.value + each.error]
         for each in inputs
     ]
-    error = 0.0
+    error: Array = 0.0
     for corner in product(*ends):
         moved = function(*corner)
         error = np.maximum(error, np.where(moved == value, 0.0, np.abs(moved - value)))
@@ -116,10 +121,10 @@ def compare(a: Estimate, b: Estimate, operation: Callable[[Array, Array], Array]
 
 
 def choose(condition: Estimate, taken: Estimate, other: Estimate) -> Estimate:
-    value = np.where(condition.value, taken.value, other.value)
+    value: Array = np.where(condition.value, taken.value, other.value)
     if condition.error is None and taken.error is None and other.error is None:
         return Estimate(value)
-    error = np.where(condition.value, taken.slack, other.slack)
+    error: Array = np.where(condition.value, taken.slack, other.slack)
     if condition.error is not None:
         gap = np.abs(np.subtract(taken.value, other.value, dtype="float64"))
         error = np.where(condition.error == 0, error, gap + taken.slack + other.slack)

@@ -77,7 +77,9 @@ class Points:
             inner = self.evaluate(expr.a)
             return estimates.discrete(np.invert(inner.value), inner)
         if kind in _COMPARISONS:
-            return estimates.compare(*map(self.evaluate, (expr.a, expr.b)), _COMPARISONS[kind])
+            return estimates.compare(
+                self.evaluate(expr.a), self.evaluate(expr.b), _COMPARISONS[kind]
+            )
         if kind in _ON_INTEGERS:
             return self.binary(kind, self.evaluate(expr.a), self.evaluate(expr.b), dtype)
         raise Unsupported(kind.__name__)
@@ -130,8 +132,8 @@ class Points:
         held, indices = self.buffers[load.source], list(load.indices)
         plain = all(isinstance(index, Var) and index in self.ranges for index in indices)
         if plain and len(set(indices)) == len(indices) and self._within(indices, held.value.shape):
-            taken = [None if each is None else self._view(each, indices) for each in held]
-            return Estimate(taken[0].astype(working_type(dtype), copy=False), taken[1])
+            value, error = held.map(lambda array: self._view(array, indices))
+            return Estimate(value.astype(working_type(dtype), copy=False), error)
         places = [self.evaluate(index) for index in indices]
         # Both sides of a condition are evaluated, so the side not taken may be out of bounds.
         at = tuple(

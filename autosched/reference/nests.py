@@ -65,7 +65,7 @@ class Nest:
         else:
             result = self._reduce()
         shape = ir.shape_of(self.buffer)
-        return Estimate(*(None if each is None else each.reshape(shape) for each in result))
+        return result.map(lambda array: array.reshape(shape))
 
     def _reduce(self) -> Estimate:
         kind = type(self.store.value)
@@ -92,7 +92,7 @@ class Nest:
 
         def from_start(at: Points) -> Estimate:
             chunk = (*at.ranges.values(), ...)
-            part = Estimate(*(None if each is None else each[chunk] for each in total))
+            part = total.map(lambda array: array[chunk])
             first = at.evaluate(start)
             if kind is tirx.Add and dtypes.is_float(self.dtype):
                 # Added first, the starting value is part of every partial sum.
@@ -142,14 +142,14 @@ class Nest:
             result = Estimate(value.astype("int64").astype(working_type(self.dtype)))
         position = {var: n for n, var in enumerate((*batch, *rows, *columns))}
         shape, order = [self.extents[v] for v in position], [position[v] for v in self.spatial]
-        return Estimate(*(None if x is None else x.reshape(shape).transpose(order) for x in result))
+        return result.map(lambda array: array.reshape(shape).transpose(order))
 
     def _matrix(self, factor: ir.Expr, batch: list[Var], own: list[Var]) -> Estimate:
         shape = [prod(self.extents[var] for var in axes) for axes in (batch, own, self.reduced)]
         table = self._tabulate(
             [*batch, *own, *self.reduced], "float64", lambda at: at.evaluate(factor)
         )
-        return Estimate(*(None if each is None else each.reshape(shape) for each in table))
+        return table.map(lambda array: array.reshape(shape))
 
     def _product_error(self, a: Estimate, b: Estimate, value: Array, product_type: str) -> Array:
         """By Cauchy-Schwarz, from norms of the rows alone, so that it takes no second product."""

@@ -14,7 +14,7 @@ from autosched.steps import marks
 
 @dataclass(frozen=True)
 class CacheRead:
-    """Fill one tile of each operand for each step of the reduction, where the intrinsic wants it."""
+    """Fill a tile of each operand on each trip of the reduction, where the intrinsic wants it."""
 
     def apply(self, draft: Draft) -> Declined | None:
         tiling = draft.tiling

@@ -22,6 +22,8 @@ def as_tensor(array: Any, parameter: Parameter) -> Any:
         if array.dtype.kind not in "biufc" and array.dtype == dtypes.as_numpy(parameter.dtype):
             return _from_small_floats(array, parameter)
     try:
+        if isinstance(array, np.ndarray):
+            return _from_numpy(array)
         if _is_from(array, "cupy", "ndarray"):
             # The kernel runs on CuPy's own stream, so CuPy need not synchronise.
             return tvm_ffi.from_dlpack(array.__dlpack__(stream=-1))
@@ -87,9 +89,7 @@ def _problem(parameter: Parameter, tensor: Any, kind: str, first_device: Any) ->
     if not tensor.is_contiguous():
         return f"has strides {tuple(tensor.strides)}, but must be contiguous. Pass a copy of it."
     if parameter.bytes and tensor.data_ptr() % ALIGNMENT:
-        return f"is not aligned to {ALIGNMENT} bytes; its alignment is off by " + (
-            f"{tensor.data_ptr() % ALIGNMENT}. Pass a copy of it."
-        )
+        return f"has the wrong alignment: it must be aligned to {ALIGNMENT} bytes. Pass a copy."
     return None
 
 
@@ -98,9 +98,14 @@ def _is_from(array: Any, library: str, kind: str) -> bool:
     return module is not None and isinstance(array, getattr(module, kind))
 
 
+def _from_numpy(array: Any) -> Any:
+    """Only DLPack 1.0 can carry a read-only array."""
+    return tvm_ffi.from_dlpack(array.__dlpack__(max_version=(1, 0)))
+
+
 def _from_small_floats(array: Any, parameter: Parameter) -> Any:
     """NumPy cannot export bfloat16 or float8, so their bits go across as integers."""
-    bits = tvm_ffi.from_dlpack(array.view(f"uint{8 * array.itemsize}"))
+    bits = _from_numpy(array.view(f"uint{8 * array.itemsize}"))
     if not bits.is_contiguous():
         raise ArgumentError(f"Argument {parameter.name} has strides, but must be contiguous.")
     retype = tvm.get_global_func("runtime.TVMTensorCreateView")

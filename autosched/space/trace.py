@@ -28,7 +28,7 @@ class Trace:
 
 
 class Decider:
-    """Takes each decision as wished, or as nearly as it can, and at random where there is no wish."""
+    """Takes each decision as wished, or as nearly as it can; with no wish, at random."""
 
     def __init__(self, wishes: Decisions, rng: Random) -> None:
         self.decisions: Decisions = {}

@@ -45,8 +45,8 @@ def test_torch_tensors_on_the_callers_stream(torch, example):
 def test_cupy_arrays_on_the_callers_stream(example):
     cupy = pytest.importorskip("cupy")
     kernel, stream = compiled(example), cupy.cuda.Stream(non_blocking=True)
-    source = 'extern "C" __global__ void wait() { for (long long t = clock64(); clock64() < t + 100000000;); }'
-    wait = cupy.RawKernel(source, "wait")
+    spin = "for (long long start = clock64(); clock64() < start + 100000000;);"
+    wait = cupy.RawKernel(f'extern "C" __global__ void wait() {{ {spin} }}', "wait")
 
     def run(*arrays):
         ready = [cupy.asarray(array) for array in arrays]

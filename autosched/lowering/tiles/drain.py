@@ -30,7 +30,7 @@ class Epilogue:
         self._stores = tirx.stmt_list(body.then_case if guarded else body)
 
     def run(self, row: ir.Expr, column: ir.Expr, fetch: Callable[[ir.Buffer], ir.Stmt]) -> ir.Stmt:
-        """The run that starts at a place in the block's tile; `fetch` puts its sums in registers."""
+        """The run that starts at a place in the block's tile; `fetch` gets its sums."""
         builder, code = self.builder, self._code
         place = code.at(builder.simplify(row), builder.simplify(column // self.width))
         held = registers("run", self.width, ir.element_type(self._sums))

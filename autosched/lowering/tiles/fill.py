@@ -96,7 +96,7 @@ class _SharedFill:
 class RegisterFill(_SharedFill):
     """Loads into registers, evaluating any expression, and stores them later."""
 
-    engine = None
+    engine: AsyncCopy | None = None
 
     def __init__(self, source: TileSource, spread: Spread, thread: Var) -> None:
         super().__init__(source, spread, thread)

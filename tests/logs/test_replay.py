@@ -1,0 +1,95 @@
+import json
+from pathlib import Path
+
+import pytest
+from tvm import IRModule, te, tirx
+from tvm.script import tirx as T
+from tvm.target import Target
+
+import autosched
+from autosched import ir, workloads
+from autosched.analysis import accept
+from autosched.hardware import describe
+from autosched.logs import Device, LogWriter, Record, Trial, Workload, read_log
+from autosched.steps import apply_steps
+from tests.support import programs
+from tests.support.emulator import emulate
+from tests.support.logged import LOGGED
+
+FORMAT_1 = Path(__file__).parent / "format_1"
+
+
+def key(func):
+    return Workload.of(accept(func)).key
+
+
+def product(names="ABC", depth=8, dtype="float32", index="int32", turned=False, scale=1.0):
+    m, n, count, zero = (tirx.const(each, index) for each in (4, 8, depth, 0))
+    a, b = te.placeholder((m, count), dtype, names[0]), te.placeholder((count, n), dtype, names[1])
+    k = te.reduce_axis((zero, count), names)
+    c = te.compute(
+        (m, n), lambda i, j: te.sum(a[i, k] * b[(k, j)[:: 1 - 2 * turned]], axis=k), names[2]
+    )
+    out = c if scale == 1 else te.compute((m, n), lambda i, j: c[i, j] * scale)
+    return te.create_prim_func([a, b, out])
+
+
+def test_the_key_is_what_a_function_computes_and_not_how_it_is_spelt():
+    @T.prim_func(s_tir=True)
+    def script(
+        X: T.Buffer((4, 8), "float32"),
+        W: T.Buffer((8, 8), "float32"),
+        Y: T.Buffer((4, 8), "float32"),
+    ):
+        for row, column, step in T.grid(4, 8, 8):
+            with T.sblock("product"):
+                r, c, s = T.axis.remap("SSR", [row, column, step])
+                with T.init():
+                    Y[r, c] = T.float32(0)
+                Y[r, c] = Y[r, c] + X[r, s] * W[s, c]
+
+    alike = [product("XYZ"), product(index="int64"), IRModule({"other": product()}), script]
+    assert {key(each) for each in alike} == {key(product())}
+    unlike = [product(depth=9), product(dtype="float64"), product(turned=True)]
+    unlike += [product(), product(scale=2.0), product(scale=3.0)]
+    assert len({key(each) for each in unlike}) == len(unlike)
+
+
+@pytest.mark.parametrize("name", ["conv", "several_outputs", "softmax"])
+@pytest.mark.parametrize("target", ["nvidia/nvidia-a100", {"kind": "llvm", "mcpu": "x86-64"}])
+def test_a_log_of_format_1_gives_the_schedules_it_always_gave(name, target):
+    example, target = programs.EXAMPLES[name], Target(target)
+    schedule = autosched.replay(example.func, target, log=FORMAT_1 / "log.jsonl")
+    expected = json.loads((FORMAT_1 / "schedules.json").read_text())[f"{name} {target.kind.name}"]
+    assert key(schedule.mod) == expected
+    if target.kind.name == "cuda":
+        example.check(lambda *arrays: emulate(schedule, arrays))
+    else:
+        example.check(programs.without_threads(schedule))
+
+
+@pytest.mark.parametrize("name", LOGGED["h100"])
+def test_the_benchmarks_logs_replay_and_compile_without_a_gpu(name):
+    func, log = workloads.NAMED[name](), LOGGED["h100"][name]
+    kernel = autosched.build(func, "nvidia/nvidia-h100", log=log)
+    assert kernel.tuned and b"\x7fELF" in kernel._binary.device_code
+    assert "mma" in kernel.source
+    for record in read_log(log).records[::40]:
+        assert ir.find(apply_steps(func, record.trial.steps).mod["main"].body, tirx.For)
+
+
+@pytest.mark.parametrize(
+    ("step", "message"),
+    [
+        (["__import__", "os"], "unknown to this release"),
+        (["_restart", "x"], "unknown to this release"),
+        (["annotate", "0", {"pragma_import_llvm": "x.ll"}], "not allowed"),
+        (["loops", "__import__('os').abort()"], "Step 1"),
+        (["split", 7], "Step 1"),
+    ],
+)
+def test_a_log_can_only_name_steps(log, step, message):
+    device, trial = Device.of(describe("cpu")), Trial("ok", 1.0, {}, [step])
+    LogWriter(log, device).append(Record(key(product()), device, "run", trial, {}))
+    with pytest.raises(autosched.ScheduleError, match=message):
+        autosched.build(product(), "cpu", log=log)

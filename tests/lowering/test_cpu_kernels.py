@@ -1,0 +1,55 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy.special import erf
+from tvm import s_tir, te
+
+import autosched
+from autosched.hardware import describe
+from tests.support import programs
+
+
+@pytest.mark.parametrize("name", programs.EXAMPLES)
+def test_sampled_schedules_match_numpy(name):
+    example = programs.EXAMPLES[name]
+    for schedule in autosched.sample(example.func, "cpu", 3):
+        example.check(autosched.compile(schedule, "cpu"))
+
+
+@given(
+    st.tuples(*[st.integers(1, 90)] * 3),
+    st.sampled_from(["float32", "float16", "int8", "uint8"]),
+    st.sampled_from(["nn", "nt", "tn", "tt"]),
+    st.integers(0, 1000),
+)
+@settings(max_examples=25)
+def test_any_size_and_transposition_matches_numpy(sizes, dtype, layout, seed):
+    example = programs.matmul(*sizes, dtype, layout)
+    example.check(autosched.compile(autosched.sample(example.func, "cpu", 1, seed)[0], "cpu"))
+
+
+@pytest.mark.skipif("avx2" not in describe("cpu").features, reason="needs AVX2")
+def test_the_avx2_microkernel_runs():
+    example = programs.matmul(100, 70, 60, "float32")
+    (schedule,) = autosched.sample(example.func, "cpu", 1, intrinsics=["x86.avx2"])
+    kernel = autosched.compile(schedule, "cpu")
+    assert "llvm.fmuladd.v8f32" in kernel.source
+    example.check(kernel)
+
+
+def test_a_schedule_written_by_hand_compiles():
+    example = programs.EXAMPLES["float32"]
+    schedule = s_tir.Schedule(s_tir.renew_defs(example.func))
+    rows, columns, _ = schedule.get_loops(schedule.get_sblock("Sum"))
+    schedule.parallel(rows)
+    schedule.compute_at(schedule.cache_read("Sum", 0, "local"), columns)
+    example.check(autosched.compile(schedule, "cpu"))
+
+
+def test_float16_functions_that_the_cpu_lacks_are_computed_wider():
+    x = te.placeholder((40,), "float16")
+    func = te.create_prim_func([x, te.compute((40,), lambda i: te.erf(x[i]))])
+    values, out = np.linspace(-2, 2, 40, dtype="float16"), np.zeros(40, "float16")
+    autosched.compile(autosched.sample(func, "cpu", 1)[0], "cpu")(values, out)
+    np.testing.assert_allclose(out, erf(values.astype("float64")), rtol=1e-3)

@@ -1,0 +1,101 @@
+from dataclasses import dataclass
+from random import Random
+
+import pytest
+from tvm import s_tir, te
+
+import autosched
+from autosched import ir, workloads
+from autosched.rules import Declined, MultiLevelTiling
+from autosched.steps import apply_steps
+from tests.support import programs
+from tests.support.pinning import space_of
+
+A100 = "nvidia/nvidia-a100"
+
+
+@pytest.mark.parametrize("name", programs.EXAMPLES)
+def test_a_gpu_schedule_is_plain_tensorir_that_gives_the_same_result(name):
+    example = programs.EXAMPLES[name]
+    for schedule in autosched.sample(example.func, A100, 2, seed=3):
+        example.check(programs.without_threads(schedule))
+
+
+@pytest.mark.parametrize("target", ["cpu", A100])
+def test_scheduling_leaves_the_users_function_alone(target):
+    func = programs.column_sums().func
+    before = func.script()
+    autosched.sample(func, target, 3)
+    assert func.script() == before
+
+
+def test_samples_differ_and_follow_the_seed():
+    def scripts(seed):
+        func = workloads.matmul(256, 256, 256)
+        return [schedule.mod.script() for schedule in autosched.sample(func, A100, 6, seed)]
+
+    assert scripts(1) == scripts(1) != scripts(2)
+    assert len(set(scripts(1))) == 6
+
+
+@pytest.mark.parametrize("target", [A100, "nvidia/nvidia-a10"])
+def test_static_checks_agree_with_what_is_compiled(target):
+    space, rng = space_of(workloads.matmul(2048, 2048, 2048), target), Random(0)
+    traces = [space.sample(rng) for _ in range(200)]
+    for measure in ("tile_bytes", "registers", "threads"):
+        largest = max(traces, key=lambda trace: getattr(trace.usages["0"], measure))
+        binary = autosched.compile(apply_steps(space.func, largest.steps), target)._binary
+        assert binary.registers * largest.usages["0"].threads <= 65536
+    assert 48 << 10 < max(t.usages["0"].tile_bytes for t in traces) <= space.hardware.tile_bytes
+
+
+def test_a_costly_stage_that_is_read_many_times_is_not_inlined():
+    def blocks(activation):
+        x, w = te.placeholder((32, 32)), te.placeholder((32, 32))
+        y = te.compute((32, 32), lambda i, j: activation(x[i, j]), "Y")
+        k = te.reduce_axis((0, 32))
+        z = te.compute((32, 32), lambda i, j: te.sum(y[i, k] * w[k, j], axis=k))
+        (schedule,) = autosched.sample(te.create_prim_func([x, w, z]), "cpu", 1)
+        return {block.name_hint for block in ir.find(schedule.mod["main"].body, s_tir.SBlock)}
+
+    assert "Y" in blocks(te.exp) and "Y" not in blocks(lambda x: x + 1)
+
+
+def test_a_consumer_is_never_moved_under_a_split_with_a_remainder():
+    steps = [
+        ["loops", "0"],
+        ["fuse", [0, 1]],
+        ["split", 3, [None, 256]],
+        ["cache_write", "0", "local", "out"],
+        ["reverse_compute_at", "out", 5],
+    ]
+    with pytest.raises(autosched.ScheduleError, match="remainder"):
+        apply_steps(programs.column_sums().func, steps)
+
+
+@dataclass(frozen=True)
+class SplitLastLoop:
+    def apply(self, draft):
+        if draft.stage.reduces:
+            return Declined("it reduces")
+        _, inner = draft.split(draft.loops[-1], draft.choose("factor", [3, 5, 7]))
+        draft.unroll(inner)
+        return None
+
+
+def test_a_users_rule_is_searched_and_replays_without_it(log):
+    example = programs.broadcast_add()
+    result = autosched.tune(example.func, "cpu", trials=10, log=log, rules=[SplitLastLoop()])
+    assert sorted(trial.decisions["0.factor"] for trial in result.trials) == [3, 5, 7]
+    replayed = autosched.replay(example.func, "cpu", log=log)
+    assert ir.same(replayed.mod, result.schedule.mod) and "T.unroll" in replayed.mod.script()
+    example.check(autosched.build(example.func, "cpu", log=log))
+
+
+@pytest.mark.parametrize(
+    ("rules", "message"),
+    [([MultiLevelTiling()], "CacheRead"), ([SplitLastLoop], "not a rule"), (3, "list of rules")],
+)
+def test_unusable_rules_are_refused(rules, message):
+    with pytest.raises(autosched.ArgumentError, match=message):
+        autosched.sample(workloads.matmul(64, 64, 64), "cpu", 1, rules=rules)

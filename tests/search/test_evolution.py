@@ -1,0 +1,65 @@
+"""The search on a made-up device, whose times the roofline knows nothing about."""
+
+from math import log2
+from random import Random
+
+from scipy.stats import spearmanr
+
+from autosched import workloads
+from autosched.cost_model import BoostedRanker
+from autosched.cost_model.features import features
+from autosched.search import Evolution
+from tests.support import programs
+from tests.support.pinning import space_of
+
+SPACE = space_of(workloads.matmul(1024, 1024, 1024), "nvidia/nvidia-a100")
+IDEAL = {"0.repeat_rows": 2, "0.repeat_columns": 3, "0.group_rows": 4, "0.steps": 2, "0.stages": 5}
+
+
+def latency(trace):
+    return 1 + sum(abs(log2(trace.decisions[name] / ideal)) for name, ideal in IDEAL.items())
+
+
+def search(seed, batches, space=SPACE, measure=latency):
+    evolution, measured = Evolution(space, BoostedRanker(space.hardware, seed), seed), []
+    for _ in range(batches):
+        traces = evolution.propose(12)
+        evolution.observe(traces, [measure(trace) for trace in traces])
+        measured += traces
+    return measured
+
+
+def test_it_finds_what_random_sampling_does_not_and_repeats_nothing():
+    measured, rng = search(seed=0, batches=10), Random(0)
+    assert len({trace.key for trace in measured}) == 120
+    assert min(map(latency, measured)) < 1.4 < min(latency(SPACE.sample(rng)) for _ in range(120))
+
+
+def test_the_same_seed_and_measurements_give_the_same_proposals():
+    first, again, other = ([trace.key for trace in search(seed, 3)] for seed in (1, 1, 2))
+    assert first == again != other
+
+
+def test_a_small_space_is_used_up():
+    space = space_of(programs.prefix_sums().func, "cpu")
+    assert len(search(0, 3, space, lambda trace: 1.0)) == 1
+
+
+def test_the_model_ranks_candidates_that_it_has_not_seen():
+    rng, model = Random(0), BoostedRanker(SPACE.hardware, seed=0)
+    known, unseen = ([SPACE.sample(rng) for _ in range(200)] for _ in range(2))
+    speeds = [-latency(trace) for trace in unseen]
+    before = spearmanr(model.scores(unseen), speeds).statistic
+    model.update(known, [latency(trace) for trace in known])
+    assert spearmanr(model.scores(unseen), speeds).statistic > 0.7 > before
+
+
+def test_bank_conflicts_are_a_feature():
+    def seen(dtype):
+        space, rng = (
+            space_of(workloads.matmul(512, 512, 512, dtype), "nvidia/nvidia-a100"),
+            Random(0),
+        )
+        return {features(space.sample(rng), space.hardware)["0:bank_conflicts"] for _ in range(60)}
+
+    assert seen("float16") == {1} and max(seen("int8")) > 1

@@ -1,0 +1,23 @@
+from random import Random
+
+from autosched.analysis import accept
+from autosched.building import make_space
+from autosched.hardware import describe
+from autosched.intrinsics.catalog import select
+from autosched.steps import apply_steps
+
+
+def space_of(func, target):
+    return make_space(accept(func), describe(target), None, select(None))
+
+
+def pinned(func, target, **decisions):
+    """A schedule of a function's one tiled stage with these decisions, and any others."""
+    space, rng = space_of(func, target), Random(0)
+    stage = next(iter(space.sample(rng).decisions)).partition(".")[0]
+    wishes = {f"{stage}.{name}": value for name, value in decisions.items()}
+    for _ in range(200):
+        trace = space.generate(wishes, rng)
+        if trace is not None and wishes.items() <= trace.decisions.items():
+            return apply_steps(space.func, trace.steps)
+    raise AssertionError(f"the space has no schedule with {decisions}")

@@ -1,0 +1,71 @@
+import io
+import re
+
+import pytest
+
+from autosched import Trial, workloads
+from autosched.analysis import Program
+from autosched.cli import main
+from autosched.progress import Progress
+
+SOURCE = """
+from tvm.script import tirx as T
+
+@T.prim_func(s_tir=True)
+def double(X: T.Buffer((64, 128), "float32"), Y: T.Buffer((64, 128), "float32")):
+    for i, j in T.grid(64, 128):
+        with T.sblock("double"):
+            vi, vj = T.axis.remap("SS", [i, j])
+            Y[vi, vj] = X[vi, vj] * 2
+
+def make():
+    return double
+
+def broken():
+    return 1 / 0
+"""
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "ops.py").write_text(SOURCE)
+    return lambda line: (main([*line.split(), "--target", "cpu"]), *capsys.readouterr())
+
+
+def test_tune_build_and_show(run, tmp_path):
+    status, out, err = run("build ops.py:double")
+    assert status == 0 and "default schedule" in out and "warning: The log" in err
+    status, out, _ = run("tune ops.py:double --trials 3")
+    assert status == 0 and "3 ok" in out and re.search(r"speed-up: [\d.]+×", out)
+    assert "from the log" in run("build ops.py:make -o kernel.ll")[1]
+    assert "define" in (tmp_path / "kernel.ll").read_text()
+    assert re.search(r"double\(X: float32\[64, 128\].*\n.*3 ok", run("show")[1])
+    assert 'T.sblock("double")' in run("show ops.py:double")[1]
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("tune gemm", "Unknown workload 'gemm'"),
+        ("tune missing.py:f", "no Python file missing.py"),
+        ("tune ops.py:triple", "nothing called 'triple'"),
+        ("tune ops.py:broken", "ZeroDivisionError"),
+        ("tune matmul --trials 0", "trials"),
+        ("show --log missing.jsonl", "no log at"),
+    ],
+)
+def test_a_mistake_gets_one_line(run, line, cause):
+    status, out, err = run(line)
+    assert (status, out, err.count("\n")) == (2, "", 1) and cause in err
+
+
+def test_the_progress_bar_shows_trials_best_rate_and_failures(monkeypatch):
+    terminal = io.StringIO()
+    terminal.isatty = lambda: True
+    monkeypatch.setattr("sys.stderr", terminal)
+    progress = Progress(Program(workloads.matmul(1000, 1000, 1000)), None, 4)
+    for status, latency in (("ok", 4e-5), ("crash", None), ("ok", 1e-5)):
+        progress.add(Trial(status, latency, {}, []))
+    progress.close()
+    assert "3 trials, best 10 µs, 200 TFLOP/s, 1 crash" in terminal.getvalue()

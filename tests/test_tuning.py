@@ -1,0 +1,148 @@
+"""`tune` and `build`, as a user meets them."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+import warnings
+
+import psutil
+import pytest
+import tvm
+from tvm import te
+from tvm.script import tirx as T
+
+import autosched
+from autosched import ir, versions, workloads
+from autosched.hardware.nvidia import has_gpu
+from autosched.logs import read_log
+from autosched.steps import fingerprint
+from tests.support import programs
+
+EXAMPLE = programs.EXAMPLES["gelu"]
+
+
+def test_tune_then_build_then_resume(tmp_path, monkeypatch, capfd):
+    monkeypatch.chdir(tmp_path)
+    first = autosched.tune(EXAMPLE.func, "cpu", trials=6)
+    assert [trial.status for trial in first.trials] == ["ok"] * 6 and first.latency > 0
+    assert capfd.readouterr() == ("", "")
+    assert ir.same(autosched.replay(EXAMPLE.func, "cpu").mod, first.schedule.mod)
+    with warnings.catch_warnings(action="error"):
+        kernel = autosched.build(tvm.IRModule({"main": EXAMPLE.func}), "cpu")
+    assert kernel.tuned
+    EXAMPLE.check(kernel)
+
+    (log,) = (tmp_path / "tuning_logs").iterdir()
+    before = log.read_bytes()
+    second = autosched.tune(EXAMPLE.func, "cpu", trials=4)
+    assert len({fingerprint(trial.steps) for trial in first.trials + second.trials}) == 10
+    assert log.read_bytes().startswith(before)
+    assert ir.same(autosched.replay(EXAMPLE.func, "cpu").mod, second.schedule.mod)
+
+
+def test_a_time_limit_too_short_for_any_trial_still_gives_a_kernel(log):
+    result = autosched.tune(EXAMPLE.func, "cpu", time_limit=0.01, log=log)
+    EXAMPLE.check(autosched.compile(result.schedule, "cpu"))
+
+
+@pytest.mark.parametrize("name", ["gelu", "softmax", "prefix_sums"])
+def test_without_a_record_build_warns_and_is_correct(name, log):
+    example = programs.EXAMPLES[name]
+    assert autosched.replay(example.func, "cpu", log=log) is None
+    with pytest.warns(autosched.AutoschedWarning, match="not tuned"):
+        kernel = autosched.build(example.func, "cpu", log=log)
+    assert not kernel.tuned and not log.exists()
+    example.check(kernel)
+
+
+def start_tuning(log, trials_first):
+    """A script with no main guard, once it has logged some trials."""
+    script = log.with_name("script.py")
+    script.write_text(
+        "import autosched, signal\n"
+        "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+        "func = autosched.workloads.matmul(96, 96, 96, 'float32')\n"
+        f"result = autosched.tune(func, 'cpu', time_limit=600, log={str(log)!r})\n"
+        "print(len(result.trials), result.latency)\n"
+    )
+    process = psutil.Popen([sys.executable, script], stdout=subprocess.PIPE, start_new_session=True)
+    while len(read_log(log).records) < trials_first:
+        assert process.poll() is None
+        time.sleep(0.1)
+    return process, process.children(recursive=True)
+
+
+def assert_all_end(workers):
+    _, alive = psutil.wait_procs(workers, timeout=5)
+    assert workers and all(each.status() == psutil.STATUS_ZOMBIE for each in alive)
+
+
+def test_ctrl_c_returns_the_best_so_far(log):
+    process, workers = start_tuning(log, 3)
+    os.killpg(process.pid, signal.SIGINT)
+    count, latency = process.communicate(timeout=60)[0].split()
+    records = read_log(log).records
+    assert process.returncode == 0 and int(count) == len(records)
+    assert float(latency) == min(record.trial.latency for record in records)
+    assert_all_end(workers)
+
+
+def test_kill_loses_no_finished_trial_and_leaves_no_worker(log):
+    process, workers = start_tuning(log, 3)
+    finished = read_log(log).records
+    process.kill()
+    process.communicate()
+    assert_all_end(workers)
+    assert read_log(log).records[: len(finished)] == finished
+    example = programs.matmul(96, 96, 96, "float32")
+    example.check(autosched.build(example.func, "cpu", log=log))
+
+
+def symbolic():
+    x = te.placeholder((te.var("rows"), 4), name="X")
+    return te.create_prim_func([x, te.compute(x.shape, lambda i, j: x[i, j] + 1)])
+
+
+@T.prim_func
+def lowered(A: T.Buffer((4,), "float32")):
+    for i in range(4):
+        A[i] = T.float32(0)
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"func": print}, autosched.WorkloadError, "PrimFunc"),
+        ({"func": tvm.IRModule()}, autosched.WorkloadError, "0 PrimFuncs"),
+        ({"func": symbolic()}, autosched.WorkloadError, "X has the symbolic size rows"),
+        ({"func": lowered}, autosched.WorkloadError, "no blocks"),
+        ({"target": "gpu0"}, autosched.TargetError, "Unknown target 'gpu0'"),
+        ({"target": "opencl"}, autosched.TargetError, "not supported"),
+        ({"target": "nvidia/tesla-k80"}, autosched.TargetError, "sm_37"),
+        ({"trials": 0}, autosched.ArgumentError, "trials"),
+        ({"time_limit": float("nan")}, autosched.ArgumentError, "time_limit"),
+        ({"seed": "x"}, autosched.ArgumentError, "seed"),
+        ({"intrinsics": ["nvidia.mm"]}, autosched.ArgumentError, "Unknown intrinsic"),
+        ({"log": None}, autosched.LogError, "path"),
+        ({"log": f"{__file__}/log.jsonl"}, autosched.LogError, "Cannot write"),
+    ],
+)
+def test_bad_input_is_refused_and_nothing_is_left_behind(change, error, message, log):
+    arguments = {"func": EXAMPLE.func, "target": "cpu", "trials": 1, "log": log} | change
+    with pytest.raises(error, match=message):
+        autosched.tune(**arguments)
+    assert not log.exists() and not psutil.Process().children()
+
+
+@pytest.mark.skipif(has_gpu(), reason="needs a machine without a GPU")
+@pytest.mark.parametrize("target", ["cuda", "nvidia/nvidia-a100"])
+def test_tuning_for_a_missing_gpu_says_so(target, log):
+    with pytest.raises(autosched.TargetError, match="No NVIDIA GPU"):
+        autosched.tune(workloads.matmul(8, 8, 8), target, log=log)
+
+
+def test_a_bad_tvm_ffi_is_named():
+    with pytest.raises(ImportError, match=r"0\.1\.15 .*apache-tvm-ffi==0\.1\.14"):
+        versions.check_ffi("0.1.15")
