@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Integral
 from random import Random
 
@@ -20,6 +20,7 @@ from autosched.rules import GraphRule, Rule, default_rules
 from autosched.runtime.kernel import Kernel
 from autosched.search import Evolution
 from autosched.space import Space, Trace
+from autosched.space.pins import Pins
 from autosched.steps import apply_steps
 
 RulesLike = Sequence[Rule | GraphRule] | None
@@ -63,13 +64,17 @@ def sample(
     *,
     rules: RulesLike = None,
     intrinsics: IntrinsicsLike = None,
+    **pins: object,
 ) -> list[s_tir.Schedule]:
     """Random valid schedules. They repeat only if the space has too few."""
     if not isinstance(count, Integral) or count < 0:
         raise ArgumentError(f"count must be a whole number from 0 up, not {count!r}.")
     check_seed(seed)
     func = accept(func)
-    space, rng = make_space(func, describe(target), rules, select(intrinsics)), Random(int(seed))
+    space, rng = (
+        make_space(func, describe(target), rules, select(intrinsics), pins),
+        Random(int(seed)),
+    )
     traces: dict[str, Trace] = {}
     for _ in range(50 * count):
         if len(traces) < count:
@@ -93,11 +98,17 @@ def compile(
 
 
 def make_space(
-    func: tirx.PrimFunc, hardware: Hardware, rules: RulesLike, intrinsics: tuple[Intrinsic, ...]
+    func: tirx.PrimFunc,
+    hardware: Hardware,
+    rules: RulesLike,
+    intrinsics: tuple[Intrinsic, ...],
+    pins: Mapping[str, object] | None = None,
 ) -> Space:
     if rules is not None and not isinstance(rules, Sequence):
         raise ArgumentError(f"rules must be a list of rules, not a {type(rules).__name__}.")
-    return Space(func, hardware, default_rules() if rules is None else rules, intrinsics)
+    return Space(
+        func, hardware, default_rules() if rules is None else rules, intrinsics, Pins(pins or {})
+    )
 
 
 def default_trace(space: Space) -> Trace:

@@ -87,6 +87,17 @@ def loads(root: Any) -> list[TensorLoad]:
     return find(root, TensorLoad)
 
 
+def terms(expr: Expr) -> list[Expr]:
+    """An integer expression as the summands that it spells out."""
+    if isinstance(expr, tirx.Add):
+        return terms(expr.a) + terms(expr.b)
+    if isinstance(expr, tirx.Sub):
+        return terms(expr.a) + [term * -1 for term in terms(expr.b)]
+    if isinstance(expr, tirx.Mul) and isinstance(expr.b, tirx.IntImm):
+        return [term * expr.b for term in terms(expr.a)]
+    return [expr]
+
+
 def flat_offset(buffer: Buffer, indices: Iterable[Expr]) -> Expr:
     """The element offset of an access to a row-major buffer."""
     shape = shape_of(buffer)

@@ -70,11 +70,13 @@ def tune(
     log: LogPath = DEFAULT_LOG,
     rules: RulesLike = None,
     intrinsics: IntrinsicsLike = None,
+    **pins: object,
 ) -> TuningResult:
     """Search for the fastest correct schedule of `func` on this machine's `target`.
 
     The search ends after `time_limit` seconds or `trials` new trials, whichever is given and
     comes first, after 60 s if neither is, or at Ctrl-C. It resumes from what `log` holds.
+    Any other keyword pins a decision to a value or a list of them, as in `tma=False`.
     """
     started = time.monotonic()
     _check_budget(time_limit, trials)
@@ -86,7 +88,7 @@ def tune(
         require_compiler()
     builders = max(1, usable_processors() - hardware.is_gpu)
     with closing(Measurer(Job(func, hardware, by_name(chosen), int(seed)), builders)) as measurer:
-        space = make_space(func, hardware, rules, chosen)
+        space = make_space(func, hardware, rules, chosen, pins)
         run = _Run(space, measurer, log, int(seed), started)
         with closing(Progress(space.program, time_limit, trials)) as progress:
             try:

@@ -1,7 +1,7 @@
 """Finding a sum of products in a stage, and the role of each of its axes."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 
 from tvm import tirx
@@ -9,6 +9,7 @@ from tvm.ir import TensorLoad, Var
 
 from autosched import dtypes, ir
 from autosched.analysis.access import Runs, peel_zero_guards
+from autosched.analysis.boxes import find_box
 from autosched.analysis.stage import Axis, Stage
 
 _WIDEST_BYTES = 16
@@ -26,6 +27,8 @@ class Factor:
     """Whether memory is closer along the reduction than along its own axes."""
     run: int
     """Aligned, consecutive elements in that direction, up to 16 bytes of them."""
+    box_dimensions: int
+    """Of the strided array that it is a window on, in that direction; 0 if it is none."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,19 @@ class Contraction:
     dtype: str
     """Of the sum."""
     batch_innermost: bool
+
+    def flipped(self) -> "Contraction":
+        """With rows and columns exchanged, so that rows run along the output's memory."""
+        rows, columns, depth = self.shape
+        return replace(
+            self,
+            rows=self.columns,
+            columns=self.rows,
+            swapped=not self.swapped,
+            shape=(columns, rows, depth),
+            a=self.b,
+            b=self.a,
+        )
 
 
 def find_factors(stage: Stage) -> tuple[ir.Expr, ir.Expr] | None:
@@ -82,8 +98,6 @@ def find_contraction(stage: Stage) -> Contraction | None:
     swapped = bool(free) and free[-1] not in in_b
     a, b = factors[::-1] if swapped else factors
     columns = [n for n in free if (n in in_b) != swapped]
-    if swapped and not set(columns) <= in_a:
-        return None  # An axis that neither factor reads can only be a row.
     rows = [n for n in free if n not in columns]
     depth = _order_depth(stage, (a, b))
 
@@ -98,8 +112,8 @@ def find_contraction(stage: Stage) -> Contraction | None:
         swapped=swapped,
         batches=size(batch),
         shape=(size(rows), size(columns), size(depth)),
-        a=_describe_factor(stage, a, rows, depth),
-        b=_describe_factor(stage, b, columns, depth),
+        a=_describe_factor(stage, a, batch, rows, depth),
+        b=_describe_factor(stage, b, batch, columns, depth),
         dtype=ir.element_type(stage.store.buffer),
         batch_innermost=bool(spatial) and spatial[-1] in batch,
     )
@@ -150,7 +164,9 @@ def _order_depth(stage: Stage, factors: tuple[ir.Expr, ir.Expr]) -> list[int]:
     return sorted(depth, key=lambda n: sorted(_stride(stage, f, n) for f in factors), reverse=True)
 
 
-def _describe_factor(stage: Stage, expr: ir.Expr, own: list[int], depth: list[int]) -> Factor:
+def _describe_factor(
+    stage: Stage, expr: ir.Expr, batch: list[int], own: list[int], depth: list[int]
+) -> Factor:
     own_stride, depth_stride = (
         _stride(stage, expr, axes[-1]) if axes else float("inf") for axes in (own, depth)
     )
@@ -160,7 +176,24 @@ def _describe_factor(stage: Stage, expr: ir.Expr, own: list[int], depth: list[in
     along = [stage.axes[n] for n in (depth if depth_major else own)]
     while run > 1 and not _is_consecutive(stage, expr, along, run):
         run //= 2
-    return Factor(dtype, isinstance(peel_zero_guards(expr).value, TensorLoad), depth_major, run)
+    roles = (batch, own, depth) if depth_major else (batch, depth, own)
+    dimensions = box_dimensions(stage, expr, roles) if isinstance(expr, TensorLoad) else 0
+    plain = isinstance(peel_zero_guards(expr).value, TensorLoad)
+    return Factor(dtype, plain, depth_major, run, dimensions)
+
+
+def box_dimensions(stage: Stage, access: TensorLoad, roles: Sequence[Sequence[int]]) -> int:
+    """Of the box that an access is, when these axes are fused into batch, row and column; or 0."""
+    values: dict[Var, ir.Expr] = {axis.var: 0 for axis in stage.axes}
+    fused = []
+    for positions in roles:
+        axes = [stage.axes[n] for n in positions]
+        fused.append(Axis(Var("fused", "int32"), prod(axis.extent for axis in axes), False))
+        values |= unfuse(fused[-1].var, axes)
+    analyzer = ir.analyzer_over({axis.var: axis.extent for axis in fused})
+    placed = ir.narrow_indices(ir.substitute(access, values), analyzer)
+    box = find_box(placed.source, placed.indices, ir.every([]), fused)
+    return len(box.dimensions) if box else 0
 
 
 def _is_consecutive(stage: Stage, expr: ir.Expr, along: list[Axis], width: int) -> bool:

@@ -8,7 +8,12 @@ from tvm import tirx
 from tvm.ir import Var
 
 from autosched import dtypes, ir
-from autosched.analysis.contraction import Contraction, find_contraction, find_factors
+from autosched.analysis.contraction import (
+    Contraction,
+    box_dimensions,
+    find_contraction,
+    find_factors,
+)
 from autosched.analysis.stage import Stage, read_stage
 
 Fused = dict[Stage, dict[Var, ir.Expr]]
@@ -59,11 +64,37 @@ class Program:
 
     def epilogue(self, stage: Stage) -> list[Stage]:
         """The later stages that can run on each element of this one's result once it is ready."""
+        return list(self._with_epilogue(stage))[1:]
+
+    def stored(self, fused: Fused) -> list[Stage]:
+        """The fused stages whose results are seen outside them."""
+
+        def is_seen(stage: Stage) -> bool:
+            buffer = stage.store.buffer
+            users = (*self.readers[buffer], *self.writers[buffer])
+            outside = any(each not in fused for each in users)
+            return self.is_argument(buffer) or stage.in_place or outside
+
+        return [stage for stage in fused if is_seen(stage)]
+
+    def result_box_dimensions(self, stage: Stage, contraction: Contraction) -> int:
+        """Of the one array that a contraction and its epilogue store to, if it is a box; or 0."""
+        fused = self._with_epilogue(stage)
+        stored = self.stored(fused)
+        if len(stored) != 1:
+            return 0
+        store = ir.substitute(stored[0].store, fused[stored[0]])
+        if contraction.shape[1] * dtypes.size(ir.element_type(store.buffer)) % 16:
+            return 0
+        roles = contraction.batch, contraction.rows, contraction.columns
+        return box_dimensions(stage, tirx.BufferLoad(store.buffer, store.indices), roles)
+
+    def _with_epilogue(self, stage: Stage) -> Fused:
         fused: Fused = {stage: {}}
         for later in self.stages[self.position[stage] + 1 :]:
             if (axes := self.join(fused, later)) is not None:
                 fused[later] = axes
-        return list(fused)[1:]
+        return fused
 
     def join(self, fused: Fused, later: Stage) -> dict[Var, ir.Expr] | None:
         """Each axis of `later` as an axis of the first fused stage, if it can run with them."""

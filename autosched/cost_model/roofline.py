@@ -31,7 +31,7 @@ def roofline(usage: Usage, hardware: Hardware) -> Roofline:
     busy = min(1, groups) * (0.85 + 0.15 * min(1, groups - 1) if groups > 1 else 0.85)
     math, moves = on_core * usage.math_cycles / busy, on_core * usage.move_cycles
     memory = on_core * (usage.loaded_bytes + usage.stored_bytes) / hardware.bytes_per_cycle
-    waiting = on_core / resident * (usage.waits + 1) * _LATENCY_CYCLES
+    waiting = on_core / resident * usage.waits * _LATENCY_CYCLES
     units = sorted((math, moves, memory))
     return Roofline(
         resident=resident,
@@ -41,5 +41,5 @@ def roofline(usage: Usage, hardware: Hardware) -> Roofline:
         moves=moves,
         memory=memory,
         waiting=waiting,
-        cycles=units[2] + 0.25 * (units[0] + units[1]) + waiting,
+        cycles=units[2] + 0.25 * (units[0] + units[1]) + waiting + usage.later_cycles,
     )

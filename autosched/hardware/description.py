@@ -45,6 +45,20 @@ class Hardware:
         """Whether a vector access must start at a multiple of its size."""
         return self.is_gpu
 
+    def register_limit(self, threads: int, resident: int = 1) -> int:
+        """For each thread, if so many blocks of so many threads are to fit on a core."""
+        if not self.is_gpu:
+            return self.registers
+        # Registers are split among four schedulers, and handed out eight at a time.
+        warps_on_scheduler = -(-threads * resident // self.lanes // 4)
+        share = self.registers_per_core // 4 // self.lanes // warps_on_scheduler
+        return min(self.registers, share // 8 * 8)
+
+    def registers_after_sharing(self, threads: int, resident: int, givers: int, kept: int) -> int:
+        """What the other threads of a block can have once the givers keep only so many."""
+        pool = threads * (self.register_limit(threads, resident) // 8 * 8)
+        return min(self.registers, (pool - givers * kept) // (threads - givers)) // 8 * 8
+
     @property
     def target(self) -> Target:
         return Target(json.loads(self.target_json))

@@ -104,7 +104,7 @@ def describe_gpu(target: Target) -> Hardware:
         tile_bytes_per_core=shared_kib << 10,
         vector_bytes=16,
         cache_bytes=int(target.attrs.get("l2_cache_size_bytes", 4 << 20)),
-        bytes_per_cycle=36,
+        bytes_per_cycle=48,
         target_json=json.dumps(json.loads(str(target))),
     )
 

@@ -2,6 +2,8 @@
 
 from autosched.intrinsics.records import (
     AsyncCopy,
+    Asynchrony,
+    Described,
     Fragment,
     Intrinsic,
     MatrixLoad,
@@ -9,4 +11,13 @@ from autosched.intrinsics.records import (
     Operand,
 )
 
-__all__ = ["AsyncCopy", "Fragment", "Intrinsic", "MatrixLoad", "Opaque", "Operand"]
+__all__ = [
+    "AsyncCopy",
+    "Asynchrony",
+    "Described",
+    "Fragment",
+    "Intrinsic",
+    "MatrixLoad",
+    "Opaque",
+    "Operand",
+]

@@ -3,12 +3,12 @@
 from collections.abc import Iterable
 
 from autosched.errors import ArgumentError
-from autosched.intrinsics import cpu_vector, nvidia_fma, nvidia_mma, nvidia_wmma
+from autosched.intrinsics import cpu_vector, nvidia_fma, nvidia_mma, nvidia_wgmma, nvidia_wmma
 from autosched.intrinsics.records import Intrinsic
 
 SHIPPED = {
     intrinsic.name: intrinsic
-    for family in (nvidia_mma, nvidia_wmma, nvidia_fma, cpu_vector)
+    for family in (nvidia_wgmma, nvidia_mma, nvidia_wmma, nvidia_fma, cpu_vector)
     for intrinsic in family.INTRINSICS
 }
 

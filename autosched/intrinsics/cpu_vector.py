@@ -39,5 +39,8 @@ _FLOATS = ("float32", "float64")
 INTRINSICS = (
     *(_multiply_add("x86.avx2", dtype, 32, {"avx2", "fma"}, 2) for dtype in _FLOATS),
     *(_multiply_add("x86.avx512", dtype, 64, {"avx512f"}, 2) for dtype in _FLOATS),
-    *(_multiply_add("cpu.vector", dtype, 32, {"cpu"}, 1) for dtype in (*_FLOATS, "int32", "int64")),
+    *(
+        _multiply_add("cpu.vector", dtype, 32, {"cpu"}, 0.5)
+        for dtype in (*_FLOATS, "int32", "int64")
+    ),
 )

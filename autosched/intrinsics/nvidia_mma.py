@@ -36,7 +36,7 @@ def _mma(dtype: str, total: str) -> Intrinsic:
         c=Operand(total, Layout.of(32, 4, in_c)),
         emit=emit,
         requires=frozenset({"sm_80"}),
-        rate=1024 * in_word,
+        rate=640 * in_word,
         lanes=32,
         copies=(ptx.CP_ASYNC,),
         lane_barrier=ptx.warp_barrier,

@@ -45,7 +45,7 @@ def _wmma(dtype: str, total: str, words: int, types: str, generation: str) -> In
         c=Operand(total, Opaque(8, store, padding=32)),
         emit=emit,
         requires=frozenset({generation}),
-        rate=3328 / dtypes.size(dtype),
+        rate=2080 / dtypes.size(dtype),
         lanes=32,
         copies=(ptx.CP_ASYNC,),
         lane_barrier=ptx.warp_barrier,

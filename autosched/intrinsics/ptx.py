@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 from itertools import count
 from typing import NamedTuple
 
@@ -80,6 +80,12 @@ def instruction(name: str, text: str, arguments: Sequence[Argument] = ()) -> ir.
     return tirx.Evaluate(cuda_func_call(function, *values, source_code=source))
 
 
+def function(name: str, parameter: str, body: str, argument: ir.Expr) -> ir.Expr:
+    """An integer that a C++ expression makes of `x`."""
+    source = f"__forceinline__ __device__ int {name}({parameter} x) {{ return {body}; }}\n"
+    return cuda_func_call(name, argument, source_code=source, return_type="int32")
+
+
 def warp_barrier() -> ir.Stmt:
     return instruction("warp_barrier", "bar.warp.sync 0xffffffff;")
 
@@ -89,29 +95,33 @@ def _emit_ldmatrix(name: str, matrices: int, fragment: Fragment, pointer: ir.Exp
     return instruction(name, f"{name} $0, [$1];", arguments)
 
 
-def _ldmatrix(matrices: int, size: int, transposing: bool) -> MatrixLoad:
-    """Matrices of eight 16-byte rows, one below the other; lane n points at row n."""
-    in_row, in_word = 16 // size, 4 // size
+def _ldmatrix(matrices: int, size: int, transposing: bool, warps: int) -> MatrixLoad:
+    """Matrices of eight 16-byte rows, one below the other; lane n of a warp points at row n."""
+    in_row, in_word, rows = 16 // size, 4 // size, 8 * matrices
+
+    def addressed(lane: int, value: int) -> tuple[int, int]:
+        return lane // 32 * rows + lane % rows, value
 
     def delivered(lane: int, value: int) -> tuple[int, int]:
-        row, column = lane // 4, lane % 4 * in_word + value % in_word
+        row, column = lane % 32 // 4, lane % 4 * in_word + value % in_word
         row, column = (column, row) if transposing else (row, column)
-        return value // in_word * 8 + row, column
+        return lane // 32 * rows + value // in_word * 8 + row, column
 
     name = f"ldmatrix.sync.aligned.m8n8.x{matrices}{'.trans' * transposing}.shared.b16"
     return MatrixLoad(
         name,
-        addressed=Layout.of(32, in_row, lambda lane, value: (lane % (8 * matrices), value)),
-        delivered=Layout.of(32, matrices * in_word, delivered),
+        addressed=Layout.of(32 * warps, in_row, addressed),
+        delivered=Layout.of(32 * warps, matrices * in_word, delivered),
         emit=partial(_emit_ldmatrix, name, matrices),
     )
 
 
-def ldmatrix(dtype: str) -> tuple[MatrixLoad, ...]:
+@cache
+def ldmatrix(dtype: str, warps: int = 1) -> tuple[MatrixLoad, ...]:
     """Every form of ldmatrix for a dtype, widest first. It transposes 16-bit elements only."""
     size = dtypes.size(dtype)
     ways = (False, True) if size == 2 else (False,)
-    return tuple(_ldmatrix(matrices, size, way) for matrices in (4, 2) for way in ways)
+    return tuple(_ldmatrix(matrices, size, way, warps) for matrices in (4, 2) for way in ways)
 
 
 def _emit_cp_async(destination: ir.Expr, source: ir.Expr, size: int, reads: ir.Expr) -> ir.Stmt:
@@ -130,4 +140,9 @@ CP_ASYNC = AsyncCopy(
     emit=_emit_cp_async,
     commit=lambda: instruction("cp_async_commit", "cp.async.commit_group;"),
     wait=lambda groups: instruction(f"cp_async_wait_{groups}", f"cp.async.wait_group {groups};"),
+    signal=lambda barrier: instruction(
+        "cp_async_signal",
+        "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];",
+        [shared_address(barrier)],
+    ),
 )

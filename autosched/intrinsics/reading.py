@@ -4,7 +4,9 @@ from dataclasses import dataclass
 from functools import cache
 
 from autosched import dtypes
-from autosched.intrinsics.records import MatrixLoad, Opaque, Operand
+from autosched.errors import ScheduleError
+from autosched.intrinsics.records import Described, MatrixLoad, Opaque, Operand
+from autosched.intrinsics.roles import BulkCopy
 from autosched.layout import Layout, Run, Spread, TileMemory, bank_conflicts, fewest_conflicts
 
 _CACHE_LINE_BYTES = 64
@@ -27,8 +29,8 @@ class Reading:
 def plan_reading(
     operand: Operand, transposed: bool, repeats: int, vector_bytes: int
 ) -> Reading | None:
-    """The widest instruction that fits `repeats` fragments in a line; None if they are opaque."""
-    if isinstance(operand.fragment, Opaque):
+    """The widest instruction that fits `repeats` fragments in a line, if they have a layout."""
+    if not isinstance(operand.fragment, Layout):
         return None
     for load in operand.loads:
         wanted = operand.fragment
@@ -48,13 +50,22 @@ def plan_reading(
 
 
 def place_tile(
-    operand: Operand, reading: Reading | None, other: Spread, strip: int | None = None
+    operand: Operand,
+    reading: Reading | None,
+    other: Spread,
+    strip: int | None = None,
+    bulk: BulkCopy | None = None,
 ) -> TileMemory:
     """The layout of a tile whose fragments move by `reading`, and whose other side is `other`.
 
     `strip` is the width of the columns that one group walks down, if it does.
     """
     size = dtypes.size(operand.dtype)
+    if dictating := operand.fragment if isinstance(operand.fragment, Described) else bulk:
+        memory = dictating.arrange(other.rows, other.columns, size, strip or other.columns)
+        if memory is None:
+            raise ScheduleError(f"A tile of {other.rows} × {other.columns} cannot be laid out.")
+        return memory
     if isinstance(operand.fragment, Opaque):
         padding = operand.fragment.padding // size
         return TileMemory(other.rows, other.columns, size, other.columns, padding)
@@ -72,6 +83,8 @@ def conflicts(
     operand: Operand, reading: Reading | None, other: Spread, memory: TileMemory
 ) -> tuple[int, int]:
     """Bank conflicts on the fragments' side of a tile, and on its other side."""
+    if isinstance(operand.fragment, Described):
+        return 1, bank_conflicts(_thread_access(operand, other, 32), memory)
     if reading is None or reading.access.lanes == 1:
         return 1, 1
     return (

@@ -8,7 +8,8 @@ from tvm import tirx
 
 from autosched import dtypes, ir
 from autosched.hardware import Hardware
-from autosched.layout import Layout
+from autosched.intrinsics.roles import Roles
+from autosched.layout import Layout, TileMemory
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,8 @@ class Fragment:
     offset: ir.Expr
     transposed: bool = False
     """Whether its tile lies in memory as (depth, row) or (depth, column)."""
+    count: int = 1
+    """Of sums: how many fragments, side by side, the one instruction computes."""
 
     def __getitem__(self, value: ir.Expr) -> ir.Expr:
         return self.buffer[self.offset + value]
@@ -66,6 +69,11 @@ class AsyncCopy:
     """Closes a group of copies."""
     wait: Callable[[int], ir.Stmt]
     """Waits until no more than so many groups are in flight."""
+    signal: Callable[[ir.Expr], ir.Stmt]
+    """Arrives at a barrier once the thread's copies so far have landed."""
+
+    def settle(self) -> ir.Stmt:
+        return ir.sequence([self.commit(), self.wait(0)])
 
 
 @dataclass(frozen=True)
@@ -81,9 +89,36 @@ class Opaque:
 
 
 @dataclass(frozen=True)
+class Described:
+    """An input that the instruction reads from its tile; the fragment only says where."""
+
+    values: int
+    """32-bit words in a description."""
+    transposes: bool
+    """Whether the tile may have depth before its own axis."""
+    arrange: Callable[[int, int, int, int], TileMemory | None]
+    """The layout that it needs, given rows, columns, element size and the widest panel."""
+    describe: Callable[[Fragment, ir.Expr, ir.Expr, TileMemory], ir.Stmt]
+    """Takes a pointer, and the bytes from there to the fragment's corner."""
+
+
+@dataclass(frozen=True)
+class Asynchrony:
+    """How to order instructions that run in the background."""
+
+    begin: Callable[[], ir.Stmt]
+    """Comes between other uses of their registers and a batch of them."""
+    commit: Callable[[], ir.Stmt]
+    wait: Callable[[int], ir.Stmt]
+    """Until no more than so many batches are running."""
+    hold: Callable[[Fragment], ir.Stmt]
+    """Keeps the compiler from moving uses of a fragment of sums across this point."""
+
+
+@dataclass(frozen=True)
 class Operand:
     dtype: str
-    fragment: Layout | Opaque
+    fragment: Layout | Opaque | Described
     """Coordinates are (row, depth) for a, (column, depth) for b and (row, column) for c."""
     loads: tuple[MatrixLoad, ...] = ()
     """Tried in order; plain loads serve where none fits."""
@@ -91,9 +126,16 @@ class Operand:
     """The storage scope of the tile that fragments are read from."""
 
     @property
+    def orders(self) -> tuple[bool, ...]:
+        """Whether its tile may be transposed, as the possible answers."""
+        fixed = isinstance(self.fragment, Described) and not self.fragment.transposes
+        return (False,) if fixed else (False, True)
+
+    @property
     def bytes(self) -> int:
-        """In each lane."""
-        return self.fragment.values * dtypes.size(self.dtype)
+        """Of its elements, in each lane."""
+        in_place = isinstance(self.fragment, Described)
+        return 0 if in_place else self.fragment.values * dtypes.size(self.dtype)
 
 
 def block_barrier() -> ir.Stmt:
@@ -123,13 +165,20 @@ class Intrinsic:
     """Ways for operands to reach their scope, beside plain loads and stores."""
     lane_barrier: Callable[[], ir.Stmt] = block_barrier
     """Orders accesses to fast memory among its lanes."""
+    widths: tuple[int, ...] = ()
+    """If one instruction can do several tiles side by side, how many it can."""
+    asynchrony: Asynchrony | None = None
+    roles: Roles | None = None
+    """An asynchronous instruction is fed by groups that only copy."""
 
     def __post_init__(self) -> None:
+        if (self.asynchrony is None) != (self.roles is None) or (self.widths and not self.roles):
+            raise ValueError(f"{self.name}: asynchrony and roles go together; widths need both")
         rows, columns, depth = self.shape
         tiles = {"a": (rows, depth), "b": (columns, depth), "c": (rows, columns)}
         for role, tile in tiles.items():
             layout = getattr(self, role).fragment
-            if isinstance(layout, Opaque):
+            if not isinstance(layout, Layout):
                 continue
             if (layout.lanes, layout.shape) != (self.lanes, tile) or not layout.covers_its_shape:
                 raise ValueError(

@@ -46,4 +46,9 @@ class TileMemory:
         if bits:
             step = CHUNK_BYTES // self.element_bytes << chunk_bit
             within = (within // step ^ row // (1 << row_bit) % (1 << bits)) * step + within % step
-        return column // self.panel * (self.rows * self.stride) + row * self.stride + within
+        return self.corner(row, column // self.panel * self.panel) + within
+
+    def corner(self, row: Any, column: Any) -> Any:
+        """The offset before any swizzle, which is how hardware that swizzles is told a place."""
+        panel = column // self.panel * (self.rows * self.stride)
+        return panel + row * self.stride + column % self.panel

@@ -11,7 +11,7 @@ from autosched import ir
 from autosched.hardware import Hardware
 from autosched.intrinsics import Intrinsic
 from autosched.lowering.tiles import is_tile_program, lower_tiles
-from autosched.lowering.tiles.kernel import launch
+from autosched.lowering.tiles.launch import launch
 
 _STACK_ELEMENTS = 4096
 

@@ -25,6 +25,9 @@ template <class> struct is_signed; template <class> struct is_unsigned;
 template <bool, class> struct enable_if; template <bool, class, class> struct conditional;
 }}""",
 }
+_TENSOR_MAP = "struct alignas(64) CUtensorMap { unsigned long long opaque[16]; };\n"
+_SERIALISED = "C751"
+"""How ptxas's warnings begin when it makes asynchronous matrix instructions wait for each other."""
 
 
 class Cubin(NamedTuple):
@@ -59,6 +62,7 @@ def compile_cuda(source: str, arch: str) -> Cubin:
     options = [f"--gpu-architecture={arch}", "--std=c++17", "-default-device", "--ptxas-options=-v"]
     options += [f"-I{folder}" for folder in folders]
     texts, names = ([each.encode() for each in part] for part in (_HEADERS.values(), _HEADERS))
+    source = _TENSOR_MAP + source
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", len(names), texts, names)
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
@@ -66,6 +70,10 @@ def compile_cuda(source: str, arch: str) -> Cubin:
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
             errors = [line for line in log.splitlines() if "error" in line]
             raise ScheduleError(f"NVRTC rejects the kernel: {(errors or [status.name])[0]}")
+        if slowed := [
+            line for line in log.splitlines() if _SERIALISED in line and "serial" in line
+        ]:
+            raise ScheduleError(slowed[0])
         code = _fetch(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN, program)
     finally:
         nvrtc.nvrtcDestroyProgram(program)

@@ -1,12 +1,13 @@
 """Schedule rules. Each makes one transformation, or declines and says why."""
 
-from autosched.rules.binding import ThreadBinding
+from autosched.rules.binding import SumParts, ThreadBinding
 from autosched.rules.cache import CacheRead, CacheWrite
 from autosched.rules.draft import Draft, Loop
 from autosched.rules.fetch import CooperativeFetch
 from autosched.rules.inline import Inline
 from autosched.rules.loops import Parallel, Unroll, Vectorize
 from autosched.rules.protocol import Declined, GraphRule, Rule
+from autosched.rules.roles import RingPipeline, WarpSpecialisation
 from autosched.rules.tiling import MultiLevelTiling
 
 __all__ = [
@@ -20,12 +21,23 @@ __all__ = [
     "Loop",
     "MultiLevelTiling",
     "Parallel",
+    "RingPipeline",
     "Rule",
+    "SumParts",
     "ThreadBinding",
     "Unroll",
     "Vectorize",
+    "WarpSpecialisation",
     "default_rules",
 ]
+
+DECISIONS = frozenset(
+    """band cluster copy_a copy_b group_columns group_rows interleave intrinsic lanes outputs
+    parallel_loops persistent ping_pong prefetch producers repeat_columns repeat_rows resident
+    split_k stages steps store store_slots swap threads tma transposed_a transposed_b unroll
+    vector_a vector_b""".split()  # noqa: SIM905
+)
+"""The names of the shipped rules' decisions, which can be pinned on any target."""
 
 
 def default_rules() -> list[Rule | GraphRule]:
@@ -34,10 +46,13 @@ def default_rules() -> list[Rule | GraphRule]:
         Inline(),
         MultiLevelTiling(),
         CacheRead(),
+        WarpSpecialisation(),
         CooperativeFetch(),
         Vectorize(),
         Parallel(),
         ThreadBinding(),
         CacheWrite(),
+        RingPipeline(),
         Unroll(),
+        SumParts(),
     ]

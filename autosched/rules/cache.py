@@ -6,6 +6,7 @@ from autosched import dtypes, ir
 from autosched.intrinsics import Opaque
 from autosched.intrinsics.reading import conflicts, place_tile, plan_reading
 from autosched.layout import Spread
+from autosched.layout.banks import LINE_BYTES
 from autosched.rules.draft import Draft
 from autosched.rules.protocol import Declined
 from autosched.rules.tiles import Tiling
@@ -55,7 +56,7 @@ def _drain_tile(draft: Draft, tiling: Tiling) -> None:
     draft.record("reverse_compute_at", tiling.out, tiling.block_loops[-1].number)
     tiling.unplaced.discard("sums")
     last = next(reversed(draft.site.epilogue.values()), draft.stage)
-    size = dtypes.size(ir.element_type(last.store.buffer))
+    size = dtypes.size(sums.dtype if tiling.parts > 1 else ir.element_type(last.store.buffer))
     elements = tiling.shape[0] * tiling.shape[1]
     usage.stored_bytes = elements * size
     widest = min(hardware.vector_bytes // size, tiling.b.strip & -tiling.b.strip)
@@ -65,17 +66,39 @@ def _drain_tile(draft: Draft, tiling: Tiling) -> None:
         usage.move_cycles += 2 * elements / widest * (tiling.depth_loop.extent + 1)
         return
 
-    staged = draft.choose("staged", [True] if isinstance(sums.fragment, Opaque) else [False, True])
-    draft.annotate(tiling.out, {marks.STAGED: int(staged), marks.VECTOR: widest})
+    rows, lanes = tiling.intrinsic.shape[0], tiling.intrinsic.lanes
+    groups = tiling.group_count * (tiling.crew.teams if tiling.crew else 1)
+    bulk = tiling.bulk_for(_result_dimensions(draft, tiling))
+    panel = bulk.panel(rows, tiling.b.strip, size) if bulk else None
+    ways = ["staged"] if isinstance(sums.fragment, Opaque) else ["direct", "staged"]
+    way = draft.choose("store", ways + ([bulk.name] if bulk and panel else []))
+    notes: dict[str, int | str] = {marks.STAGED: int(way == "staged"), marks.VECTOR: widest}
     reading = plan_reading(sums, False, 1, hardware.vector_bytes)
-    lanes = tiling.intrinsic.lanes
-    if not staged:
+    if way == "direct":
         assert reading is not None
         # Each row that a store touches is a request of its own.
-        usage.move_cycles += elements / reading.access.shape[1] * max(1, 4 // size)
-        return
-    spread = Spread(tiling.intrinsic.shape[0], tiling.b.strip, widest, lanes)
-    memory = place_tile(sums, reading, spread)
-    usage.tile_bytes = max(usage.tile_bytes, tiling.group_count * memory.bytes)
-    passes = sum(conflicts(sums, reading, spread, memory))
-    usage.move_cycles += elements * (passes * dtypes.size(sums.dtype) + size) / (4 * lanes)
+        cycles = elements / reading.access.shape[1] * max(1, 4 // size)
+    elif way == "staged":
+        spread = Spread(rows, tiling.b.strip, widest, lanes)
+        memory = place_tile(sums, reading, spread)
+        # Without roles, the operands' tiles are free by then.
+        usage.tile_bytes = max(usage.tile_bytes, groups * memory.bytes)
+        passes = sum(conflicts(sums, reading, spread, memory))
+        cycles = elements * (passes * dtypes.size(sums.dtype) + size) / LINE_BYTES
+    else:
+        assert panel is not None
+        slots = draft.choose("store_slots", [2, 3, 4])
+        notes |= {marks.COPY: way, marks.SLOTS: slots}
+        usage.tile_bytes += groups * slots * panel.bytes
+        cycles = 2 * elements * size / LINE_BYTES
+    usage.move_cycles += cycles
+    usage.notes["drain_cycles"] = cycles + elements * draft.site.epilogue_operations / LINE_BYTES
+    draft.annotate(tiling.out, notes)
+
+
+def _result_dimensions(draft: Draft, tiling: Tiling) -> int:
+    assert draft.contraction is not None
+    if tiling.parts > 1:
+        columns = draft.contraction.shape[not tiling.flipped]
+        return 0 if columns % 4 else 3
+    return 0 if tiling.flipped else draft.site.result_box_dimensions

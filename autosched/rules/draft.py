@@ -1,9 +1,13 @@
 """One stage while the rules work on it: its loops as plain data, and the steps so far."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cached_property
 from math import prod
 from typing import Any, Protocol, TypeVar
+
+from tvm import tirx
+from tvm.ir import Call
 
 from autosched import dtypes, ir
 from autosched.analysis import Contraction, Program, Stage
@@ -44,7 +48,26 @@ class Site:
     """The stages that can be fused behind it, by handle."""
     hardware: Hardware
     intrinsics: tuple[Intrinsic, ...]
-    facts: dict[Any, Any] = field(default_factory=dict)
+
+    @cached_property
+    def traffic(self) -> tuple[int, int]:
+        """The bytes that the stage must load, and store."""
+
+        def size(buffers: frozenset[ir.Buffer]) -> int:
+            return sum(prod(ir.shape_of(b)) * dtypes.size(ir.element_type(b)) for b in buffers)
+
+        return size(self.stage.reads - self.stage.writes), size(self.stage.writes)
+
+    @cached_property
+    def epilogue_operations(self) -> int:
+        """Roughly, for each element."""
+        values = [stage.store.value for stage in self.epilogue.values()]
+        return 1 + len(ir.loads(values)) + 24 * len(ir.find(values, (Call, tirx.Div)))
+
+    @cached_property
+    def result_box_dimensions(self) -> int:
+        contraction = self.program.contraction(self.stage)
+        return self.program.result_box_dimensions(self.stage, contraction) if contraction else 0
 
 
 class Draft:
@@ -135,6 +158,13 @@ class Draft:
         self.loops = [self._new_loop(*loop) for loop in loops]
         return list(self.loops)
 
+    def turn_to(self, block: str, extents: Sequence[int]) -> list[Loop]:
+        """Go on with another block of this stage, whose loops are spatial."""
+        self.record("loops", block)
+        self._numbered = 0
+        self.loops = [self._new_loop(extent, False) for extent in extents]
+        return list(self.loops)
+
     def distribute(self, blocks: int, threads: int = 1) -> None:
         """Tally an untiled stage's work as shared among blocks."""
         usage = self.usage
@@ -152,13 +182,7 @@ class Draft:
 
 def _serial_usage(site: Site) -> Usage:
     stage = site.stage
-    if Usage not in site.facts:
-        site.facts[Usage] = [
-            sum(prod(ir.shape_of(each)) * dtypes.size(ir.element_type(each)) for each in buffers)
-            for buffers in (stage.reads - stage.writes, stage.writes)
-            if not stage.irregular
-        ] or [0, 0]
-    loaded, stored = site.facts[Usage]
+    loaded, stored = site.traffic
     return Usage(
         math_cycles=stage.iterations,
         move_cycles=stage.iterations * len(stage.reads),

@@ -3,12 +3,14 @@
 from dataclasses import dataclass
 
 from autosched import dtypes
+from autosched.errors import ScheduleError
+from autosched.intrinsics import Described
 from autosched.intrinsics.reading import conflicts, place_tile, plan_reading
 from autosched.layout import Spread
-from autosched.rules.draft import Draft
+from autosched.layout.banks import LINE_BYTES
+from autosched.rules.draft import Draft, Infeasible
 from autosched.rules.protocol import Declined
 from autosched.rules.tiles import OperandTile, Tiling, registers_for
-from autosched.rules.usage import register_limit
 from autosched.steps import marks
 
 _THROUGH_REGISTERS = "registers"
@@ -27,6 +29,9 @@ class CooperativeFetch:
         if tiling is None:
             return Declined("not tiled")
         stage_bytes = _plan_copy(draft, tiling, tiling.a) + _plan_copy(draft, tiling, tiling.b)
+        if tiling.crew is not None:
+            tiling.crew.stage_bytes = stage_bytes
+            return None
         stages = _plan_pipeline(draft, tiling, stage_bytes) if draft.hardware.is_gpu else 1
         draft.usage.tile_bytes += stages * stage_bytes
         return None
@@ -48,16 +53,26 @@ def _plan_copy(draft: Draft, tiling: Tiling, tile: OperandTile) -> int:
         and tile.factor.dtype == operand.dtype
         and run * size in engine.sizes
     ]
-    engine = draft.choose(f"copy_{tile.role}", engines or [_THROUGH_REGISTERS])
-    widths = [run] if engines else sorted({run, widest}) if hardware.is_gpu else [widest]
-    spreads = {width: Spread(*tile.shape, width, usage.threads) for width in widths}
-    short = [n for n in widths if not hardware.is_gpu or spreads[n].passes <= _MAX_PASSES]
+    is_window = as_stored and tile.factor.dtype == operand.dtype
+    bulk = tiling.bulk_for(tile.factor.box_dimensions if is_window else 0)
+    options = [bulk.name] if bulk and bulk.piece_rows(tile.shape[0], 1) else []
+    engine = draft.choose(f"copy_{tile.role}", options + engines or [_THROUGH_REGISTERS])
+    bulk = bulk if engine in options else None
+    crew = tiling.crew
+    threads = crew.producers * tiling.intrinsic.lanes if crew else usage.threads
+    widths = [run] if engines or bulk else sorted({run, widest}) if hardware.is_gpu else [widest]
+    spreads = {width: Spread(*tile.shape, width, threads) for width in widths}
+    short = [n for n in widths if bulk or not hardware.is_gpu or spreads[n].passes <= _MAX_PASSES]
     width = draft.choose(f"vector_{tile.role}", short)
-    draft.annotate(tile.block, {marks.VECTOR: width} | ({marks.COPY: engine} if engines else {}))
+    by_engine = engine != _THROUGH_REGISTERS
+    draft.annotate(tile.block, {marks.VECTOR: width} | ({marks.COPY: engine} if by_engine else {}))
 
     spread = spreads[width]
     reading = plan_reading(operand, tile.transposed, tile.repeats, hardware.vector_bytes)
-    memory = place_tile(operand, reading, spread, tile.strip if tile.transposed else None)
+    try:
+        memory = place_tile(operand, reading, spread, tile.strip if tile.transposed else None, bulk)
+    except ScheduleError as error:
+        raise Infeasible(str(error)) from error
     on_read, on_write = conflicts(operand, reading, spread, memory)
     usage.bank_conflicts = max(usage.bank_conflicts, on_read, on_write)
 
@@ -65,11 +80,27 @@ def _plan_copy(draft: Draft, tiling: Tiling, tile: OperandTile) -> int:
     loads = len(reading.runs) / reading.fragments if reading else 1
     gathers = spread.passes * max(1, width // run)
     if hardware.is_gpu:
-        lanes = tiling.intrinsic.lanes
-        lines = min(operand.bytes / 4, loads * 4) if reading is None else operand.bytes / 4
-        reads = fragments * max(loads, lines) * on_read
-        writes = (gathers + spread.passes * on_write * width * size / 4) * usage.threads / lanes
-        usage.registers += spread.passes // 2 if engines else spread.passes * -(-width * size // 4)
+        warps = tiling.intrinsic.lanes / hardware.lanes
+        reads = fragments * max(loads, operand.bytes / 4) * on_read * warps
+        if isinstance(operand.fragment, Described):
+            # Each instruction reads its inputs anew; b's serve one row of fragments only.
+            again = tiling.a.repeats if tile is tiling.b else 1
+            elements = tile.strip // tile.repeats * tiling.intrinsic.shape[2]
+            reads = fragments * again * elements * size / LINE_BYTES
+        passes = spread.passes * on_write * width * size / 4
+        writes = 0 if bulk else (gathers + passes) * threads / hardware.lanes
+        held = (
+            0
+            if bulk
+            else spread.passes // 2
+            if by_engine
+            else spread.passes * -(-width * size // 4)
+        )
+        if crew is None:
+            usage.registers += held
+        else:
+            crew.producer_registers += 0 if bulk else held + 8
+            crew.bulk.update([tile.role] if bulk else [])
     else:
         reads, writes = fragments * loads / 2, gathers + spread.passes
         usage.math_cycles += writes * tiling.depth_loop.extent
@@ -87,7 +118,7 @@ def _plan_pipeline(draft: Draft, tiling: Tiling, stage_bytes: int) -> int:
     second_set = sum(
         registers_for(tile.operand, tile.repeats, hardware) for tile in (tiling.a, tiling.b)
     )
-    has_room = usage.registers + second_set <= register_limit(hardware, usage.threads)
+    has_room = usage.registers + second_set <= hardware.register_limit(usage.threads)
     overlaps = stages > 1 and steps % 2 == 0
     prefetch = draft.choose("prefetch", [False, True] if overlaps and has_room else [False])
     interleave = draft.choose("interleave", [False, True] if overlaps and steps > 2 else [False])

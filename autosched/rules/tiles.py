@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from autosched.analysis import Factor
 from autosched.hardware import Hardware
 from autosched.intrinsics import Intrinsic, Operand
+from autosched.intrinsics.roles import BulkCopy, Roles
 
 if TYPE_CHECKING:
     from autosched.rules.draft import Loop
@@ -30,6 +31,21 @@ class OperandTile:
 
 
 @dataclass
+class Crew:
+    """The groups of a block, if they have roles."""
+
+    roles: Roles
+    teams: int
+    producers: int
+    """Groups that only copy."""
+    may_use_bulk: bool
+    bulk: set[str] = field(default_factory=set)
+    """The operands that a bulk copy fills."""
+    producer_registers: int = 40
+    stage_bytes: int = 0
+
+
+@dataclass
 class Tiling:
     """A group is the lanes that issue the intrinsic together; a block holds a grid of groups."""
 
@@ -45,11 +61,27 @@ class Tiling:
     group_loops: list["Loop"]
     step_loop: "Loop"
     """Over the intrinsic's depths in one tile."""
+    tiles: tuple[int, int]
+    """Blocks along the rows and along the columns."""
+    band: int
+    """Neighbouring blocks that lie in one column."""
+    parts: int
+    """Of the reduction, each summed by blocks of its own."""
+    flipped: bool
+    """Whether rows, not columns, run along the output's memory."""
+    crew: Crew | None = None
     unplaced: set[str] = field(default_factory=lambda: {"operands", "sums"})
 
     @property
     def group_count(self) -> int:
         return self.groups[0] * self.groups[1]
+
+    def bulk_for(self, dimensions: int) -> BulkCopy | None:
+        """The engine that may move a box of so many dimensions, if there is one."""
+        if self.crew is None or not self.crew.may_use_bulk:
+            return None
+        engine = self.crew.roles.bulk
+        return engine if 0 < dimensions <= engine.max_dimensions - (self.parts > 1) else None
 
     @property
     def shape(self) -> tuple[int, int]:

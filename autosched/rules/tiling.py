@@ -10,14 +10,17 @@ from autosched.intrinsics.reading import plan_reading
 from autosched.rules.draft import Draft
 from autosched.rules.protocol import Declined
 from autosched.rules.tiles import OperandTile, Tiling, registers_for
-from autosched.rules.usage import Usage, register_limit
+from autosched.rules.usage import Usage
 from autosched.steps import marks
 
 _THIN = 8
 """With fewer rows or columns than this, tiles may be mostly padding."""
+_FEW_ROWS = 64
+"""Instructions are more flexible in their columns, so few rows may be better put there."""
 _UNTILED = "none"
 _REPEATS = (1, 2, 3, 4, 5, 6, 8, 12, 14, 16)
-_MAX_GROUPS = 16
+_PARTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
+_MAX_THREADS = 512
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,10 @@ class MultiLevelTiling:
         narrow, wide = sorted(contraction.shape[:2])
         if wide < _THIN or (narrow == 1 and contraction.batch_innermost):
             return Declined("too few rows and columns to reuse anything")
+        rows, columns, _ = contraction.shape
+        may_flip = draft.hardware.is_gpu and rows < min(columns, _FEW_ROWS)
+        if may_flip and draft.choose("swap", [False, True]):
+            contraction = contraction.flipped()
         fitting = _fitting_intrinsics(draft, contraction)
         if isinstance(fitting, Declined):
             return fitting
@@ -47,8 +54,14 @@ def _fitting_intrinsics(draft: Draft, contraction: Contraction) -> dict[str, Int
     fitting = [each for each in draft.site.intrinsics if reasons[each.name] is None]
     if not fitting:
         return Declined("; ".join(f"{name} {reason}" for name, reason in reasons.items()))
+
+    def widths(each: Intrinsic) -> list[int]:
+        return [dtypes.size(operand.dtype) for operand in (each.c, each.a, each.b)]
+
+    narrowest = min(map(widths, fitting))
+    fitting = [each for each in fitting if widths(each) == narrowest]
     fastest = max(each.rate for each in fitting)
-    return {each.name: each for each in fitting if each.rate > 0.6 * fastest}
+    return {each.name: each for each in fitting if each.rate > 0.45 * fastest}
 
 
 def _tile(draft: Draft, contraction: Contraction, intrinsic: Intrinsic) -> None:
@@ -61,6 +74,8 @@ def _tile(draft: Draft, contraction: Contraction, intrinsic: Intrinsic) -> None:
     levels = [(groups[n], repeats[n], intrinsic.shape[n]) for n in range(2)]
     tile = [count * repeat * atom for count, repeat, atom in levels] + [steps * intrinsic.shape[2]]
     tiles = [-(-size // extent) for size, extent in zip(contraction.shape, tile, strict=True)]
+    parts = _choose_parts(draft, contraction.batches * tiles[0] * tiles[1], tiles[2])
+    tiles[2] = -(-tiles[2] // parts) * parts
     padded = [count * extent for count, extent in zip(tiles, tile, strict=True)]
 
     def operand_tile(n: int, role: str, operand: Operand, factor: Factor) -> OperandTile:
@@ -79,10 +94,12 @@ def _tile(draft: Draft, contraction: Contraction, intrinsic: Intrinsic) -> None:
         "swapped": contraction.swapped,
         "transposed": [a.transposed, b.transposed],
         "types": [intrinsic.a.dtype, intrinsic.b.dtype, intrinsic.c.dtype],
+        **({"parts": parts} if parts > 1 else {}),
     }
+    batches, part = contraction.batches * parts, padded[2] // parts
     batch, rows, columns, depth = draft.rewrite(
         ["stage_contraction", draft.block, list(draft.site.epilogue), how],
-        [(contraction.batches, False), (padded[0], False), (padded[1], False), (padded[2], True)],
+        [(batches, False), (padded[0], False), (padded[1], False), (part, True)],
     )
 
     # Blocks that run together cover a band of rows, so that they share tiles of both operands.
@@ -99,18 +116,33 @@ def _tile(draft: Draft, contraction: Contraction, intrinsic: Intrinsic) -> None:
 
     out = f"{draft.block}.out"
     draft.tiling = Tiling(
-        intrinsic, a, b, out, groups, block_loops, depth_loop, group_loops, step_loop
+        intrinsic,
+        a,
+        b,
+        out,
+        groups,
+        block_loops,
+        depth_loop,
+        group_loops,
+        step_loop,
+        tiles=(tiles[0], tiles[1]),
+        band=in_band.extent,
+        parts=parts,
+        flipped=contraction is not draft.contraction,
     )
+    draft.tiling.unplaced.update(["ring"] if intrinsic.roles else [])
     draft.usage = Usage(
-        blocks=contraction.batches * tiles[0] * tiles[1],
+        blocks=batches * tiles[0] * tiles[1],
         threads=groups[0] * groups[1] * intrinsic.lanes if draft.hardware.is_gpu else 1,
         registers=_registers(intrinsic, repeats, draft.hardware),
-        math_cycles=tile[0] * tile[1] * padded[2] / intrinsic.rate,
+        math_cycles=tile[0] * tile[1] * part / intrinsic.rate,
         notes={"tile_rows": tile[0], "tile_columns": tile[1], "tile_depth": tile[2]},
     )
     # Each sum must wait for its last update, so too few of them leave the units idle.
-    draft.usage.math_cycles *= max(
-        1, (4 if draft.hardware.is_gpu else 10) / repeats[0] / repeats[1]
+    draft.usage.math_cycles *= (
+        1
+        if intrinsic.asynchrony
+        else max(1, (4 if draft.hardware.is_gpu else 10) / repeats[0] / repeats[1])
     )
 
 
@@ -130,9 +162,19 @@ def _choose_repeats(draft: Draft, intrinsic: Intrinsic, atoms: list[int]) -> tup
     def fits(rows: int, columns: int) -> bool:
         return _registers(intrinsic, (rows, columns), draft.hardware) <= draft.hardware.registers
 
-    columns = draft.choose("repeat_columns", [n for n in _up_to(_REPEATS, atoms[1]) if fits(1, n)])
+    columns = draft.choose(
+        "repeat_columns", [n for n in _up_to(intrinsic.widths or _REPEATS, atoms[1]) if fits(1, n)]
+    )
     rows = draft.choose("repeat_rows", [n for n in _up_to(_REPEATS, atoms[0]) if fits(n, columns)])
     return rows, columns
+
+
+def _choose_parts(draft: Draft, blocks: int, trips: int) -> int:
+    """Cutting the reduction up gives work to cores that the output's tiles would leave idle."""
+    if not draft.hardware.is_gpu:
+        return 1
+    room = 2 * draft.hardware.cores // blocks
+    return draft.choose("split_k", [n for n in _PARTS if n == 1 or n <= min(room, trips // 2)])
 
 
 def _choose_groups(
@@ -150,9 +192,9 @@ def _choose_groups(
 
     def fits(count: int) -> bool:
         threads = count * intrinsic.lanes
-        return count <= _MAX_GROUPS and registers <= register_limit(draft.hardware, threads)
+        return threads <= _MAX_THREADS and registers <= draft.hardware.register_limit(threads)
 
-    counts = (1, 2, 4, 8)
+    counts = (1, 2, 3, 4, 8)
     columns = draft.choose("group_columns", [n for n in _up_to(counts, needed[1]) if fits(n)])
     rows = draft.choose("group_rows", [n for n in _up_to(counts, needed[0]) if fits(n * columns)])
     return rows, columns
@@ -179,7 +221,8 @@ def _choose_order(draft: Draft, role: str, operand: Operand, factor: Factor, rep
 
     as_stored = not factor.depth_major
     turned = [not as_stored] if instructions(not as_stored) < instructions(as_stored) else []
-    return draft.choose(f"transposed_{role}", [as_stored, *turned])
+    orders = [order for order in (as_stored, *turned) if order in operand.orders]
+    return draft.choose(f"transposed_{role}", orders or operand.orders)
 
 
 def _up_to(options: tuple[int, ...] | list[int], enough: int) -> list[int]:

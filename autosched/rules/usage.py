@@ -20,8 +20,10 @@ class Usage:
     """Of the core's load and store units, bank conflicts included."""
     loaded_bytes: float = 0
     stored_bytes: float = 0
-    waits: float = 1
+    waits: float = 2
     """Trips to memory whose latency the block does not hide by itself."""
+    later_cycles: float = 0
+    """Of any further kernel, as a whole."""
     bank_conflicts: int = 1
     """The worst of its accesses; 1 means none."""
     notes: dict[str, float] = field(default_factory=dict)
@@ -33,7 +35,7 @@ class Usage:
             return f"{self.threads} threads, of {hardware.max_threads}"
         if self.tile_bytes > hardware.tile_bytes:
             return f"{self.tile_bytes} bytes of tiles, of {hardware.tile_bytes}"
-        if self.registers > (limit := register_limit(hardware, self.threads)):
+        if self.registers > (limit := hardware.register_limit(self.threads)):
             return f"{self.registers} registers, of {limit}"
         return None
 
@@ -49,11 +51,3 @@ class Usage:
                 16,
             ),
         )
-
-
-def register_limit(hardware: Hardware, threads: int) -> int:
-    # A GPU core's registers are split among four schedulers, each with whole groups of lanes.
-    granule = 4 * hardware.lanes if hardware.is_gpu else 1
-    return min(
-        hardware.registers, hardware.registers_per_core // (-(-threads // granule) * granule)
-    )

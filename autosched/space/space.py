@@ -9,12 +9,17 @@ from autosched.analysis import Program
 from autosched.errors import ArgumentError, ScheduleError
 from autosched.hardware import Hardware
 from autosched.intrinsics import Intrinsic
-from autosched.rules import Draft, GraphRule, Rule
+from autosched.rules import DECISIONS, Draft, GraphRule, Rule
 from autosched.rules.draft import Infeasible, Site
+from autosched.space.pins import Pins
 from autosched.space.trace import Decider, Decisions, Trace
 from autosched.steps import Step, apply_steps, block_handles
 
-_ATTEMPTS = 500
+_ATTEMPTS = 2000
+_INCOMPLETE = (
+    "MultiLevelTiling must be followed by CacheRead and CacheWrite, and for an asynchronous "
+    "intrinsic by WarpSpecialisation, CooperativeFetch and RingPipeline."
+)
 
 
 class Space:
@@ -26,11 +31,12 @@ class Space:
         hardware: Hardware,
         rules: Sequence[Rule | GraphRule],
         intrinsics: tuple[Intrinsic, ...],
+        pins: Pins,
     ) -> None:
         for rule in rules:
             if isinstance(rule, type) or not isinstance(rule, Rule | GraphRule):
                 raise ArgumentError(f"{rule!r} is not a rule: an object with apply(draft).")
-        self.func, self.hardware = func, hardware
+        self.func, self.hardware, self.pins = func, hardware, pins
         self._rules = [rule for rule in rules if isinstance(rule, Rule)]
         self._prelude: list[Step] = []
         handles = block_handles(func)
@@ -41,6 +47,16 @@ class Space:
                 self._prelude += [["inline", handles[stage.name]] for stage in stages]
                 self.program = Program(apply_steps(func, self._prelude).mod["main"])
         self._sites = list(_find_sites(self.program, handles, hardware, intrinsics))
+        if unknown := pins.names - DECISIONS:
+            rng = Random(0)
+            made = {name for _ in range(100) for name in self._decisions_made(rng)}
+            pins.refuse(unknown - made, DECISIONS | made)
+
+    def _decisions_made(self, rng: Random) -> Iterator[str]:
+        for site in self._sites:
+            decider = Decider({}, rng, self.pins)
+            self._apply_rules(Draft(site, decider), decider)
+            yield from (name.partition(".")[2] for name in decider.decisions)
 
     def generate(self, wishes: Decisions, rng: Random) -> Trace | None:
         """The trace nearest to the wishes, or None if it breaks a limit of the hardware."""
@@ -60,9 +76,9 @@ class Space:
             if site.handle in absorbed:
                 continue
             for _ in range(attempts):
-                decider = Decider(wishes, rng)
+                decider = Decider(wishes, rng, self.pins)
                 draft = Draft(site, decider)
-                if (problem := self._apply_rules(draft)) is None:
+                if (problem := self._apply_rules(draft, decider)) is None:
                     break
             else:
                 return f"block {site.stage.name} needs {problem}"
@@ -74,14 +90,16 @@ class Space:
                 absorbed.update(site.epilogue)
         return trace
 
-    def _apply_rules(self, draft: Draft) -> str | None:
+    def _apply_rules(self, draft: Draft, decider: Decider) -> str | None:
         try:
             for rule in self._rules:
                 rule.apply(draft)
         except Infeasible as reason:
             return f"other decisions ({reason})"
         if draft.tiling is not None and draft.tiling.unplaced:
-            raise ArgumentError("MultiLevelTiling must be followed by CacheRead and CacheWrite.")
+            raise ArgumentError(_INCOMPLETE)
+        if draft.tiling is not None and (unmet := self.pins.unmet(decider.decisions)):
+            return f"a schedule with the decision {unmet}"
         return draft.usage.excess(self.hardware)
 
 

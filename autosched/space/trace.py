@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from random import Random
 
-from autosched.rules.draft import Option
+from autosched.rules.draft import Infeasible, Option
 from autosched.rules.usage import Usage
+from autosched.space.pins import Pins
 from autosched.steps import Step, fingerprint
 
 Value = int | str | bool
@@ -30,14 +31,18 @@ class Trace:
 class Decider:
     """Takes each decision as wished, or as nearly as it can; with no wish, at random."""
 
-    def __init__(self, wishes: Decisions, rng: Random) -> None:
+    def __init__(self, wishes: Decisions, rng: Random, pins: Pins) -> None:
         self.decisions: Decisions = {}
         self.options: dict[str, Sequence[Value]] = {}
-        self._wishes, self._rng = wishes, rng
+        self._wishes, self._rng, self._pins = wishes, rng, pins
 
     def __call__(self, name: str, options: Sequence[Option]) -> Option:
         if name in self.decisions:
             raise ValueError(f"two decisions of one stage are both called {name!r}")
+        if (allowed := self._pins.allowed(name)) is not None:
+            options = [option for option in options if option in allowed]
+            if not options:
+                raise Infeasible(f"{name.partition('.')[2]} cannot be {allowed}")
         wish = self._wishes.get(name)
         if wish in options:
             value = options[options.index(wish)]

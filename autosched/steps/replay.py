@@ -117,7 +117,7 @@ class _Replay:
     def stage_contraction(self, block: str, epilogue: list[str], how: dict[str, Any]) -> None:
         consumers = [self.names[handle] for handle in epilogue]
         staged = stage_contraction(self.sch.mod["main"], self.names[block], consumers, **how)
-        self.names |= {f"{block}.a": staged.a, f"{block}.b": staged.b, f"{block}.out": staged.out}
+        self.names |= {f"{block}.{role}": name for role, name in staged.blocks.items()}
         self._restart(staged.func)
 
 

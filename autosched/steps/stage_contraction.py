@@ -3,7 +3,8 @@
 Logs name this rewrite, so what it does for given arguments must never change.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import reduce
 from math import prod
 from typing import Any, NamedTuple
 
@@ -20,15 +21,14 @@ from autosched.errors import ScheduleError
 from autosched.steps import marks
 
 _BATCH, _ROWS, _COLUMNS, _DEPTH = range(4)
+_RESULT = _BATCH, _ROWS, _COLUMNS
 _AXIS_NAMES = ("batch", "row", "column", "depth")
 
 
 class Staged(NamedTuple):
     func: tirx.PrimFunc
-    a: str
-    """The names of the new blocks; the product keeps the name of its stage."""
-    b: str
-    out: str
+    blocks: dict[str, str]
+    """The name of each new block, by its role; the product keeps the name of its stage."""
 
 
 def stage_contraction(
@@ -41,6 +41,7 @@ def stage_contraction(
     swapped: bool,
     transposed: Sequence[bool],
     types: Sequence[str],
+    parts: int = 1,
 ) -> Staged:
     """Replace a stage and its epilogue by four blocks:
 
@@ -52,6 +53,10 @@ def stage_contraction(
     `axes` lists the stage's axes that make up batch, row, column and depth. `padded` is the
     extent of the last three. A `transposed` operand has depth before its own axis. `types` are
     the dtypes of a, b and sum.
+
+    With several `parts`, each batch becomes so many, each with its own stretch of the padded
+    depth. `out` then stores partial sums, and a fifth block, `finish`, adds them up in order and
+    does what `out` would have done.
     """
     program = Program(func)
     stage = program.stage(name)
@@ -59,7 +64,7 @@ def stage_contraction(
     if factors is None:
         raise ScheduleError(f"block {name} is not a contraction")
     factors = factors[::-1] if swapped else factors
-    grid = _Grid(stage, axes, padded)
+    grid = _Grid(stage, axes, padded, parts)
     _check_types(stage, factors, types)
     fused: Fused = {stage: {}}
     for later in map(program.stage, epilogue):
@@ -68,51 +73,75 @@ def stage_contraction(
         fused[later] = renamed
 
     taken = {block.name_hint for block in ir.find(func.body, s_tir.SBlock)}
-    names = [unused_name(f"{name}_{part}", taken) for part in ("a", "b", "out", "tiles")]
+    names = {role: unused_name(f"{name}_{role}", taken) for role in ("a", "b", "out", "tiles")}
     orders = [
         (_BATCH, _DEPTH, own) if flip else (_BATCH, own, _DEPTH)
         for own, flip in zip((_ROWS, _COLUMNS), transposed, strict=True)
     ]
-    result = (_BATCH, _ROWS, _COLUMNS)
-    a, b = (grid.buffer(names[n], orders[n], types[n]) for n in range(2))
-    total = grid.buffer(f"{name}_sum", result, types[2])
-    stored = [each for each in fused if _is_needed(program, each, fused)]
-    nests = [
-        grid.fill(names[0], a, orders[0], factors[0]),
-        grid.fill(names[1], b, orders[1], factors[1]),
-        grid.multiply(name, total, (a, b), orders),
-        grid.nest(names[2], result, lambda at: _drain(grid, at, total, fused, stored)),
-    ]
-
-    written = [each.store.buffer for each in stored]
+    a, b = (grid.buffer(names[role], orders[n], types[n]) for n, role in enumerate("ab"))
+    total = grid.buffer(f"{name}_sum", _RESULT, types[2])
+    stored = program.stored(fused)
     internal = {each.store.buffer for each in fused if each not in stored}
-    read = dict.fromkeys(load.source for nest in nests for load in ir.loads(nest))
-    scope = s_tir.SBlock(
-        [],
-        [_whole(buffer) for buffer in read if buffer not in {a, b, total}],
-        [_whole(buffer) for buffer in written],
-        names[3],
-        ir.sequence(nests),
-        alloc_buffers=[a, b, total],
-        annotations={marks.TILES: 1},
-    )
+    kept = [buffer for buffer in func.body.block.alloc_buffers if buffer not in internal]
+
+    def drain(at: dict[int, Var]) -> ir.Stmt:
+        value = tirx.BufferLoad(total, list(at.values()))
+        if parts == 1:
+            return _drain(grid, at, value, fused, stored)
+        return grid.guarded(at, tirx.BufferStore(kept[-1], value, list(at.values())))
+
+    after = []
+    if parts > 1:
+        whole = _Grid(stage, axes, grid.sizes[1:])
+        shape = grid.extents[_BATCH], grid.sizes[_ROWS], -(-grid.sizes[_COLUMNS] // 4) * 4
+        kept.append(ir.new_buffer(f"{name}_parts", shape, types[2]))
+
+        def finish(at: dict[int, Var]) -> ir.Stmt:
+            batch, *element = at.values()
+            each = (tirx.BufferLoad(kept[-1], [batch * parts + n, *element]) for n in range(parts))
+            return _drain(whole, at, reduce(tirx.Add, each), fused, stored)
+
+        names["finish"] = unused_name(f"{name}_finish", taken)
+        after.append(whole.nest(names["finish"], _RESULT, finish))
+    nests = [
+        grid.fill(names["a"], a, orders[0], factors[0]),
+        grid.fill(names["b"], b, orders[1], factors[1]),
+        grid.multiply(name, total, (a, b), orders),
+        grid.nest(names["out"], _RESULT, drain),
+    ]
+    staged = [_tile_scope(names["tiles"], nests, [a, b, total]), *after]
     body = [
-        s_tir.SBlockRealize([], True, scope) if each is stage else nest
+        ir.sequence(staged) if each is stage else nest
         for each, nest in zip(program.stages, program.nests, strict=True)
         if each is stage or each not in fused
     ]
-    kept = [buffer for buffer in func.body.block.alloc_buffers if buffer not in internal]
-    return Staged(ir.with_root(func, body=ir.sequence(body), alloc_buffers=kept), *names[:3])
+    return Staged(ir.with_root(func, body=ir.sequence(body), alloc_buffers=kept), names)
+
+
+def _tile_scope(name: str, nests: list[ir.Stmt], tiles: list[ir.Buffer]) -> ir.Stmt:
+    """A block of their own, inside which TVM's primitives see no other writer of their result."""
+
+    def outside(buffers: Iterable[ir.Buffer]) -> list[Any]:
+        return [_whole(buffer) for buffer in dict.fromkeys(buffers) if buffer not in set(tiles)]
+
+    reads = outside(load.source for load in ir.loads(nests))
+    writes = outside(store.buffer for store in ir.find(nests, tirx.BufferStore))
+    notes = {marks.TILES: 1}
+    scope = s_tir.SBlock([], reads, writes, name, ir.sequence(nests), None, tiles, None, notes)
+    return s_tir.SBlockRealize([], True, scope)
 
 
 class _Grid:
     """The fused and padded axes of a stage."""
 
-    def __init__(self, stage: Stage, axes: Sequence[Sequence[int]], padded: Sequence[int]) -> None:
-        self.stage = stage
+    def __init__(
+        self, stage: Stage, axes: Sequence[Sequence[int]], padded: Sequence[int], parts: int = 1
+    ) -> None:
+        self.stage, self.parts = stage, parts
         self.groups = [[stage.axes[n] for n in group] for group in axes]
         self.sizes = [prod(axis.extent for axis in group) for group in self.groups]
-        self.extents = [self.sizes[_BATCH], *padded]
+        self.covered = [self.sizes[_BATCH], *padded]
+        self.extents = [self.sizes[_BATCH] * parts, *padded[:2], padded[2] // parts]
         listed = sorted(n for group in axes for n in group)
         if (
             listed != [n for n, axis in enumerate(stage.axes) if axis.extent > 1]
@@ -121,25 +150,39 @@ class _Grid:
                 for role, group in enumerate(self.groups)
                 for axis in group
             )
-            or any(size > extent for size, extent in zip(self.sizes, self.extents, strict=True))
+            or any(size > extent for size, extent in zip(self.sizes, self.covered, strict=True))
+            or padded[2] % parts
         ):
             raise ScheduleError(f"the given axes and sizes do not fit block {stage.name}")
 
     def buffer(self, name: str, roles: Sequence[int], dtype: str) -> ir.Buffer:
         return ir.new_buffer(name, (self.extents[role] for role in roles), dtype)
 
+    def positions(self, at: dict[int, Var]) -> dict[int, ir.Expr]:
+        """Along the fused axes, as they were before the depth was cut into parts."""
+        positions: dict[int, ir.Expr] = dict(at)
+        if self.parts > 1:
+            positions[_BATCH] = at[_BATCH] // self.parts
+            if _DEPTH in at:
+                positions[_DEPTH] = at[_BATCH] % self.parts * self.extents[_DEPTH] + at[_DEPTH]
+        return positions
+
     def inside(self, at: dict[int, Var]) -> ir.Expr:
         return ir.every(
-            var < self.sizes[role]
-            for role, var in at.items()
-            if self.sizes[role] < self.extents[role]
+            position < self.sizes[role]
+            for role, position in self.positions(at).items()
+            if self.sizes[role] < self.covered[role]
         )
+
+    def guarded(self, at: dict[int, Var], body: ir.Stmt) -> ir.Stmt:
+        inside = self.inside(at)
+        return body if ir.is_constant(inside, 1) else tirx.IfThenElse(inside, body, None)
 
     def place(self, root: Any, at: dict[int, Var]) -> Any:
         """Write the stage's own axes in terms of the fused ones."""
         values: dict[Var, ir.Expr] = {axis.var: 0 for axis in self.stage.axes if axis.extent == 1}
-        for role, var in at.items():
-            values |= unfuse(var, self.groups[role])
+        for role, position in self.positions(at).items():
+            values |= unfuse(position, self.groups[role])
         placed = ir.substitute(root, values)
         if ir.variables(placed) & {axis.var for axis in self.stage.axes}:
             raise ScheduleError(f"the given axes do not fit the factors of {self.stage.name}")
@@ -214,19 +257,11 @@ def _check_types(stage: Stage, factors: Sequence[ir.Expr], types: Sequence[str])
         raise ScheduleError(f"{list(types)} cannot hold the {written} of block {stage.name}")
 
 
-def _is_needed(program: Program, stage: Stage, fused: Fused) -> bool:
-    """Whether anything outside the fused stages sees what this one stores."""
-    buffer = stage.store.buffer
-    users = (*program.readers[buffer], *program.writers[buffer])
-    return program.is_argument(buffer) or stage.in_place or any(each not in fused for each in users)
-
-
 def _drain(
-    grid: _Grid, at: dict[int, Var], total: ir.Buffer, fused: Fused, stored: list[Stage]
+    grid: _Grid, at: dict[int, Var], value: ir.Expr, fused: Fused, stored: list[Stage]
 ) -> ir.Stmt:
     first = grid.stage
     target = first.store.buffer
-    value = tirx.BufferLoad(total, list(at.values()))
     start = tirx.BufferLoad(target, first.store.indices) if first.in_place else first.init
     if not ir.is_constant(start, 0):
         value = value + ir.cast(ir.dtype_of(value), start)
@@ -241,9 +276,7 @@ def _drain(
         if stage in stored:
             stores.append(tirx.BufferStore(store.buffer, values[store.buffer], store.indices))
     # Last stage first: a later value may spell out an earlier one that reads its own old element.
-    body = grid.place(ir.sequence(reversed(stores)), at)
-    inside = grid.inside(at)
-    return body if ir.is_constant(inside, 1) else tirx.IfThenElse(inside, body, None)
+    return grid.guarded(at, grid.place(ir.sequence(reversed(stores)), at))
 
 
 def _whole(buffer: ir.Buffer) -> Any:

@@ -19,8 +19,9 @@ class Builder:
         self.views: dict[ir.Buffer, ir.Buffer] = {}
         """A flat view of each global buffer that the kernel touches."""
         self._unrolled: set[Var] = set()
-        self.iterating: set[Var] = set()
-        """The variables of loops that remain loops in the machine code."""
+        self._iterating: set[Var] = set()
+        self.on_host: list[ir.Stmt] = []
+        """What must run before the launch."""
 
     def variable(self, name: str, extent: int) -> Var:
         var = Var(name, "int32")
@@ -39,10 +40,21 @@ class Builder:
     def unrolled(self, name: str, extent: int, body: Callable[[Any], ir.Stmt]) -> ir.Stmt:
         return self._loop(name, extent, body, tirx.ForKind.UNROLLED)
 
+    def rolled(self, name: str, extent: int, body: Callable[[Any], ir.Stmt]) -> ir.Stmt:
+        """A loop that the compiler may not unroll."""
+        return self._loop(name, extent, body, tirx.ForKind.SERIAL, {"disable_unroll": True})
+
     def when(self, condition: ir.Expr, then: ir.Stmt, otherwise: ir.Stmt = None) -> ir.Stmt:
         if isinstance(condition, bool | tirx.IntImm):
             return then if condition else ir.sequence([] if otherwise is None else [otherwise])
         return tirx.IfThenElse(condition, then, otherwise)
+
+    def view(self, buffer: ir.Buffer) -> ir.Buffer:
+        if buffer not in self.views:
+            size, dtype = prod(ir.shape_of(buffer)), ir.element_type(buffer)
+            shape = [tirx.const(size, "int32" if size < ir.INT32_LIMIT else "int64")]
+            self.views[buffer] = ir.new_buffer(buffer.name, shape, dtype, alignment=1)
+        return self.views[buffer]
 
     def flattened(self, root: Any, keep: ir.Buffer) -> Any:
         """With every access, except to `keep`, made through a flat view."""
@@ -52,11 +64,7 @@ class Builder:
             buffer = access.source if loading else access.buffer
             if buffer.same_as(keep):
                 return access
-            if buffer not in self.views:
-                size, dtype = prod(ir.shape_of(buffer)), ir.element_type(buffer)
-                shape = [tirx.const(size, "int32" if size < ir.INT32_LIMIT else "int64")]
-                self.views[buffer] = ir.new_buffer(buffer.name, shape, dtype, alignment=1)
-            view, offset = self.views[buffer], [ir.flat_offset(buffer, access.indices)]
+            view, offset = self.view(buffer), [ir.flat_offset(buffer, access.indices)]
             if loading:
                 return tirx.BufferLoad(view, offset)
             return tirx.BufferStore(view, access.value, offset)
@@ -85,11 +93,11 @@ class Builder:
         """
         nothing = tirx.const(0, ir.dtype_of(offset))
         base = moving = constant = nothing
-        for term in _terms(offset):
+        for term in ir.terms(offset):
             used = ir.variables(term)
             if used <= self._unrolled:
                 constant += term
-            elif used & self.iterating:
+            elif used & self._iterating:
                 moving += term
             else:
                 base += term
@@ -107,22 +115,14 @@ class Builder:
         value = tirx.BufferLoad(source, self.span(start, length))
         return tirx.BufferStore(to, value, self.span(at, length))
 
-    def _loop(self, name: str, extent: int, body: Callable[[Any], ir.Stmt], kind: int) -> ir.Stmt:
+    def _loop(
+        self, name: str, extent: int, body: Callable[[Any], ir.Stmt], kind: int, notes: Any = None
+    ) -> ir.Stmt:
         if extent <= 1:
             return ir.sequence(body(tirx.const(0, "int32")) for _ in range(extent))
         var = self.variable(name, extent)
-        (self._unrolled if kind == tirx.ForKind.UNROLLED else self.iterating).add(var)
-        return tirx.For(var, 0, extent, kind, body(var))
-
-
-def _terms(expr: ir.Expr) -> list[ir.Expr]:
-    if isinstance(expr, tirx.Add):
-        return _terms(expr.a) + _terms(expr.b)
-    if isinstance(expr, tirx.Sub):
-        return _terms(expr.a) + [term * -1 for term in _terms(expr.b)]
-    if isinstance(expr, tirx.Mul) and isinstance(expr.b, tirx.IntImm):
-        return [term * expr.b for term in _terms(expr.a)]
-    return [expr]
+        (self._unrolled if kind == tirx.ForKind.UNROLLED else self._iterating).add(var)
+        return tirx.For(var, 0, extent, kind, body(var), annotations=notes)
 
 
 def registers(name: str, count: int, dtype: str) -> ir.Buffer:

@@ -1,129 +1,121 @@
-"""Running the epilogue on a block's sums and storing what it gives."""
+"""The ways in which a block's sums get to the epilogue, and its results to global memory."""
 
 from collections.abc import Callable
 
 from tvm import tirx
-from tvm.ir import TensorLoad
 
-from autosched import ir
+from autosched import dtypes, ir
 from autosched.errors import ScheduleError
 from autosched.intrinsics.reading import place_tile, plan_reading
-from autosched.intrinsics.records import block_barrier
 from autosched.layout import Layout, Spread
-from autosched.lowering.tiles.builder import Builder, registers
+from autosched.lowering.tiles.builder import Builder
+from autosched.lowering.tiles.bulk import BulkPort
+from autosched.lowering.tiles.epilogue import Epilogue, Registers, guard_and_stores
 from autosched.lowering.tiles.fragments import FragmentPort
 from autosched.lowering.tiles.product import Product
 from autosched.lowering.tiles.program import Move
-from autosched.lowering.tiles.runs import RunCode
 from autosched.lowering.tiles.storage import Arena, Tile
+from autosched.steps import marks
 
 
-class Epilogue:
-    """The drain block, for runs of a given width."""
+class _InRegisters:
+    """The epilogue on the elements that each lane holds."""
 
-    def __init__(self, builder: Builder, move: Move, sums: ir.Buffer, width: int) -> None:
-        self.builder, self.width, self._sums = builder, width, sums
-        self._code = RunCode(builder, move, width, sums)
-        body = self._code.body
-        guarded = isinstance(body, tirx.IfThenElse)
-        self._condition = body.condition if guarded else ir.every([])
-        self._stores = tirx.stmt_list(body.then_case if guarded else body)
+    def __init__(self, product: Product, move: Move, lane: ir.Expr) -> None:
+        intrinsic = product.multiply.intrinsic
+        if not isinstance(intrinsic.c.fragment, Layout):
+            raise ScheduleError(f"The sums of {intrinsic.name} are opaque and must be staged.")
+        self._product, self._layout, self._lane = product, intrinsic.c.fragment, lane
+        self.width = self._layout.run_length(move.width)
+        self._epilogue = Epilogue(product.builder, move, product.multiply.sums, self.width)
 
-    def run(self, row: ir.Expr, column: ir.Expr, fetch: Callable[[ir.Buffer], ir.Stmt]) -> ir.Stmt:
-        """The run that starts at a place in the block's tile; `fetch` gets its sums."""
-        builder, code = self.builder, self._code
-        place = code.at(builder.simplify(row), builder.simplify(column // self.width))
-        held = registers("run", self.width, ir.element_type(self._sums))
-
-        def from_registers(load: TensorLoad) -> ir.Expr:
-            return held[code.runs.step] if load.source.same_as(self._sums) else load
-
-        stores = [ir.rewrite(store, TensorLoad, from_registers) for store in self._stores]
-        fetched = [tirx.AllocBuffer(held), fetch(held)]
-        if (condition := code.runs.uniform(self._condition)) is None:
-            return ir.sequence([*fetched, self._one_by_one(place, stores)])
-        return ir.sequence([*fetched, builder.when(place(condition), self._at_once(place, stores))])
-
-    def run_from(
-        self,
-        tile: Tile,
-        slot: ir.Expr,
-        at: tuple[ir.Expr, ir.Expr],
-        corner: tuple[ir.Expr, ir.Expr],
+    def fragment(
+        self, i: ir.Expr, j: ir.Expr, put: Callable[[ir.Expr, ir.Expr], Registers] | None = None
     ) -> ir.Stmt:
-        """The run at a place in a tile of sums, which itself lies at `corner` in the block's."""
-        length = min(self.width, self.builder.longest_vector(ir.element_type(self._sums)))
+        """`put` is told each run's place in the fragment."""
+        product, (down, across) = self._product, self._layout(self._lane)
+        shape, sums = product.multiply.intrinsic.shape, product.sums(i, j)
+        row, column = product.corner[0] + i * shape[0], product.corner[1] + j * shape[1]
 
-        def fetch(held: ir.Buffer) -> ir.Stmt:
-            return ir.sequence(
-                self.builder.move(held, n, tile.buffer, tile.offset(slot, at[0], at[1] + n), length)
-                for n in range(0, self.width, length)
+        def one_run(start: tuple[int, int], values: tuple[int, ...]) -> ir.Stmt:
+            def gather(held: ir.Buffer) -> ir.Stmt:
+                return ir.sequence(
+                    tirx.BufferStore(held, sums[v], [n]) for n, v in enumerate(values)
+                )
+
+            at = down + start[0], across + start[1]
+            return self._epilogue.run(
+                row + at[0], column + at[1], gather, put(*at) if put else None
             )
 
-        return self.run(corner[0] + at[0], corner[1] + at[1], fetch)
-
-    def _one_by_one(self, place: Callable[[ir.Expr], ir.Expr], stores: list[ir.Stmt]) -> ir.Stmt:
-        def one_step(step: ir.Expr) -> ir.Stmt:
-            def here(expr: ir.Expr) -> ir.Expr:
-                return place(ir.substitute(expr, {self._code.runs.step: step}))
-
-            body = (tirx.BufferStore(s.buffer, here(s.value), [here(s.indices[0])]) for s in stores)
-            return self.builder.when(here(self._condition), ir.sequence(body))
-
-        return self.builder.unrolled("step", self.width, one_step)
-
-    def _at_once(self, place: Callable[[ir.Expr], ir.Expr], stores: list[ir.Stmt]) -> ir.Stmt:
-        builder, code = self.builder, self._code
-        results = [registers("result", self.width, ir.element_type(s.buffer)) for s in stores]
-
-        def keep(step: ir.Expr, values: list[ir.Expr]) -> ir.Stmt:
-            pairs = zip(results, values, strict=True)
-            return ir.sequence(tirx.BufferStore(result, value, [step]) for result, value in pairs)
-
-        body = [
-            *map(tirx.AllocBuffer, results),
-            code.evaluate(place, [s.value for s in stores], keep),
-        ]
-        for store, result in zip(stores, results, strict=True):
-            start, length = code.vectors(store.buffer, store) or (None, 1)
-            for n in range(0, self.width, length):
-                offset = (
-                    ir.substitute(store.indices[0], {code.runs.step: n})
-                    if start is None
-                    else start + n
-                )
-                body.append(builder.move(store.buffer, place(offset), result, n, length))
-        return ir.sequence(body)
+        return ir.sequence(one_run(*run) for run in self._layout.runs(self.width))
 
 
 def drain_registers(product: Product, move: Move, lane: ir.Expr) -> ir.Stmt:
     """Each lane stores the elements that it holds."""
-    builder, multiply = product.builder, product.multiply
-    layout, shape = multiply.intrinsic.c.fragment, multiply.intrinsic.shape
-    if not isinstance(layout, Layout):
-        raise ScheduleError(f"The sums of {multiply.intrinsic.name} are opaque and must be staged.")
-    epilogue = Epilogue(builder, move, multiply.sums, layout.run_length(move.width))
-    down, across = layout(lane)
+    return product.each_sum(_InRegisters(product, move, lane).fragment)
 
-    def one_fragment(i: ir.Expr, j: ir.Expr) -> ir.Stmt:
-        row, column = product.corner[0] + i * shape[0], product.corner[1] + j * shape[1]
-        sums = product.sums(i, j)
 
-        def gather(values: tuple[int, ...]) -> Callable[[ir.Buffer], ir.Stmt]:
-            return lambda held: ir.sequence(
-                tirx.BufferStore(held, sums[value], [n]) for n, value in enumerate(values)
+class BulkDrain:
+    """Each group writes its results to fast memory, a panel at a time, for an engine to store."""
+
+    def __init__(
+        self, product: Product, move: Move, arena: Arena, group: tuple[ir.Expr, int], lane: ir.Expr
+    ) -> None:
+        """`group` is this group's number, and how many there are."""
+        multiply = product.multiply
+        assert multiply.intrinsic.roles is not None
+        self._product, self._roles, self._lane = product, multiply.intrinsic.roles, lane
+        self._slots = max(2, int(move.marks.get(marks.SLOTS, 2)))
+        self._first_slot = group[0] * self._slots
+        guard, (store, *others) = guard_and_stores(move.body)
+        dtype, engine = ir.element_type(store.buffer), self._roles.bulk
+        memory = engine.panel(multiply.intrinsic.shape[0], multiply.strip(1), dtypes.size(dtype))
+        if others or memory is None:
+            raise ScheduleError(f"Block {move.name} is not a copy that {engine.name} can do.")
+        self._tile = arena.reserve(dtype, memory, group[1] * self._slots)
+        access = store.buffer, list(store.indices), guard
+        self._port = BulkPort(product.builder, engine, move, access, self._tile)
+        self._results = _InRegisters(product, move, lane)
+
+    def emit(self, tiles_before: ir.Expr) -> ir.Stmt:
+        product, tile, roles = self._product, self._tile, self._roles
+        builder, intrinsic = product.builder, product.multiply.intrinsic
+        (rows, columns), (height, width, _) = product.multiply.repeats, intrinsic.shape
+        in_panel = tile.memory.panel // width
+        panels = columns // in_panel
+
+        def one_panel(number: ir.Expr) -> ir.Stmt:
+            i, first = number // panels, number % panels * in_panel
+            slot = self._first_slot + (tiles_before * (rows * panels) + number) % self._slots
+
+            def one_fragment(j: ir.Expr) -> ir.Stmt:
+                def put(row: ir.Expr, column: ir.Expr) -> Registers:
+                    at = tile.offset(slot, row, j * width + column)
+                    return lambda held: builder.move(tile.buffer, at, held, 0, self._results.width)
+
+                return self._results.fragment(i, first + j, put)
+
+            corner = product.corner[0] + i * height, product.corner[1] + first * width
+            return ir.sequence(
+                [
+                    builder.unrolled("j", in_panel, one_fragment),
+                    roles.publish(),
+                    # So that the one barrier also says that the next slot is free.
+                    builder.when(self._lane < 1, roles.bulk.wait_for_stores(self._slots - 2)),
+                    intrinsic.lane_barrier(),
+                    builder.when(self._lane < 1, self._port.store(slot, *corner)),
+                ]
             )
 
-        return ir.sequence(
-            epilogue.run(row + down + start[0], column + across + start[1], gather(values))
-            for start, values in layout.runs(epilogue.width)
-        )
+        return builder.unrolled("panel", rows * panels, one_panel)
 
-    return product.each_sum(one_fragment)
+    def finish(self) -> ir.Stmt:
+        return self._product.builder.when(self._lane < 1, self._roles.bulk.wait_for_stores(0))
 
 
 def drain_staged(
-    product: Product, move: Move, arena: Arena, group: ir.Expr, lane: ir.Expr
+    product: Product, move: Move, arena: Arena, groups: tuple[ir.Expr, int], lane: ir.Expr
 ) -> ir.Stmt:
     """Each group regroups its sums in fast memory, a row of fragments at a time, into wide runs."""
     builder, multiply = product.builder, product.multiply
@@ -131,8 +123,7 @@ def drain_staged(
     epilogue = Epilogue(builder, move, multiply.sums, move.width)
     spread = Spread(intrinsic.shape[0], multiply.strip(1), move.width, intrinsic.lanes)
     reading = plan_reading(intrinsic.c, False, 1, builder.hardware.vector_bytes)
-    arena.release()
-    slots = multiply.groups[0] * multiply.groups[1]
+    group, slots = groups
     tile = arena.reserve(intrinsic.c.dtype, place_tile(intrinsic.c, reading, spread), slots)
     port = FragmentPort(builder, intrinsic.c, reading, tile, lane)
 
@@ -150,8 +141,7 @@ def drain_staged(
         take = builder.unrolled("turn", spread.passes, one_pass)
         return ir.sequence([put, intrinsic.lane_barrier(), take, intrinsic.lane_barrier()])
 
-    # The staging tiles lie over the operands', which other groups may still be reading.
-    return ir.sequence([block_barrier(), builder.unrolled("i", rows, one_row)])
+    return builder.unrolled("i", rows, one_row)
 
 
 def drain_alone(builder: Builder, move: Move, sums: ir.Buffer, tile: Tile) -> ir.Stmt:

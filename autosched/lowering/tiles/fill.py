@@ -8,12 +8,13 @@ from tvm.ir import TensorLoad, Var
 from autosched import dtypes, ir
 from autosched.analysis.access import peel_zero_guards
 from autosched.errors import ScheduleError
-from autosched.intrinsics import AsyncCopy
+from autosched.intrinsics import AsyncCopy, Intrinsic
 from autosched.layout import Spread
 from autosched.lowering.tiles.builder import Builder, registers, zero
 from autosched.lowering.tiles.program import Move
 from autosched.lowering.tiles.runs import Place, RunCode
 from autosched.lowering.tiles.storage import Tile
+from autosched.steps import marks
 
 
 class Fill(Protocol):
@@ -162,3 +163,11 @@ class AsyncFill(_SharedFill):
 
     def finish(self, slot: ir.Expr) -> ir.Stmt:
         return ir.sequence([])
+
+
+def shared_fill(source: TileSource, spread: Spread, thread: Var, intrinsic: Intrinsic) -> Fill:
+    """By the engine that the schedule names, or else through registers."""
+    if marks.COPY not in source.move.marks:
+        return RegisterFill(source, spread, thread)
+    engines = {engine.name: engine for engine in intrinsic.copies}
+    return AsyncFill(source, spread, thread, engines[str(source.move.marks[marks.COPY])])

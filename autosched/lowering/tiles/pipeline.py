@@ -2,8 +2,6 @@
 
 from collections.abc import Callable, Sequence
 
-from tvm import tirx
-
 from autosched import ir
 from autosched.errors import ScheduleError
 from autosched.intrinsics.records import block_barrier
@@ -42,12 +40,7 @@ class Pipeline:
         return ir.sequence([*setup, *first, self._loop(self._prefetching_trip), self._wait(0)])
 
     def _loop(self, body: Callable[[ir.Expr], ir.Stmt]) -> ir.Stmt:
-        if self.trips == 1:
-            return body(tirx.const(0, "int32"))
-        trip = self.builder.variable("trip", self.trips)
-        self.builder.iterating.add(trip)
-        notes = {"disable_unroll": True}
-        return tirx.For(trip, 0, self.trips, tirx.ForKind.SERIAL, body(trip), annotations=notes)
+        return self.builder.rolled("trip", self.trips, body)
 
     def _unstaged_trip(self, trip: ir.Expr) -> ir.Stmt:
         multiply = (self.product.read_and_issue(0, step) for step in range(self.steps))

@@ -1,11 +1,12 @@
 """One group's register tile: its fragments, its sums and the instructions between them."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from tvm import tirx
 
 from autosched import ir
-from autosched.intrinsics import Fragment
+from autosched.intrinsics import Asynchrony, Described, Fragment, Operand
 from autosched.lowering.tiles.builder import Builder, registers, zero
 from autosched.lowering.tiles.fragments import FragmentPort
 from autosched.lowering.tiles.program import Multiply
@@ -28,7 +29,9 @@ class Product:
         self._sum_count = rows * columns * c.fragment.values
         self._sums = registers("sums", self._sum_count, c.dtype)
         self._held = [
-            registers(name, banks * repeats * port.operand.fragment.values, port.operand.dtype)
+            registers(
+                name, banks * repeats * port.operand.fragment.values, _held_type(port.operand)
+            )
             for name, repeats, port in zip("ab", multiply.repeats, ports, strict=True)
         ]
 
@@ -51,6 +54,10 @@ class Product:
         return ir.sequence(self._read_all(axis, slot, step, bank) for axis in range(2))
 
     def issue(self, bank: int = 0) -> ir.Stmt:
+        if self.multiply.intrinsic.widths:
+            return self.builder.unrolled(
+                "i", self.multiply.repeats[0], lambda i: self._issue(i, 0, bank)
+            )
         return self.each_sum(lambda i, j: self._issue(i, j, bank))
 
     def read_and_issue(self, slot: ir.Expr, step: ir.Expr) -> ir.Stmt:
@@ -74,9 +81,34 @@ class Product:
             [self._read_all(1, slot, step, 0), unrolled("n", rows // together, some_rows)]
         )
 
+    @property
+    def reads_in_place(self) -> bool:
+        return all(isinstance(port.operand.fragment, Described) for port in self._ports)
+
+    def start_tile(self, slot: ir.Expr) -> ir.Stmt:
+        """Every step of a tile, as one asynchronous batch. It takes a bank for each step."""
+        steps, asynchrony = range(self.multiply.steps), self._asynchrony
+        reads = (self.read(slot, step, bank=step) for step in steps)
+        return ir.sequence(
+            [*reads, asynchrony.begin(), *map(self.issue, steps), asynchrony.commit()]
+        )
+
+    def wait(self, running: int) -> ir.Stmt:
+        return self._asynchrony.wait(running)
+
+    def hold(self) -> ir.Stmt:
+        return self.each_sum(lambda i, j: self._asynchrony.hold(self.sums(i, j)))
+
+    @property
+    def _asynchrony(self) -> Asynchrony:
+        assert self.multiply.intrinsic.asynchrony is not None
+        return self.multiply.intrinsic.asynchrony
+
     def _issue(self, row: ir.Expr, column: ir.Expr, bank: int) -> ir.Stmt:
         a, b = self._fragment(0, row, bank), self._fragment(1, column, bank)
-        return self.multiply.intrinsic.emit(self.sums(row, column), a, b)
+        intrinsic = self.multiply.intrinsic
+        count = self.multiply.repeats[1] if intrinsic.widths else 1
+        return intrinsic.emit(replace(self.sums(row, column), count=count), a, b)
 
     def _fragment(self, axis: int, number: ir.Expr, bank: int) -> Fragment:
         values = self._ports[axis].operand.fragment.values
@@ -84,6 +116,8 @@ class Product:
         return Fragment(self._held[axis], offset, self.multiply.transposed[axis])
 
     def _together(self, axis: int) -> int:
+        if axis == 1 and self.multiply.intrinsic.widths:
+            return self.multiply.repeats[1]
         reading = self._ports[axis].reading
         return reading.fragments if reading else 1
 
@@ -99,3 +133,7 @@ class Product:
         own, depth = self.corner[axis] + number * shape[axis], step * shape[2]
         place = (depth, own) if self.multiply.transposed[axis] else (own, depth)
         return self._ports[axis].load(self._fragment(axis, number, bank), slot, *place)
+
+
+def _held_type(operand: Operand) -> str:
+    return "int32" if isinstance(operand.fragment, Described) else operand.dtype

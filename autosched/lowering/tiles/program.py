@@ -64,6 +64,11 @@ class TileProgram:
     multiply: Multiply
     drain: Move
 
+    def bound_block_loop(self) -> ir.Stmt:
+        if len(self.block_loops) != 1 or self.block_loops[0].kind != tirx.ForKind.THREAD_BINDING:
+            raise ScheduleError("On a GPU, the loops over tiles must be fused and bound to blocks.")
+        return self.block_loops[0]
+
 
 def is_tile_program(nest: ir.Stmt) -> bool:
     return isinstance(nest, s_tir.SBlockRealize) and marks.TILES in nest.block.annotations
@@ -170,6 +175,10 @@ def _read_multiply(
         ]
         _expect(any(fits), fill.name, "the very tile that is multiplied")
         transposed.append(not fits[0])
+    for operand, flag in zip((intrinsic.a, intrinsic.b), transposed, strict=True):
+        _expect(flag in operand.orders, block.name_hint, f"tiles in an order that {name} reads")
+    width = int(repeat_column.extent)
+    _expect(width in (intrinsic.widths or [width]), block.name_hint, f"a width that {name} has")
     drained = [load for load in ir.loads(drain.body) if load.source.same_as(store.buffer)]
     whole = all(lines_up(drain, load.indices, store.indices, *own) for load in drained)
     _expect(whole, drain.name, "the very tile that is summed")

@@ -6,7 +6,6 @@ from tvm import tirx
 
 from autosched import dtypes, ir
 from autosched.layout import TileMemory
-from autosched.layout.banks import LINE_BYTES
 
 
 @dataclass(frozen=True)
@@ -20,18 +19,22 @@ class Tile:
     def offset(self, slot: ir.Expr, row: ir.Expr, column: ir.Expr) -> ir.Expr:
         return self.start + slot * self.memory.elements + self.memory.offset(row, column)
 
+    def corner(self, slot: ir.Expr, row: ir.Expr, column: ir.Expr) -> ir.Expr:
+        return self.start + slot * self.memory.elements + self.memory.corner(row, column)
+
 
 class Arena:
     """One allocation of fast memory, seen through a flat view for each dtype."""
 
-    def __init__(self, scope: str) -> None:
-        self.scope = scope
+    def __init__(self, scope: str, alignment: int) -> None:
+        self.scope, self._alignment = scope, alignment
         self.bytes = 0
         self._used = 0
         self._views: dict[str, ir.Buffer] = {}
 
     def reserve(self, dtype: str, memory: TileMemory, slots: int = 1) -> Tile:
-        start = -(-self._used // LINE_BYTES) * LINE_BYTES
+        alignment = self._alignment if memory.elements > 1 else memory.bytes
+        start = -(-self._used // alignment) * alignment
         self._used = start + slots * memory.bytes
         self.bytes = max(self.bytes, self._used)
         if dtype not in self._views:
@@ -44,6 +47,6 @@ class Arena:
         self._used = 0
 
     def allocate(self) -> ir.Stmt:
-        pool = ir.new_buffer("tiles", [self.bytes], "uint8", self.scope, 64)
+        pool = ir.new_buffer("tiles", [self.bytes], "uint8", self.scope, self._alignment)
         views = (tirx.DeclBuffer(view, data=pool.data) for view in self._views.values())
         return ir.sequence([tirx.AllocBuffer(pool), *views])

@@ -1,0 +1,124 @@
+"""Hopper's mbarriers, clusters and tensor memory accelerator (TMA)."""
+
+from collections.abc import Sequence
+
+from tvm import tirx
+from tvm.ir import PointerType, Var
+
+from autosched import ir
+from autosched.intrinsics import ptx
+from autosched.intrinsics.ptx import instruction, integer, shared_address
+from autosched.intrinsics.roles import BulkCopy, Roles, Window
+from autosched.layout import Swizzle, TileMemory
+
+_L2_PROMOTION_128_BYTES = 2
+
+
+def arrange(rows: int, columns: int, size: int, widest: int) -> TileMemory | None:
+    """The swizzles that TMA and wgmma know: panels of 32, 64 or 128 bytes."""
+    panel = min(columns & -columns, widest & -widest, 128 // size)
+    bits = (panel * size // 16).bit_length() - 1
+    if bits < 1 or rows % 8:
+        return None
+    return TileMemory(rows, columns, size, panel, swizzle=Swizzle(bits, 3 - bits))
+
+
+def _describe(window: Window) -> tuple[ir.Stmt, ir.Expr]:
+    handle = Var("tensor_map", PointerType(tirx.TensorMapType()))
+    rank, memory = len(window.extents), window.memory
+    encode = tirx.call_packed(
+        "runtime.cuTensorMapEncodeTiled", handle, f"uint{8 * memory.element_bytes}", rank,
+        window.pointer, *window.extents, *(tirx.const(each, "int64") for each in window.strides),
+        memory.panel, window.rows, *[1] * (rank - 2), *[1] * rank,
+        0, memory.swizzle.bits, _L2_PROMOTION_128_BYTES, 0,
+    )  # fmt: skip
+    allocate = tirx.Bind(handle, tirx.tvm_stack_alloca("tensormap", 1))
+    return ir.sequence([allocate, tirx.Evaluate(encode)]), tirx.address_of(handle)
+
+
+def _place(handle: ir.Expr, coordinates: Sequence[ir.Expr]) -> tuple[str, list[ptx.Argument]]:
+    """The operand that names a place in a tensor map; its arguments come first."""
+    listed = ", ".join(f"${n + 1}" for n in range(len(coordinates)))
+    return f"[$0, {{{listed}}}]", [_tensor_map(handle), *map(integer, coordinates)]
+
+
+def _tensor_map(handle: ir.Expr) -> ptx.Argument:
+    return ptx.Argument(handle, "unsigned long long", ('"l"({})',))
+
+
+def _load(
+    handle: ir.Expr, coordinates: Sequence[ir.Expr], to: ir.Expr, barrier: ir.Expr, blocks: int
+) -> ir.Stmt:
+    rank, (place, arguments) = len(coordinates), _place(handle, coordinates)
+    name = f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes"
+    operands = f"[${rank + 1}], {place}, [${rank + 2}]"
+    text = f"{name} {operands};"
+    if blocks > 1:
+        mask = f".reg .b16 mask; mov.b16 mask, {2**blocks - 1};"
+        text = f"{{ {mask} {name}.multicast::cluster {operands}, mask; }}"
+    arguments += [shared_address(to), shared_address(barrier)]
+    return instruction(f"tma_load_{rank}d_to_{blocks}", text, arguments)
+
+
+def _store(handle: ir.Expr, coordinates: Sequence[ir.Expr], source: ir.Expr) -> ir.Stmt:
+    rank, (place, arguments) = len(coordinates), _place(handle, coordinates)
+    text = (
+        f"cp.async.bulk.tensor.{rank}d.global.shared::cta.tile.bulk_group {place}, [${rank + 1}]; "
+        "cp.async.bulk.commit_group;"
+    )
+    return instruction(f"tma_store_{rank}d", text, [*arguments, shared_address(source)])
+
+
+def _on_barrier(name: str, text: str, barrier: ir.Expr, *values: ir.Expr) -> ir.Stmt:
+    return instruction(f"mbarrier_{name}", text, [shared_address(barrier), *map(integer, values)])
+
+
+def _set_registers(count: int, more: bool) -> ir.Stmt:
+    text = f"setmaxnreg.{'inc' if more else 'dec'}.sync.aligned.u32 {count}"
+    return instruction(text, f"{text};")
+
+
+TMA = BulkCopy(
+    name="tma",
+    max_dimensions=5,
+    max_rows=256,
+    arrange=arrange,
+    describe=_describe,
+    warm=lambda handle: instruction("tma_warm", "prefetch.tensormap [$0];", [_tensor_map(handle)]),
+    expect=lambda barrier, size: _on_barrier(
+        "expect", "mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", barrier, size
+    ),
+    load=_load,
+    store=_store,
+    wait_for_stores=lambda n: instruction(f"tma_wait_{n}", f"cp.async.bulk.wait_group.read {n};"),
+)
+
+ROLES = Roles(
+    init=lambda barrier, count: _on_barrier(
+        "init", "mbarrier.init.shared::cta.b64 [$0], $1;", barrier, count
+    ),
+    arrive=lambda barrier: _on_barrier(
+        "arrive", "mbarrier.arrive.shared::cta.b64 _, [$0];", barrier
+    ),
+    arrive_in_block=lambda barrier, block: _on_barrier(
+        "arrive_in_block",
+        "{ .reg .b32 there; mapa.shared::cluster.u32 there, $0, $1; "
+        "mbarrier.arrive.shared::cluster.b64 _, [there]; }",
+        barrier,
+        block,
+    ),
+    wait=lambda barrier, parity: _on_barrier(
+        "wait",
+        "{ .reg .pred over; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 over, [$0], $1; "
+        "@!over bra AGAIN; }",
+        barrier,
+        parity,
+    ),
+    cluster_barrier=lambda: instruction(
+        "cluster_barrier", "barrier.cluster.arrive; barrier.cluster.wait;"
+    ),
+    publish=lambda: instruction("publish", "fence.proxy.async.shared::cta;"),
+    set_registers=_set_registers,
+    uniform=lambda value: ptx.function("uniform", "int", "__shfl_sync(~0u, x, 0)", value),
+    bulk=TMA,
+)

@@ -1,0 +1,73 @@
+"""What hardware offers for giving some groups the copying and others the multiplying."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from autosched import ir
+from autosched.layout import TileMemory
+
+
+class Window(NamedTuple):
+    """A strided array in global memory, and the piece of it that one bulk copy moves."""
+
+    pointer: ir.Expr
+    extents: Sequence[int]
+    """Innermost first."""
+    strides: Sequence[int]
+    """In bytes, of all but the innermost dimension."""
+    memory: TileMemory
+    """The piece is one panel wide."""
+    rows: int
+
+
+@dataclass(frozen=True)
+class BulkCopy:
+    """An engine that moves whole pieces of a tile, with zeros or nothing beyond the array."""
+
+    name: str
+    max_dimensions: int
+    max_rows: int
+    arrange: Callable[[int, int, int, int], TileMemory | None]
+    """The layout that it can fill, given rows, columns, element size and the widest panel."""
+    describe: Callable[[Window], tuple[ir.Stmt, ir.Expr]]
+    """A statement for the host, and the handle that the calls below take first."""
+    warm: Callable[[ir.Expr], ir.Stmt]
+    expect: Callable[[ir.Expr, int], ir.Stmt]
+    """Arrives at a barrier, which must now also see so many bytes land."""
+    load: Callable[[ir.Expr, Sequence[ir.Expr], ir.Expr, ir.Expr, int], ir.Stmt]
+    """Takes coordinates, the destination, the barrier, and how many blocks get it."""
+    store: Callable[[ir.Expr, Sequence[ir.Expr], ir.Expr], ir.Stmt]
+    """Takes coordinates and the source."""
+    wait_for_stores: Callable[[int], ir.Stmt]
+    """Until no more than so many are still reading their source."""
+
+    def panel(self, rows: int, columns: int, size: int) -> TileMemory | None:
+        """The widest single panel that divides a tile."""
+        whole = self.arrange(rows, columns, size, columns)
+        return whole and replace(whole, columns=whole.panel)
+
+    def piece_rows(self, rows: int, share: int) -> int:
+        """The rows of one copy, when so many blocks share a tile's; 0 if they cannot."""
+        pieces = share * -(-rows // share // self.max_rows)
+        return 0 if rows % (8 * pieces) else rows // pieces
+
+
+@dataclass(frozen=True)
+class Roles:
+    """A barrier is 8 bytes of fast memory, and flips its phase when enough have arrived."""
+
+    init: Callable[[ir.Expr, int], ir.Stmt]
+    arrive: Callable[[ir.Expr], ir.Stmt]
+    arrive_in_block: Callable[[ir.Expr, ir.Expr], ir.Stmt]
+    """At the same barrier in the given block of the cluster."""
+    wait: Callable[[ir.Expr, ir.Expr], ir.Stmt]
+    """Until the phase of the given parity is over."""
+    cluster_barrier: Callable[[], ir.Stmt]
+    publish: Callable[[], ir.Stmt]
+    """Makes ordinary stores to fast memory visible to asynchronous instructions."""
+    set_registers: Callable[[int, bool], ir.Stmt]
+    """Gives a group's threads so many registers, which is more (True) or fewer than they had."""
+    uniform: Callable[[ir.Expr], ir.Expr]
+    """Tells the compiler that neighbouring lanes agree on a value."""
+    bulk: BulkCopy

@@ -1,0 +1,108 @@
+"""Evaluating a drain block on runs of sums."""
+
+from collections.abc import Callable
+
+from tvm import tirx
+from tvm.ir import TensorLoad
+
+from autosched import ir
+from autosched.lowering.tiles.builder import Builder, registers
+from autosched.lowering.tiles.program import Move
+from autosched.lowering.tiles.runs import Place, RunCode
+from autosched.lowering.tiles.storage import Tile
+
+Registers = Callable[[ir.Buffer], ir.Stmt]
+"""Fills or empties the registers of one run."""
+
+
+def guard_and_stores(body: ir.Stmt) -> tuple[ir.Expr, list[ir.Stmt]]:
+    if isinstance(body, tirx.IfThenElse):
+        return body.condition, tirx.stmt_list(body.then_case)
+    return ir.every([]), tirx.stmt_list(body)
+
+
+class Epilogue:
+    """The drain block, for runs of a given width."""
+
+    def __init__(self, builder: Builder, move: Move, sums: ir.Buffer, width: int) -> None:
+        self.builder, self.width, self._sums = builder, width, sums
+        self._code = RunCode(builder, move, width, sums)
+        self._condition, self._stores = guard_and_stores(self._code.body)
+
+    def run(
+        self, row: ir.Expr, column: ir.Expr, fetch: Registers, put: Registers | None = None
+    ) -> ir.Stmt:
+        """The run that starts at a place in the block's tile.
+
+        `fetch` gets its sums. `put` takes its results instead of their store; past the edge of the
+        output it may be given rubbish, or not be called.
+        """
+        builder, code = self.builder, self._code
+        place = code.at(builder.simplify(row), builder.simplify(column // self.width))
+        held = registers("run", self.width, ir.element_type(self._sums))
+
+        def from_registers(load: TensorLoad) -> ir.Expr:
+            return held[code.runs.step] if load.source.same_as(self._sums) else load
+
+        stores = [ir.rewrite(store, TensorLoad, from_registers) for store in self._stores]
+        fetched = [tirx.AllocBuffer(held), fetch(held)]
+        condition = code.runs.uniform(self._condition)
+        if condition is None:
+            assert put is None
+            return ir.sequence([*fetched, self._one_by_one(place, stores)])
+        reads = any(not load.source.same_as(held) for load in ir.loads([s.value for s in stores]))
+        guard = place(condition) if reads or put is None else True
+        return ir.sequence([*fetched, builder.when(guard, self._at_once(place, stores, put))])
+
+    def run_from(
+        self,
+        tile: Tile,
+        slot: ir.Expr,
+        at: tuple[ir.Expr, ir.Expr],
+        corner: tuple[ir.Expr, ir.Expr],
+    ) -> ir.Stmt:
+        """The run at a place in a tile of sums, which itself lies at `corner` in the block's."""
+        length = min(self.width, self.builder.longest_vector(ir.element_type(self._sums)))
+
+        def fetch(held: ir.Buffer) -> ir.Stmt:
+            return ir.sequence(
+                self.builder.move(held, n, tile.buffer, tile.offset(slot, at[0], at[1] + n), length)
+                for n in range(0, self.width, length)
+            )
+
+        return self.run(corner[0] + at[0], corner[1] + at[1], fetch)
+
+    def _one_by_one(self, place: Place, stores: list[ir.Stmt]) -> ir.Stmt:
+        def one_step(step: ir.Expr) -> ir.Stmt:
+            def here(expr: ir.Expr) -> ir.Expr:
+                return place(ir.substitute(expr, {self._code.runs.step: step}))
+
+            body = (tirx.BufferStore(s.buffer, here(s.value), [here(s.indices[0])]) for s in stores)
+            return self.builder.when(here(self._condition), ir.sequence(body))
+
+        return self.builder.unrolled("step", self.width, one_step)
+
+    def _at_once(self, place: Place, stores: list[ir.Stmt], put: Registers | None) -> ir.Stmt:
+        builder, code = self.builder, self._code
+        results = [registers("result", self.width, ir.element_type(s.buffer)) for s in stores]
+
+        def keep(step: ir.Expr, values: list[ir.Expr]) -> ir.Stmt:
+            pairs = zip(results, values, strict=True)
+            return ir.sequence(tirx.BufferStore(result, value, [step]) for result, value in pairs)
+
+        body = [
+            *map(tirx.AllocBuffer, results),
+            code.evaluate(place, [s.value for s in stores], keep),
+        ]
+        if put is not None:
+            return ir.sequence([*body, *map(put, results)])
+        for store, result in zip(stores, results, strict=True):
+            start, length = code.vectors(store.buffer, store) or (None, 1)
+            for n in range(0, self.width, length):
+                offset = (
+                    ir.substitute(store.indices[0], {code.runs.step: n})
+                    if start is None
+                    else start + n
+                )
+                body.append(builder.move(store.buffer, place(offset), result, n, length))
+        return ir.sequence(body)

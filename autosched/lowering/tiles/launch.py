@@ -1,0 +1,25 @@
+"""The statements that start a GPU kernel."""
+
+import tvm
+from tvm import tirx
+from tvm.ir import Var
+
+from autosched import ir
+from autosched.steps import marks
+
+
+def launch(axis: str, var: Var, extent: int, body: ir.Stmt) -> ir.Stmt:
+    threads = tirx.IterVar(tvm.ir.Range(0, extent), var, tirx.IterVar.ThreadIndex, axis)
+    return tirx.AttrStmt(threads, "thread_extent", tirx.const(extent, "int32"), body)
+
+
+def launch_blocks(
+    loop: ir.Stmt, grid: tuple[Var, int], threads: tuple[Var, int], body: ir.Stmt, cluster: int = 1
+) -> ir.Stmt:
+    """`loop` is the schedule's loop over tiles."""
+    resident = tirx.const(int(loop.annotations.get(marks.RESIDENT, 1)), "int32")
+    body = tirx.AttrStmt(0, "tirx.launch_bounds_min_blocks_per_sm", resident, body)
+    body = launch("threadIdx.x", *threads, body)
+    if cluster > 1:
+        body = launch("clusterCtaIdx.x", Var("rank", "int32"), cluster, body)
+    return launch("blockIdx.x", *grid, body)

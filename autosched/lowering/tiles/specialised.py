@@ -1,0 +1,177 @@
+"""A block whose groups have roles: producers fill a ring of tiles, and teams of consumers empty it.
+
+A block may stay for many tiles of the output. With two teams, they take those in turns, so that
+one multiplies while the other drains.
+"""
+
+from collections.abc import Callable
+
+from tvm import tirx
+from tvm.ir import TensorLoad
+
+from autosched import ir
+from autosched.analysis.access import peel_zero_guards
+from autosched.errors import ScheduleError
+from autosched.intrinsics.records import block_barrier
+from autosched.layout import Spread
+from autosched.lowering.tiles.builder import Builder
+from autosched.lowering.tiles.bulk import BulkPort
+from autosched.lowering.tiles.drain import BulkDrain, drain_registers, drain_staged
+from autosched.lowering.tiles.fill import TileSource, shared_fill
+from autosched.lowering.tiles.fragments import FragmentPort, operand_port
+from autosched.lowering.tiles.launch import launch_blocks
+from autosched.lowering.tiles.product import Product
+from autosched.lowering.tiles.program import Move, TileProgram
+from autosched.lowering.tiles.ring import Barriers, Ring
+from autosched.lowering.tiles.storage import Arena
+from autosched.steps import marks
+
+
+class Specialised:
+    def __init__(self, builder: Builder, program: TileProgram, arena: Arena) -> None:
+        self.builder, self.program, self.arena = builder, program, arena
+        self.multiply, self.blocks = program.multiply, program.bound_block_loop()
+        intrinsic, depth, notes = (
+            self.multiply.intrinsic,
+            program.depth_loop,
+            self.blocks.annotations,
+        )
+        assert intrinsic.roles is not None
+        self.roles, self.lanes = intrinsic.roles, intrinsic.lanes
+        self.tiles = int(self.blocks.extent)
+        self.grid = int(notes.get(marks.GRID, self.tiles))
+        self.cluster = int(notes.get(marks.CLUSTER, 1))
+        self.teams = int(notes.get(marks.TEAMS, 1))
+        self.team_groups = self.multiply.groups[0] * self.multiply.groups[1]
+        self.producer_threads = int(notes.get(marks.PRODUCERS, 1)) * self.lanes
+        self.threads = self.producer_threads + self.teams * self.team_groups * self.lanes
+        stages = int(depth.annotations.get(marks.STAGES, 2))
+        whole_clusters = not (self.grid % self.cluster or self.tiles % self.cluster)
+        if stages < 2 or not 0 < self.grid <= self.tiles or not whole_clusters:
+            raise ScheduleError("Roles need two stages, and a grid of whole clusters of tiles.")
+
+        self.block = builder.variable("block", self.grid)
+        self.thread = builder.variable("thread", self.threads)
+        self.copier = builder.variable("copier", self.producer_threads)
+        self.group = builder.variable("group", self.teams * self.team_groups)
+        self.lane = self.thread % self.lanes
+        self.ring = Ring(builder, self.roles, arena, stages, int(depth.extent), self.cluster)
+        self.order = Barriers(builder, self.roles, arena, self.teams)
+        self.ports = [self._connect(axis, move) for axis, move in enumerate(self.multiply.fills)]
+
+    def emit(self) -> ir.Stmt:
+        builder, roles, ring = self.builder, self.roles, self.ring
+        producer, consumer = self._producer(), self._consumer()
+        setup = [
+            *(roles.bulk.warm(port.handle) for port in ring.bulk),
+            ring.init(self.producer_threads, self.team_groups * self.lanes),
+            self.order.init(self.team_groups * self.lanes // builder.hardware.lanes),
+            roles.publish(),
+        ]
+        # No block may leave while another can still signal it.
+        meet = roles.cluster_barrier if self.cluster > 1 else block_barrier
+        body = [
+            self.arena.allocate(),
+            builder.when(self.thread < 1, ir.sequence(setup)),
+            meet(),
+            builder.when(self.thread < self.producer_threads, producer, consumer),
+            builder.when(self.cluster > 1, meet()),
+        ]
+        grid, threads = (self.block, self.grid), (self.thread, self.threads)
+        return launch_blocks(self.blocks, grid, threads, ir.sequence(body), self.cluster)
+
+    def _connect(self, axis: int, move: Move) -> FragmentPort:
+        """An operand's tile, with its copy added to the ring."""
+        builder, multiply, engine = self.builder, self.multiply, self.roles.bulk
+        is_bulk = move.marks.get(marks.COPY) == engine.name
+        spread = Spread(move.rows, move.columns, move.width, self.producer_threads)
+        slots = self.ring.stages
+        port = operand_port(builder, multiply, axis, self.arena, spread, slots, self.lane, is_bulk)
+        if not is_bulk:
+            source = TileSource(builder, move, port.tile, self.program.depth_loop.loop_var)
+            self.ring.fills.append(shared_fill(source, spread, self.copier, multiply.intrinsic))
+            return port
+        guard, load = peel_zero_guards(move.body.value)
+        if not isinstance(load, TensorLoad):
+            raise ScheduleError(f"Block {move.name} computes, which {engine.name} cannot.")
+        share = self.cluster if self._same_in_cluster(move) else 1
+        access = load.source, list(load.indices), guard
+        self.ring.bulk.append(BulkPort(builder, engine, move, access, port.tile, share))
+        return port
+
+    def _same_in_cluster(self, move: Move) -> bool:
+        first = self.builder.variable("cluster", self.tiles // self.cluster) * self.cluster
+        rank = self.builder.variable("rank", self.cluster)
+        origin = ir.substitute(list(move.origin), {self.blocks.loop_var: first + rank})
+        return rank not in ir.variables([self.builder.simplify(each) for each in origin])
+
+    def _each_tile(self, first: ir.Expr, step: int, body: Callable[[ir.Expr], ir.Stmt]) -> ir.Stmt:
+        """For every `step`th of this block's turns, from `first` on."""
+        builder = self.builder
+        turns = (self.tiles - self.block + self.grid - 1) // self.grid
+        number = builder.variable("number", -(-self.tiles // self.grid))
+        turn = builder.simplify(number * step + first)
+        tile = tirx.Bind(self.blocks.loop_var, builder.simplify(turn * self.grid + self.block))
+        count = builder.simplify((turns - first + step - 1) // step)
+        inside, notes = ir.sequence([tile, body(turn)]), {"disable_unroll": True}
+        return tirx.For(number, 0, count, tirx.ForKind.SERIAL, inside, annotations=notes)
+
+    def _share_registers(self, consuming: bool) -> ir.Stmt:
+        notes = self.blocks.annotations
+        if not (kept := int(notes.get(marks.PRODUCER_REGISTERS, 0))):
+            return ir.sequence([])
+        resident = int(notes.get(marks.RESIDENT, 1))
+        gained = self.builder.hardware.registers_after_sharing(
+            self.threads, resident, self.producer_threads, kept
+        )
+        return self.roles.set_registers(gained if consuming else kept, consuming)
+
+    def _producer(self) -> ir.Stmt:
+        ring, depth = self.ring, self.program.depth_loop.loop_var
+        rank = self.block % self.cluster
+        tiles = self._each_tile(0, 1, lambda turn: ring.produce(turn, depth, self.copier, rank))
+        return ir.sequence(
+            [
+                self._share_registers(consuming=False),
+                tirx.Bind(self.copier, self.thread),
+                *(fill.allocate() for fill in ring.fills),
+                tiles if ring.fills else self.builder.when(self.thread < 1, tiles),
+                *(fill.engine.settle() for fill in ring.fills if fill.engine),
+            ]
+        )
+
+    def _consumer(self) -> ir.Stmt:
+        builder, multiply, move = self.builder, self.multiply, self.program.drain
+        team, member = self.group // self.team_groups, self.group % self.team_groups
+        place = member % multiply.groups[0], member // multiply.groups[0]
+        product = Product(builder, multiply, self.ports, place, banks=multiply.steps)
+        groups, bulk = self.teams * self.team_groups, None
+        if move.marks.get(marks.COPY) == self.roles.bulk.name:
+            bulk = BulkDrain(product, move, self.arena, (self.group, groups), self.lane)
+
+        def one_tile(turn: ir.Expr) -> ir.Stmt:
+            # A team must not run a lap ahead, where it would mistake the ring's phases.
+            wait = self.order.wait(turn + self.teams - 1, laps_before=1)
+            issued = builder.when(
+                self.lane % builder.hardware.lanes < 1, self.roles.arrive(self.order.at(turn))
+            )
+            wait, issued = (builder.when(self.teams > 1, each) for each in (wait, issued))
+            summed = self.ring.consume(turn, product, self.lane, issued)
+            if bulk is not None:
+                drained = bulk.emit(turn // self.teams)
+            elif move.marks.get(marks.STAGED, 0):
+                drained = drain_staged(product, move, self.arena, (self.group, groups), self.lane)
+            else:
+                drained = drain_registers(product, move, self.lane)
+            return ir.sequence([wait, summed, drained])
+
+        group = self.roles.uniform((self.thread - self.producer_threads) // self.lanes)
+        return ir.sequence(
+            [
+                self._share_registers(consuming=True),
+                tirx.Bind(self.group, group),
+                product.allocate(),
+                self._each_tile(team, self.teams, one_tile),
+                *([] if bulk is None else [bulk.finish()]),
+            ]
+        )

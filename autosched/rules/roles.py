@@ -1,0 +1,113 @@
+"""Rules for intrinsics that run in the background, fed by groups that only copy."""
+
+from dataclasses import dataclass
+
+from autosched import dtypes
+from autosched.layout.banks import SWIZZLE_PERIOD_BYTES
+from autosched.rules.draft import Draft
+from autosched.rules.protocol import Declined
+from autosched.rules.tiles import Crew, Tiling, registers_for
+from autosched.steps import marks
+
+_STAGES = (2, 3, 4, 5, 6, 7, 8, 10, 12, 16)
+_LATENCY_CYCLES = 1200
+
+
+@dataclass(frozen=True)
+class WarpSpecialisation:
+    """Add groups that only copy, and perhaps a second team that takes every other tile."""
+
+    def apply(self, draft: Draft) -> Declined | None:
+        tiling = draft.tiling
+        if tiling is None or tiling.intrinsic.roles is None:
+            return Declined("the intrinsic has no roles")
+        intrinsic, usage = tiling.intrinsic, draft.usage
+        may_alternate = tiling.group_count <= 2 and usage.blocks > draft.hardware.cores
+        teams = 1 + draft.choose("ping_pong", [False, True] if may_alternate else [False])
+        bulk = draft.choose("tma", [True, False])
+        all_windows = bulk and tiling.a.factor.box_dimensions and tiling.b.factor.box_dimensions
+        producers = draft.choose("producers", [1] if all_windows else [1, 2])
+        tiling.crew = Crew(tiling.intrinsic.roles, teams, producers, bulk)
+        usage.threads = (teams * tiling.group_count + producers) * intrinsic.lanes
+        # The fragments of a whole tile are read before any is multiplied.
+        more = tiling.a.repeats * (tiling.step_loop.extent - 1)
+        usage.registers += registers_for(intrinsic.a, more, draft.hardware)
+        return None
+
+
+@dataclass(frozen=True)
+class RingPipeline:
+    """Size the ring of tiles from the memory that is left, and share the tiles among blocks."""
+
+    def apply(self, draft: Draft) -> Declined | None:
+        tiling = draft.tiling
+        if tiling is None or tiling.crew is None or not tiling.crew.stage_bytes:
+            return Declined("no producers fill its tiles")
+        crew, usage, hardware = tiling.crew, draft.usage, draft.hardware
+        tiling.unplaced.discard("ring")
+        wanted = -(-usage.blocks // hardware.cores)
+        fitting = [n for n in (1, 2, 3) if n <= wanted and _kept(draft, tiling, n) is not None]
+        resident = draft.choose("resident", fitting)
+        slots = hardware.cores * resident
+        turns = [False, True] if usage.blocks > slots else [False]
+        persistent = draft.choose("persistent", [True] if crew.teams > 1 else turns)
+        cluster = _choose_cluster(draft, tiling, crew)
+        grid = min(slots // cluster * cluster, usage.blocks) if persistent else usage.blocks
+
+        # The barriers come first, and each kind of tile starts on a new period of the swizzle.
+        usage.tile_bytes += 2 * SWIZZLE_PERIOD_BYTES
+        room = min(hardware.tile_bytes, hardware.tile_bytes_per_core // resident - 1024)
+        trips = tiling.depth_loop.extent
+        most = min(
+            (room - usage.tile_bytes) // crew.stage_bytes, trips * -(-usage.blocks // grid) + 1
+        )
+        stages = draft.choose("stages", [n for n in _STAGES if n <= most])
+        usage.tile_bytes += stages * crew.stage_bytes
+
+        kept = _kept(draft, tiling, resident)
+        assert kept is not None
+        draft.annotate(tiling.depth_loop, {marks.STAGES: stages})
+        notes: dict[str, int | str] = {
+            marks.RESIDENT: resident,
+            marks.GRID: grid,
+            marks.CLUSTER: cluster,
+            marks.TEAMS: crew.teams,
+            marks.PRODUCERS: crew.producers,
+            marks.PRODUCER_REGISTERS: kept,
+        }
+        draft.annotate(tiling.block_loops[-1], notes)
+        usage.registers = hardware.register_limit(usage.threads, resident)
+
+        ahead = (stages - 1.5) * max(usage.math_cycles / trips, 1) / _LATENCY_CYCLES
+        usage.waits = (0.2 if persistent else 3) + trips * max(0, 1 - ahead) / (stages - 1)
+        drain = usage.notes.get("drain_cycles", 0)
+        exposed = drain if crew.teams == 1 else max(0, 2 * drain - usage.math_cycles)
+        usage.waits += exposed / 700
+        return None
+
+
+def _kept(draft: Draft, tiling: Tiling, resident: int) -> int | None:
+    """The registers that producers keep; 0 if all can have alike, None if they are too few."""
+    assert tiling.crew is not None
+    hardware, usage = draft.hardware, draft.usage
+    if usage.threads * resident > hardware.threads_per_core:
+        return None
+    alike = hardware.register_limit(usage.threads, resident)
+    kept = -(-tiling.crew.producer_registers // 8) * 8
+    if max(usage.registers, kept) <= alike:
+        return 0
+    givers = tiling.crew.producers * tiling.intrinsic.lanes
+    gained = hardware.registers_after_sharing(usage.threads, resident, givers, kept)
+    return kept if kept < alike < gained and usage.registers <= gained else None
+
+
+def _choose_cluster(draft: Draft, tiling: Tiling, crew: Crew) -> int:
+    """Neighbouring blocks lie in one column and share b, or else in one row and share a."""
+    shared, neighbours = (tiling.b, tiling.band) if tiling.band > 1 else (tiling.a, tiling.tiles[1])
+    if tiling.band == tiling.tiles[1] == 1:
+        shared, neighbours = tiling.b, tiling.tiles[0]
+    shares = shared.role in crew.bulk and crew.roles.bulk.piece_rows(shared.shape[0], 2)
+    cluster = draft.choose("cluster", [1, 2] if shares and neighbours % 2 == 0 else [1])
+    size = shared.shape[0] * shared.shape[1] * dtypes.size(shared.operand.dtype)
+    draft.usage.loaded_bytes -= size * tiling.depth_loop.extent * (1 - 1 / cluster)
+    return cluster

@@ -1,0 +1,42 @@
+"""The values that a user allows a decision to take."""
+
+from collections.abc import Iterable, Mapping, Set
+from difflib import get_close_matches
+
+from autosched.errors import ArgumentError
+
+
+class Pins:
+    """A pin names a decision without its stage, and holds for every stage."""
+
+    def __init__(self, given: Mapping[str, object]) -> None:
+        self._allowed: dict[str, list[object]] = {}
+        for name, value in given.items():
+            values = list(value) if isinstance(value, list | tuple | range) else [value]
+            if not values or not all(isinstance(each, int | str) for each in values):
+                raise ArgumentError(
+                    f"{name}={value!r} is no option of this call, and no value of a decision."
+                )
+            self._allowed[name] = values
+
+    @property
+    def names(self) -> Set[str]:
+        return self._allowed.keys()
+
+    def allowed(self, decision: str) -> list[object] | None:
+        return self._allowed.get(decision.partition(".")[2])
+
+    def unmet(self, decisions: Iterable[str]) -> str | None:
+        """A pin that switches something on, though these decisions never came to it."""
+        made = {name.partition(".")[2] for name in decisions}
+        for name, values in self._allowed.items():
+            is_off = any(value is False or (value == 1 and value is not True) for value in values)
+            if name not in made and not is_off:
+                return f"{name}={values}"
+        return None
+
+    def refuse(self, unknown: Set[str], known: Set[str]) -> None:
+        for name in sorted(unknown):
+            near = get_close_matches(name, [*known, "time_limit", "trials", "seed", "log"], 1)
+            hint = f" Did you mean {near[0]}?" if near else ""
+            raise ArgumentError(f"{name} is neither an option nor a decision of the rules.{hint}")
