@@ -13,7 +13,7 @@ from autosched.cost_model import BoostedRanker
 from autosched.errors import ArgumentError, AutoschedWarning
 from autosched.hardware import Hardware, TargetLike, describe
 from autosched.intrinsics import Intrinsic
-from autosched.intrinsics.catalog import IntrinsicsLike, by_name, select
+from autosched.intrinsics.catalog import IntrinsicsLike, by_name, permitted, select
 from autosched.logs import DEFAULT_LOG, Device, LogPath, Workload, best_first, read_log, records_for
 from autosched.lowering import compile_function
 from autosched.rules import GraphRule, Rule, default_rules
@@ -31,11 +31,12 @@ def build(
     target: TargetLike,
     *,
     log: LogPath = DEFAULT_LOG,
+    tf32: bool = False,
     intrinsics: IntrinsicsLike = None,
 ) -> Kernel:
     """The best kernel in the log; or, with a warning, one from a default schedule."""
-    func, hardware, chosen = accept(func), describe(target), select(intrinsics)
-    schedule = _replay(func, hardware, log)
+    func, hardware, chosen = accept(func), describe(target), permitted(select(intrinsics), tf32)
+    schedule = _replay(func, hardware, log, tf32)
     tuned = schedule is not None
     if schedule is None:
         missing = "" if os.path.exists(os.path.expanduser(log)) else " (it does not exist)"
@@ -50,10 +51,10 @@ def build(
 
 
 def replay(
-    func: FunctionLike, target: TargetLike, *, log: LogPath = DEFAULT_LOG
+    func: FunctionLike, target: TargetLike, *, log: LogPath = DEFAULT_LOG, tf32: bool = False
 ) -> s_tir.Schedule | None:
     """The best schedule in the log for this function and target, if there is one."""
-    return _replay(accept(func), describe(target), log)
+    return _replay(accept(func), describe(target), log, tf32)
 
 
 def sample(
@@ -62,6 +63,7 @@ def sample(
     count: int,
     seed: int = 0,
     *,
+    tf32: bool = False,
     rules: RulesLike = None,
     intrinsics: IntrinsicsLike = None,
     **pins: object,
@@ -72,7 +74,7 @@ def sample(
     check_seed(seed)
     func = accept(func)
     space, rng = (
-        make_space(func, describe(target), rules, select(intrinsics), pins),
+        make_space(func, describe(target), rules, permitted(select(intrinsics), tf32), pins),
         Random(int(seed)),
     )
     traces: dict[str, Trace] = {}
@@ -121,7 +123,9 @@ def check_seed(seed: object) -> None:
         raise ArgumentError(f"seed must be a whole number from 0 up, not {seed!r}.")
 
 
-def _replay(func: tirx.PrimFunc, hardware: Hardware, log: LogPath) -> s_tir.Schedule | None:
-    records = records_for(read_log(log).records, Workload.of(func).key, Device.of(hardware))
+def _replay(
+    func: tirx.PrimFunc, hardware: Hardware, log: LogPath, tf32: bool
+) -> s_tir.Schedule | None:
+    records = records_for(read_log(log).records, Workload.of(func).key, Device.of(hardware), tf32)
     ranking = best_first(records)
     return apply_steps(func, ranking[0].trial.steps) if ranking else None

@@ -5,7 +5,6 @@ import threading
 import time
 import uuid
 from collections import Counter, deque
-from collections.abc import Sequence
 from concurrent.futures import Future, wait
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
@@ -23,7 +22,7 @@ from autosched.cost_model import BoostedRanker
 from autosched.errors import ArgumentError, TuningError
 from autosched.hardware import TargetLike, describe_local
 from autosched.hardware.cpu import usable_processors
-from autosched.intrinsics.catalog import IntrinsicsLike, by_name, select
+from autosched.intrinsics.catalog import IntrinsicsLike, by_name, permitted, select
 from autosched.logs import (
     DEFAULT_LOG,
     Device,
@@ -34,6 +33,7 @@ from autosched.logs import (
     Workload,
     best_first,
     read_log,
+    records_for,
 )
 from autosched.lowering.nvrtc import require_compiler
 from autosched.measure import Measurer, Outcome
@@ -68,6 +68,7 @@ def tune(
     trials: int | None = None,
     seed: int = 0,
     log: LogPath = DEFAULT_LOG,
+    tf32: bool = False,
     rules: RulesLike = None,
     intrinsics: IntrinsicsLike = None,
     **pins: object,
@@ -83,13 +84,19 @@ def tune(
     check_seed(seed)
     if time_limit is None and trials is None:
         time_limit = DEFAULT_TIME_LIMIT
-    func, hardware, chosen = accept(func), describe_local(target), select(intrinsics)
+    func, hardware, chosen = (
+        accept(func),
+        describe_local(target),
+        permitted(select(intrinsics), tf32),
+    )
     if hardware.is_gpu:
         require_compiler()
     builders = max(1, usable_processors() - hardware.is_gpu)
-    with closing(Measurer(Job(func, hardware, by_name(chosen), int(seed)), builders)) as measurer:
+    with closing(
+        Measurer(Job(func, hardware, by_name(chosen), int(seed), tf32), builders)
+    ) as measurer:
         space = make_space(func, hardware, rules, chosen, pins)
-        run = _Run(space, measurer, log, int(seed), started)
+        run = _Run(space, measurer, log, int(seed), tf32, started)
         with closing(Progress(space.program, time_limit, trials)) as progress:
             try:
                 run.search(time_limit, trials, batch_size=max(8, builders), progress=progress)
@@ -111,15 +118,15 @@ def _check_budget(time_limit: object, trials: object) -> None:
 
 class _Run:
     def __init__(
-        self, space: Space, measurer: Measurer, log: LogPath, seed: int, started: float
+        self, space: Space, measurer: Measurer, log: LogPath, seed: int, tf32: bool, started: float
     ) -> None:
         self._space, self._measurer, self._started = space, measurer, started
         self._workload, self._device = Workload.of(space.func), Device.of(space.hardware)
         self._name = uuid.uuid4().hex[:12]
-        known = read_log(log).records
-        self._records = [
-            r for r in known if (r.workload, r.device) == (self._workload.key, self._device)
-        ]
+        known = records_for(
+            read_log(log).records, self._workload.key, self._device, tf32, exactly=True
+        )
+        self._records = [record for record in known if space.pins.admit(record.trial.decisions)]
         self._writer = LogWriter(log, self._device)
         self._writer.append(self._workload)
         self._evolution = Evolution(space, BoostedRanker(space.hardware, seed), seed)
@@ -182,7 +189,7 @@ class _Run:
             return
         runs = tuple(sorted({record.run for record in self._records}))
         retimed = [
-            replace(self._record(trial.decisions, trial.steps, outcome), supersedes=runs)
+            replace(self._record(trial, outcome), supersedes=runs)
             for (trial, _), outcome in zip(finalists.values(), outcomes, strict=True)
             if outcome.status in ("ok", "wrong_result")
         ]
@@ -222,7 +229,7 @@ class _Run:
         )
 
     def _finish(self, number: int, trace: Trace, progress: Progress, outcome: Outcome) -> None:
-        record = self._record(trace.decisions, trace.steps, outcome)
+        record = self._record(trace, outcome)
         with self._lock:
             self._writer.append(record)
             self._records.append(record)
@@ -233,13 +240,16 @@ class _Run:
             with suppress(OSError):
                 progress.add(record.trial)
 
-    def _record(
-        self,
-        decisions: dict[str, int | str | bool],
-        steps: Sequence[list[object]],
-        outcome: Outcome,
-    ) -> Record:
+    def _record(self, candidate: Trace | Trial, outcome: Outcome) -> Record:
         latency = outcome.latency and float(f"{outcome.latency:.5g}")
         elapsed = round(time.monotonic() - self._started, 2)
-        trial = Trial(outcome.status, latency, decisions, list(steps), outcome.error, elapsed)
+        trial = Trial(
+            outcome.status,
+            latency,
+            candidate.decisions,
+            candidate.steps,
+            outcome.error,
+            elapsed,
+            candidate.approximate,
+        )
         return Record(self._workload.key, self._device, self._name, trial, versions.timed_with())

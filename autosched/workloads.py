@@ -1,4 +1,4 @@
-"""Common operators as plain loop nests. Sums are float32, or int32 for integers."""
+"""Common operators as plain loop nests. Sums are float32 or int32; float8 gives bfloat16."""
 
 from collections.abc import Callable
 from math import sqrt
@@ -8,7 +8,7 @@ from tvm import te, tirx
 from autosched import dtypes, ir
 from autosched.errors import ArgumentError
 
-__all__ = ["batch_matmul", "conv2d", "linear_gelu", "matmul"]
+__all__ = ["batch_matmul", "conv2d", "linear_gelu", "matmul", "quantized_linear"]
 
 
 def matmul(m: int, n: int, k: int, dtype: str = "float16", layout: str = "nn") -> tirx.PrimFunc:
@@ -34,6 +34,31 @@ def linear_gelu(m: int, n: int, k: int, dtype: str = "float16") -> tirx.PrimFunc
         (m, n), lambda i, j: x[i, j] * 0.5 * (1 + te.erf(x[i, j] * sqrt(0.5))), "Gelu"
     )
     return te.create_prim_func([a, b, bias, _result(gelu, dtype)])
+
+
+def quantized_linear(
+    m: int, n: int, k: int, bits: int = 4, group: int = 128, dtype: str = "float16"
+) -> tirx.PrimFunc:
+    """A[m, k] @ W.T, for W[n, k] = (Q - 2 ** (bits - 1)) * Scale[n, k // group].
+
+    Each int32 of Q holds the unsigned values of neighbouring k, lowest bits first.
+    """
+    if bits not in (2, 4, 8):
+        raise ArgumentError(f"bits is 2, 4 or 8, not {bits!r}.")
+    in_word = 32 // bits
+    a = te.placeholder((m, k), dtype, "A")
+    packed = te.placeholder((n, -(-k // in_word)), "int32", "Q")
+    scale = te.placeholder((n, -(-k // group)), dtype, "Scale")
+
+    def weight(j: ir.Expr, r: ir.Expr) -> ir.Expr:
+        value = (packed[j, r // in_word] >> r % in_word * bits) & 2**bits - 1
+        return (value - 2 ** (bits - 1)).astype(dtype) * scale[j, r // group]
+
+    w, r = te.compute((n, k), weight, "W"), te.reduce_axis((0, k), "k")
+    total = te.compute(
+        (m, n), lambda i, j: te.sum(_widened(a[i, r]) * _widened(w[j, r]), axis=r), "Sum"
+    )
+    return te.create_prim_func([a, packed, scale, _result(total, dtype)])
 
 
 def conv2d(
@@ -73,6 +98,11 @@ def conv2d(
 NAMED: dict[str, Callable[[], tirx.PrimFunc]] = {
     "matmul": lambda: matmul(1024, 1024, 1024, "float32"),
     "gemm_4k": lambda: matmul(4096, 4096, 4096, layout="nt"),
+    "gemm_4k_nn": lambda: matmul(4096, 4096, 4096, layout="nn"),
+    "gemm_4k_tn": lambda: matmul(4096, 4096, 4096, layout="tn"),
+    "gemm_4k_tt": lambda: matmul(4096, 4096, 4096, layout="tt"),
+    "float8": lambda: matmul(4096, 4096, 4096, "float8_e4m3fn", "nt"),
+    "decode_int4": lambda: quantized_linear(16, 14336, 4096),
     "gemm_1k": lambda: matmul(1024, 1024, 1024, layout="nt"),
     "mlp_up": lambda: matmul(2048, 14336, 4096, "bfloat16", "nt"),
     "decode": lambda: matmul(16, 14336, 4096, layout="nt"),
@@ -114,4 +144,5 @@ def _widened(element: ir.Expr) -> ir.Expr:
 def _result(total: te.Tensor, dtype: str) -> te.Tensor:
     if not dtypes.is_float(dtype) or str(total.dtype) == dtype:
         return total
+    dtype = "bfloat16" if dtypes.size(dtype) == 1 else dtype
     return te.compute(total.shape, lambda *index: total[index].astype(dtype), "Out")

@@ -14,7 +14,7 @@ import torch
 
 import autosched
 from autosched.workloads import NAMED
-from benchmarks.peers import PEERS
+from benchmarks.peers import PEERS, peer_inputs
 from benchmarks.tables import ROOT, write_table
 
 ROUNDS, RUNS = 7, 30
@@ -51,15 +51,16 @@ def make_arguments(name: str) -> list[torch.Tensor]:
         if dtype.is_floating_point:
             tensors.append(torch.randn(shape, device="cuda").to(dtype))
         else:
-            tensors.append(torch.randint(-128, 128, shape, dtype=dtype, device="cuda"))
+            info = torch.iinfo(dtype)
+            tensors.append(torch.randint(info.min, info.max, shape, dtype=dtype, device="cuda"))
     tensors[-1].fill_(float("nan") if tensors[-1].is_floating_point() else -1)
     return tensors
 
 
 def check(name: str, inputs: list[torch.Tensor], out: torch.Tensor) -> None:
-    expected = PEERS[name](*(each.double() for each in inputs))
+    expected = PEERS[name](*(each.double() for each in peer_inputs(name, inputs)))
     tolerance = TOLERANCES[out.dtype]
-    floor = min(tolerance, 1e-4) * expected.abs().max().item()
+    floor = min(tolerance, 1e-3 if name == "float8" else 1e-4) * expected.abs().max().item()
     torch.testing.assert_close(out.double(), expected, rtol=tolerance, atol=floor)
 
 
@@ -86,7 +87,8 @@ def compare(name: str, log: Path) -> list[str]:
     *inputs, out = make_arguments(name)
     kernel(*inputs, out)
     check(name, inputs, out)
-    ours, peer = time_in_turns(lambda: kernel(*inputs, out), lambda: PEERS[name](*inputs))
+    theirs = peer_inputs(name, inputs)
+    ours, peer = time_in_turns(lambda: kernel(*inputs, out), lambda: PEERS[name](*theirs))
     return [f"{ours:.1f}", f"{peer:.1f}", f"**{peer / ours:.2f}×**"]
 
 

@@ -148,14 +148,14 @@ def _axes_used(stage: Stage, expr: ir.Expr) -> set[int]:
 
 
 def _stride(stage: Stage, factor: ir.Expr, position: int) -> float:
-    """Elements between the loads of two steps along an axis, in the factor's largest buffer."""
+    """Mean elements between two steps along an axis, in the factor's largest buffer."""
     load = max(ir.loads(factor), key=lambda each: prod(ir.shape_of(each.source)))
     offset = ir.flat_offset(load.source, load.indices)
-    origin = {axis.var: 0 for axis in stage.axes}
-    moved = ir.substitute(offset, origin | {stage.axes[position].var: 1})
+    origin, axis = {each.var: 0 for each in stage.axes}, stage.axes[position]
+    moved = ir.substitute(offset, origin | {axis.var: axis.extent - 1})
     distance = ir.analyzer_over({}).simplify(moved - ir.substitute(offset, origin))
     known = isinstance(distance, tirx.IntImm) and distance.value != 0
-    return abs(distance.value) if known else float("inf")
+    return abs(distance.value) / (axis.extent - 1) if known else float("inf")
 
 
 def _order_depth(stage: Stage, factors: tuple[ir.Expr, ir.Expr]) -> list[int]:
@@ -210,6 +210,6 @@ def _is_consecutive(stage: Stage, expr: ir.Expr, along: list[Axis], width: int) 
     starts = [runs.start(offset) for offset in offsets if runs.uniform(offset) is None]
     return (
         runs.uniform(condition) is not None
-        and bool(starts)
+        and (bool(starts) or not isinstance(value, TensorLoad))
         and all(start is not None and runs.alignment(start) == width for start in starts)
     )

@@ -34,3 +34,7 @@ def select(wanted: IntrinsicsLike) -> tuple[Intrinsic, ...]:
 def by_name(extra: Iterable[Intrinsic]) -> dict[str, Intrinsic]:
     """Everything that a schedule may name."""
     return SHIPPED | {intrinsic.name: intrinsic for intrinsic in extra}
+
+
+def permitted(intrinsics: Iterable[Intrinsic], tf32: bool) -> tuple[Intrinsic, ...]:
+    return tuple(each for each in intrinsics if tf32 or not each.approximate)

@@ -45,7 +45,8 @@ def _group_barrier() -> ir.Stmt:
 def _wgmma(a_type: str, b_type: str, total: str, from_registers: bool) -> Intrinsic:
     size = dtypes.size(a_type)
     in_word, depth = 4 // size, 32 // size
-    types = ".".join(ptx.TYPE_NAMES[each] for each in (total, a_type, b_type))
+    inputs = ["tf32" if size == 4 else ptx.TYPE_NAMES[each] for each in (a_type, b_type)]
+    types = ".".join([ptx.TYPE_NAMES[total], *inputs])
 
     def in_a(lane: int, value: int) -> tuple[int, int]:
         word, place = divmod(value, in_word)
@@ -61,7 +62,7 @@ def _wgmma(a_type: str, b_type: str, total: str, from_registers: bool) -> Intrin
         options = ["p", *["1", "1"] * dtypes.is_float(total)]
         in_memory = [b] if from_registers else [a, b]
         options += [str(int(each.transposed)) for each in in_memory if size == 2]
-        setup = ".reg .pred p; setp.eq.u32 p, 0, 0; .reg .b64 a, b; mov.b64 b, $2;"
+        setup = f".reg .pred p; setp.eq.u32 p, 0, {int(c.fresh)}; .reg .b64 a, b; mov.b64 b, $2;"
         setup += "" if from_registers else " mov.b64 a, $1;"
         text = f"{name} $0, {'$1' if from_registers else 'a'}, b, {', '.join(options)};"
         arguments = [
@@ -70,11 +71,13 @@ def _wgmma(a_type: str, b_type: str, total: str, from_registers: bool) -> Intrin
             ptx.registers(b, 8),
         ]
         flags = "".join(str(int(each.transposed)) for each in in_memory)
-        return ptx.instruction(f"{name}.t{flags}", f"{{ {setup} {text} }}", arguments)
+        return ptx.instruction(
+            f"{name}.t{flags}{'.fresh' * c.fresh}", f"{{ {setup} {text} }}", arguments
+        )
 
     described = Described(2, transposes=size == 2, arrange=hopper_roles.arrange, describe=_describe)
     held = Operand(a_type, Layout.of(128, 4 * in_word, in_a), ptx.ldmatrix(a_type, 4), ptx.SHARED)
-    dtype_names = a_type if a_type == b_type else f"{a_type}_by_{b_type}"
+    dtype_names = "tf32" if size == 4 else a_type if a_type == b_type else f"{a_type}_by_{b_type}"
     return Intrinsic(
         name=f"nvidia.wgmma.{'registers' if from_registers else 'shared'}.{dtype_names}",
         shape=(64, 8, depth),
@@ -90,12 +93,16 @@ def _wgmma(a_type: str, b_type: str, total: str, from_registers: bool) -> Intrin
         widths=_WIDTHS,
         asynchrony=_ASYNCHRONY,
         roles=hopper_roles.ROLES,
+        short_sums=size == 1 and dtypes.is_float(total),
+        approximate=size == 4,
     )
 
 
 _TYPES = (
     ("float16", "float16", "float32"),
     ("bfloat16", "bfloat16", "float32"),
+    ("float32", "float32", "float32"),
+    *((a, b, "float32") for a, b in product(("float8_e4m3fn", "float8_e5m2"), repeat=2)),
     *((a, b, "int32") for a, b in product(("int8", "uint8"), repeat=2)),
 )
 

@@ -17,6 +17,8 @@ TYPE_NAMES = {
     "float16": "f16",
     "bfloat16": "bf16",
     "float32": "f32",
+    "float8_e4m3fn": "e4m3",
+    "float8_e5m2": "e5m2",
     "int8": "s8",
     "uint8": "u8",
     "int32": "s32",
@@ -37,7 +39,8 @@ class Argument(NamedTuple):
 
 def registers(fragment: Fragment, total_bytes: int, access: str = "") -> Argument:
     """A fragment as a list of 32-bit registers; `access` is "=" to write and "+" to update."""
-    kind, ctype = ("f", "float") if ir.element_type(fragment.buffer) == "float32" else ("r", "int")
+    is_sum = access == "+" and ir.element_type(fragment.buffer) == "float32"
+    kind, ctype = ("f", "float") if is_sum else ("r", "int")
     words = range(total_bytes // 4)
     bindings = tuple(f'"{access}{kind}"((({ctype}*){{}})[{word}])' for word in words)
     return Argument(fragment.pointer, "void*", bindings, braces=True)

@@ -22,6 +22,8 @@ class Fragment:
     """Whether its tile lies in memory as (depth, row) or (depth, column)."""
     count: int = 1
     """Of sums: how many fragments, side by side, the one instruction computes."""
+    fresh: bool = False
+    """Of short sums: whether the instruction replaces them, instead of adding to them."""
 
     def __getitem__(self, value: ir.Expr) -> ir.Expr:
         return self.buffer[self.offset + value]
@@ -170,10 +172,15 @@ class Intrinsic:
     asynchrony: Asynchrony | None = None
     roles: Roles | None = None
     """An asynchronous instruction is fed by groups that only copy."""
+    short_sums: bool = False
+    """Whether it adds with fewer bits than c has, so that it must start afresh on every tile."""
+    approximate: bool = False
+    """Whether it drops bits of its inputs, which the user must allow."""
 
     def __post_init__(self) -> None:
-        if (self.asynchrony is None) != (self.roles is None) or (self.widths and not self.roles):
-            raise ValueError(f"{self.name}: asynchrony and roles go together; widths need both")
+        needs_roles = self.widths or self.short_sums
+        if (self.asynchrony is None) != (self.roles is None) or (needs_roles and not self.roles):
+            raise ValueError(f"{self.name}: asynchrony and roles go together, and it may need both")
         rows, columns, depth = self.shape
         tiles = {"a": (rows, depth), "b": (columns, depth), "c": (rows, columns)}
         for role, tile in tiles.items():

@@ -6,12 +6,21 @@ from autosched.logs.records import OK, Device, Record
 from autosched.steps import fingerprint
 
 
-def records_for(records: Iterable[Record], workload: str, device: Device) -> list[Record]:
-    """Those of the most similar device of the same architecture that has a correct one."""
+def records_for(
+    records: Iterable[Record],
+    workload: str,
+    device: Device,
+    approximate: bool = False,
+    exactly: bool = False,
+) -> list[Record]:
+    """Those of this very device, or of the most similar one that has a correct record."""
     groups: dict[Device, list[Record]] = {}
     for record in records:
-        if record.workload == workload and record.device[:2] == device[:2]:
+        allowed = approximate or not record.trial.approximate
+        if record.workload == workload and record.device[:2] == device[:2] and allowed:
             groups.setdefault(record.device, []).append(record)
+    if exactly:
+        return groups.get(device, [])
     usable = [each for each, group in groups.items() if any(r.trial.status == OK for r in group)]
     nearest = min(
         usable,

@@ -24,6 +24,8 @@ class Trial:
     error: str | None = None
     elapsed: float = 0.0
     """Seconds from the start of its search."""
+    approximate: bool = False
+    """Whether it needs `tf32=True`."""
 
 
 class Device(NamedTuple):
@@ -65,7 +67,9 @@ def record_to_json(record: Record) -> dict[str, Any]:
         "hardware": record.device._asdict(),
         "run": record.run,
         **({"supersedes": list(record.supersedes)} if record.supersedes else {}),
-        **{name: value for name, value in trial.items() if value is not None},
+        **{
+            name: value for name, value in trial.items() if value is not None and value is not False
+        },
         "timed_with": record.timed_with,
         "steps": steps,
     }
@@ -104,7 +108,9 @@ def _trial(line: dict[str, Any]) -> Trial:
     if not all(isinstance(step, list) and step and isinstance(step[0], str) for step in steps):
         raise Damaged("its steps are not a list of steps")
     decisions, elapsed = _field(line, "decisions", dict), _field(line, "elapsed", int | float)
-    return Trial(status, latency, decisions, steps, line.get("error"), elapsed)
+    return Trial(
+        status, latency, decisions, steps, line.get("error"), elapsed, bool(line.get("approximate"))
+    )
 
 
 def _field(line: dict[str, Any], name: str, kind: Any) -> Any:

@@ -62,7 +62,8 @@ def compile_cuda(source: str, arch: str) -> Cubin:
     options = [f"--gpu-architecture={arch}", "--std=c++17", "-default-device", "--ptxas-options=-v"]
     options += [f"-I{folder}" for folder in folders]
     texts, names = ([each.encode() for each in part] for part in (_HEADERS.values(), _HEADERS))
-    source = _TENSOR_MAP + source
+    # TVM hides bfloat16 and float8 from older GPUs, on which CUDA's headers emulate them.
+    source = _TENSOR_MAP + re.sub(r"(?<=\|\| \(__CUDA_ARCH__ >= )8[09]0", "750", source)
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", len(names), texts, names)
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])

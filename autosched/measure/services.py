@@ -31,6 +31,7 @@ class Job:
     hardware: Hardware
     intrinsics: Mapping[str, Intrinsic]
     seed: int
+    tf32: bool = False
 
 
 class Bench(Protocol):
@@ -53,7 +54,7 @@ class Builder:
 
 
 def compute_cases(_: None, job: Job) -> list[Case]:
-    return make_cases(job.func, job.seed)
+    return make_cases(job.func, job.seed, job.tf32)
 
 
 class Runner:

@@ -45,22 +45,24 @@ class Case:
     hides_a_term: bool
 
 
-def make_cases(func: tirx.PrimFunc, seed: int) -> list[Case]:
+def make_cases(func: tirx.PrimFunc, seed: int, tf32: bool = False) -> list[Case]:
     """Realistic data first, on which kernels are also timed; then exact data, if that is needed."""
-    case = _make_case(func, inputs.normal, seed)
+    case = _make_case(func, inputs.normal, seed, tf32)
     if case.checked < 0.75:
-        case = max(case, _make_case(func, inputs.positive, seed), key=lambda each: each.checked)
+        case = max(
+            case, _make_case(func, inputs.positive, seed, tf32), key=lambda each: each.checked
+        )
     if case.checked == 0:
         raise WorkloadError(
             "On random inputs every output is NaN or overflows, so no kernel could be checked."
         )
-    return [case, _make_case(func, inputs.signs, seed)] if case.hides_a_term else [case]
+    return [case, _make_case(func, inputs.signs, seed, tf32)] if case.hides_a_term else [case]
 
 
-def _make_case(func: tirx.PrimFunc, floats: inputs.Floats, seed: int) -> Case:
+def _make_case(func: tirx.PrimFunc, floats: inputs.Floats, seed: int, tf32: bool) -> Case:
     arguments = inputs.make_arguments(func, floats, seed)
     with np.errstate(all="ignore"):
-        results, hides_a_term = _evaluate(func, arguments, whole_numbers=floats is inputs.signs)
+        results, hides_a_term = _evaluate(func, arguments, floats is inputs.signs, tf32)
     bounds, unbounded = {}, 0
     for position, param in enumerate(func.params):
         if param in results:
@@ -71,7 +73,7 @@ def _make_case(func: tirx.PrimFunc, floats: inputs.Floats, seed: int) -> Case:
 
 
 def _evaluate(
-    func: tirx.PrimFunc, arguments: list[Array], whole_numbers: bool
+    func: tirx.PrimFunc, arguments: list[Array], whole_numbers: bool, tf32: bool
 ) -> tuple[dict[ir.Buffer, Estimate], bool]:
     """The arguments that are written, and whether any sum's tolerance hides a term."""
     root, params = func.body.block, set(func.params)
@@ -85,7 +87,7 @@ def _evaluate(
     hides_a_term = False
     for number, nest in enumerate(nests):
         try:
-            plain = Nest(nest, buffers, whole_numbers)
+            plain = Nest(nest, buffers, whole_numbers, tf32)
             results = {plain.buffer: plain.evaluate()}
             hides_a_term |= plain.hides_a_term
         except Unsupported:

@@ -31,11 +31,15 @@ def signs(rng: np.random.Generator, count: int) -> Array:
 def make_arguments(func: tirx.PrimFunc, floats: Floats, seed: int) -> list[Array]:
     """Every argument. Outputs are poisoned: with NaN, or with random integers."""
     inputs, limits = _read_before_written(func), _index_limits(func)
+    # Words that fields are shifted out of need all their bits to vary.
+    packed = {
+        load.source for shift in ir.find(func.body, tirx.RShift) for load in ir.loads(shift.a)
+    }
     arguments = []
     for number, param in enumerate(func.params):
         dtype, shape = ir.element_type(param), ir.shape_of(param)
         if not dtypes.is_float(dtype):
-            draw = _integers(dtype, limits.get(param))
+            draw = _integers(dtype, limits.get(param), param in packed)
         else:
             draw = floats if param in inputs else lambda rng, count: np.nan
         arguments.append(_filled(prod(shape), dtype, draw, [seed, number]).reshape(shape))
@@ -53,12 +57,14 @@ def _filled(count: int, dtype: str, draw: Floats, seed: list[int]) -> Array:
     return array
 
 
-def _integers(dtype: str, limit: int | None) -> Floats:
+def _integers(dtype: str, limit: int | None, packed: bool) -> Floats:
     low, high = dtypes.limits(dtype)
 
     def draw(rng: np.random.Generator, count: int) -> Array:
         if limit is not None or dtype == "bool":
             return rng.integers(0, min(limit or 2, int(high) + 1), count)
+        if packed:
+            return rng.integers(int(low), int(high), count, dtypes.as_numpy(dtype), endpoint=True)
         # Zero is left out: it hides terms, and it may be a divisor.
         values = rng.integers(max(int(low), -128), min(int(high), 255), count, "int16")
         return values + (values >= 0)

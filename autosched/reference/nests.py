@@ -14,15 +14,19 @@ from autosched.reference.estimates import Array, Estimate, working_type
 from autosched.reference.expressions import Points, Unsupported
 
 _REDUCERS = {tirx.Add: np.add, tirx.Max: np.maximum, tirx.Min: np.minimum}
+_TF32_UNIT = 2.0**-9
+"""Each factor is cut to 10 bits."""
+_FLOAT8_UNIT = 2.0**-11
+"""Float8 cores cut each product to 13 bits of the largest that they add it to."""
 
 
 class Nest:
     """Loops around one store that covers its buffer. Raises Unsupported for anything else."""
 
     def __init__(
-        self, nest: ir.Stmt, buffers: Mapping[ir.Buffer, Estimate], whole_numbers: bool
+        self, nest: ir.Stmt, buffers: Mapping[ir.Buffer, Estimate], whole_numbers: bool, tf32: bool
     ) -> None:
-        self.buffers, self.whole_numbers = buffers, whole_numbers
+        self.buffers, self.whole_numbers, self.tf32 = buffers, whole_numbers, tf32
         self.hides_a_term = False
         """Whether a sum's tolerance is so wide that one of its terms could go missing."""
         self.extents: dict[Var, int] = {}
@@ -137,12 +141,23 @@ class Nest:
                 return None
         value = a.value @ b.value.mT
         if is_float:
-            result = Estimate(value, self._product_error(a, b, value, ir.dtype_of(term)))
+            result = Estimate(value, self._product_error(a, b, value, self._product_unit(term)))
         else:
             result = Estimate(value.astype("int64").astype(working_type(self.dtype)))
         position = {var: n for n, var in enumerate((*batch, *rows, *columns))}
         shape, order = [self.extents[v] for v in position], [position[v] for v in self.spatial]
         return result.map(lambda array: array.reshape(shape).transpose(order))
+
+    def _product_unit(self, product: ir.Expr) -> float:
+        """The relative error of one product, on the least exact cores that may compute it."""
+        dtype = ir.dtype_of(product)
+        if self.tf32 and dtype == "float32":
+            return _TF32_UNIT
+        factors = (
+            each.value if isinstance(each, tirx.Cast) else each for each in (product.a, product.b)
+        )
+        narrow = all(dtypes.size(ir.dtype_of(each)) == 1 for each in factors)
+        return max(estimates.unit(dtype), _FLOAT8_UNIT * narrow)
 
     def _matrix(self, factor: ir.Expr, batch: list[Var], own: list[Var]) -> Estimate:
         shape = [prod(self.extents[var] for var in axes) for axes in (batch, own, self.reduced)]
@@ -151,7 +166,7 @@ class Nest:
         )
         return table.map(lambda array: array.reshape(shape))
 
-    def _product_error(self, a: Estimate, b: Estimate, value: Array, product_type: str) -> Array:
+    def _product_error(self, a: Estimate, b: Estimate, value: Array, product_unit: float) -> Array:
         """By Cauchy-Schwarz, from norms of the rows alone, so that it takes no second product."""
         pairs = [(_norm(a.value, 4), _norm(b.value, 4))]
         if a.error is not None or b.error is not None:
@@ -166,7 +181,7 @@ class Nest:
         def work(chunk: Chunk) -> None:
             batch, rows, columns = chunk
             norm, *inherited = (x[batch, rows, None] * y[batch, None, columns] for x, y in pairs)
-            products = 0.0 if whole else 8 * estimates.unit(product_type) * norm
+            products = 0.0 if whole else product_unit * (8 * norm + np.abs(value[chunk]))
             total = Estimate(value[chunk], sum(inherited) + products)
             error[chunk] = self._rounded_sum(total, norm, whole).error
 

@@ -11,6 +11,7 @@ from autosched.steps import marks
 
 _STAGES = (2, 3, 4, 5, 6, 7, 8, 10, 12, 16)
 _LATENCY_CYCLES = 1200
+_TRIP_CYCLES = 30
 
 
 @dataclass(frozen=True)
@@ -78,12 +79,25 @@ class RingPipeline:
         draft.annotate(tiling.block_loops[-1], notes)
         usage.registers = hardware.register_limit(usage.threads, resident)
 
-        ahead = (stages - 1.5) * max(usage.math_cycles / trips, 1) / _LATENCY_CYCLES
-        usage.waits = (0.2 if persistent else 3) + trips * max(0, 1 - ahead) / (stages - 1)
-        drain = usage.notes.get("drain_cycles", 0)
-        exposed = drain if crew.teams == 1 else max(0, 2 * drain - usage.math_cycles)
-        usage.waits += exposed / 700
+        _tally_stalls(draft, tiling, stages, resident, persistent, cluster)
         return None
+
+
+def _tally_stalls(
+    draft: Draft, tiling: Tiling, stages: int, resident: int, persistent: bool, cluster: int
+) -> None:
+    """What keeps the matrix cores waiting, roughly."""
+    assert tiling.crew is not None
+    usage, trips, intrinsic = draft.usage, tiling.depth_loop.extent, tiling.intrinsic
+    usage.math_cycles += trips * _TRIP_CYCLES * (3 - len(tiling.crew.bulk))
+    if intrinsic.short_sums or intrinsic.a.bytes:
+        # It pauses between trips, and only another group can fill the gap.
+        usage.math_cycles *= 1.5 if tiling.group_count * resident == 1 else 1.1
+    ahead = (stages - 1.5) * usage.math_cycles / trips / _LATENCY_CYCLES
+    usage.waits = (0.2 if persistent else 2 + cluster) + trips * max(0, 1 - ahead) / (stages - 1)
+    drain = usage.notes.get("drain_cycles", 0)
+    exposed = drain if tiling.crew.teams == 1 else max(0, 2 * drain - usage.math_cycles)
+    usage.waits += exposed / 700
 
 
 def _kept(draft: Draft, tiling: Tiling, resident: int) -> int | None:

@@ -136,6 +136,7 @@ def _tile(draft: Draft, contraction: Contraction, intrinsic: Intrinsic) -> None:
         threads=groups[0] * groups[1] * intrinsic.lanes if draft.hardware.is_gpu else 1,
         registers=_registers(intrinsic, repeats, draft.hardware),
         math_cycles=tile[0] * tile[1] * part / intrinsic.rate,
+        approximate=intrinsic.approximate,
         notes={"tile_rows": tile[0], "tile_columns": tile[1], "tile_depth": tile[2]},
     )
     # Each sum must wait for its last update, so too few of them leave the units idle.
@@ -149,7 +150,7 @@ def _tile(draft: Draft, contraction: Contraction, intrinsic: Intrinsic) -> None:
 def _registers(intrinsic: Intrinsic, repeats: tuple[int, int], hardware: Hardware) -> int:
     """A lone lane reads a's fragments one by one; lanes in a group hold them all, and addresses."""
     return (
-        registers_for(intrinsic.c, repeats[0] * repeats[1], hardware)
+        registers_for(intrinsic.c, repeats[0] * repeats[1], hardware) * (1 + intrinsic.short_sums)
         + registers_for(intrinsic.a, repeats[0] if hardware.is_gpu else 1, hardware)
         + registers_for(intrinsic.b, repeats[1], hardware)
         + (32 if hardware.is_gpu else 0)

@@ -26,6 +26,8 @@ class Usage:
     """Of any further kernel, as a whole."""
     bank_conflicts: int = 1
     """The worst of its accesses; 1 means none."""
+    approximate: bool = False
+    """Whether it uses an intrinsic that drops bits of its inputs."""
     notes: dict[str, float] = field(default_factory=dict)
     """Anything else that the cost model should see."""
 

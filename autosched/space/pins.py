@@ -26,6 +26,11 @@ class Pins:
     def allowed(self, decision: str) -> list[object] | None:
         return self._allowed.get(decision.partition(".")[2])
 
+    def admit(self, decisions: Mapping[str, object]) -> bool:
+        """Whether a finished trial keeps to the pins."""
+        kept = (value in (self.allowed(name) or [value]) for name, value in decisions.items())
+        return all(kept) and self.unmet(decisions) is None
+
     def unmet(self, decisions: Iterable[str]) -> str | None:
         """A pin that switches something on, though these decisions never came to it."""
         made = {name.partition(".")[2] for name in decisions}

@@ -23,6 +23,10 @@ class Trace:
     usages: dict[str, Usage]
     """By the handle of each stage."""
 
+    @property
+    def approximate(self) -> bool:
+        return any(usage.approximate for usage in self.usages.values())
+
     @cached_property
     def key(self) -> str:
         return fingerprint(self.steps)

@@ -1,12 +1,11 @@
 """Runs a lowered GPU function on the CPU, one warp at a time, lane by lane.
 
 It is as unkind as the hardware may be: a warp runs alone from one barrier to the next, and an
-asynchronous copy spoils its destination at once but lands only when it is waited for.
+asynchronous instruction takes effect only when it is waited for, though a copy spoils its
+destination at once.
 """
 
 import operator
-from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import numpy as np
 from scipy import special
@@ -18,8 +17,8 @@ from autosched.hardware import describe
 from autosched.intrinsics.catalog import SHIPPED
 from autosched.lowering.entry import lower_entry
 from tests.support import instructions
+from tests.support.machine import LANES, Block, Pointer, Warp, run_together
 
-LANES = np.arange(32)
 BINARY = {
     tirx.Add: operator.add, tirx.Sub: operator.sub, tirx.Mul: operator.mul,
     tirx.Div: operator.truediv, tirx.FloorDiv: operator.floordiv, tirx.FloorMod: operator.mod,
@@ -31,40 +30,7 @@ BINARY = {
 FUNCTIONS = {"erf": special.erf, "exp": np.exp, "tanh": np.tanh, "sqrt": np.sqrt, "fabs": np.abs}
 
 
-class Pointer(NamedTuple):
-    """Bytes, and an offset into them for each lane."""
-
-    memory: np.ndarray
-    offset: np.ndarray
-
-    def _bytes(self, size, active, alignment):
-        start = np.broadcast_to(self.offset, 32)[active]
-        assert np.all(start >= 0) and np.all(start + size <= self.memory.size), "out of bounds"
-        assert not np.any(start % (alignment or size)), "misaligned"
-        return start[:, None] + np.arange(size)
-
-    def read(self, dtype, count=1, active=LANES >= 0, alignment=None):
-        kind = dtypes.as_numpy(dtype)
-        values = np.zeros((32, count), kind)
-        values[active] = self.memory[self._bytes(count * kind.itemsize, active, alignment)].view(
-            kind
-        )
-        return values
-
-    def write(self, values, active=LANES >= 0, alignment=None):
-        data = np.ascontiguousarray(values).view("uint8")
-        self.memory[self._bytes(data.shape[1], active, alignment)] = data[active]
-
-
-@dataclass
-class Warp:
-    values: dict
-    active: np.ndarray
-    copies: list = field(default_factory=lambda: [[]])
-    """Groups of copies in flight; the last is still open."""
-
-
-def emulate(schedule, arrays, target="nvidia/nvidia-a100"):
+def emulate(schedule, arrays, target="nvidia/nvidia-h100"):
     entry, workspace_bytes = lower_entry(schedule.mod["main"], describe(target), SHIPPED)
     memories = [array.reshape(-1).view("uint8") for array in arrays]
     memories += [rubbish(workspace_bytes)] * bool(workspace_bytes)
@@ -124,9 +90,17 @@ def address(buffer, indices):
 
 
 def call(node, name):
+    if name == "address_of" and isinstance(node.args[0], Var):
+        return expression(node.args[0])
     if name == "address_of":
         return address(node.args[0].source, node.args[0].indices)[0]
     arguments = [expression(each) for each in node.args]
+    if name == "tvm_stack_alloca":
+        return lambda warp: {}
+    if name == "tvm_storage_sync":
+        return lambda warp: warp.block.meet("block", warp.block.warps)
+    if name == "tvm_call_packed":
+        return lambda warp: instructions.encode_tensor_map(*(each(warp) for each in arguments))
     if name == "buffer_data":
         return arguments[0]
     if name == "handle_add_byte_offset":
@@ -151,7 +125,7 @@ def call(node, name):
 
 
 def statement(node):
-    """A generator function that yields at each barrier."""
+    """A generator function that yields the condition for passing each barrier."""
     kind = type(node)
     if kind is tirx.SeqStmt:
         parts = [statement(each) for each in node.seq]
@@ -165,7 +139,7 @@ def statement(node):
         body = statement(node.body)
 
         def run(warp):
-            for step in range(extent(warp)):
+            for step in range(instructions.scalar(warp, extent(warp))):
                 warp.values[var] = first(warp) + step
                 yield from body(warp)
 
@@ -183,11 +157,12 @@ def statement(node):
 
     elif kind is tirx.AttrStmt:
         return launch(node) if node.attr_key == "thread_extent" else statement(node.body)
-    elif kind is tirx.Evaluate and "tvm_storage_sync" in str(getattr(node.value, "op", "")):
+    elif kind is tirx.Evaluate:
+        value = expression(node.value)
 
         def run(warp):
-            assert warp.active.all(), "a barrier under a condition"
-            yield
+            if callable(condition := value(warp)):
+                yield condition
 
     else:
         act = action(node)
@@ -202,8 +177,6 @@ def statement(node):
 def action(node):
     if isinstance(node, tirx.AssertStmt):
         return lambda warp: None
-    if isinstance(node, tirx.Evaluate):
-        return expression(node.value)
     if isinstance(node, tirx.Bind | tirx.DeclBuffer):
         is_bind = isinstance(node, tirx.Bind)
         var, value = (node.var, node.value) if is_bind else (node.buffer, node.data)
@@ -213,8 +186,9 @@ def action(node):
         buffer = node.buffer
         size = int(np.prod(ir.shape_of(buffer))) * dtypes.size(ir.element_type(buffer))
         if buffer.scope() != "local":
-            shared = Pointer(rubbish(size), 0)
-            return lambda warp: warp.values.__setitem__(buffer, shared)
+            return lambda warp: warp.values.__setitem__(
+                buffer, warp.block.memory.setdefault("shared", Pointer(rubbish(size), 0))
+            )
         size += -size % 16
         return lambda warp: warp.values.__setitem__(
             buffer, Pointer(rubbish(32 * size), LANES * size)
@@ -230,19 +204,26 @@ def action(node):
 
 
 def launch(node):
-    var, extent, body = node.node.var, int(node.value), statement(node.body)
+    axes = {}
+    while isinstance(node, tirx.AttrStmt) and node.attr_key == "thread_extent":
+        axes[node.node.thread_tag] = node.node.var, int(node.value)
+        node = node.body
+    body = statement(node)
+    (block_id, blocks), (thread_id, threads), (_, size) = (
+        axes.get(tag, (None, 1)) for tag in ("blockIdx.x", "threadIdx.x", "clusterCtaIdx.x")
+    )
 
-    def blocks(outer):
-        for number in range(extent):
-            yield from body(Warp(outer.values | {var: number}, outer.active))
-
-    def threads(block):
-        ids = (first + LANES for first in range(0, extent, 32))
-        running = [body(Warp(block.values | {var: each}, each < extent)) for each in ids]
-        while running:
-            waiting = [warp for warp in running if next(warp, "done") != "done"]
-            assert len(waiting) in (0, len(running)), "only some warps reach a barrier"
-            running = waiting
+    def run(host):
+        for first in range(0, blocks, size):
+            cluster, background, programs = [], [], []
+            for number in range(first, first + size):
+                cluster.append(block := Block(cluster, background, warps=-(-threads // 32)))
+                for n in range(block.warps):
+                    ids = {block_id: number, thread_id: 32 * n + LANES}
+                    programs.append(
+                        body(Warp(host.values | ids, ids[thread_id] < threads, block, n))
+                    )
+            run_together(programs, background)
         yield from ()
 
-    return blocks if node.node.thread_tag.startswith("block") else threads
+    return run

@@ -6,8 +6,10 @@ from functools import partial
 import numpy as np
 
 from autosched import dtypes
+from tests.support import hopper
+from tests.support.hopper import TYPES, encode_tensor_map, scalar  # noqa: F401
+from tests.support.machine import complete
 
-TYPES = {"f16": "float16", "bf16": "bfloat16", "s8": "int8", "f32": "float32", "s32": "int32"}
 GROUP, IN_GROUP = np.arange(32) // 4, np.arange(32) % 4
 
 
@@ -26,12 +28,6 @@ def cp_async(size, warp, to, source, reads):
     data = source.read("uint8", int(size), warp.active & (np.asarray(reads) != 0))
     to.write(np.full_like(data, 0xFF), warp.active)
     warp.copies[-1].append(partial(to.write, data, warp.active))
-
-
-def cp_async_wait(allowed, warp):
-    while len(warp.copies) - 1 > int(allowed):
-        for land in warp.copies.pop(0):
-            land()
 
 
 def ldmatrix(count, transposing, warp, to, source):
@@ -82,9 +78,10 @@ def wmma_store(kind, warp, to, sums, stride):
 
 
 INSTRUCTIONS = {
+    **hopper.INSTRUCTIONS,
     r"cp_async_(\d+)": cp_async,
     r"cp_async_commit": lambda warp: warp.copies.append([]),
-    r"cp_async_wait_(\d+)": cp_async_wait,
+    r"cp_async_wait_(\d+)": lambda allowed, warp: complete(warp.copies, allowed),
     r"warp_barrier": lambda warp: None,
     r"ldmatrix_sync_aligned_m8n8_x(\d)(_trans)?_shared_b16": ldmatrix,
     r"mma_sync_aligned_m16n8k(\d+)_row_col_([a-z0-9]+)_([a-z0-9]+)_.*": mma,

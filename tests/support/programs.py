@@ -46,7 +46,10 @@ class Example(NamedTuple):
             close = {"bfloat16": 8e-3, HALF: 1e-3, FLOAT: 1e-5, "float64": 1e-12}.get(
                 str(got.dtype), 0
             )
-            floor = min(close, 1e-5) * np.abs(np.asarray(want, "float64")).max()
+            floor = (
+                min(close, 1e-3 if "float8" in str(arrays[0].dtype) else 1e-5)
+                * np.abs(np.asarray(want, "float64")).max()
+            )
             np.testing.assert_allclose(got.astype("float64"), want, rtol=close, atol=floor)
 
 
@@ -147,6 +150,14 @@ def computed_operand():
     return Example(te.create_prim_func([a, q, c]), lambda a, q: a @ q.T / 2)
 
 
+def int4_weights(m, n, k):
+    def answer(a, packed, scale):
+        values = packed.astype("int32")[:, :, None] >> np.arange(0, 32, 4) & 15
+        return a @ ((values.reshape(n, k) - 8) * scale.repeat(32, 1)).astype(HALF).T
+
+    return Example(workloads.quantized_linear(m, n, k, group=32), answer, 3)
+
+
 def two_layers():
     x, w, v = (te.placeholder(shape, FLOAT) for shape in ((24, 20), (20, 36), (36, 28)))
     hidden = _sum_of_products((24, 36), 20, lambda i, j, k: x[i, k] * w[k, j])
@@ -230,6 +241,8 @@ CONTRACTIONS = {
     "transposed_result": transposed_result(),
     "several_outputs": several_outputs(),
     "computed_operand": computed_operand(),
+    "int4_weights": int4_weights(9, 40, 128),
+    "float8": matmul(40, 48, 288, "float8_e4m3fn", "nt"),
     "two_layers": two_layers(),
     "wide_indices": wide_indices(),
     "accumulate": accumulate(),

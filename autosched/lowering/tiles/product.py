@@ -28,6 +28,10 @@ class Product:
         c, (rows, columns) = multiply.intrinsic.c, multiply.repeats
         self._sum_count = rows * columns * c.fragment.values
         self._sums = registers("sums", self._sum_count, c.dtype)
+        self._short = self._sums
+        """What the instructions add to."""
+        if multiply.intrinsic.short_sums:
+            self._short = registers("short_sums", self._sum_count, c.dtype)
         self._held = [
             registers(
                 name, banks * repeats * port.operand.fragment.values, _held_type(port.operand)
@@ -36,10 +40,18 @@ class Product:
         ]
 
     def allocate(self) -> ir.Stmt:
-        return ir.sequence(map(tirx.AllocBuffer, (self._sums, *self._held)))
+        return ir.sequence(
+            map(tirx.AllocBuffer, dict.fromkeys((self._sums, self._short, *self._held)))
+        )
 
     def clear(self) -> ir.Stmt:
-        return self.builder.unrolled("i", self._sum_count, lambda i: zero(self._sums, i))
+        return self.builder.unrolled(
+            "i",
+            self._sum_count,
+            lambda i: ir.sequence(
+                zero(each, i) for each in dict.fromkeys((self._sums, self._short))
+            ),
+        )
 
     def sums(self, row: ir.Expr, column: ir.Expr) -> Fragment:
         number = row * self.multiply.repeats[1] + column
@@ -82,8 +94,23 @@ class Product:
         )
 
     @property
-    def reads_in_place(self) -> bool:
-        return all(isinstance(port.operand.fragment, Described) for port in self._ports)
+    def runs_ahead(self) -> bool:
+        """Whether a tile may start before the last is done, which it may not if it needs that
+        one's registers."""
+        in_place = all(isinstance(port.operand.fragment, Described) for port in self._ports)
+        return in_place and not self.multiply.intrinsic.short_sums
+
+    def carry(self) -> ir.Stmt:
+        """Add a finished tile's short sums to the long ones."""
+        if not self.multiply.intrinsic.short_sums:
+            return ir.sequence([])
+
+        def add(i: ir.Expr) -> ir.Stmt:
+            return tirx.BufferStore(self._sums, self._sums[i] + self._short[i], [i])
+
+        return ir.sequence(
+            [self.hold(), self.builder.unrolled("i", self._sum_count, add), self.hold()]
+        )
 
     def start_tile(self, slot: ir.Expr) -> ir.Stmt:
         """Every step of a tile, as one asynchronous batch. It takes a bank for each step."""
@@ -97,7 +124,8 @@ class Product:
         return self._asynchrony.wait(running)
 
     def hold(self) -> ir.Stmt:
-        return self.each_sum(lambda i, j: self._asynchrony.hold(self.sums(i, j)))
+        hold = self._asynchrony.hold
+        return self.each_sum(lambda i, j: hold(replace(self.sums(i, j), buffer=self._short)))
 
     @property
     def _asynchrony(self) -> Asynchrony:
@@ -108,7 +136,9 @@ class Product:
         a, b = self._fragment(0, row, bank), self._fragment(1, column, bank)
         intrinsic = self.multiply.intrinsic
         count = self.multiply.repeats[1] if intrinsic.widths else 1
-        return intrinsic.emit(replace(self.sums(row, column), count=count), a, b)
+        fresh = intrinsic.short_sums and bank == 0
+        c = replace(self.sums(row, column), buffer=self._short, count=count, fresh=fresh)
+        return intrinsic.emit(c, a, b)
 
     def _fragment(self, axis: int, number: ir.Expr, bank: int) -> Fragment:
         values = self._ports[axis].operand.fragment.values

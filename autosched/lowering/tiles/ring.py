@@ -86,8 +86,7 @@ class Ring:
     def consume(self, turn: ir.Expr, product: Product, lane: ir.Expr, issued: ir.Stmt) -> ir.Stmt:
         """Sum one tile of the output. `issued` runs once its last instruction is under way."""
         builder, first = self.builder, turn * self.trips
-        # Fragments in registers are overwritten on the next trip, so those must finish first.
-        lag = int(product.reads_in_place)
+        lag = int(product.runs_ahead)
         unpublished = any(fill.engine is not None for fill in self.fills)
 
         def one_trip(trip: ir.Expr) -> ir.Stmt:
@@ -100,6 +99,7 @@ class Ring:
                     product.start_tile(position % self.stages),
                     product.wait(lag),
                     builder.when(builder.simplify(trip >= lag), release),
+                    product.carry(),
                 ]
             )
 
