@@ -71,7 +71,8 @@ def _drain_tile(draft: Draft, tiling: Tiling) -> None:
     bulk = tiling.bulk_for(_result_dimensions(draft, tiling))
     panel = bulk.panel(rows, tiling.b.strip, size) if bulk else None
     ways = ["staged"] if isinstance(sums.fragment, Opaque) else ["direct", "staged"]
-    way = draft.choose("store", ways + ([bulk.name] if bulk and panel else []))
+    ways += [bulk.name] if bulk and panel else []
+    way = draft.choose("store", ways, ways[-1:])
     notes: dict[str, int | str] = {marks.STAGED: int(way == "staged"), marks.VECTOR: widest}
     reading = plan_reading(sums, False, 1, hardware.vector_bytes)
     if way == "direct":

@@ -25,7 +25,9 @@ class Infeasible(Exception):
 
 
 class Chooser(Protocol):
-    def __call__(self, name: str, options: Sequence[Option]) -> Option: ...
+    def __call__(
+        self, name: str, options: Sequence[Option], likely: Sequence[Option]
+    ) -> Option: ...
 
 
 @dataclass(eq=False)
@@ -92,11 +94,14 @@ class Draft:
     def contraction(self) -> Contraction | None:
         return self.site.program.contraction(self.stage)
 
-    def choose(self, name: str, options: Sequence[Option]) -> Option:
-        """One decision of the search. List numbers in order, so that mutations can step."""
+    def choose(self, name: str, options: Sequence[Option], likely: Sequence[Option] = ()) -> Option:
+        """One decision of the search. List numbers in order, so that mutations can step.
+
+        Random sampling favours the `likely` options.
+        """
         if not options:
             raise Infeasible(f"no value of {name} fits")
-        return self._chooser(f"{self.block}.{name}", options)
+        return self._chooser(f"{self.block}.{name}", options, likely)
 
     def split(self, loop: Loop, *inner: int) -> list[Loop]:
         """Into an outer loop and loops of the given extents; a remainder is predicated."""

@@ -56,7 +56,7 @@ def _plan_copy(draft: Draft, tiling: Tiling, tile: OperandTile) -> int:
     is_window = as_stored and tile.factor.dtype == operand.dtype
     bulk = tiling.bulk_for(tile.factor.box_dimensions if is_window else 0)
     options = [bulk.name] if bulk and bulk.piece_rows(tile.shape[0], 1) else []
-    engine = draft.choose(f"copy_{tile.role}", options + engines or [_THROUGH_REGISTERS])
+    engine = draft.choose(f"copy_{tile.role}", options + engines or [_THROUGH_REGISTERS], options)
     bulk = bulk if engine in options else None
     crew = tiling.crew
     threads = crew.producers * tiling.intrinsic.lanes if crew else usage.threads

@@ -25,7 +25,7 @@ class WarpSpecialisation:
         intrinsic, usage = tiling.intrinsic, draft.usage
         may_alternate = tiling.group_count <= 2 and usage.blocks > draft.hardware.cores
         teams = 1 + draft.choose("ping_pong", [False, True] if may_alternate else [False])
-        bulk = draft.choose("tma", [True, False])
+        bulk = draft.choose("tma", [True, False], [True])
         all_windows = bulk and tiling.a.factor.box_dimensions and tiling.b.factor.box_dimensions
         producers = draft.choose("producers", [1] if all_windows else [1, 2])
         tiling.crew = Crew(tiling.intrinsic.roles, teams, producers, bulk)
@@ -51,7 +51,7 @@ class RingPipeline:
         resident = draft.choose("resident", fitting)
         slots = hardware.cores * resident
         turns = [False, True] if usage.blocks > slots else [False]
-        persistent = draft.choose("persistent", [True] if crew.teams > 1 else turns)
+        persistent = draft.choose("persistent", [True] if crew.teams > 1 else turns, [True])
         cluster = _choose_cluster(draft, tiling, crew)
         grid = min(slots // cluster * cluster, usage.blocks) if persistent else usage.blocks
 
@@ -62,7 +62,8 @@ class RingPipeline:
         most = min(
             (room - usage.tile_bytes) // crew.stage_bytes, trips * -(-usage.blocks // grid) + 1
         )
-        stages = draft.choose("stages", [n for n in _STAGES if n <= most])
+        depths = [n for n in _STAGES if n <= most]
+        stages = draft.choose("stages", depths, depths[-1:])
         usage.tile_bytes += stages * crew.stage_bytes
 
         kept = _kept(draft, tiling, resident)

@@ -19,6 +19,7 @@ _FEW_ROWS = 64
 """Instructions are more flexible in their columns, so few rows may be better put there."""
 _UNTILED = "none"
 _REPEATS = (1, 2, 3, 4, 5, 6, 8, 12, 14, 16)
+_ROUND = (4, 8, 16, 32)
 _PARTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 _MAX_THREADS = 512
 
@@ -41,7 +42,8 @@ class MultiLevelTiling:
         fitting = _fitting_intrinsics(draft, contraction)
         if isinstance(fitting, Declined):
             return fitting
-        name = draft.choose("intrinsic", [*fitting, *([_UNTILED] if narrow < _THIN else [])])
+        names = [*fitting, *([_UNTILED] if narrow < _THIN else [])]
+        name = draft.choose("intrinsic", names, [max(fitting, key=lambda each: fitting[each].rate)])
         if name == _UNTILED:
             return Declined("the search chose no intrinsic")
         _tile(draft, contraction, fitting[name])
@@ -164,7 +166,9 @@ def _choose_repeats(draft: Draft, intrinsic: Intrinsic, atoms: list[int]) -> tup
         return _registers(intrinsic, (rows, columns), draft.hardware) <= draft.hardware.registers
 
     columns = draft.choose(
-        "repeat_columns", [n for n in _up_to(intrinsic.widths or _REPEATS, atoms[1]) if fits(1, n)]
+        "repeat_columns",
+        [n for n in _up_to(intrinsic.widths or _REPEATS, atoms[1]) if fits(1, n)],
+        _ROUND,
     )
     rows = draft.choose("repeat_rows", [n for n in _up_to(_REPEATS, atoms[0]) if fits(n, columns)])
     return rows, columns
@@ -206,7 +210,7 @@ def _choose_steps(draft: Draft, intrinsic: Intrinsic, atoms: int) -> int:
     step_bytes = intrinsic.shape[2] * dtypes.size(intrinsic.a.dtype)
     if draft.hardware.is_gpu:
         counts = [size // step_bytes for size in (32, 64, 128, 256) if size >= step_bytes]
-        return draft.choose("steps", _up_to(counts or [1], atoms))
+        return draft.choose("steps", _up_to(counts or [1], atoms), [128 // step_bytes])
     # Whole vectors along the depth keep the copies wide.
     unit = max(1, draft.hardware.vector_bytes // step_bytes)
     shares = _even_shares(-(-atoms // unit), max(1, 4096 // step_bytes // unit))

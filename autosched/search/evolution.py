@@ -36,9 +36,10 @@ class Evolution:
 
     def propose(self, count: int) -> list[Trace]:
         """The most promising first. Fewer than asked for means that the space is used up."""
-        samples = _FRESH_SAMPLES if len(self._population) > count else _FIRST_SAMPLES
+        is_first = len(self._population) <= count
+        samples = _FIRST_SAMPLES if is_first else _FRESH_SAMPLES
         self._admit(self._space.sample(self._rng) for _ in range(samples))
-        for _ in range(_GENERATIONS):
+        for _ in range(_GENERATIONS * (1 + is_first)):
             parents = _distinct(self._ranked(), _PARENTS) + [trace for _, trace in self._measured]
             children = (self._child(parents) for _ in range(_OFFSPRING if parents else 0))
             self._admit(self._space.generate(wishes, self._rng) for wishes in children)

@@ -12,6 +12,7 @@ from autosched.steps import Step, fingerprint
 
 Value = int | str | bool
 Decisions = dict[str, Value]
+_FAVOUR = 0.6
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class Decider:
         self.options: dict[str, Sequence[Value]] = {}
         self._wishes, self._rng, self._pins = wishes, rng, pins
 
-    def __call__(self, name: str, options: Sequence[Option]) -> Option:
+    def __call__(self, name: str, options: Sequence[Option], likely: Sequence[Option]) -> Option:
         if name in self.decisions:
             raise ValueError(f"two decisions of one stage are both called {name!r}")
         if (allowed := self._pins.allowed(name)) is not None:
@@ -53,6 +54,9 @@ class Decider:
         elif type(wish) is int and type(options[0]) is int:
             value = min(options, key=lambda option: abs(int(option) - wish))
         else:
-            value = self._rng.choice(options)
+            favoured = [option for option in likely if option in options]
+            value = self._rng.choice(
+                favoured if favoured and self._rng.random() < _FAVOUR else options
+            )
         self.decisions[name], self.options[name] = value, options
         return value
