@@ -108,6 +108,34 @@ def flat_offset(buffer: Buffer, indices: Iterable[Expr]) -> Expr:
     return offset
 
 
+def merged_offset(buffer: Buffer, indices: Iterable[Expr], analyzer: tvm.sym.Analyzer) -> Expr:
+    """`flat_offset`, with the digits of one position put together again.
+
+    TVM does that only if the position is a variable, so each sum that is divided poses as one.
+    """
+    stand_ins: list[tuple[Expr, Var]] = []
+
+    def pose(digit: Expr) -> Expr:
+        bound = analyzer.const_int_bound(digit.a)
+        if (
+            not isinstance(digit.a, tirx.Add)
+            or bound.min_value < 0
+            or bound.max_value >= INT32_LIMIT - 1
+        ):
+            return digit
+        var = next((var for total, var in stand_ins if same(total, digit.a)), None)
+        if var is None:
+            stand_ins.append((digit.a, var := Var("position", dtype_of(digit.a))))
+            bind_extent(analyzer, var, int(bound.max_value) + 1)
+        return type(digit)(var, digit.b)
+
+    offset = rewrite(flat_offset(buffer, indices), (tirx.FloorDiv, tirx.FloorMod), pose)
+    offset = analyzer.simplify(offset) if stand_ins else offset
+    for total, var in reversed(stand_ins):
+        offset = substitute(offset, {var: total})
+    return offset
+
+
 def analyzer_over(extents: Mapping[Var, int]) -> tvm.sym.Analyzer:
     """An analyzer that knows each variable to lie in [0, extent)."""
     analyzer = tvm.sym.Analyzer()

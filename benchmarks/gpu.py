@@ -5,9 +5,8 @@ python -m benchmarks.gpu [WORKLOAD ...]
 
 import argparse
 import resource
-import statistics
 import time
-from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -15,21 +14,24 @@ import torch
 import autosched
 from autosched.workloads import NAMED
 from benchmarks.peers import PEERS, peer_inputs
-from benchmarks.tables import ROOT, write_table
+from benchmarks.tables import ROOT, read_table, write_table
+from benchmarks.timing import check, make_arguments, time_in_turns
 
-ROUNDS, RUNS = 7, 30
-TOLERANCES = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3, torch.int32: 0}
-HEADER = (
-    "workload", "ours, µs", "PyTorch, µs", "ratio", "intrinsic", "tuning, s",
-    "trials", "correct", "first trial, s", "peak memory, GB",
-)  # fmt: skip
+TIMES = ("ours, µs", "PyTorch, µs", "ratio", "torch.compile, µs", "its tuning, s")
+SEARCH = ("intrinsic", "tuning, s", "trials", "correct", "first trial, s", "peak memory, GB")
 
 
-def tune(name: str, log: Path, time_limit: float) -> list[str]:
+def log_of(folder: Path, name: str, variant: str = "") -> Path:
+    gpu = torch.cuda.get_device_name().removeprefix("NVIDIA ").split()[0].lower()
+    return folder / f"{gpu}{variant}-{name}.jsonl"
+
+
+def tune(name: str, log: Path, time_limit: float, intrinsics: list[str] | None) -> list[str]:
     """From an empty log. Returns the table's cells about the search."""
     log.unlink(missing_ok=True)
     started = time.monotonic()
-    result = autosched.tune(NAMED[name](), "cuda", time_limit=time_limit, log=log)
+    func = NAMED[name]()
+    result = autosched.tune(func, "cuda", time_limit=time_limit, log=log, intrinsics=intrinsics)
     seconds, trials = time.monotonic() - started, result.trials
     script = result.schedule.mod.script()
     intrinsic = script.partition('"autosched.intrinsic": "')[2].partition('"')[0]
@@ -43,53 +45,30 @@ def tune(name: str, log: Path, time_limit: float) -> list[str]:
     ]
 
 
-def make_arguments(name: str) -> list[torch.Tensor]:
-    """Random inputs, and a poisoned output last."""
-    tensors = []
-    for param in NAMED[name]().params:
-        shape, dtype = [int(extent) for extent in param.shape], getattr(torch, str(param.dtype))
-        if dtype.is_floating_point:
-            tensors.append(torch.randn(shape, device="cuda").to(dtype))
-        else:
-            info = torch.iinfo(dtype)
-            tensors.append(torch.randint(info.min, info.max, shape, dtype=dtype, device="cuda"))
-    tensors[-1].fill_(float("nan") if tensors[-1].is_floating_point() else -1)
-    return tensors
-
-
-def check(name: str, inputs: list[torch.Tensor], out: torch.Tensor) -> None:
-    expected = PEERS[name](*(each.double() for each in peer_inputs(name, inputs)))
-    tolerance = TOLERANCES[out.dtype]
-    floor = min(tolerance, 1e-3 if name == "float8" else 1e-4) * expected.abs().max().item()
-    torch.testing.assert_close(out.double(), expected, rtol=tolerance, atol=floor)
-
-
-def time_in_turns(*calls: Callable[[], object]) -> list[float]:
-    """The median microseconds of each, with the L2 cache flushed before every launch."""
-    flush = torch.empty(256 << 20, dtype=torch.uint8, device="cuda")
-
-    def one_round(call: Callable[[], object]) -> float:
-        events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(RUNS)]
-        for start, end in events:
-            flush.zero_()
-            start.record()
-            call()
-            end.record()
-        torch.cuda.synchronize()
-        return statistics.median(start.elapsed_time(end) for start, end in events) * 1000
-
-    rounds = [[one_round(call) for call in calls] for _ in range(ROUNDS + 1)]
-    return [statistics.median(times) for times in zip(*rounds[1:], strict=True)]
-
-
-def compare(name: str, log: Path) -> list[str]:
+def checked_call(name: str, log: Path) -> tuple[autosched.Kernel, list[torch.Tensor]]:
+    """The log's winner, and arguments on which it has given the right result."""
     kernel = autosched.build(NAMED[name](), "cuda", log=log)
-    *inputs, out = make_arguments(name)
-    kernel(*inputs, out)
-    check(name, inputs, out)
-    theirs = peer_inputs(name, inputs)
-    ours, peer = time_in_turns(lambda: kernel(*inputs, out), lambda: PEERS[name](*theirs))
-    return [f"{ours:.1f}", f"{peer:.1f}", f"**{peer / ours:.2f}×**"]
+    *inputs, out = arguments = make_arguments(NAMED[name]())
+    kernel(*arguments)
+    check(PEERS[name], peer_inputs(name, inputs), out)
+    return kernel, arguments
+
+
+def compare(name: str, log: Path, with_compile: bool) -> list[str]:
+    kernel, arguments = checked_call(name, log)
+    theirs = peer_inputs(name, arguments[:-1])
+    calls = [partial(kernel, *arguments), partial(PEERS[name], *theirs)]
+    started = time.monotonic()
+    if with_compile:
+        torch.compiler.reset()
+        # Without graphs, whose copies of the inputs would count against it.
+        compiled = torch.compile(PEERS[name], mode="max-autotune-no-cudagraphs", dynamic=False)
+        compiled(*theirs)
+        calls.append(partial(compiled, *theirs))
+    seconds = time.monotonic() - started
+    ours, peer, *others = time_in_turns(*calls)
+    second_peer = [f"{others[0]:.1f}", f"{seconds:.0f}"] if others else ["", ""]
+    return [f"{ours:.1f}", f"{peer:.1f}", f"**{peer / ours:.2f}×**", *second_peer]
 
 
 def main() -> None:
@@ -97,20 +76,28 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", default=list(PEERS), help=", ".join(PEERS))
     parser.add_argument("--time-limit", type=float, default=60)
     parser.add_argument("--logs", type=Path, default=ROOT / "tuning_logs")
+    parser.add_argument("--mma", action="store_true", help="search without wgmma")
+    parser.add_argument("--keep-logs", action="store_true", help="time the logged winners again")
+    parser.add_argument("--no-compile", action="store_true", help="leave torch.compile out")
     options = parser.parse_args()
     if unknown := set(options.workloads) - set(PEERS):
         parser.error(f"unknown workloads: {', '.join(sorted(unknown))}")
     torch.backends.cudnn.benchmark = True
     torch.backends.cuda.matmul.allow_tf32 = False
+    torch.compiler.config.force_disable_caches = True
 
-    gpu = torch.cuda.get_device_name().removeprefix("NVIDIA ").split()[0].lower()
-    logs = {name: options.logs / f"{gpu}-{name}.jsonl" for name in options.workloads}
+    table, intrinsics = ("mma", ["nvidia.mma", "nvidia.wmma"]) if options.mma else ("gpu", None)
+    logs = {name: log_of(options.logs, name, "_mma" * options.mma) for name in options.workloads}
+    searches = {name: cells[len(TIMES) :] for name, cells in read_table(table).items()}
     # All tuning comes first, so that the peak memory is the tuner's and not cuDNN's.
-    searches = {}
     for name, log in logs.items():
-        searches[name] = tune(name, log, options.time_limit)
-        print(name, *searches[name], flush=True)
-    write_table("gpu", HEADER, {name: compare(name, logs[name]) + searches[name] for name in logs})
+        if not options.keep_logs:
+            searches[name] = tune(name, log, options.time_limit, intrinsics)
+            print(name, *searches[name], flush=True)
+    rows = {
+        name: compare(name, logs[name], not options.no_compile) + searches[name] for name in logs
+    }
+    write_table(table, ("workload", *TIMES, *SEARCH), rows)
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
 
 

@@ -28,6 +28,7 @@ FUNCTIONS = {
     "tf32": workloads.matmul(1200, 1500, 260, "float32", "nt"),
     "gelu": workloads.linear_gelu(2000, 1400, 200),
     "conv": workloads.conv2d(20, 29, 29, 64, 136),
+    "int8 tn": workloads.matmul(1008, 912, 700, "int8", "tn"),
     "int4": workloads.quantized_linear(20, 3000, 1024),
 }
 TOGETHER = 4

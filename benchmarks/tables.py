@@ -8,15 +8,26 @@ ROOT = Path(__file__).parent.parent
 PAGE = ROOT / "docs" / "benchmarks.md"
 
 
+def read_table(name: str) -> dict[str, list[str]]:
+    """The cells of a marked table, by the label of their row."""
+    lines = _parts(name)[1].splitlines()[2:]
+    rows = ([cell.strip() for cell in line.strip("|").split("|")] for line in lines)
+    return {label.strip("`"): cells for label, *cells in rows}
+
+
 def write_table(name: str, header: Sequence[str], rows: Mapping[str, Sequence[str]]) -> None:
     """Replace the given rows of a marked table, keep its others, and print it."""
-    start, end = f"<!-- {name} -->\n", f"<!-- end of {name} -->\n"
-    before, table, after = re.split(f"{start}|{end}", PAGE.read_text())
-    lines = {line.split("|")[1].strip(): line for line in table.splitlines()[2:]}
-    lines |= {f"`{label}`": _row([f"`{label}`", *cells]) for label, cells in rows.items()}
-    table = "\n".join([_row(header), _row(["---"] * len(header)), *lines.values(), ""])
-    PAGE.write_text(before + start + table + end + after)
-    print(table)
+    before, _, after = _parts(name)
+    lines = (
+        _row([f"`{label}`", *cells]) for label, cells in (read_table(name) | dict(rows)).items()
+    )
+    table = "\n".join([_row(header), _row(["---"] * len(header)), *lines, ""])
+    PAGE.write_text(f"{before}<!-- {name} -->\n{table}<!-- end of {name} -->\n{after}")
+    print(table, flush=True)
+
+
+def _parts(name: str) -> list[str]:
+    return re.split(f"<!-- (?:end of )?{name} -->\n", PAGE.read_text())
 
 
 def _row(cells: Sequence[str]) -> str:

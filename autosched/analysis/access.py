@@ -48,7 +48,8 @@ class Runs:
 
     def uniform(self, expr: ir.Expr) -> ir.Expr | None:
         """`expr` without the step, if it is the same throughout a run."""
-        simple = self.analyzer.simplify(expr)
+        kinds = tirx.FloorDiv, tirx.FloorMod, tirx.LT
+        simple = self.analyzer.simplify(ir.rewrite(expr, kinds, self._without_carry))
         return None if self.step in ir.variables(simple) else simple
 
     def start(self, offset: ir.Expr) -> ir.Expr | None:
@@ -59,3 +60,20 @@ class Runs:
         """The largest divisor of the width that every start is a multiple of."""
         multiples = self.analyzer.modular_set(start)
         return gcd(self.width, multiples.coeff, multiples.base)
+
+    def _without_carry(self, node: ir.Expr) -> ir.Expr:
+        """A step never carries an aligned run past a multiple of the width. TVM sees that only
+        when the other terms' factors divide each other."""
+        whole = isinstance(node.b, tirx.IntImm) and node.b.value % self.width == 0
+        if (
+            not whole
+            or not ir.dtype_of(node.a).startswith("int")
+            or self.step not in ir.variables(node.a)
+        ):
+            return node
+        step = ir.cast(ir.dtype_of(node.a), self.step)
+        first = self.analyzer.simplify(node.a - step)
+        if self.step in ir.variables(first) or self.alignment(first) != self.width:
+            return node
+        result = type(node)(first, node.b)
+        return result + step if isinstance(node, tirx.FloorMod) else result

@@ -38,7 +38,7 @@ def find_box(
     for axis in (row, column):
         # Wider than the axis, so that one of extent 1 is not simplified away.
         ir.bind_extent(analyzer, axis.var, axis.extent + 1)
-    offset = analyzer.simplify(ir.flat_offset(buffer, indices))
+    offset = analyzer.simplify(ir.merged_offset(buffer, indices, analyzer))
     if ir.dtype_of(offset) != "int32":
         return None
     in_line = _ALIGNMENT // dtypes.size(ir.element_type(buffer))

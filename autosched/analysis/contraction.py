@@ -29,6 +29,8 @@ class Factor:
     """Aligned, consecutive elements in that direction, up to 16 bytes of them."""
     box_dimensions: int
     """Of the strided array that it is a window on, in that direction; 0 if it is none."""
+    compact: bool
+    """Whether it has no more elements than the buffer that it comes from."""
 
 
 @dataclass(frozen=True)
@@ -179,7 +181,9 @@ def _describe_factor(
     roles = (batch, own, depth) if depth_major else (batch, depth, own)
     dimensions = box_dimensions(stage, expr, roles) if isinstance(expr, TensorLoad) else 0
     plain = isinstance(peel_zero_guards(expr).value, TensorLoad)
-    return Factor(dtype, plain, depth_major, run, dimensions)
+    elements = prod(stage.axes[n].extent for n in (*batch, *own, *depth))
+    compact = any(elements <= prod(ir.shape_of(load.source)) for load in ir.loads(expr))
+    return Factor(dtype, plain, depth_major, run, dimensions, compact)
 
 
 def box_dimensions(stage: Stage, access: TensorLoad, roles: Sequence[Sequence[int]]) -> int:

@@ -41,5 +41,5 @@ def roofline(usage: Usage, hardware: Hardware) -> Roofline:
         moves=moves,
         memory=memory,
         waiting=waiting,
-        cycles=units[2] + 0.25 * (units[0] + units[1]) + waiting + usage.later_cycles,
+        cycles=units[2] + 0.25 * (units[0] + units[1]) + waiting + usage.side_cycles,
     )

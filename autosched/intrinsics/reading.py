@@ -93,5 +93,6 @@ def conflicts(
     )
 
 
+@cache
 def _thread_access(operand: Operand, spread: Spread, lanes: int) -> Layout:
     return spread.access(lanes, longest=16 // dtypes.size(operand.dtype))

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
 
-from autosched.layout.lanes import Layout
+from autosched.layout.lanes import Coord, Layout
 from autosched.layout.memory import CHUNK_BYTES, Swizzle, TileMemory
 
 BANKS = 32
@@ -23,15 +23,19 @@ def bank_conflicts(access: Layout, memory: TileMemory) -> int:
     """
     width = access.values * memory.element_bytes
     together = min(access.lanes, LINE_BYTES // max(width, BANK_BYTES))
-    worst = 1
-    for first in range(0, access.lanes, together):
-        words = {
-            (memory.offset(*access(lane)) * memory.element_bytes + byte) // BANK_BYTES
-            for lane in range(first, first + together)
-            for byte in range(0, width, BANK_BYTES)
-        }
-        worst = max(worst, *Counter(word % BANKS for word in words).values())
-    return worst
+    # Layouts and swizzles are linear in a lane's bits, so one group stands for them all.
+    words = {
+        (memory.offset(*start) * memory.element_bytes + byte) // BANK_BYTES
+        for start in _starts(access.lane_bits[: together.bit_length() - 1])
+        for byte in range(0, width, BANK_BYTES)
+    }
+    return max(Counter(word % BANKS for word in words).values())
+
+
+@cache
+def _starts(lane_bits: tuple[Coord, ...]) -> list[Coord]:
+    layout = Layout(lane_bits, ())
+    return [layout(lane) for lane in range(layout.lanes)]
 
 
 @cache

@@ -69,7 +69,7 @@ def compile_cuda(source: str, arch: str) -> Cubin:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
         log = _fetch(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog, program).decode()
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
-            errors = [line for line in log.splitlines() if "error" in line]
+            errors = [line for line in log.splitlines() if "error" in line or "fatal" in line]
             raise ScheduleError(f"NVRTC rejects the kernel: {(errors or [status.name])[0]}")
         if slowed := [
             line for line in log.splitlines() if _SERIALISED in line and "serial" in line

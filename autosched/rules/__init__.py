@@ -1,6 +1,6 @@
 """Schedule rules. Each makes one transformation, or declines and says why."""
 
-from autosched.rules.binding import SumParts, ThreadBinding
+from autosched.rules.binding import ThreadBinding
 from autosched.rules.cache import CacheRead, CacheWrite
 from autosched.rules.draft import Draft, Loop
 from autosched.rules.fetch import CooperativeFetch
@@ -8,6 +8,7 @@ from autosched.rules.inline import Inline
 from autosched.rules.loops import Parallel, Unroll, Vectorize
 from autosched.rules.protocol import Declined, GraphRule, Rule
 from autosched.rules.roles import RingPipeline, WarpSpecialisation
+from autosched.rules.side_kernels import SideKernels
 from autosched.rules.tiling import MultiLevelTiling
 
 __all__ = [
@@ -23,7 +24,7 @@ __all__ = [
     "Parallel",
     "RingPipeline",
     "Rule",
-    "SumParts",
+    "SideKernels",
     "ThreadBinding",
     "Unroll",
     "Vectorize",
@@ -31,12 +32,13 @@ __all__ = [
     "default_rules",
 ]
 
-DECISIONS = frozenset(
-    """band cluster copy_a copy_b group_columns group_rows interleave intrinsic lanes outputs
-    parallel_loops persistent ping_pong prefetch producers repeat_columns repeat_rows resident
-    split_k stages steps store store_slots swap threads tma transposed_a transposed_b unroll
-    vector_a vector_b""".split()  # noqa: SIM905
-)
+DECISIONS = frozenset({
+    "band", "cluster", "copy_a", "copy_b", "group_columns", "group_rows", "interleave",
+    "intrinsic", "lanes", "outputs", "pack_a", "pack_b", "parallel_loops", "persistent",
+    "ping_pong", "prefetch", "producers", "repeat_columns", "repeat_rows", "resident", "split_k",
+    "stages", "steps", "store", "store_slots", "swap", "threads", "tma", "transposed_a",
+    "transposed_b", "unroll", "vector_a", "vector_b",
+})  # fmt: skip
 """The names of the shipped rules' decisions, which can be pinned on any target."""
 
 
@@ -54,5 +56,5 @@ def default_rules() -> list[Rule | GraphRule]:
         CacheWrite(),
         RingPipeline(),
         Unroll(),
-        SumParts(),
+        SideKernels(),
     ]

@@ -9,7 +9,6 @@ from autosched.rules.tiles import Tiling
 from autosched.steps import marks
 
 _MAX_BLOCKS = 2**31 - 1
-_LAUNCH_CYCLES = 4000
 
 
 @dataclass(frozen=True)
@@ -51,23 +50,3 @@ def _bind_tiles(draft: Draft, tiling: Tiling) -> None:
     wanted = -(-draft.usage.blocks // draft.hardware.cores)
     most = min(draft.usage.resident(draft.hardware), wanted)
     draft.annotate(blocks, {marks.RESIDENT: draft.choose("resident", sorted({1, most}))})
-
-
-@dataclass(frozen=True)
-class SumParts:
-    """Give each output of a split reduction to a thread of a second kernel. It comes last."""
-
-    def apply(self, draft: Draft) -> Declined | None:
-        tiling, contraction = draft.tiling, draft.contraction
-        if tiling is None or contraction is None or tiling.parts == 1:
-            return Declined("the reduction is not split")
-        extents = contraction.shape[:2][:: -1 if tiling.flipped else 1]
-        loops = draft.turn_to(f"{draft.block}.finish", [contraction.batches, *extents])
-        outputs = draft.fuse(*loops)
-        block, thread = draft.split(outputs, 256)
-        draft.bind(block, "blockIdx.x")
-        draft.bind(thread, "threadIdx.x")
-        moved = outputs.extent * 4 * (tiling.parts + 1)
-        cycles = moved / draft.hardware.cores / (draft.hardware.bytes_per_cycle / 3)
-        draft.usage.later_cycles += _LAUNCH_CYCLES + cycles
-        return None

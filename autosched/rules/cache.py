@@ -70,7 +70,9 @@ def _drain_tile(draft: Draft, tiling: Tiling) -> None:
     groups = tiling.group_count * (tiling.crew.teams if tiling.crew else 1)
     bulk = tiling.bulk_for(_result_dimensions(draft, tiling))
     panel = bulk.panel(rows, tiling.b.strip, size) if bulk else None
-    ways = ["staged"] if isinstance(sums.fragment, Opaque) else ["direct", "staged"]
+    # Before scattered stores, the assembler tends to serialise asynchronous instructions.
+    must_stage = isinstance(sums.fragment, Opaque) or (tiling.flipped and tiling.crew is not None)
+    ways = ["staged"] if must_stage else ["direct", "staged"]
     ways += [bulk.name] if bulk and panel else []
     way = draft.choose("store", ways, ways[-1:])
     notes: dict[str, int | str] = {marks.STAGED: int(way == "staged"), marks.VECTOR: widest}

@@ -18,6 +18,7 @@ _MAX_STAGES = 6
 _MAX_PASSES = 32
 """Copies are unrolled, and more of them than this take long to compile."""
 _LATENCY_CYCLES = 600
+_CONVERSION_CYCLES = 0.04
 
 
 @dataclass(frozen=True)
@@ -96,6 +97,9 @@ def _plan_copy(draft: Draft, tiling: Tiling, tile: OperandTile) -> int:
             if by_engine
             else spread.passes * -(-width * size // 4)
         )
+        tiling.loads_through_registers |= not by_engine
+        if not tile.factor.plain:
+            writes += tile.shape[0] * tile.shape[1] * _CONVERSION_CYCLES
         if crew is None:
             usage.registers += held
         else:
@@ -127,6 +131,7 @@ def _plan_pipeline(draft: Draft, tiling: Tiling, stage_bytes: int) -> int:
         {marks.STAGES: stages, marks.PREFETCH: int(prefetch), marks.INTERLEAVE: int(interleave)},
     )
     usage.registers += second_set * prefetch
-    hidden = (stages - 1) * usage.math_cycles / trips / _LATENCY_CYCLES
-    usage.waits += trips * (max(0, 1 - hidden) / max(1, stages - 1) + (0.05 if prefetch else 0.2))
+    ahead = min(stages - 1, 1) if tiling.loads_through_registers else stages - 1
+    hidden = ahead * usage.math_cycles / trips / _LATENCY_CYCLES
+    usage.waits += trips * (max(0, 1 - hidden) / max(1, ahead) + (0.05 if prefetch else 0.2))
     return stages

@@ -27,7 +27,7 @@ class WarpSpecialisation:
         teams = 1 + draft.choose("ping_pong", [False, True] if may_alternate else [False])
         bulk = draft.choose("tma", [True, False], [True])
         all_windows = bulk and tiling.a.factor.box_dimensions and tiling.b.factor.box_dimensions
-        producers = draft.choose("producers", [1] if all_windows else [1, 2])
+        producers = draft.choose("producers", [1] if all_windows else [1, 2, 3, 4])
         tiling.crew = Crew(tiling.intrinsic.roles, teams, producers, bulk)
         usage.threads = (teams * tiling.group_count + producers) * intrinsic.lanes
         # The fragments of a whole tile are read before any is multiplied.
@@ -94,6 +94,7 @@ def _tally_stalls(
     if intrinsic.short_sums or intrinsic.a.bytes:
         # It pauses between trips, and only another group can fill the gap.
         usage.math_cycles *= 1.5 if tiling.group_count * resident == 1 else 1.1
+    stages = 2 if tiling.loads_through_registers else stages
     ahead = (stages - 1.5) * usage.math_cycles / trips / _LATENCY_CYCLES
     usage.waits = (0.2 if persistent else 2 + cluster) + trips * max(0, 1 - ahead) / (stages - 1)
     drain = usage.notes.get("drain_cycles", 0)
@@ -108,6 +109,9 @@ def _kept(draft: Draft, tiling: Tiling, resident: int) -> int | None:
     if usage.threads * resident > hardware.threads_per_core:
         return None
     alike = hardware.register_limit(usage.threads, resident)
+    # The assembler wants room for the widest instruction before any registers change hands.
+    if registers_for(tiling.intrinsic.c, tiling.b.repeats, hardware) + 32 > alike:
+        return None
     kept = -(-tiling.crew.producer_registers // 8) * 8
     if max(usage.registers, kept) <= alike:
         return 0

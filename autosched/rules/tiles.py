@@ -28,6 +28,8 @@ class OperandTile:
     """Fragments side by side in one group's registers."""
     strip: int
     """Their extent along the operand's own axis."""
+    packed_from: Factor | None
+    """What `factor` was before a kernel of its own wrote it out aligned, if one does."""
 
 
 @dataclass
@@ -70,6 +72,7 @@ class Tiling:
     flipped: bool
     """Whether rows, not columns, run along the output's memory."""
     crew: Crew | None = None
+    loads_through_registers: bool = False
     unplaced: set[str] = field(default_factory=lambda: {"operands", "sums"})
 
     @property

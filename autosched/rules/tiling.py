@@ -82,14 +82,26 @@ def _tile(draft: Draft, contraction: Contraction, intrinsic: Intrinsic) -> None:
 
     def operand_tile(n: int, role: str, operand: Operand, factor: Factor) -> OperandTile:
         transposed = _choose_order(draft, role, operand, factor, repeats[n])
+        packed = _choose_packing(draft, role, operand, factor, transposed)
         shape = (tile[2], tile[n]) if transposed else (tile[n], tile[2])
         strip = repeats[n] * intrinsic.shape[n]
         block = f"{draft.block}.{role}"
-        return OperandTile(role, block, operand, factor, transposed, shape, repeats[n], strip)
+        return OperandTile(
+            role,
+            block,
+            operand,
+            packed or factor,
+            transposed,
+            shape,
+            repeats[n],
+            strip,
+            packed and factor,
+        )
 
     a = operand_tile(0, "a", intrinsic.a, contraction.a)
     b = operand_tile(1, "b", intrinsic.b, contraction.b)
     roles = contraction.batch, contraction.rows, contraction.columns, contraction.depth
+    packs = [each.packed_from is not None for each in (a, b)]
     how = {
         "axes": [list(axes) for axes in roles],
         "padded": padded,
@@ -97,6 +109,7 @@ def _tile(draft: Draft, contraction: Contraction, intrinsic: Intrinsic) -> None:
         "transposed": [a.transposed, b.transposed],
         "types": [intrinsic.a.dtype, intrinsic.b.dtype, intrinsic.c.dtype],
         **({"parts": parts} if parts > 1 else {}),
+        **({"packed": packs} if any(packs) else {}),
     }
     batches, part = contraction.batches * parts, padded[2] // parts
     batch, rows, columns, depth = draft.rewrite(
@@ -209,7 +222,7 @@ def _choose_steps(draft: Draft, intrinsic: Intrinsic, atoms: int) -> int:
     """Intrinsic depths in one tile of the reduction."""
     step_bytes = intrinsic.shape[2] * dtypes.size(intrinsic.a.dtype)
     if draft.hardware.is_gpu:
-        counts = [size // step_bytes for size in (32, 64, 128, 256) if size >= step_bytes]
+        counts = [size // step_bytes for size in (32, 64, 128, 256, 512) if size >= step_bytes]
         return draft.choose("steps", _up_to(counts or [1], atoms), [128 // step_bytes])
     # Whole vectors along the depth keep the copies wide.
     unit = max(1, draft.hardware.vector_bytes // step_bytes)
@@ -228,6 +241,20 @@ def _choose_order(draft: Draft, role: str, operand: Operand, factor: Factor, rep
     turned = [not as_stored] if instructions(not as_stored) < instructions(as_stored) else []
     orders = [order for order in (as_stored, *turned) if order in operand.orders]
     return draft.choose(f"transposed_{role}", orders or operand.orders)
+
+
+def _choose_packing(
+    draft: Draft, role: str, operand: Operand, factor: Factor, transposed: bool
+) -> Factor | None:
+    """An operand that is misaligned or lies the wrong way may be copied first, in one pass,
+    instead of slowly by every block that needs it. Returns the factor that the copy is."""
+    run = draft.hardware.vector_bytes // dtypes.size(operand.dtype)
+    is_awkward = factor.run < run or transposed == factor.depth_major
+    if not (draft.hardware.is_gpu and factor.compact and is_awkward):
+        return None
+    if not draft.choose(f"pack_{role}", [False, True]):
+        return None
+    return Factor(operand.dtype, True, not transposed, run, box_dimensions=3, compact=True)
 
 
 def _up_to(options: tuple[int, ...] | list[int], enough: int) -> list[int]:

@@ -22,8 +22,8 @@ class Usage:
     stored_bytes: float = 0
     waits: float = 2
     """Trips to memory whose latency the block does not hide by itself."""
-    later_cycles: float = 0
-    """Of any further kernel, as a whole."""
+    side_cycles: float = 0
+    """Of its side kernels, as a whole."""
     bank_conflicts: int = 1
     """The worst of its accesses; 1 means none."""
     approximate: bool = False

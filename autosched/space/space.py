@@ -98,7 +98,8 @@ class Space:
             return f"other decisions ({reason})"
         if draft.tiling is not None and draft.tiling.unplaced:
             raise ArgumentError(_INCOMPLETE)
-        if draft.tiling is not None and (unmet := self.pins.unmet(decider.decisions)):
+        could_be_tiled = f"{draft.block}.intrinsic" in decider.decisions
+        if could_be_tiled and (unmet := self.pins.unmet(decider.decisions)):
             return f"a schedule with the decision {unmet}"
         return draft.usage.excess(self.hardware)
 

@@ -42,6 +42,7 @@ def stage_contraction(
     transposed: Sequence[bool],
     types: Sequence[str],
     parts: int = 1,
+    packed: Sequence[bool] = (False, False),
 ) -> Staged:
     """Replace a stage and its epilogue by four blocks:
 
@@ -57,6 +58,9 @@ def stage_contraction(
     With several `parts`, each batch becomes so many, each with its own stretch of the padded
     depth. `out` then stores partial sums, and a fifth block, `finish`, adds them up in order and
     does what `out` would have done.
+
+    A `packed` operand is first written out whole, by a block `pack_a` or `pack_b`, in the order
+    and dtype of its tile, with rows padded to a multiple of 16 elements.
     """
     program = Program(func)
     stage = program.stage(name)
@@ -103,19 +107,33 @@ def stage_contraction(
 
         names["finish"] = unused_name(f"{name}_finish", taken)
         after.append(whole.nest(names["finish"], _RESULT, finish))
+    before, fills = [], []
+    for role, tile, order, factor, packs in zip("ab", (a, b), orders, factors, packed, strict=True):
+        if not packs:
+            fills.append(grid.fill(names[role], tile, order, factor))
+            continue
+        names[f"pack_{role}"] = pack = unused_name(f"{name}_pack_{role}", taken)
+        sizes = [packed_row(size) if n == order[-1] else size for n, size in enumerate(grid.sizes)]
+        aligned = _Grid(stage, axes, sizes[1:])
+        kept.insert(0, aligned.buffer(pack, order, ir.element_type(tile)))
+        before.append(aligned.fill(pack, kept[0], order, factor))
+        fills.append(grid.refill(names[role], tile, order, kept[0]))
     nests = [
-        grid.fill(names["a"], a, orders[0], factors[0]),
-        grid.fill(names["b"], b, orders[1], factors[1]),
+        *fills,
         grid.multiply(name, total, (a, b), orders),
         grid.nest(names["out"], _RESULT, drain),
     ]
-    staged = [_tile_scope(names["tiles"], nests, [a, b, total]), *after]
+    staged = [*before, _tile_scope(names["tiles"], nests, [a, b, total]), *after]
     body = [
         ir.sequence(staged) if each is stage else nest
         for each, nest in zip(program.stages, program.nests, strict=True)
         if each is stage or each not in fused
     ]
     return Staged(ir.with_root(func, body=ir.sequence(body), alloc_buffers=kept), names)
+
+
+def packed_row(elements: int) -> int:
+    return -(-elements // 16) * 16
 
 
 def _tile_scope(name: str, nests: list[ir.Stmt], tiles: list[ir.Buffer]) -> ir.Stmt:
@@ -192,8 +210,22 @@ class _Grid:
     def fill(self, name: str, tile: ir.Buffer, roles: Sequence[int], factor: ir.Expr) -> ir.Stmt:
         def body(at: dict[int, Var]) -> ir.Stmt:
             value = ir.cast(ir.element_type(tile), self.place(factor, at))
-            if not ir.is_constant(inside := self.inside(at), 1):
-                value = tirx.if_then_else(inside, value, tirx.const(0, ir.dtype_of(value)))
+            return tirx.BufferStore(tile, _zero_outside(self.inside(at), value), list(at.values()))
+
+        return self.nest(name, roles, body)
+
+    def refill(
+        self, name: str, tile: ir.Buffer, roles: Sequence[int], source: ir.Buffer
+    ) -> ir.Stmt:
+        """From a packed copy of its factor."""
+
+        def body(at: dict[int, Var]) -> ir.Stmt:
+            positions = self.positions(at)
+            limits = zip(positions.items(), ir.shape_of(source), strict=True)
+            inside = ir.every(
+                x < limit for (role, x), limit in limits if limit < self.covered[role]
+            )
+            value = _zero_outside(inside, tirx.BufferLoad(source, list(positions.values())))
             return tirx.BufferStore(tile, value, list(at.values()))
 
         return self.nest(name, roles, body)
@@ -249,6 +281,12 @@ class _Grid:
         for role, var in reversed(list(zip(at, loop_vars, strict=True))):
             nest = tirx.For(var, 0, self.extents[role], tirx.ForKind.SERIAL, nest)
         return nest
+
+
+def _zero_outside(inside: ir.Expr, value: ir.Expr) -> ir.Expr:
+    if ir.is_constant(inside, 1):
+        return value
+    return tirx.if_then_else(inside, value, tirx.const(0, ir.dtype_of(value)))
 
 
 def _check_types(stage: Stage, factors: Sequence[ir.Expr], types: Sequence[str]) -> None:

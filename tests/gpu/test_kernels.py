@@ -30,7 +30,7 @@ def test_sampled_schedules_match_numpy(name):
         check_on_gpu(example, schedule)
 
 
-@pytest.mark.parametrize("family", ["nvidia.mma", "nvidia.wmma"])
+@pytest.mark.parametrize("family", ["nvidia.mma", "nvidia.wmma", "nvidia.wgmma"])
 @pytest.mark.parametrize("name", LARGER)
 def test_pipelined_tiles_match_numpy(name, family):
     for schedule in autosched.sample(LARGER[name].func, "cuda", 4, intrinsics=[family]):

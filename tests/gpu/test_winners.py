@@ -2,23 +2,17 @@
 
 import pytest
 
-import autosched
 from autosched.hardware import describe
-from autosched.workloads import NAMED
-from tests.support.logged import LOGGED
+from tests.support.logged import H100_LOGS, workload_of
 
 pytestmark = pytest.mark.gpu
 
 
-@pytest.mark.parametrize("name", LOGGED["h100"])
-def test_winner_matches_float64(name):
+@pytest.mark.parametrize("log", H100_LOGS, ids=lambda log: log.stem)
+def test_winner_matches_float64(log):
     pytest.importorskip("torch")
     if describe("cuda").arch != "sm_90":
         pytest.skip("the logs are for sm_90")
-    from benchmarks.gpu import check, make_arguments
+    from benchmarks.gpu import checked_call
 
-    kernel = autosched.build(NAMED[name](), "cuda", log=LOGGED["h100"][name])
-    assert kernel.tuned
-    *inputs, out = make_arguments(name)
-    kernel(*inputs, out)
-    check(name, inputs, out)
+    assert checked_call(workload_of(log), log)[0].tuned

@@ -14,7 +14,7 @@ from autosched.logs import Device, LogWriter, Record, Trial, Workload, read_log
 from autosched.steps import apply_steps
 from tests.support import programs
 from tests.support.emulator import emulate
-from tests.support.logged import LOGGED
+from tests.support.logged import H100_LOGS, workload_of
 
 FORMAT_1 = Path(__file__).parent / "format_1"
 
@@ -68,9 +68,9 @@ def test_a_log_of_format_1_gives_the_schedules_it_always_gave(name, target):
         example.check(programs.without_threads(schedule))
 
 
-@pytest.mark.parametrize("name", LOGGED["h100"])
-def test_the_benchmarks_logs_replay_and_compile_without_a_gpu(name):
-    func, log = workloads.NAMED[name](), LOGGED["h100"][name]
+@pytest.mark.parametrize("log", H100_LOGS, ids=lambda log: log.stem)
+def test_the_benchmarks_logs_replay_and_compile_without_a_gpu(log):
+    func = workloads.NAMED[workload_of(log)]()
     kernel = autosched.build(func, "nvidia/nvidia-h100", log=log)
     assert kernel.tuned and b"\x7fELF" in kernel._binary.device_code
     assert "mma" in kernel.source

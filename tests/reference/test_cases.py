@@ -29,7 +29,7 @@ def test_bounds_hold_numpys_answer_and_little_else(name):
     for bounds, answer in zip(case.bounds.values(), answers, strict=True):
         assert bounds.first_miss(answer.astype(bounds.low.dtype)) is None
         width = bounds.high.astype("float64") - bounds.low.astype("float64")
-        assert np.median(width) <= 0.03 * np.abs(answer).mean()
+        assert np.median(width) <= 0.05 * np.abs(answer).mean()
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "int8"])

@@ -25,6 +25,7 @@ BINARY = {
     tirx.Min: np.minimum, tirx.Max: np.maximum, tirx.And: operator.and_, tirx.Or: operator.or_,
     tirx.EQ: operator.eq, tirx.NE: operator.ne, tirx.LT: operator.lt, tirx.LE: operator.le,
     tirx.GT: operator.gt, tirx.GE: operator.ge, tirx.BitwiseXor: operator.xor,
+    tirx.BitwiseOr: operator.or_,
     tirx.BitwiseAnd: operator.and_, tirx.RShift: operator.rshift, tirx.LShift: operator.lshift,
 }  # fmt: skip
 FUNCTIONS = {"erf": special.erf, "exp": np.exp, "tanh": np.tanh, "sqrt": np.sqrt, "fabs": np.abs}
@@ -101,6 +102,8 @@ def call(node, name):
         return lambda warp: warp.block.meet("block", warp.block.warps)
     if name == "tvm_call_packed":
         return lambda warp: instructions.encode_tensor_map(*(each(warp) for each in arguments))
+    if name == "reinterpret":
+        return lambda warp: np.asarray(arguments[0](warp)).view(str(node.ty))
     if name == "buffer_data":
         return arguments[0]
     if name == "handle_add_byte_offset":

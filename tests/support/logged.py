@@ -1,10 +1,10 @@
-"""The logs that the benchmarks left, by device and workload."""
+"""The logs that the benchmarks left."""
 
-from collections import defaultdict
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-LOGGED = defaultdict(dict)
-for path in sorted((ROOT / "tuning_logs").glob("*-*.jsonl")):
-    device, _, workload = path.stem.partition("-")
-    LOGGED[device][workload] = path
+H100_LOGS = sorted((ROOT / "tuning_logs").glob("h100*.jsonl"))
+
+
+def workload_of(log):
+    return log.stem.partition("-")[2]

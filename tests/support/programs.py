@@ -110,6 +110,24 @@ def conv2d(batch, side, channels, filters, size=3, stride=1, padding=1, dtype=HA
     return Example(func, answer)
 
 
+def grouped_nchw_conv():
+    """Two groups, dilation 2 and stride 2."""
+    x, w = te.placeholder((2, 16, 13, 13), HALF, "X"), te.placeholder((2, 12, 8, 3, 3), HALF, "W")
+    c, r, s = (te.reduce_axis((0, extent)) for extent in (8, 3, 3))
+
+    def element(n, g, o, i, j):
+        pixel = x[n, g * 8 + c, 2 * i + 2 * r, 2 * j + 2 * s].astype(FLOAT)
+        return te.sum(pixel * w[g, o, c, r, s].astype(FLOAT), axis=[c, r, s])
+
+    def answer(x, w):
+        windows = np.lib.stride_tricks.sliding_window_view(
+            x.reshape(2, 2, 8, 13, 13), (5, 5), (3, 4)
+        )
+        return np.einsum("ngcijrs,gocrs->ngoij", windows[:, :, :, ::2, ::2, ::2, ::2], w)
+
+    return Example(te.create_prim_func([x, w, te.compute((2, 2, 12, 5, 5), element)]), answer)
+
+
 def _sum_of_products(shape, depth, term):
     k = te.reduce_axis((0, depth), "k")
     return te.compute(shape, lambda *at: te.sum(term(*at, k), axis=k), "C")
@@ -179,9 +197,9 @@ def wide_indices():
 def accumulate():
     @T.prim_func(s_tir=True)
     def func(
-        A: T.Buffer((40, 32), HALF), B: T.Buffer((32, 24), HALF), C: T.Buffer((40, 24), FLOAT)
+        A: T.Buffer((40, 96), HALF), B: T.Buffer((96, 24), HALF), C: T.Buffer((40, 24), FLOAT)
     ):
-        for k, i, j in T.grid(32, 40, 24):
+        for k, i, j in T.grid(96, 40, 24):
             with T.sblock("update"):
                 vk, vi, vj = T.axis.remap("RSS", [k, i, j])
                 C[vi, vj] += T.Cast(FLOAT, A[vi, vk]) * T.Cast(FLOAT, B[vk, vj])
@@ -238,6 +256,7 @@ CONTRACTIONS = {
     "gelu": linear_gelu(40, 56, 48),
     "conv": conv2d(2, 5, 16, 24),
     "conv_strided": conv2d(1, 9, 3, 16, size=5, stride=2, padding=2),
+    "conv_grouped_nchw": grouped_nchw_conv(),
     "transposed_result": transposed_result(),
     "several_outputs": several_outputs(),
     "computed_operand": computed_operand(),

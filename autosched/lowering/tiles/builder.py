@@ -64,7 +64,10 @@ class Builder:
             buffer = access.source if loading else access.buffer
             if buffer.same_as(keep):
                 return access
-            view, offset = self.view(buffer), [ir.flat_offset(buffer, access.indices)]
+            view, offset = (
+                self.view(buffer),
+                [ir.merged_offset(buffer, access.indices, self.analyzer)],
+            )
             if loading:
                 return tirx.BufferLoad(view, offset)
             return tirx.BufferStore(view, access.value, offset)

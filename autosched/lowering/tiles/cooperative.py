@@ -5,12 +5,13 @@ from autosched.intrinsics.records import block_barrier
 from autosched.layout import Spread
 from autosched.lowering.tiles.builder import Builder
 from autosched.lowering.tiles.drain import drain_registers, drain_staged
-from autosched.lowering.tiles.fill import TileSource, shared_fill
+from autosched.lowering.tiles.fill import shared_fill
 from autosched.lowering.tiles.fragments import operand_port
 from autosched.lowering.tiles.launch import launch_blocks
 from autosched.lowering.tiles.pipeline import Pipeline
 from autosched.lowering.tiles.product import Product
 from autosched.lowering.tiles.program import TileProgram
+from autosched.lowering.tiles.source import TileSource
 from autosched.lowering.tiles.storage import Arena
 from autosched.steps import marks
 

@@ -1,19 +1,18 @@
-"""Filling an operand's tile from global memory."""
+"""How a block's threads fill an operand's tile together."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Protocol
 
 from tvm import tirx
 from tvm.ir import TensorLoad, Var
 
 from autosched import dtypes, ir
-from autosched.analysis.access import peel_zero_guards
 from autosched.errors import ScheduleError
-from autosched.intrinsics import AsyncCopy, Intrinsic
+from autosched.intrinsics import AsyncCopy, Fragment, Intrinsic
 from autosched.layout import Spread
-from autosched.lowering.tiles.builder import Builder, registers, zero
-from autosched.lowering.tiles.program import Move
-from autosched.lowering.tiles.runs import Place, RunCode
-from autosched.lowering.tiles.storage import Tile
+from autosched.lowering.tiles.builder import registers, zero
+from autosched.lowering.tiles.source import TileSource
 from autosched.steps import marks
 
 
@@ -22,71 +21,30 @@ class Fill(Protocol):
 
     passes: int
     engine: AsyncCopy | None
+    restarts_early: bool
+    """Whether the next trip may start as soon as this one has landed."""
 
     def allocate(self) -> ir.Stmt: ...
 
     def start(self, slot: ir.Expr, trip: ir.Expr, wanted: ir.Expr, turns: range) -> ir.Stmt:
         """Begin some passes for a trip of the reduction. An unwanted tile is not read."""
 
-    def finish(self, slot: ir.Expr) -> ir.Stmt: ...
+    def land(self) -> ir.Stmt:
+        """Comes between `start` and `finish`."""
 
-
-class TileSource:
-    """The expression that fills a tile, with its zero padding peeled off where runs allow."""
-
-    def __init__(self, builder: Builder, move: Move, tile: Tile, trip: Var) -> None:
-        if tile.memory.panel % move.width:
-            raise ScheduleError(f"Block {move.name} has vectors that straddle its tile's panels.")
-        self.builder, self.move, self.tile, self.trip = builder, move, tile, trip
-        self.code = RunCode(builder, move, move.width, move.body.buffer)
-        condition, self.value = peel_zero_guards(self.code.body.value)
-        self.condition = self.code.runs.uniform(condition)
-        if self.condition is None:
-            self.condition, self.value = ir.every([]), self.code.body.value
-
-    def at(self, row: ir.Expr, run: ir.Expr, trip: ir.Expr) -> Place:
-        place = self.code.at(row, run)
-        # The trip goes in last: past the final one, where nothing is read, bounds do not hold.
-        return lambda expr: ir.substitute(place(expr), {self.trip: trip})
-
-    def load(self, place: Place, wanted: ir.Expr, held: ir.Buffer, first: ir.Expr) -> ir.Stmt:
-        """One run, into registers."""
-        builder, code = self.builder, self.code
-        read = code.evaluate(
-            place, [self.value], lambda step, got: tirx.BufferStore(held, got[0], [first + step])
-        )
-        clear = builder.unrolled("step", code.width, lambda step: zero(held, first + step))
-        return builder.when(ir.every([wanted, place(self.condition)]), read, clear)
-
-    def store(
-        self, slot: ir.Expr, row: ir.Expr, run: ir.Expr, held: ir.Buffer, first: ir.Expr
-    ) -> ir.Stmt:
-        offset = self.tile.offset(slot, row, run * self.code.width)
-        return self.builder.move(self.tile.buffer, offset, held, first, self.code.width)
-
-
-def fill_alone(source: TileSource) -> ir.Stmt:
-    """The whole tile by one thread, in the order in which its source is read best."""
-    builder, move = source.builder, source.move
-
-    def one_run(row: ir.Expr, run: ir.Expr) -> ir.Stmt:
-        held = registers("run", move.width, str(source.tile.buffer.dtype))
-        load = source.load(source.code.at(row, run), ir.every([]), held, 0)
-        return ir.sequence([tirx.AllocBuffer(held), load, source.store(0, row, run, held, 0)])
-
-    rows, runs = move.rows, move.columns // move.width
-    along_rows = (source.code.vectors(load.source, load) for load in ir.loads(source.value))
-    if move.width == 1 or any(along_rows):
-        return builder.loop(
-            "row", rows, lambda i: builder.loop("run", runs, lambda j: one_run(i, j))
-        )
-    return builder.loop("run", runs, lambda j: builder.loop("row", rows, lambda i: one_run(i, j)))
+    def finish(self, slot: ir.Expr, trip: ir.Expr) -> ir.Stmt: ...
 
 
 class _SharedFill:
+    engine: AsyncCopy | None = None
+    restarts_early = False
+
     def __init__(self, source: TileSource, spread: Spread, thread: Var) -> None:
         self.source, self.builder, self.spread, self.thread = source, source.builder, spread, thread
         self.passes = spread.passes
+
+    def land(self) -> ir.Stmt:
+        return ir.sequence([])
 
     def position(self, turn: ir.Expr) -> tuple[ir.Expr, ir.Expr, ir.Expr]:
         """A thread's row and run in a pass, and whether it has one."""
@@ -96,8 +54,6 @@ class _SharedFill:
 
 class RegisterFill(_SharedFill):
     """Loads into registers, evaluating any expression, and stores them later."""
-
-    engine: AsyncCopy | None = None
 
     def __init__(self, source: TileSource, spread: Spread, thread: Var) -> None:
         super().__init__(source, spread, thread)
@@ -116,7 +72,7 @@ class RegisterFill(_SharedFill):
 
         return self.builder.unrolled("turn", len(turns), one_pass)
 
-    def finish(self, slot: ir.Expr) -> ir.Stmt:
+    def finish(self, slot: ir.Expr, trip: ir.Expr) -> ir.Stmt:
         def one_pass(turn: ir.Expr) -> ir.Stmt:
             row, run, has_run = self.position(turn)
             store = self.source.store(slot, row, run, self.held, turn * self.spread.width)
@@ -125,12 +81,90 @@ class RegisterFill(_SharedFill):
         return self.builder.unrolled("turn", self.passes, one_pass)
 
 
+class DecodingFill(_SharedFill):
+    """Loads only what an expression reads, and evaluates it later, so as not to wait for it."""
+
+    restarts_early = True
+
+    def __init__(self, source: TileSource, spread: Spread, thread: Var) -> None:
+        super().__init__(source, spread, thread)
+        self.loads = source.code.fetchable([source.value])
+        self.lengths = [source.code.length(load) for load in self.loads]
+        self.coming, self.landed = (
+            [
+                registers(f"{load.source.name}_{state}", self.passes * length, ir.dtype_of(load))
+                for load, length in zip(self.loads, self.lengths, strict=True)
+            ]
+            for state in ("coming", "landed")
+        )
+
+    @staticmethod
+    def suits(source: TileSource) -> bool:
+        early = source.code.fetchable([source.value])
+        return not isinstance(source.value, TensorLoad) and all(
+            any(ir.same(load, each) for each in early) for load in ir.loads(source.value)
+        )
+
+    def allocate(self) -> ir.Stmt:
+        allocations = map(tirx.AllocBuffer, (*self.coming, *self.landed))
+        return ir.sequence(
+            [*allocations, self._each_register(lambda coming, _, i: zero(coming, i))]
+        )
+
+    def start(self, slot: ir.Expr, trip: ir.Expr, wanted: ir.Expr, turns: range) -> ir.Stmt:
+        source = self.source
+
+        def one_pass(number: ir.Expr) -> ir.Stmt:
+            row, run, has_run = self.position(turn := turns.start + number)
+            place = source.at(row, run, trip)
+            fetches = (source.code.fetch(place, *each) for each in self._held(self.coming, turn))
+            inside = ir.every([wanted, has_run, place(source.condition)])
+            return self.builder.when(inside, ir.sequence(fetches))
+
+        return self.builder.unrolled("turn", len(turns), one_pass)
+
+    def land(self) -> ir.Stmt:
+        return self._each_register(
+            lambda coming, landed, i: tirx.BufferStore(landed, coming[i], [i])
+        )
+
+    def finish(self, slot: ir.Expr, trip: ir.Expr) -> ir.Stmt:
+        source, builder = self.source, self.builder
+
+        def one_pass(turn: ir.Expr) -> ir.Stmt:
+            row, run, has_run = self.position(turn)
+            place = source.at(row, run, trip)
+            held = registers("run", self.spread.width, str(source.tile.buffer.dtype))
+            compute = source.code.compute(
+                place,
+                [source.value],
+                self._held(self.landed, turn),
+                lambda step, got: tirx.BufferStore(held, got[0], [step]),
+            )
+            clear = builder.unrolled("step", self.spread.width, lambda step: zero(held, step))
+            value = builder.when(place(source.condition), compute, clear)
+            body = [tirx.AllocBuffer(held), value, source.store(slot, row, run, held, 0)]
+            return builder.when(has_run, ir.sequence(body))
+
+        return builder.unrolled("turn", self.passes, one_pass)
+
+    def _held(self, buffers: list[ir.Buffer], turn: ir.Expr) -> list[tuple[TensorLoad, Fragment]]:
+        each = zip(self.loads, buffers, self.lengths, strict=True)
+        return [(load, Fragment(buffer, turn * length)) for load, buffer, length in each]
+
+    def _each_register(self, act: Callable[[ir.Buffer, ir.Buffer, ir.Expr], ir.Stmt]) -> ir.Stmt:
+        return ir.sequence(
+            self.builder.unrolled("i", ir.shape_of(coming)[0], partial(act, coming, landed))
+            for coming, landed in zip(self.coming, self.landed, strict=True)
+        )
+
+
 class AsyncFill(_SharedFill):
     """Hands each run to a copy engine."""
 
     def __init__(self, source: TileSource, spread: Spread, thread: Var, engine: AsyncCopy) -> None:
         super().__init__(source, spread, thread)
-        self.engine: AsyncCopy | None = engine
+        self.engine = engine
         self._emit = engine.emit
         load, runs = source.value, source.code.runs
         self.size = spread.width * dtypes.size(ir.dtype_of(load))
@@ -161,13 +195,15 @@ class AsyncFill(_SharedFill):
 
         return self.builder.unrolled("turn", len(turns), one_pass)
 
-    def finish(self, slot: ir.Expr) -> ir.Stmt:
+    def finish(self, slot: ir.Expr, trip: ir.Expr) -> ir.Stmt:
         return ir.sequence([])
 
 
 def shared_fill(source: TileSource, spread: Spread, thread: Var, intrinsic: Intrinsic) -> Fill:
     """By the engine that the schedule names, or else through registers."""
     if marks.COPY not in source.move.marks:
-        return RegisterFill(source, spread, thread)
+        return (DecodingFill if DecodingFill.suits(source) else RegisterFill)(
+            source, spread, thread
+        )
     engines = {engine.name: engine for engine in intrinsic.copies}
     return AsyncFill(source, spread, thread, engines[str(source.move.marks[marks.COPY])])

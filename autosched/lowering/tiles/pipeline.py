@@ -62,7 +62,7 @@ class Pipeline:
                 body.append(self.product.read(trip % self.stages, step + 1, bank))
                 body.append(self._start_ahead(trip, step))
             else:
-                # After the last trip this reads a slot of zeros, which nothing multiplies.
+                # After the last trip this reads a spare slot, which nothing multiplies.
                 body += [self._finish_ahead(trip), self._wait(self.stages - 2), block_barrier()]
                 body.append(self.product.read((trip + 1) % self.stages, 0, bank))
             body.append(self.product.issue(step % 2))
@@ -72,7 +72,7 @@ class Pipeline:
         """A whole tile at once."""
         wanted = self.builder.simplify(ir.cast("int32", trip) < self.trips)
         started = [fill.start(slot, trip, wanted, range(fill.passes)) for fill in self.fills]
-        return ir.sequence([*started, self._commit(), *(fill.finish(slot) for fill in self.fills)])
+        return ir.sequence([*started, self._commit(), self._finish(slot, trip)])
 
     def _start_ahead(self, trip: ir.Expr, share: int) -> ir.Stmt:
         if share >= self.shares:
@@ -86,8 +86,11 @@ class Pipeline:
         return ir.sequence([*body, self.builder.when(share == self.shares - 1, self._commit())])
 
     def _finish_ahead(self, trip: ir.Expr) -> ir.Stmt:
-        slot = (trip + (self.stages - 1)) % self.stages
-        return ir.sequence(fill.finish(slot) for fill in self.fills)
+        ahead = trip + (self.stages - 1)
+        return self._finish(ahead % self.stages, ahead)
+
+    def _finish(self, slot: ir.Expr, trip: ir.Expr) -> ir.Stmt:
+        return ir.sequence(part for f in self.fills for part in (f.land(), f.finish(slot, trip)))
 
     def _commit(self) -> ir.Stmt:
         return ir.sequence(engine.commit() for engine in self.engines)

@@ -57,6 +57,8 @@ class Ring:
         """Fill the slots for one tile of the output. `depth` is the schedule's trip variable."""
         waiting = [fill for fill in self.fills if fill.engine is None]
         direct = [fill for fill in self.fills if fill.engine is not None]
+        early = [fill for fill in waiting if fill.restarts_early]
+        late = [fill for fill in waiting if not fill.restarts_early]
         always = ir.every([])
 
         def start(fills: Sequence[Fill], slot: ir.Expr, trip: ir.Expr, wanted: ir.Expr) -> ir.Stmt:
@@ -65,7 +67,9 @@ class Ring:
         def one_trip(trip: ir.Expr) -> ir.Stmt:
             position = turn * self.trips + trip
             slot, full = position % self.stages, self._full.at(position)
-            body = [self._empty.wait(position, laps_before=1)]
+            more = trip + 1 < self.trips
+            body = [*(fill.land() for fill in waiting), start(early, slot, trip + 1, more)]
+            body.append(self._empty.wait(position, laps_before=1))
             if self.bulk:
                 size = sum(port.tile.memory.bytes for port in self.bulk)
                 loads = (port.load(slot, {depth: trip}, full, rank) for port in self.bulk)
@@ -74,9 +78,9 @@ class Ring:
             body.append(start(direct, slot, trip, always))
             body += (each.signal(full) for each in {fill.engine for fill in direct} if each)
             if waiting:
-                body += (fill.finish(slot) for fill in waiting)
+                body += (fill.finish(slot, trip) for fill in waiting)
                 body += [self.roles.publish(), self.roles.arrive(full)]
-                body.append(start(waiting, slot, trip + 1, trip + 1 < self.trips))
+                body.append(start(late, slot, trip + 1, more))
             return ir.sequence(body)
 
         # Loads into registers need no slot, so they run a trip ahead.

@@ -10,11 +10,15 @@ from tvm.ir import Call, TensorLoad
 from autosched import ir
 from autosched.analysis.access import Runs
 from autosched.errors import ScheduleError
+from autosched.intrinsics import Fragment
 from autosched.lowering.tiles.builder import Builder, registers
+from autosched.lowering.tiles.casts import with_quick_casts
 from autosched.lowering.tiles.program import Move
 
 Place = Callable[[Any], Any]
 """Puts an expression about any run in terms of one thread's own."""
+Use = Callable[[Any, list[ir.Expr]], ir.Stmt]
+"""Takes a step of the run, and the values there."""
 
 
 class RunCode:
@@ -37,36 +41,64 @@ class RunCode:
         values[self.runs.run] = first_run + run
         return lambda expr: self.builder.simplify(ir.substitute(expr, values))
 
-    def evaluate(
-        self, place: Place, values: Sequence[ir.Expr], use: Callable[[Any, list[ir.Expr]], ir.Stmt]
-    ) -> ir.Stmt:
-        """Call `use` with each step of the run and the values there."""
-        fetches: list[ir.Stmt] = []
-        fetched: list[tuple[TensorLoad, ir.Buffer]] = []
+    def fetchable(self, values: Sequence[ir.Expr]) -> list[TensorLoad]:
+        """The loads that can be done for a whole run beforehand: as vectors, or once."""
+        found: list[TensorLoad] = []
         for load in _unconditional_loads(values):
-            if any(ir.same(load, earlier) for earlier, _ in fetched):
-                continue
-            if load.source.scope() != "local" and (vectors := self.vectors(load.source, load)):
-                start, length = place(vectors[0]), vectors[1]
-                held = registers(f"{load.source.name}_run", self.width, str(load.source.dtype))
-                fetched.append((load, held))
-                fetches.append(tirx.AllocBuffer(held))
-                fetches += (
-                    self.builder.move(held, n, load.source, start + n, length)
-                    for n in range(0, self.width, length)
-                )
+            is_new = load.source.scope() != "local" and not any(ir.same(load, x) for x in found)
+            if is_new and (self.length(load) == 1 or self.vectors(load.source, load)):
+                found.append(load)
+        return found
 
-        def from_registers(load: TensorLoad) -> ir.Expr:
-            found = (held for each, held in fetched if ir.same(load, each))
-            return load if (held := next(found, None)) is None else held[self.runs.step]
+    def length(self, load: TensorLoad) -> int:
+        """The different elements that it reads in a run."""
+        return self.width if self.runs.uniform(load.indices[0]) is None else 1
 
-        rewritten = [ir.rewrite(value, TensorLoad, from_registers) for value in values]
+    def fetch(self, place: Place, load: TensorLoad, into: Fragment) -> ir.Stmt:
+        start, length = self.vectors(load.source, load) or (self.runs.uniform(load.indices[0]), 1)
+        return ir.sequence(
+            self.builder.move(into.buffer, into.offset + n, load.source, place(start) + n, length)
+            for n in range(0, self.length(load), length)
+        )
+
+    def compute(
+        self,
+        place: Place,
+        values: Sequence[ir.Expr],
+        fetched: Sequence[tuple[TensorLoad, Fragment]],
+        use: Use,
+    ) -> ir.Stmt:
+        def from_registers(load: TensorLoad, _: Any) -> ir.Expr:
+            for each, held in fetched:
+                if ir.same(load, each):
+                    return held[self.runs.step if self.length(each) > 1 else 0]
+            return tirx.BufferLoad(load.source, [replaced(index) for index in load.indices])
+
+        def replaced(value: ir.Expr) -> ir.Expr:
+            return tvm_ffi.structural_mutate(value, (TensorLoad, from_registers))
+
+        rewritten = [replaced(value) for value in values]
 
         def one_step(step: ir.Expr) -> ir.Stmt:
-            at_step = (ir.substitute(value, {self.runs.step: step}) for value in rewritten)
-            return use(step, [place(value) for value in at_step])
+            at_step = (place(ir.substitute(value, {self.runs.step: step})) for value in rewritten)
+            return use(step, [with_quick_casts(value, self.builder) for value in at_step])
 
-        return ir.sequence([*fetches, self.builder.unrolled("step", self.width, one_step)])
+        return self.builder.unrolled("step", self.width, one_step)
+
+    def evaluate(self, place: Place, values: Sequence[ir.Expr], use: Use) -> ir.Stmt:
+        """Fetch and compute at once."""
+        fetched = [
+            (
+                load,
+                Fragment(
+                    registers(f"{load.source.name}_run", self.length(load), ir.dtype_of(load)), 0
+                ),
+            )
+            for load in self.fetchable(values)
+        ]
+        allocations = (tirx.AllocBuffer(held.buffer) for _, held in fetched)
+        fetches = (self.fetch(place, *each) for each in fetched)
+        return ir.sequence([*allocations, *fetches, self.compute(place, values, fetched, use)])
 
     def vectors(self, buffer: ir.Buffer, access: Any) -> tuple[ir.Expr, int] | None:
         """Where an access starts in a run, and the length of the vectors that cover it."""

@@ -8,10 +8,10 @@ from autosched.intrinsics.reading import place_tile, plan_reading
 from autosched.layout import Spread
 from autosched.lowering.tiles.builder import Builder, zero
 from autosched.lowering.tiles.drain import drain_alone
-from autosched.lowering.tiles.fill import TileSource, fill_alone
 from autosched.lowering.tiles.fragments import FragmentPort, operand_port
 from autosched.lowering.tiles.product import Product
 from autosched.lowering.tiles.program import TileProgram
+from autosched.lowering.tiles.source import TileSource, fill_alone
 from autosched.lowering.tiles.storage import Arena
 
 

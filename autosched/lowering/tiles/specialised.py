@@ -17,12 +17,13 @@ from autosched.layout import Spread
 from autosched.lowering.tiles.builder import Builder
 from autosched.lowering.tiles.bulk import BulkPort
 from autosched.lowering.tiles.drain import BulkDrain, drain_registers, drain_staged
-from autosched.lowering.tiles.fill import TileSource, shared_fill
+from autosched.lowering.tiles.fill import shared_fill
 from autosched.lowering.tiles.fragments import FragmentPort, operand_port
 from autosched.lowering.tiles.launch import launch_blocks
 from autosched.lowering.tiles.product import Product
 from autosched.lowering.tiles.program import Move, TileProgram
 from autosched.lowering.tiles.ring import Barriers, Ring
+from autosched.lowering.tiles.source import TileSource
 from autosched.lowering.tiles.storage import Arena
 from autosched.steps import marks
 

@@ -1,0 +1,64 @@
+"""The expression that fills an operand's tile, and filling it on one thread."""
+
+from tvm import tirx
+from tvm.ir import Var
+
+from autosched import ir
+from autosched.analysis.access import peel_zero_guards
+from autosched.errors import ScheduleError
+from autosched.lowering.tiles.builder import Builder, registers, zero
+from autosched.lowering.tiles.program import Move
+from autosched.lowering.tiles.runs import Place, RunCode
+from autosched.lowering.tiles.storage import Tile
+
+
+class TileSource:
+    """The expression that fills a tile, with its zero padding peeled off where runs allow."""
+
+    def __init__(self, builder: Builder, move: Move, tile: Tile, trip: Var) -> None:
+        if tile.memory.panel % move.width:
+            raise ScheduleError(f"Block {move.name} has vectors that straddle its tile's panels.")
+        self.builder, self.move, self.tile, self.trip = builder, move, tile, trip
+        self.code = RunCode(builder, move, move.width, move.body.buffer)
+        condition, self.value = peel_zero_guards(self.code.body.value)
+        self.condition = self.code.runs.uniform(condition)
+        if self.condition is None:
+            self.condition, self.value = ir.every([]), self.code.body.value
+
+    def at(self, row: ir.Expr, run: ir.Expr, trip: ir.Expr) -> Place:
+        place = self.code.at(row, run)
+        # The trip goes in last: past the final one, where nothing is read, bounds do not hold.
+        return lambda expr: ir.substitute(place(expr), {self.trip: trip})
+
+    def load(self, place: Place, wanted: ir.Expr, held: ir.Buffer, first: ir.Expr) -> ir.Stmt:
+        """One run, into registers."""
+        builder, code = self.builder, self.code
+        read = code.evaluate(
+            place, [self.value], lambda step, got: tirx.BufferStore(held, got[0], [first + step])
+        )
+        clear = builder.unrolled("step", code.width, lambda step: zero(held, first + step))
+        return builder.when(ir.every([wanted, place(self.condition)]), read, clear)
+
+    def store(
+        self, slot: ir.Expr, row: ir.Expr, run: ir.Expr, held: ir.Buffer, first: ir.Expr
+    ) -> ir.Stmt:
+        offset = self.tile.offset(slot, row, run * self.code.width)
+        return self.builder.move(self.tile.buffer, offset, held, first, self.code.width)
+
+
+def fill_alone(source: TileSource) -> ir.Stmt:
+    """The whole tile by one thread, in the order in which its source is read best."""
+    builder, move = source.builder, source.move
+
+    def one_run(row: ir.Expr, run: ir.Expr) -> ir.Stmt:
+        held = registers("run", move.width, str(source.tile.buffer.dtype))
+        load = source.load(source.code.at(row, run), ir.every([]), held, 0)
+        return ir.sequence([tirx.AllocBuffer(held), load, source.store(0, row, run, held, 0)])
+
+    rows, runs = move.rows, move.columns // move.width
+    along_rows = (source.code.vectors(load.source, load) for load in ir.loads(source.value))
+    if move.width == 1 or any(along_rows):
+        return builder.loop(
+            "row", rows, lambda i: builder.loop("run", runs, lambda j: one_run(i, j))
+        )
+    return builder.loop("run", runs, lambda j: builder.loop("row", rows, lambda i: one_run(i, j)))

@@ -1,0 +1,116 @@
+"""Tune seeded random contractions, check them against float64, and time them beside PyTorch.
+
+python -m benchmarks.contractions [NUMBER ...]     (0 to 19)
+"""
+
+import argparse
+import statistics
+import tempfile
+from dataclasses import dataclass
+from functools import partial
+from random import Random
+
+import torch
+from tvm import te, tirx
+
+import autosched
+from benchmarks.tables import read_table, write_table
+from benchmarks.timing import check, make_arguments, time_in_turns
+
+COUNT = 20
+HEADER = ("number", "contraction", "ours, µs", "PyTorch, µs", "ratio", "time limit, s")
+
+
+@dataclass(frozen=True)
+class Problem:
+    batch: int
+    m: int
+    n: int
+    k: int
+    dtype: str
+    layout: str
+    epilogue: str
+
+    @classmethod
+    def draw(cls, number: int) -> "Problem":
+        rng = Random(number)
+        dtype = rng.choice(["float16", "float16", "bfloat16", "bfloat16", "int8"])
+        # PyTorch's int8 product takes only multiples of 8, in one layout and with no batch.
+        is_int8 = dtype == "int8"
+        batch = 1 if is_int8 else rng.choice([1, 1, 1, 3, 12])
+        unit = 8 if is_int8 else rng.choice([1, 1, 2, 8, 8])
+        sizes = (int(2 ** rng.uniform(7, 12.5) / batch**0.33) // unit * unit for _ in range(3))
+        layout = "nt" if is_int8 else rng.choice(["nn", "nt", "tn", "tt"])
+        epilogue = "none" if is_int8 else rng.choice(["none", "bias", "bias, relu", "residual"])
+        return cls(batch, *sizes, dtype, layout, epilogue)
+
+    def __str__(self) -> str:
+        sizes = f"{self.batch} of {self.m}×{self.n}×{self.k}".removeprefix("1 of ")
+        return f"{sizes}, {self.dtype}, {self.layout}, {self.epilogue}".removesuffix(", none")
+
+    def func(self) -> tirx.PrimFunc:
+        a_order, b_order = (-1 if letter == "t" else 1 for letter in self.layout)
+        a = te.placeholder((self.batch, *(self.m, self.k)[::a_order]), self.dtype, "A")
+        b = te.placeholder((self.batch, *(self.k, self.n)[::b_order]), self.dtype, "B")
+        shape, k = (self.batch, self.m, self.n), te.reduce_axis((0, self.k))
+        wide = "int32" if self.dtype == "int8" else "float32"
+
+        def product(x, i, j):
+            left, right = a[(x, *(i, k)[::a_order])], b[(x, *(k, j)[::b_order])]
+            return te.sum(left.astype(wide) * right.astype(wide), axis=k)
+
+        total = te.compute(shape, product, "Sum")
+        if self.dtype == "int8":
+            return te.create_prim_func([a, b, total])
+        extra = te.placeholder(shape if self.epilogue == "residual" else (self.n,), self.dtype, "C")
+
+        def result(*at):
+            value = total[at]
+            if self.epilogue != "none":
+                value += extra[at[-extra.ndim :]].astype(wide)
+            return (te.max(value, 0) if "relu" in self.epilogue else value).astype(self.dtype)
+
+        extras = [] if self.epilogue == "none" else [extra]
+        return te.create_prim_func([a, b, *extras, te.compute(shape, result, "Out")])
+
+    def peer(self, a: torch.Tensor, b: torch.Tensor, *extra: torch.Tensor) -> torch.Tensor:
+        """With the addition fused, where PyTorch can."""
+        a, b = (x.mT if letter == "t" else x for x, letter in zip((a, b), self.layout, strict=True))
+        if a.dtype == torch.int8:
+            return torch._int_mm(a[0], b[0])[None]
+        if not extra:
+            return a @ b
+        if self.batch == 1:
+            out = torch.addmm(extra[0].squeeze(0), a[0], b[0])[None]
+        else:
+            out = torch.baddbmm(extra[0], a, b)
+        return out.relu_() if "relu" in self.epilogue else out
+
+
+def measure(problem: Problem, time_limit: float) -> list[str]:
+    func = problem.func()
+    with tempfile.TemporaryDirectory() as log:
+        result = autosched.tune(func, "cuda", time_limit=time_limit, log=log)
+    kernel = autosched.compile(result.schedule, "cuda")
+    *inputs, out = make_arguments(func)
+    kernel(*inputs, out)
+    check(problem.peer, inputs, out)
+    ours, peer = time_in_turns(partial(kernel, *inputs, out), partial(problem.peer, *inputs))
+    return [str(problem), f"{ours:.1f}", f"{peer:.1f}", f"{peer / ours:.2f}×", f"{time_limit:.0f}"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("numbers", nargs="*", type=int, default=range(COUNT))
+    parser.add_argument("--time-limit", type=float, default=60)
+    options = parser.parse_args()
+    for number in options.numbers:
+        write_table(
+            "random", HEADER, {str(number): measure(Problem.draw(number), options.time_limit)}
+        )
+    ratios = [float(cells[3].removesuffix("×")) for cells in read_table("random").values()]
+    print(f"geometric mean of {len(ratios)}: {statistics.geometric_mean(ratios):.2f}×")
+
+
+if __name__ == "__main__":
+    main()

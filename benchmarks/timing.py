@@ -1,0 +1,50 @@
+"""Making arguments for a kernel, checking its result, and timing it beside others."""
+
+import statistics
+from collections.abc import Callable
+
+import torch
+from tvm import tirx
+
+ROUNDS, RUNS = 7, 30
+TOLERANCES = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3, torch.int32: 0}
+
+
+def make_arguments(func: tirx.PrimFunc) -> list[torch.Tensor]:
+    """Random inputs, and a poisoned output last."""
+    tensors = []
+    for param in func.params:
+        shape, dtype = [int(extent) for extent in param.shape], getattr(torch, str(param.dtype))
+        if dtype.is_floating_point:
+            tensors.append(torch.randn(shape, device="cuda").to(dtype))
+        else:
+            info = torch.iinfo(dtype)
+            tensors.append(torch.randint(info.min, info.max, shape, dtype=dtype, device="cuda"))
+    tensors[-1].fill_(float("nan") if tensors[-1].is_floating_point() else -1)
+    return tensors
+
+
+def check(peer: Callable[..., torch.Tensor], inputs: list[torch.Tensor], out: torch.Tensor) -> None:
+    """Against the peer in float64."""
+    expected = peer(*(each.double() for each in inputs))
+    tolerance = TOLERANCES[out.dtype]
+    floor = min(tolerance, 1e-3 if inputs[0].itemsize == 1 else 1e-4) * expected.abs().max().item()
+    torch.testing.assert_close(out.double(), expected, rtol=tolerance, atol=floor)
+
+
+def time_in_turns(*calls: Callable[[], object]) -> list[float]:
+    """The median microseconds of each, with the L2 cache flushed before every launch."""
+    flush = torch.empty(256 << 20, dtype=torch.uint8, device="cuda")
+
+    def one_round(call: Callable[[], object]) -> float:
+        events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(RUNS)]
+        for start, end in events:
+            flush.zero_()
+            start.record()
+            call()
+            end.record()
+        torch.cuda.synchronize()
+        return statistics.median(start.elapsed_time(end) for start, end in events) * 1000
+
+    rounds = [[one_round(call) for call in calls] for _ in range(ROUNDS + 1)]
+    return [statistics.median(times) for times in zip(*rounds[1:], strict=True)]

@@ -1,0 +1,135 @@
+"""wgmma, TMA and warp specialisation, emulated and compiled without a GPU."""
+
+from dataclasses import replace
+from itertools import product
+from random import Random
+
+import pytest
+from tvm.target import Target
+
+import autosched
+from autosched import workloads
+from autosched.building import make_space
+from autosched.hardware import describe
+from autosched.intrinsics.catalog import select
+from autosched.steps import apply_steps
+from tests.support import programs
+from tests.support.emulator import emulate
+
+H100 = "nvidia/nvidia-h100"
+SHARED, REGISTERS = "nvidia.wgmma.shared", "nvidia.wgmma.registers"
+TILE = {"repeat_rows": 1, "repeat_columns": 4, "group_rows": 1, "group_columns": 1}
+
+
+def schedule_of(func, family=SHARED, cores=2, **pins):
+    """With few cores, small functions already need persistent blocks."""
+    hardware = replace(describe(H100), cores=cores)
+    space = make_space(func, hardware, None, select([family]), pins)
+    return apply_steps(func, space.sample(Random(0)).steps)
+
+
+def check(example, *arguments, **pins):
+    """Returns the kernel's source."""
+    schedule = schedule_of(example.func, *arguments, **pins)
+    example.check(lambda *arrays: emulate(schedule, arrays))
+    return autosched.compile(schedule, H100).source
+
+
+@pytest.mark.parametrize("name", [each for each in programs.CONTRACTIONS if each != "float64"])
+def test_sampled_schedules_match_numpy(name):
+    assert "wgmma.mma_async" in check(programs.CONTRACTIONS[name], "nvidia.wgmma")
+
+
+@pytest.mark.parametrize(
+    ("layout", "family"), list(product(["nn", "nt", "tn", "tt"], [SHARED, REGISTERS]))
+)
+@pytest.mark.parametrize("steps", [1, 2, 8])
+def test_both_majors_at_every_swizzle(layout, family, steps):
+    example = programs.matmul(72, 40, 136, "float16", layout)
+    source = check(example, family, steps=steps, copy_a="tma", copy_b="tma", **TILE)
+    assert "cp.async.cg" not in source
+
+
+@pytest.mark.parametrize(
+    ("pins", "expected"),
+    [
+        ({"ping_pong": True, "store": "tma", "stages": 2}, "tma_store"),
+        ({"ping_pong": True, "store": "staged", "tma": False}, "cp_async_signal"),
+        ({"cluster": 2, "band": 1, "persistent": True, "store": "direct"}, "multicast"),
+        ({"cluster": 2, "band": 4, "ping_pong": True, "copy_a": "cp.async"}, "multicast"),
+        ({"cluster": 2, "persistent": False, "store": "tma", "store_slots": 3}, "multicast"),
+    ],
+)
+def test_roles_and_clusters(pins, expected):
+    assert expected in check(programs.linear_gelu(200, 128, 200), steps=4, **TILE, **pins)
+
+
+@pytest.mark.parametrize("family", [SHARED, "nvidia.mma"])
+@pytest.mark.parametrize(
+    "example",
+    [programs.linear_gelu(20, 24, 200), programs.conv2d(2, 5, 48, 24), programs.accumulate()],
+)
+def test_a_split_reduction_keeps_its_epilogue(example, family):
+    source = check(example, family, cores=132, steps=1, split_k=[2, 3])
+    assert "main_kernel_1" in source and "atomic" not in source
+
+
+@pytest.mark.parametrize(
+    "example",
+    [programs.matmul(67, 45, 83, "float16", "tn"), programs.matmul(48, 80, 96, "int8", "tn")],
+)
+@pytest.mark.parametrize("packed", [False, True])
+def test_awkward_operands_go_through_registers_or_are_packed(example, packed):
+    pins = {"pack_a": packed, "pack_b": packed, "swap": False, "tma": True}
+    pins |= {"copy_a": "tma"} if packed else {}
+    assert ("tma_load" in check(example, **pins)) == packed
+
+
+def test_few_rows_can_become_columns():
+    source = check(programs.matmul(5, 136, 64, "float16", "nt"), swap=True, steps=4)
+    assert "m64n8k16" in source
+
+
+def test_a_convolution_is_never_unfolded_in_memory():
+    with pytest.raises(autosched.ScheduleError, match="fits"):
+        autosched.sample(workloads.conv2d(8, 30, 30, 3, 64), H100, 1, pack_a=True)
+
+
+@pytest.mark.parametrize("target", ["nvidia/nvidia-a100", {"kind": "cuda", "arch": "sm_89"}])
+def test_other_gpus_never_see_hopper(target):
+    for schedule in autosched.sample(workloads.matmul(512, 512, 512), Target(target), 3, tma=False):
+        source = autosched.compile(schedule, Target(target)).source
+        assert "mma.sync" in source and "wgmma" not in source and "mbarrier" not in source
+
+
+def test_tf32_only_when_asked():
+    def uses_tf32(**option):
+        func = workloads.matmul(256, 256, 256, "float32", "nt")
+        return {"tf32" in each.mod.script() for each in autosched.sample(func, H100, 10, **option)}
+
+    assert (uses_tf32(), uses_tf32(tf32=True)) == ({False}, {True})
+
+
+def test_a_forbidden_decision_is_never_taken():
+    def scripts(**pins):
+        return [
+            s.mod.script()
+            for s in autosched.sample(workloads.matmul(512, 512, 512), H100, 20, **pins)
+        ]
+
+    assert any('"tma"' in script for script in scripts())
+    assert not any('"tma"' in script for script in scripts(tma=False))
+    assert all('"autosched.cluster": 2' in script for script in scripts(cluster=2))
+
+
+@pytest.mark.parametrize(
+    ("pins", "error", "message"),
+    [
+        ({"tmaa": False}, autosched.ArgumentError, "tmaa is neither.*Did you mean tma"),
+        ({"stages": 2.5}, autosched.ArgumentError, "stages=2.5"),
+        ({"stages": 99}, autosched.ScheduleError, r"stages|fits"),
+    ],
+)
+def test_a_pin_that_cannot_hold_is_refused(pins, error, message):
+    with pytest.raises(error, match=message):
+        autosched.sample(workloads.matmul(256, 256, 256), H100, 1, **pins)
