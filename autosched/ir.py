@@ -10,6 +10,8 @@ import tvm_ffi
 from tvm import tirx
 from tvm.ir import Call, TensorLoad, Var
 
+from autosched import dtypes
+
 Expr = Any
 Stmt = Any
 Buffer = Any
@@ -32,6 +34,10 @@ def element_type(buffer: Buffer) -> str:
 
 def shape_of(buffer: Buffer) -> tuple[int, ...]:
     return tuple(int(extent) for extent in buffer.shape)
+
+
+def bytes_of(buffer: Buffer) -> int:
+    return prod(shape_of(buffer)) * dtypes.size(element_type(buffer))
 
 
 def cast(dtype: str, expr: Expr) -> Expr:

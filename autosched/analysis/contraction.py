@@ -29,8 +29,13 @@ class Factor:
     """Aligned, consecutive elements in that direction, up to 16 bytes of them."""
     box_dimensions: int
     """Of the strided array that it is a window on, in that direction; 0 if it is none."""
-    compact: bool
-    """Whether it has no more elements than the buffer that it comes from."""
+    bytes_each: float
+    """Memory that it comes from, for each of its elements: little if they repeat or are packed."""
+
+    @property
+    def compact(self) -> bool:
+        """Whether writing it out would take no more memory than it comes from."""
+        return self.bytes_each >= dtypes.size(self.dtype)
 
 
 @dataclass(frozen=True)
@@ -182,8 +187,9 @@ def _describe_factor(
     dimensions = box_dimensions(stage, expr, roles) if isinstance(expr, TensorLoad) else 0
     plain = isinstance(peel_zero_guards(expr).value, TensorLoad)
     elements = prod(stage.axes[n].extent for n in (*batch, *own, *depth))
-    compact = any(elements <= prod(ir.shape_of(load.source)) for load in ir.loads(expr))
-    return Factor(dtype, plain, depth_major, run, dimensions, compact)
+    sources = {load.source for load in ir.loads(expr)}
+    stored = sum(ir.bytes_of(source) for source in sources)
+    return Factor(dtype, plain, depth_major, run, dimensions, stored / elements)
 
 
 def box_dimensions(stage: Stage, access: TensorLoad, roles: Sequence[Sequence[int]]) -> int:

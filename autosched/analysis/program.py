@@ -57,10 +57,7 @@ class Program:
 
     @cached_property
     def argument_bytes(self) -> int:
-        return sum(
-            prod(ir.shape_of(param)) * dtypes.size(ir.element_type(param))
-            for param in self.func.params
-        )
+        return sum(map(ir.bytes_of, self.func.params))
 
     def epilogue(self, stage: Stage) -> list[Stage]:
         """The later stages that can run on each element of this one's result once it is ready."""

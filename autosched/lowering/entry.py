@@ -3,13 +3,12 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from itertools import combinations
-from math import prod
 
 import tvm
 from tvm import tirx
 from tvm.ir import Call, StringImm, Var
 
-from autosched import dtypes, ir
+from autosched import ir
 from autosched.analysis.stage import read_stage
 from autosched.hardware import Hardware
 from autosched.intrinsics import Intrinsic
@@ -68,7 +67,7 @@ def lower_entry(
     starts = [0]
     for buffer in shared:
         starts.append(
-            starts[-1] + -(-_bytes(buffer) // _WORKSPACE_ALIGNMENT) * _WORKSPACE_ALIGNMENT
+            starts[-1] + -(-ir.bytes_of(buffer) // _WORKSPACE_ALIGNMENT) * _WORKSPACE_ALIGNMENT
         )
     workspace_bytes = max(starts[-1], _WORKSPACE_ALIGNMENT) if shared else 0
     workspace = Var("workspace", "handle")
@@ -93,10 +92,6 @@ def resolve_addresses(func: tirx.PrimFunc) -> tirx.PrimFunc:
     return func.with_body(ir.rewrite(func.body, Call, resolve))
 
 
-def _bytes(buffer: ir.Buffer) -> int:
-    return prod(ir.shape_of(buffer)) * dtypes.size(ir.element_type(buffer))
-
-
 def _pointer_into(workspace: Var, start: int, buffer: ir.Buffer) -> ir.Expr:
     arguments = [workspace, tirx.const(start, "int64")]
     pointer_type = tirx.buffer_data_pointer_type(buffer)
@@ -113,7 +108,7 @@ def _checks(params: list[ir.Buffer], described: tuple[Parameter, ...]) -> Iterat
 
     spans = []
     for param, about in zip(params, described, strict=True):
-        if size := _bytes(param):
+        if size := ir.bytes_of(param):
             start = tirx.call_extern("uint64", _ADDRESS, param.data)
             spans.append((about, start, start + tirx.const(size, "uint64")))
             low_bits = start & tirx.const(ALIGNMENT - 1, "uint64")

@@ -25,7 +25,7 @@ class CacheRead:
             draft.record("compute_at", tile.block, tiling.depth_loop.number)
             if tile.operand.scope != "global":
                 draft.record("set_scope", tile.block, tile.operand.scope)
-            size = tile.shape[0] * tile.shape[1] * dtypes.size(tile.factor.dtype)
+            size = tile.shape[0] * tile.shape[1] * tile.loaded_bytes_each
             draft.usage.loaded_bytes += size * tiling.depth_loop.extent
         tiling.unplaced.discard("operands")
         return None

@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeVar
 from tvm import tirx
 from tvm.ir import Call
 
-from autosched import dtypes, ir
+from autosched import ir
 from autosched.analysis import Contraction, Program, Stage
 from autosched.hardware import Hardware
 from autosched.intrinsics import Intrinsic
@@ -54,11 +54,8 @@ class Site:
     @cached_property
     def traffic(self) -> tuple[int, int]:
         """The bytes that the stage must load, and store."""
-
-        def size(buffers: frozenset[ir.Buffer]) -> int:
-            return sum(prod(ir.shape_of(b)) * dtypes.size(ir.element_type(b)) for b in buffers)
-
-        return size(self.stage.reads - self.stage.writes), size(self.stage.writes)
+        reads, writes = self.stage.reads, self.stage.writes
+        return sum(map(ir.bytes_of, reads - writes)), sum(map(ir.bytes_of, writes))
 
     @cached_property
     def epilogue_operations(self) -> int:

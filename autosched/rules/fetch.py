@@ -1,11 +1,14 @@
 """How a block's threads fill its tiles."""
 
 from dataclasses import dataclass
+from math import ceil
+from typing import NamedTuple
 
 from autosched import dtypes
 from autosched.errors import ScheduleError
 from autosched.intrinsics import Described
 from autosched.intrinsics.reading import conflicts, place_tile, plan_reading
+from autosched.intrinsics.roles import BulkCopy
 from autosched.layout import Spread
 from autosched.layout.banks import LINE_BYTES
 from autosched.rules.draft import Draft, Infeasible
@@ -38,78 +41,121 @@ class CooperativeFetch:
         return None
 
 
+class _Copy(NamedTuple):
+    engine: str
+    bulk: BulkCopy | None
+    spread: Spread
+    run: int
+    """Consecutive, aligned elements of its source."""
+
+
 def _plan_copy(draft: Draft, tiling: Tiling, tile: OperandTile) -> int:
     """Returns the bytes of one tile."""
-    hardware, usage, operand = draft.hardware, draft.usage, tile.operand
-    size = dtypes.size(operand.dtype)
-    unbroken = tile.strip if tile.transposed and not hardware.is_gpu else tile.shape[1]
-    widest = min(hardware.vector_bytes // size, unbroken & -unbroken)
-    as_stored = tile.transposed != tile.factor.depth_major
-    run = min(tile.factor.run, widest) if as_stored else 1
-    engines = [
-        engine.name
-        for engine in tiling.intrinsic.copies
-        if engine.requires <= hardware.features
-        and tile.factor.plain
-        and tile.factor.dtype == operand.dtype
-        and run * size in engine.sizes
-    ]
-    is_window = as_stored and tile.factor.dtype == operand.dtype
-    bulk = tiling.bulk_for(tile.factor.box_dimensions if is_window else 0)
-    options = [bulk.name] if bulk and bulk.piece_rows(tile.shape[0], 1) else []
-    engine = draft.choose(f"copy_{tile.role}", options + engines or [_THROUGH_REGISTERS], options)
-    bulk = bulk if engine in options else None
-    crew = tiling.crew
-    threads = crew.producers * tiling.intrinsic.lanes if crew else usage.threads
-    widths = [run] if engines or bulk else sorted({run, widest}) if hardware.is_gpu else [widest]
-    spreads = {width: Spread(*tile.shape, width, threads) for width in widths}
-    short = [n for n in widths if bulk or not hardware.is_gpu or spreads[n].passes <= _MAX_PASSES]
-    width = draft.choose(f"vector_{tile.role}", short)
-    by_engine = engine != _THROUGH_REGISTERS
-    draft.annotate(tile.block, {marks.VECTOR: width} | ({marks.COPY: engine} if by_engine else {}))
+    copy, usage, operand = _choose_copy(draft, tiling, tile), draft.usage, tile.operand
+    notes: dict[str, int | str] = {marks.VECTOR: copy.spread.width}
+    if copy.engine != _THROUGH_REGISTERS:
+        notes[marks.COPY] = copy.engine
+    draft.annotate(tile.block, notes)
 
-    spread = spreads[width]
-    reading = plan_reading(operand, tile.transposed, tile.repeats, hardware.vector_bytes)
+    reading = plan_reading(operand, tile.transposed, tile.repeats, draft.hardware.vector_bytes)
+    strip = tile.strip if tile.transposed else None
     try:
-        memory = place_tile(operand, reading, spread, tile.strip if tile.transposed else None, bulk)
+        memory = place_tile(operand, reading, copy.spread, strip, copy.bulk)
     except ScheduleError as error:
         raise Infeasible(str(error)) from error
-    on_read, on_write = conflicts(operand, reading, spread, memory)
+    if memory.panel % copy.spread.width:
+        raise Infeasible("its runs straddle the tile's panels")
+    on_read, on_write = conflicts(operand, reading, copy.spread, memory)
     usage.bank_conflicts = max(usage.bank_conflicts, on_read, on_write)
 
     fragments = tile.repeats * tiling.step_loop.extent * tiling.group_count
     loads = len(reading.runs) / reading.fragments if reading else 1
-    gathers = spread.passes * max(1, width // run)
-    if hardware.is_gpu:
-        warps = tiling.intrinsic.lanes / hardware.lanes
-        reads = fragments * max(loads, operand.bytes / 4) * on_read * warps
-        if isinstance(operand.fragment, Described):
-            # Each instruction reads its inputs anew; b's serve one row of fragments only.
-            again = tiling.a.repeats if tile is tiling.b else 1
-            elements = tile.strip // tile.repeats * tiling.intrinsic.shape[2]
-            reads = fragments * again * elements * size / LINE_BYTES
-        passes = spread.passes * on_write * width * size / 4
-        writes = 0 if bulk else (gathers + passes) * threads / hardware.lanes
-        held = (
-            0
-            if bulk
-            else spread.passes // 2
-            if by_engine
-            else spread.passes * -(-width * size // 4)
-        )
-        tiling.loads_through_registers |= not by_engine
-        if not tile.factor.plain:
-            writes += tile.shape[0] * tile.shape[1] * _CONVERSION_CYCLES
-        if crew is None:
-            usage.registers += held
-        else:
-            crew.producer_registers += 0 if bulk else held + 8
-            crew.bulk.update([tile.role] if bulk else [])
+    if draft.hardware.is_gpu:
+        _reserve_registers(draft, tiling, tile, copy)
+        reads = fragments * _read_cycles(draft, tiling, tile, loads) * on_read
+        writes = _write_cycles(draft, tile, copy, on_write)
     else:
-        reads, writes = fragments * loads / 2, gathers + spread.passes
-        usage.math_cycles += writes * tiling.depth_loop.extent
+        gathers = max(1, copy.spread.width // copy.run)
+        reads, writes = fragments * loads / 2, copy.spread.passes * (gathers + 1)
+        usage.math_cycles += (
+            writes * tiling.depth_loop.extent
+        )  # Nothing overlaps with a CPU's copy.
     usage.move_cycles += (reads + writes) * tiling.depth_loop.extent
     return memory.bytes
+
+
+def _choose_copy(draft: Draft, tiling: Tiling, tile: OperandTile) -> _Copy:
+    hardware, factor, size = draft.hardware, tile.factor, dtypes.size(tile.operand.dtype)
+    unbroken = tile.strip if tile.transposed and not hardware.is_gpu else tile.shape[1]
+    widest = min(hardware.vector_bytes // size, unbroken & -unbroken)
+    as_stored = tile.transposed != factor.depth_major
+    run = min(factor.run, widest) if as_stored else 1
+    unchanged = factor.plain and factor.dtype == tile.operand.dtype
+    engines = [
+        engine.name
+        for engine in tiling.intrinsic.copies
+        if engine.requires <= hardware.features and unchanged and run * size in engine.sizes
+    ]
+    bulk = tiling.bulk_for(factor.box_dimensions if as_stored and unchanged else 0)
+    whole = [bulk.name] if bulk and bulk.piece_rows(tile.shape[0], 1) else []
+    engine = draft.choose(f"copy_{tile.role}", whole + engines or [_THROUGH_REGISTERS], whole)
+
+    threads = tiling.crew.producers * tiling.intrinsic.lanes if tiling.crew else draft.usage.threads
+    if engine != _THROUGH_REGISTERS:
+        widths = [run]
+    elif not hardware.is_gpu:
+        widths = [widest]
+    else:
+        # Packed values need a longer run to fill one load.
+        longer = (
+            n for n in (2 * run, 4 * run) if n * tile.loaded_bytes_each <= 1.25 * widest * size
+        )
+        widths = sorted({run, widest, *(n for n in longer if n > widest and unbroken % n == 0)})
+    spreads = {width: Spread(*tile.shape, width, threads) for width in widths}
+    if hardware.is_gpu and engine not in whole:
+        widths = [width for width in widths if spreads[width].passes <= _MAX_PASSES]
+    width = draft.choose(f"vector_{tile.role}", widths, [] if factor.plain else widths[-1:])
+    return _Copy(engine, bulk if engine in whole else None, spreads[width], run)
+
+
+def _reserve_registers(draft: Draft, tiling: Tiling, tile: OperandTile, copy: _Copy) -> None:
+    if copy.bulk is not None:
+        assert tiling.crew is not None
+        tiling.crew.bulk.add(tile.role)
+        return
+    held = copy.spread.passes // 2  # Addresses and predicates.
+    if copy.engine == _THROUGH_REGISTERS:
+        tiling.loads_through_registers = True
+        words = ceil(copy.spread.width * tile.loaded_bytes_each / 4)
+        # A computed operand has two trips of its inputs in registers.
+        held = copy.spread.passes * words * (1 if tile.factor.plain else 2)
+    if tiling.crew is None:
+        draft.usage.registers += held
+    else:
+        tiling.crew.producer_registers += held + 8
+
+
+def _read_cycles(draft: Draft, tiling: Tiling, tile: OperandTile, loads: float) -> float:
+    """For one fragment."""
+    intrinsic, operand = tiling.intrinsic, tile.operand
+    if not isinstance(operand.fragment, Described):
+        return max(loads, operand.bytes / 4) * intrinsic.lanes / draft.hardware.lanes
+    # Each instruction reads its inputs anew, so b's serve one row of fragments only.
+    again = tiling.a.repeats if tile is tiling.b else 1
+    elements = tile.strip // tile.repeats * intrinsic.shape[2]
+    return again * elements * dtypes.size(operand.dtype) / LINE_BYTES
+
+
+def _write_cycles(draft: Draft, tile: OperandTile, copy: _Copy, conflicts: int) -> float:
+    """For one tile."""
+    if copy.bulk is not None:
+        return 0
+    elements, run = tile.shape[0] * tile.shape[1], copy.run
+    loads = elements / draft.hardware.lanes / (copy.spread.width if run > 1 else 1)
+    stores = elements * dtypes.size(tile.operand.dtype) * conflicts / LINE_BYTES
+    if tile.factor.plain:
+        return elements / draft.hardware.lanes / min(run, copy.spread.width) + stores
+    return 4 * loads + stores + elements * _CONVERSION_CYCLES
 
 
 def _plan_pipeline(draft: Draft, tiling: Tiling, stage_bytes: int) -> int:

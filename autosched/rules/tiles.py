@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from autosched import dtypes
 from autosched.analysis import Factor
 from autosched.hardware import Hardware
 from autosched.intrinsics import Intrinsic, Operand
@@ -30,6 +31,11 @@ class OperandTile:
     """Their extent along the operand's own axis."""
     packed_from: Factor | None
     """What `factor` was before a kernel of its own wrote it out aligned, if one does."""
+
+    @property
+    def loaded_bytes_each(self) -> float:
+        size = dtypes.size(self.factor.dtype)
+        return size if self.factor.plain else min(size, self.factor.bytes_each)
 
 
 @dataclass

@@ -254,7 +254,14 @@ def _choose_packing(
         return None
     if not draft.choose(f"pack_{role}", [False, True]):
         return None
-    return Factor(operand.dtype, True, not transposed, run, box_dimensions=3, compact=True)
+    return Factor(
+        operand.dtype,
+        True,
+        not transposed,
+        run,
+        box_dimensions=3,
+        bytes_each=dtypes.size(operand.dtype),
+    )
 
 
 def _up_to(options: tuple[int, ...] | list[int], enough: int) -> list[int]:

@@ -85,6 +85,14 @@ def test_awkward_operands_go_through_registers_or_are_packed(example, packed):
     assert ("tma_load" in check(example, **pins)) == packed
 
 
+@pytest.mark.parametrize("family", [SHARED, "nvidia.mma"])
+@pytest.mark.parametrize(("width", "load"), [(8, "Q_coming"), (32, "*(int4*)(Q_ptr")])
+def test_packed_weights_are_decoded_on_the_way_in(family, width, load):
+    example = programs.int4_weights(9, 72, 320)
+    source = check(example, family, swap=True, steps=4, split_k=1, vector_a=width)
+    assert load in source and "main_kernel_1" not in source
+
+
 def test_few_rows_can_become_columns():
     source = check(programs.matmul(5, 136, 64, "float16", "nt"), swap=True, steps=4)
     assert "m64n8k16" in source

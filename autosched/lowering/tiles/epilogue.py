@@ -97,12 +97,10 @@ class Epilogue:
         if put is not None:
             return ir.sequence([*body, *map(put, results)])
         for store, result in zip(stores, results, strict=True):
-            start, length = code.vectors(store.buffer, store) or (None, 1)
+            stretch = code.stretch(store.buffer, store)
+            length = stretch.vector if stretch else 1
             for n in range(0, self.width, length):
-                offset = (
-                    ir.substitute(store.indices[0], {code.runs.step: n})
-                    if start is None
-                    else start + n
-                )
+                offset = ir.substitute(store.indices[0], {code.runs.step: n})
+                offset = stretch.start + n if stretch else offset
                 body.append(builder.move(store.buffer, place(offset), result, n, length))
         return ir.sequence(body)

@@ -1,7 +1,7 @@
 """Evaluating a block's own expressions for a run of neighbouring elements at a time."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import tvm_ffi
 from tvm import tirx
@@ -19,6 +19,14 @@ Place = Callable[[Any], Any]
 """Puts an expression about any run in terms of one thread's own."""
 Use = Callable[[Any, list[ir.Expr]], ir.Stmt]
 """Takes a step of the run, and the values there."""
+
+
+class Stretch(NamedTuple):
+    start: ir.Expr
+    length: int
+    """Less than the run's if neighbouring steps share an element, as packed values do."""
+    vector: int
+    """Elements that one instruction can move."""
 
 
 class RunCode:
@@ -42,23 +50,35 @@ class RunCode:
         return lambda expr: self.builder.simplify(ir.substitute(expr, values))
 
     def fetchable(self, values: Sequence[ir.Expr]) -> list[TensorLoad]:
-        """The loads that can be done for a whole run beforehand: as vectors, or once."""
+        """The loads that can be done for a whole run beforehand."""
         found: list[TensorLoad] = []
         for load in _unconditional_loads(values):
             is_new = load.source.scope() != "local" and not any(ir.same(load, x) for x in found)
-            if is_new and (self.length(load) == 1 or self.vectors(load.source, load)):
+            if is_new and self.stretch(load.source, load):
                 found.append(load)
         return found
 
+    def stretch(self, buffer: ir.Buffer, access: Any) -> Stretch | None:
+        """The consecutive elements that an access covers in a run, if that is what it does."""
+        offset = access.indices[0]
+        for count in (self.width >> n for n in range(self.width.bit_length())):
+            along = ir.cast(ir.dtype_of(offset), self.runs.step // (self.width // count))
+            if (start := self.runs.uniform(offset - along)) is not None:
+                vector = min(count, self.builder.longest_vector(ir.element_type(buffer)))
+                if self.builder.hardware.aligns_vectors:
+                    vector = min(vector, self.runs.alignment(start))
+                return Stretch(start, count, vector)
+        return None
+
     def length(self, load: TensorLoad) -> int:
-        """The different elements that it reads in a run."""
-        return self.width if self.runs.uniform(load.indices[0]) is None else 1
+        """The different elements that a fetchable load reads in a run."""
+        return self._stretch_of(load).length
 
     def fetch(self, place: Place, load: TensorLoad, into: Fragment) -> ir.Stmt:
-        start, length = self.vectors(load.source, load) or (self.runs.uniform(load.indices[0]), 1)
+        start, length, vector = self._stretch_of(load)
         return ir.sequence(
-            self.builder.move(into.buffer, into.offset + n, load.source, place(start) + n, length)
-            for n in range(0, self.length(load), length)
+            self.builder.move(into.buffer, into.offset + n, load.source, place(start) + n, vector)
+            for n in range(0, length, vector)
         )
 
     def compute(
@@ -71,7 +91,7 @@ class RunCode:
         def from_registers(load: TensorLoad, _: Any) -> ir.Expr:
             for each, held in fetched:
                 if ir.same(load, each):
-                    return held[self.runs.step if self.length(each) > 1 else 0]
+                    return held[self.runs.step // (self.width // self.length(each))]
             return tirx.BufferLoad(load.source, [replaced(index) for index in load.indices])
 
         def replaced(value: ir.Expr) -> ir.Expr:
@@ -100,15 +120,10 @@ class RunCode:
         fetches = (self.fetch(place, *each) for each in fetched)
         return ir.sequence([*allocations, *fetches, self.compute(place, values, fetched, use)])
 
-    def vectors(self, buffer: ir.Buffer, access: Any) -> tuple[ir.Expr, int] | None:
-        """Where an access starts in a run, and the length of the vectors that cover it."""
-        start = self.runs.start(access.indices[0]) if self.width > 1 else None
-        if start is None:
-            return None
-        length = min(self.width, self.builder.longest_vector(ir.element_type(buffer)))
-        if self.builder.hardware.aligns_vectors:
-            length = min(length, self.runs.alignment(start))
-        return (start, length) if length > 1 else None
+    def _stretch_of(self, load: TensorLoad) -> Stretch:
+        stretch = self.stretch(load.source, load)
+        assert stretch is not None
+        return stretch
 
 
 def _unconditional_loads(values: Sequence[ir.Expr]) -> list[TensorLoad]:

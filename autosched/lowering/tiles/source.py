@@ -42,8 +42,14 @@ class TileSource:
     def store(
         self, slot: ir.Expr, row: ir.Expr, run: ir.Expr, held: ir.Buffer, first: ir.Expr
     ) -> ir.Stmt:
-        offset = self.tile.offset(slot, row, run * self.code.width)
-        return self.builder.move(self.tile.buffer, offset, held, first, self.code.width)
+        tile, width = self.tile, self.code.width
+        vector = min(width, self.builder.longest_vector(ir.element_type(held)))
+        return ir.sequence(
+            self.builder.move(
+                tile.buffer, tile.offset(slot, row, run * width + n), held, first + n, vector
+            )
+            for n in range(0, width, vector)
+        )
 
 
 def fill_alone(source: TileSource) -> ir.Stmt:
@@ -56,7 +62,9 @@ def fill_alone(source: TileSource) -> ir.Stmt:
         return ir.sequence([tirx.AllocBuffer(held), load, source.store(0, row, run, held, 0)])
 
     rows, runs = move.rows, move.columns // move.width
-    along_rows = (source.code.vectors(load.source, load) for load in ir.loads(source.value))
+    code = source.code
+    stretches = (code.stretch(load.source, load) for load in ir.loads(source.value))
+    along_rows = (stretch is not None and stretch.length > 1 for stretch in stretches)
     if move.width == 1 or any(along_rows):
         return builder.loop(
             "row", rows, lambda i: builder.loop("run", runs, lambda j: one_run(i, j))
