@@ -124,9 +124,15 @@ class _Run:
         self._workload, self._device = Workload.of(space.func), Device.of(space.hardware)
         self._name = uuid.uuid4().hex[:12]
         known = records_for(
-            read_log(log).records, self._workload.key, self._device, tf32, exactly=True
+            read_log(log).records, self._workload.key, self._device, approximate=True, exactly=True
         )
-        self._records = [record for record in known if space.pins.admit(record.trial.decisions)]
+
+        def is_usable(trial: Trial) -> bool:
+            return space.pins.admit(trial.decisions) and (tf32 or not trial.approximate)
+
+        self._records = [record for record in known if is_usable(record.trial)]
+        self._partly_seen = {record.run for record in known if not is_usable(record.trial)}
+        """Runs that may hold something better than this one can compare itself with."""
         self._writer = LogWriter(log, self._device)
         self._writer.append(self._workload)
         self._evolution = Evolution(space, BoostedRanker(space.hardware, seed), seed)
@@ -187,7 +193,7 @@ class _Run:
         outcomes = self._measurer.compare([b or t.steps for t, b in finalists.values()], seconds)
         if outcomes is None:
             return
-        runs = tuple(sorted({record.run for record in self._records}))
+        runs = tuple(sorted({record.run for record in self._records} - self._partly_seen))
         retimed = [
             replace(self._record(trial, outcome), supersedes=runs)
             for (trial, _), outcome in zip(finalists.values(), outcomes, strict=True)

@@ -42,6 +42,15 @@ def test_tune_then_build_then_resume(tmp_path, monkeypatch, capfd):
     assert ir.same(autosched.replay(EXAMPLE.func, "cpu").mod, second.schedule.mod)
 
 
+def test_a_pinned_rerun_keeps_to_its_pin_and_displaces_no_faster_record(log):
+    func = workloads.matmul(192, 192, 192, "float32")
+    free = autosched.tune(func, "cpu", trials=4, log=log, repeat_columns=[1, 2], repeat_rows=[4, 5])
+    pinned = autosched.tune(func, "cpu", trials=2, log=log, repeat_columns=1, repeat_rows=1)
+    assert {trial.decisions["0.repeat_rows"] for trial in pinned.trials} == {1}
+    assert not ir.same(pinned.schedule.mod, free.schedule.mod)
+    assert all(r.supersedes == (r.run,) for r in read_log(log).records if r.supersedes)
+
+
 def test_a_time_limit_too_short_for_any_trial_still_gives_a_kernel(log):
     result = autosched.tune(EXAMPLE.func, "cpu", time_limit=0.01, log=log)
     EXAMPLE.check(autosched.compile(result.schedule, "cpu"))

@@ -4,12 +4,19 @@ from dataclasses import dataclass
 
 from autosched import dtypes
 from autosched.analysis import Contraction, Factor
-from autosched.hardware import Hardware
 from autosched.intrinsics import Intrinsic, Operand
-from autosched.intrinsics.reading import plan_reading
 from autosched.rules.draft import Draft
 from autosched.rules.protocol import Declined
-from autosched.rules.tiles import OperandTile, Tiling, registers_for
+from autosched.rules.tile_choices import (
+    choose_groups,
+    choose_order,
+    choose_packing,
+    choose_parts,
+    choose_repeats,
+    choose_steps,
+    registers_needed,
+)
+from autosched.rules.tiles import OperandTile, Tiling
 from autosched.rules.usage import Usage
 from autosched.steps import marks
 
@@ -18,10 +25,6 @@ _THIN = 8
 _FEW_ROWS = 64
 """Instructions are more flexible in their columns, so few rows may be better put there."""
 _UNTILED = "none"
-_REPEATS = (1, 2, 3, 4, 5, 6, 8, 12, 14, 16)
-_ROUND = (4, 8, 16, 32)
-_PARTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
-_MAX_THREADS = 512
 
 
 @dataclass(frozen=True)
@@ -70,19 +73,19 @@ def _tile(draft: Draft, contraction: Contraction, intrinsic: Intrinsic) -> None:
     atoms = [
         -(-size // atom) for size, atom in zip(contraction.shape, intrinsic.shape, strict=True)
     ]
-    repeats = _choose_repeats(draft, intrinsic, atoms)
-    groups = _choose_groups(draft, intrinsic, atoms, repeats)
-    steps = _choose_steps(draft, intrinsic, atoms[2])
+    repeats = choose_repeats(draft, intrinsic, atoms)
+    groups = choose_groups(draft, intrinsic, atoms, repeats)
+    steps = choose_steps(draft, intrinsic, atoms[2])
     levels = [(groups[n], repeats[n], intrinsic.shape[n]) for n in range(2)]
     tile = [count * repeat * atom for count, repeat, atom in levels] + [steps * intrinsic.shape[2]]
     tiles = [-(-size // extent) for size, extent in zip(contraction.shape, tile, strict=True)]
-    parts = _choose_parts(draft, contraction.batches * tiles[0] * tiles[1], tiles[2])
+    parts = choose_parts(draft, contraction.batches * tiles[0] * tiles[1], tiles[2])
     tiles[2] = -(-tiles[2] // parts) * parts
     padded = [count * extent for count, extent in zip(tiles, tile, strict=True)]
 
     def operand_tile(n: int, role: str, operand: Operand, factor: Factor) -> OperandTile:
-        transposed = _choose_order(draft, role, operand, factor, repeats[n])
-        packed = _choose_packing(draft, role, operand, factor, transposed)
+        transposed = choose_order(draft, role, operand, factor, repeats[n])
+        packed = choose_packing(draft, role, operand, factor, transposed)
         shape = (tile[2], tile[n]) if transposed else (tile[n], tile[2])
         strip = repeats[n] * intrinsic.shape[n]
         block = f"{draft.block}.{role}"
@@ -149,7 +152,7 @@ def _tile(draft: Draft, contraction: Contraction, intrinsic: Intrinsic) -> None:
     draft.usage = Usage(
         blocks=batches * tiles[0] * tiles[1],
         threads=groups[0] * groups[1] * intrinsic.lanes if draft.hardware.is_gpu else 1,
-        registers=_registers(intrinsic, repeats, draft.hardware),
+        registers=registers_needed(intrinsic, repeats, draft.hardware),
         math_cycles=tile[0] * tile[1] * part / intrinsic.rate,
         approximate=intrinsic.approximate,
         notes={"tile_rows": tile[0], "tile_columns": tile[1], "tile_depth": tile[2]},
@@ -160,118 +163,3 @@ def _tile(draft: Draft, contraction: Contraction, intrinsic: Intrinsic) -> None:
         if intrinsic.asynchrony
         else max(1, (4 if draft.hardware.is_gpu else 10) / repeats[0] / repeats[1])
     )
-
-
-def _registers(intrinsic: Intrinsic, repeats: tuple[int, int], hardware: Hardware) -> int:
-    """A lone lane reads a's fragments one by one; lanes in a group hold them all, and addresses."""
-    return (
-        registers_for(intrinsic.c, repeats[0] * repeats[1], hardware) * (1 + intrinsic.short_sums)
-        + registers_for(intrinsic.a, repeats[0] if hardware.is_gpu else 1, hardware)
-        + registers_for(intrinsic.b, repeats[1], hardware)
-        + (32 if hardware.is_gpu else 0)
-    )
-
-
-def _choose_repeats(draft: Draft, intrinsic: Intrinsic, atoms: list[int]) -> tuple[int, int]:
-    """The register tile, in intrinsic tiles."""
-
-    def fits(rows: int, columns: int) -> bool:
-        return _registers(intrinsic, (rows, columns), draft.hardware) <= draft.hardware.registers
-
-    columns = draft.choose(
-        "repeat_columns",
-        [n for n in _up_to(intrinsic.widths or _REPEATS, atoms[1]) if fits(1, n)],
-        _ROUND,
-    )
-    rows = draft.choose("repeat_rows", [n for n in _up_to(_REPEATS, atoms[0]) if fits(n, columns)])
-    return rows, columns
-
-
-def _choose_parts(draft: Draft, blocks: int, trips: int) -> int:
-    """Cutting the reduction up gives work to cores that the output's tiles would leave idle."""
-    if not draft.hardware.is_gpu:
-        return 1
-    room = 2 * draft.hardware.cores // blocks
-    return draft.choose("split_k", [n for n in _PARTS if n == 1 or n <= min(room, trips // 2)])
-
-
-def _choose_groups(
-    draft: Draft, intrinsic: Intrinsic, atoms: list[int], repeats: tuple[int, int]
-) -> tuple[int, int]:
-    """Register tiles in a block: side by side on a GPU, one after another on a CPU."""
-    needed = [-(-atoms[n] // repeats[n]) for n in range(2)]
-    if not draft.hardware.is_gpu:
-        rows, columns = (
-            draft.choose(name, _even_shares(needed[n], 1024 // (repeats[n] * intrinsic.shape[n])))
-            for n, name in enumerate(("group_rows", "group_columns"))
-        )
-        return rows, columns
-    registers = _registers(intrinsic, repeats, draft.hardware)
-
-    def fits(count: int) -> bool:
-        threads = count * intrinsic.lanes
-        return threads <= _MAX_THREADS and registers <= draft.hardware.register_limit(threads)
-
-    counts = (1, 2, 3, 4, 8)
-    columns = draft.choose("group_columns", [n for n in _up_to(counts, needed[1]) if fits(n)])
-    rows = draft.choose("group_rows", [n for n in _up_to(counts, needed[0]) if fits(n * columns)])
-    return rows, columns
-
-
-def _choose_steps(draft: Draft, intrinsic: Intrinsic, atoms: int) -> int:
-    """Intrinsic depths in one tile of the reduction."""
-    step_bytes = intrinsic.shape[2] * dtypes.size(intrinsic.a.dtype)
-    if draft.hardware.is_gpu:
-        counts = [size // step_bytes for size in (32, 64, 128, 256, 512) if size >= step_bytes]
-        return draft.choose("steps", _up_to(counts or [1], atoms), [128 // step_bytes])
-    # Whole vectors along the depth keep the copies wide.
-    unit = max(1, draft.hardware.vector_bytes // step_bytes)
-    shares = _even_shares(-(-atoms // unit), max(1, 4096 // step_bytes // unit))
-    return draft.choose("steps", [share * unit for share in shares])
-
-
-def _choose_order(draft: Draft, role: str, operand: Operand, factor: Factor, repeats: int) -> bool:
-    """Whether a tile is transposed: as in global memory, or turned if fragments read faster so."""
-
-    def instructions(transposed: bool) -> float:
-        reading = plan_reading(operand, transposed, repeats, draft.hardware.vector_bytes)
-        return len(reading.runs) / reading.fragments if reading else 1
-
-    as_stored = not factor.depth_major
-    turned = [not as_stored] if instructions(not as_stored) < instructions(as_stored) else []
-    orders = [order for order in (as_stored, *turned) if order in operand.orders]
-    return draft.choose(f"transposed_{role}", orders or operand.orders)
-
-
-def _choose_packing(
-    draft: Draft, role: str, operand: Operand, factor: Factor, transposed: bool
-) -> Factor | None:
-    """An operand that is misaligned or lies the wrong way may be copied first, in one pass,
-    instead of slowly by every block that needs it. Returns the factor that the copy is."""
-    run = draft.hardware.vector_bytes // dtypes.size(operand.dtype)
-    is_awkward = factor.run < run or transposed == factor.depth_major
-    if not (draft.hardware.is_gpu and factor.compact and is_awkward):
-        return None
-    if not draft.choose(f"pack_{role}", [False, True]):
-        return None
-    return Factor(
-        operand.dtype,
-        True,
-        not transposed,
-        run,
-        box_dimensions=3,
-        bytes_each=dtypes.size(operand.dtype),
-    )
-
-
-def _up_to(options: tuple[int, ...] | list[int], enough: int) -> list[int]:
-    """The options as far as the first that reaches `enough`."""
-    short = [option for option in options if option < enough]
-    return list(options[: len(short) + 1])
-
-
-def _even_shares(total: int, most: int) -> list[int]:
-    """Sizes, at most `most`, that cut `total` into nearly equal parts."""
-    fewest = -(-total // max(most, 1))
-    counts = (fewest + extra * max(1, fewest // 2) for extra in (0, 1, 2, 3, 5, 7, 11, 15, 23, 31))
-    return sorted({-(-total // count) for count in counts})

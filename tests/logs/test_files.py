@@ -137,6 +137,13 @@ def test_a_schedule_that_was_once_wrong_never_wins():
     assert best_first([record(1.0), record(2.0), refuted]) == [record(2.0)]
 
 
+def test_a_tf32_record_is_used_only_when_asked_for(log):
+    fast = replace(record(0.5), trial=replace(record(0.5).trial, approximate=True))
+    LogWriter(log, H100).append(fast, record(1.0))
+    assert records_for(read_quietly(log), "key", H100) == [record(1.0)]
+    assert records_for(read_quietly(log), "key", H100, approximate=True) == [fast, record(1.0)]
+
+
 def test_unlike_devices_are_never_compared():
     faster = record(0.5, device=H100._replace(name="NVIDIA H200"))
     older = record(0.1, device=H100._replace(arch="sm_80"))

@@ -68,6 +68,16 @@ def test_a_log_of_format_1_gives_the_schedules_it_always_gave(name, target):
         example.check(programs.without_threads(schedule))
 
 
+@pytest.mark.parametrize("name", ["primes", "accumulate"])
+def test_packed_and_split_hopper_records_of_format_1_replay_unchanged(name):
+    example = programs.EXAMPLES[name]
+    schedule = autosched.replay(example.func, "nvidia/nvidia-h100", log=FORMAT_1 / "hopper.jsonl")
+    assert (
+        key(schedule.mod) == json.loads((FORMAT_1 / "schedules.json").read_text())[f"{name} hopper"]
+    )
+    example.check(lambda *arrays: emulate(schedule, arrays))
+
+
 @pytest.mark.parametrize("log", H100_LOGS, ids=lambda log: log.stem)
 def test_the_benchmarks_logs_replay_and_compile_without_a_gpu(log):
     func = workloads.NAMED[workload_of(log)]()

@@ -1,0 +1,182 @@
+"""A contraction's axes fused into batch, row, column and depth, and blocks over those."""
+
+from collections.abc import Callable, Sequence
+from math import prod
+from typing import Any
+
+import tvm
+from tvm import s_tir, tirx
+from tvm.ir import Var
+
+from autosched import ir
+from autosched.analysis import Stage
+from autosched.analysis.contraction import unfuse
+from autosched.errors import ScheduleError
+
+BATCH, ROWS, COLUMNS, DEPTH = range(4)
+RESULT = BATCH, ROWS, COLUMNS
+_AXIS_NAMES = ("batch", "row", "column", "depth")
+
+
+class Grid:
+    """The fused and padded axes of a stage."""
+
+    def __init__(
+        self, stage: Stage, axes: Sequence[Sequence[int]], padded: Sequence[int], parts: int = 1
+    ) -> None:
+        self.stage, self.parts = stage, parts
+        self.groups = [[stage.axes[n] for n in group] for group in axes]
+        self.sizes = [prod(axis.extent for axis in group) for group in self.groups]
+        self.covered = [self.sizes[BATCH], *padded]
+        self.extents = [self.sizes[BATCH] * parts, *padded[:2], padded[2] // parts]
+        listed = sorted(n for group in axes for n in group)
+        if (
+            listed != [n for n, axis in enumerate(stage.axes) if axis.extent > 1]
+            or any(
+                axis.reduction != (role == DEPTH)
+                for role, group in enumerate(self.groups)
+                for axis in group
+            )
+            or any(size > extent for size, extent in zip(self.sizes, self.covered, strict=True))
+            or padded[2] % parts
+        ):
+            raise ScheduleError(f"the given axes and sizes do not fit block {stage.name}")
+
+    def buffer(self, name: str, roles: Sequence[int], dtype: str) -> ir.Buffer:
+        return ir.new_buffer(name, (self.extents[role] for role in roles), dtype)
+
+    def positions(self, at: dict[int, Var]) -> dict[int, ir.Expr]:
+        """Along the fused axes, as they were before the depth was cut into parts."""
+        positions: dict[int, ir.Expr] = dict(at)
+        if self.parts > 1:
+            positions[BATCH] = at[BATCH] // self.parts
+            if DEPTH in at:
+                positions[DEPTH] = at[BATCH] % self.parts * self.extents[DEPTH] + at[DEPTH]
+        return positions
+
+    def inside(self, at: dict[int, Var]) -> ir.Expr:
+        return ir.every(
+            position < self.sizes[role]
+            for role, position in self.positions(at).items()
+            if self.sizes[role] < self.covered[role]
+        )
+
+    def guarded(self, at: dict[int, Var], body: ir.Stmt) -> ir.Stmt:
+        inside = self.inside(at)
+        return body if ir.is_constant(inside, 1) else tirx.IfThenElse(inside, body, None)
+
+    def place(self, root: Any, at: dict[int, Var]) -> Any:
+        """Write the stage's own axes in terms of the fused ones."""
+        values: dict[Var, ir.Expr] = {axis.var: 0 for axis in self.stage.axes if axis.extent == 1}
+        for role, position in self.positions(at).items():
+            values |= unfuse(position, self.groups[role])
+        placed = ir.substitute(root, values)
+        if ir.variables(placed) & {axis.var for axis in self.stage.axes}:
+            raise ScheduleError(f"the given axes do not fit the factors of {self.stage.name}")
+        analyzer = ir.analyzer_over({var: self.extents[role] for role, var in at.items()})
+        return ir.narrow_indices(placed, analyzer)
+
+    def fill(self, name: str, tile: ir.Buffer, roles: Sequence[int], factor: ir.Expr) -> ir.Stmt:
+        def body(at: dict[int, Var]) -> ir.Stmt:
+            value = ir.cast(ir.element_type(tile), self.place(factor, at))
+            return tirx.BufferStore(tile, _zero_outside(self.inside(at), value), list(at.values()))
+
+        return self.nest(name, roles, body)
+
+    def refill(
+        self, name: str, tile: ir.Buffer, roles: Sequence[int], source: ir.Buffer
+    ) -> ir.Stmt:
+        """From a packed copy of its factor."""
+
+        def body(at: dict[int, Var]) -> ir.Stmt:
+            positions = self.positions(at)
+            limits = zip(positions.items(), ir.shape_of(source), strict=True)
+            inside = ir.every(
+                x < limit for (role, x), limit in limits if limit < self.covered[role]
+            )
+            value = _zero_outside(inside, tirx.BufferLoad(source, list(positions.values())))
+            return tirx.BufferStore(tile, value, list(at.values()))
+
+        return self.nest(name, roles, body)
+
+    def multiply(
+        self,
+        name: str,
+        total: ir.Buffer,
+        operands: Sequence[ir.Buffer],
+        orders: Sequence[Sequence[int]],
+    ) -> ir.Stmt:
+        dtype = ir.element_type(total)
+
+        def body(at: dict[int, Var]) -> ir.Stmt:
+            left, right = (
+                ir.cast(dtype, tirx.BufferLoad(tile, [at[role] for role in order]))
+                for tile, order in zip(operands, orders, strict=True)
+            )
+            element = [at[BATCH], at[ROWS], at[COLUMNS]]
+            return tirx.BufferStore(total, tirx.BufferLoad(total, element) + left * right, element)
+
+        return self.nest(name, range(4), body, reduces=True)
+
+    def nest(
+        self,
+        name: str,
+        roles: Sequence[int],
+        make_body: Callable[[dict[int, Var]], ir.Stmt],
+        reduces: bool = False,
+    ) -> ir.Stmt:
+        at = {role: Var(f"v_{_AXIS_NAMES[role]}", "int32") for role in roles}
+        body = make_body(at)
+        stores = ir.find(body, tirx.BufferStore)
+        written = {store.buffer for store in stores}
+        # An element that is read only to be replaced is no dependence between iterations.
+        reads = [load for load in ir.loads(body) if load.source not in written]
+        init = None
+        if reduces:
+            init = tirx.BufferStore(body.buffer, tirx.const(0, body.buffer.dtype), body.indices)
+        iter_vars = [
+            tirx.IterVar(
+                tvm.ir.Range(0, self.extents[role]),
+                var,
+                tirx.IterVar.CommReduce if reduces and role == DEPTH else tirx.IterVar.DataPar,
+            )
+            for role, var in at.items()
+        ]
+        writes = _regions([(store.buffer, store.indices) for store in stores])
+        regions = _regions([(load.source, load.indices) for load in reads])
+        block = s_tir.SBlock(iter_vars, regions, writes, name, body, init)
+        loop_vars = [Var(_AXIS_NAMES[role], "int32") for role in at]
+        nest = s_tir.SBlockRealize(loop_vars, True, block)
+        for role, var in reversed(list(zip(at, loop_vars, strict=True))):
+            nest = tirx.For(var, 0, self.extents[role], tirx.ForKind.SERIAL, nest)
+        return nest
+
+
+def _zero_outside(inside: ir.Expr, value: ir.Expr) -> ir.Expr:
+    if ir.is_constant(inside, 1):
+        return value
+    return tirx.if_then_else(inside, value, tirx.const(0, ir.dtype_of(value)))
+
+
+def whole_region(buffer: ir.Buffer) -> Any:
+    return tirx.BufferRegion(
+        buffer, [tvm.ir.Range.from_min_extent(extent * 0, extent) for extent in buffer.shape]
+    )
+
+
+def _regions(accesses: list[tuple[ir.Buffer, list[ir.Expr]]]) -> list[Any]:
+    """One region a buffer: a point if it is touched at one known place, or else all of it."""
+    places: dict[ir.Buffer, list[ir.Expr] | None] = {}
+    for buffer, indices in accesses:
+        earlier = places.get(buffer, indices)
+        known = earlier is not None and ir.same(earlier, indices) and not ir.loads(indices)
+        places[buffer] = indices if known else None
+    return [
+        whole_region(buffer)
+        if indices is None
+        else tirx.BufferRegion(
+            buffer,
+            [tvm.ir.Range.from_min_extent(each, ir.cast(ir.dtype_of(each), 1)) for each in indices],
+        )
+        for buffer, indices in places.items()
+    ]
