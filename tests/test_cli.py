@@ -6,6 +6,7 @@ import pytest
 from autosched import Trial, workloads
 from autosched.analysis import Program
 from autosched.cli import main
+from autosched.logs import Device, LogWriter, Record
 from autosched.progress import Progress
 
 SOURCE = """
@@ -58,6 +59,15 @@ def test_tune_build_and_show(run, tmp_path):
 def test_a_mistake_gets_one_line(run, line, cause):
     status, out, err = run(line)
     assert (status, out, err.count("\n")) == (2, "", 1) and cause in err
+
+
+def test_show_copes_with_an_ascii_terminal_and_odd_names(log, monkeypatch):
+    device = Device("cuda", "sm_90", "\x1b[2JCafé", 1)
+    LogWriter(log, device).append(Record("key", device, "run", Trial("ok", 1e-5, {}, []), {}))
+    monkeypatch.setattr("sys.stdout", out := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    assert main(["show", "--log", str(log)]) == 0
+    out.seek(0)
+    assert out.read() == "key\n  [2JCaf?, 1 cores: best 10 ?s; trials: 1 ok\n"
 
 
 def test_the_progress_bar_shows_trials_best_rate_and_failures(monkeypatch):

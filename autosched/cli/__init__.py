@@ -1,6 +1,7 @@
 """The `autosched` command."""
 
 import argparse
+import io
 import sys
 import warnings
 from collections.abc import Sequence
@@ -13,6 +14,8 @@ from autosched.workloads import NAMED
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # An ASCII locale has no µ.
     options = _parser().parse_args(argv)
     try:
         with warnings.catch_warnings():

@@ -83,7 +83,9 @@ def _summary(log: Log, records: list[Record]) -> str:
     name = log.workloads[key].signature if key in log.workloads else key
     best = format_time(ranking[0].trial.latency or 0) if ranking else "none"
     trials = _tally(record.trial for record in records if not record.supersedes)
-    return f"{name}\n  {device.name}, {device.cores} cores: best {best}; trials: {trials}"
+    lines = name, f"  {device.name}, {device.cores} cores: best {best}; trials: {trials}"
+    # Names come from a file, which must not be able to steer the terminal.
+    return "\n".join("".join(filter(str.isprintable, line)) for line in lines)
 
 
 def _time_plain_loops(func: tirx.PrimFunc, target: str) -> float | None:
