@@ -84,19 +84,15 @@ def tune(
     check_seed(seed)
     if time_limit is None and trials is None:
         time_limit = DEFAULT_TIME_LIMIT
-    func, hardware, chosen = (
-        accept(func),
-        describe_local(target),
-        permitted(select(intrinsics), tf32),
-    )
+    func, hardware = accept(func), describe_local(target)
+    chosen = permitted(select(intrinsics), tf32)
     if hardware.is_gpu:
         require_compiler()
     builders = max(1, usable_processors() - hardware.is_gpu)
-    with closing(
-        Measurer(Job(func, hardware, by_name(chosen), int(seed), tf32), builders)
-    ) as measurer:
+    job = Job(func, hardware, by_name(chosen), int(seed), tf32)
+    with closing(Measurer(job, builders)) as measurer:
         space = make_space(func, hardware, rules, chosen, pins)
-        run = _Run(space, measurer, log, int(seed), tf32, started)
+        run = _Run(space, measurer, log, int(seed), started)
         with closing(Progress(space.program, time_limit, trials)) as progress:
             try:
                 run.search(time_limit, trials, batch_size=max(8, builders), progress=progress)
@@ -118,7 +114,7 @@ def _check_budget(time_limit: object, trials: object) -> None:
 
 class _Run:
     def __init__(
-        self, space: Space, measurer: Measurer, log: LogPath, seed: int, tf32: bool, started: float
+        self, space: Space, measurer: Measurer, log: LogPath, seed: int, started: float
     ) -> None:
         self._space, self._measurer, self._started = space, measurer, started
         self._workload, self._device = Workload.of(space.func), Device.of(space.hardware)
@@ -127,11 +123,10 @@ class _Run:
             read_log(log).records, self._workload.key, self._device, approximate=True, exactly=True
         )
 
-        def is_usable(trial: Trial) -> bool:
-            return space.pins.admit(trial.decisions) and (tf32 or not trial.approximate)
-
-        self._records = [record for record in known if is_usable(record.trial)]
-        self._partly_seen = {record.run for record in known if not is_usable(record.trial)}
+        self._records = [record for record in known if space.admits(record.trial.decisions)]
+        self._partly_seen = {
+            record.run for record in known if not space.admits(record.trial.decisions)
+        }
         """Runs that may hold something better than this one can compare itself with."""
         self._writer = LogWriter(log, self._device)
         self._writer.append(self._workload)
@@ -146,10 +141,8 @@ class _Run:
     ) -> None:
         """Each batch is proposed knowing exactly the batches some way before it, however fast the
         later ones finish. So the same measurements always give the same proposals."""
-        # The rest is for the finalists.
-        deadline = self._started + (
-            time_limit - min(time_limit / 8, 2.5) if time_limit else math.inf
-        )
+        for_finalists = min(time_limit / 8, 2.5) if time_limit else 0
+        deadline = self._started + (time_limit or math.inf) - for_finalists
         in_flight: deque[tuple[list[Trace], list[Future[Outcome]]]] = deque()
         proposed, exhausted = 0, False
         while not self._is_over(deadline):
@@ -157,18 +150,13 @@ class _Run:
             if wanted and not exhausted and len(in_flight) < _BATCHES_IN_FLIGHT:
                 with self._measurer.undisturbed():
                     traces = self._evolution.propose(wanted)
-                done = [
-                    partial(self._finish, proposed + n, t, progress) for n, t in enumerate(traces)
-                ]
-                in_flight.append(
-                    (
-                        traces,
-                        [
-                            self._measurer.submit(t.steps, d)
-                            for t, d in zip(traces, done, strict=True)
-                        ],
+                futures = [
+                    self._measurer.submit(
+                        trace.steps, partial(self._finish, number, trace, progress)
                     )
-                )
+                    for number, trace in enumerate(traces, proposed)
+                ]
+                in_flight.append((traces, futures))
                 proposed, exhausted = proposed + len(traces), not traces
             elif not in_flight:
                 break
@@ -227,12 +215,10 @@ class _Run:
 
     def _is_over(self, deadline: float) -> bool:
         """A search goes on past its time until it has something to return."""
-        if self._leaders:
-            return time.monotonic() > deadline
         late = time.monotonic() > deadline
-        return len(self._trials) >= _FAILURES_BEFORE_GIVING_UP or (
-            late and bool(self._trials or self.ranking())
-        )
+        if self._leaders or (late and self.ranking()):
+            return late
+        return len(self._trials) >= _FAILURES_BEFORE_GIVING_UP // (8 if late else 1)
 
     def _finish(self, number: int, trace: Trace, progress: Progress, outcome: Outcome) -> None:
         record = self._record(trace, outcome)

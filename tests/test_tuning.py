@@ -51,6 +51,13 @@ def test_a_pinned_rerun_keeps_to_its_pin_and_displaces_no_faster_record(log):
     assert all(r.supersedes == (r.run,) for r in read_log(log).records if r.supersedes)
 
 
+def test_a_rerun_with_other_intrinsics_returns_none_of_the_first_runs(log):
+    func = workloads.matmul(64, 64, 64, "float32")
+    for name in ("cpu.vector.float32", "cpu.vector.float64", "cpu.vector.float32"):
+        result = autosched.tune(func, "cpu", trials=1, log=log, intrinsics=[name])
+        assert name in result.schedule.mod.script()
+
+
 def test_a_time_limit_too_short_for_any_trial_still_gives_a_kernel(log):
     result = autosched.tune(EXAMPLE.func, "cpu", time_limit=0.01, log=log)
     EXAMPLE.check(autosched.compile(result.schedule, "cpu"))

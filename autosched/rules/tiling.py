@@ -24,7 +24,7 @@ _THIN = 8
 """With fewer rows or columns than this, tiles may be mostly padding."""
 _FEW_ROWS = 64
 """Instructions are more flexible in their columns, so few rows may be better put there."""
-_UNTILED = "none"
+UNTILED = "none"
 
 
 @dataclass(frozen=True)
@@ -45,9 +45,9 @@ class MultiLevelTiling:
         fitting = _fitting_intrinsics(draft, contraction)
         if isinstance(fitting, Declined):
             return fitting
-        names = [*fitting, *([_UNTILED] if narrow < _THIN else [])]
+        names = [*fitting, *([UNTILED] if narrow < _THIN else [])]
         name = draft.choose("intrinsic", names, [max(fitting, key=lambda each: fitting[each].rate)])
-        if name == _UNTILED:
+        if name == UNTILED:
             return Declined("the search chose no intrinsic")
         _tile(draft, contraction, fitting[name])
         return None

@@ -11,6 +11,7 @@ from autosched.hardware import Hardware
 from autosched.intrinsics import Intrinsic
 from autosched.rules import DECISIONS, Draft, GraphRule, Rule
 from autosched.rules.draft import Infeasible, Site
+from autosched.rules.tiling import UNTILED
 from autosched.space.pins import Pins
 from autosched.space.trace import Decider, Decisions, Trace
 from autosched.steps import Step, apply_steps, block_handles
@@ -38,6 +39,7 @@ class Space:
                 raise ArgumentError(f"{rule!r} is not a rule: an object with apply(draft).")
         self.func, self.hardware, self.pins = func, hardware, pins
         self._rules = [rule for rule in rules if isinstance(rule, Rule)]
+        self._intrinsic_names = {UNTILED, *(intrinsic.name for intrinsic in intrinsics)}
         self._prelude: list[Step] = []
         handles = block_handles(func)
         self.program = Program(func)
@@ -57,6 +59,11 @@ class Space:
             decider = Decider({}, rng, self.pins)
             self._apply_rules(Draft(site, decider), decider)
             yield from (name.partition(".")[2] for name in decider.decisions)
+
+    def admits(self, decisions: Decisions) -> bool:
+        """Whether an earlier trial keeps to this space's pins and intrinsics."""
+        used = {value for name, value in decisions.items() if name.endswith(".intrinsic")}
+        return used <= self._intrinsic_names and self.pins.admit(decisions)
 
     def generate(self, wishes: Decisions, rng: Random) -> Trace | None:
         """The trace nearest to the wishes, or None if it breaks a limit of the hardware."""
