@@ -73,10 +73,8 @@ def sample(
         raise ArgumentError(f"count must be a whole number from 0 up, not {count!r}.")
     check_seed(seed)
     func = accept(func)
-    space, rng = (
-        make_space(func, describe(target), rules, permitted(select(intrinsics), tf32), pins),
-        Random(int(seed)),
-    )
+    chosen = permitted(select(intrinsics), tf32)
+    space, rng = make_space(func, describe(target), rules, chosen, pins), Random(int(seed))
     traces: dict[str, Trace] = {}
     for _ in range(50 * count):
         if len(traces) < count:

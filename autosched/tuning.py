@@ -33,7 +33,6 @@ from autosched.logs import (
     Workload,
     best_first,
     read_log,
-    records_for,
 )
 from autosched.lowering.nvrtc import require_compiler
 from autosched.measure import Measurer, Outcome
@@ -119,10 +118,8 @@ class _Run:
         self._space, self._measurer, self._started = space, measurer, started
         self._workload, self._device = Workload.of(space.func), Device.of(space.hardware)
         self._name = uuid.uuid4().hex[:12]
-        known = records_for(
-            read_log(log).records, self._workload.key, self._device, approximate=True, exactly=True
-        )
-
+        mine = self._workload.key, self._device
+        known = [each for each in read_log(log).records if (each.workload, each.device) == mine]
         self._records = [record for record in known if space.admits(record.trial.decisions)]
         self._partly_seen = {
             record.run for record in known if not space.admits(record.trial.decisions)

@@ -11,16 +11,13 @@ def records_for(
     workload: str,
     device: Device,
     approximate: bool = False,
-    exactly: bool = False,
 ) -> list[Record]:
-    """Those of this very device, or of the most similar one that has a correct record."""
+    """Those of the most similar device of the same architecture that has a correct one."""
     groups: dict[Device, list[Record]] = {}
     for record in records:
         allowed = approximate or not record.trial.approximate
         if record.workload == workload and record.device[:2] == device[:2] and allowed:
             groups.setdefault(record.device, []).append(record)
-    if exactly:
-        return groups.get(device, [])
     usable = [each for each, group in groups.items() if any(r.trial.status == OK for r in group)]
     nearest = min(
         usable,

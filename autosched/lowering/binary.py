@@ -65,7 +65,7 @@ def _compile(
     host_module.import_module(device_module)
     packed = tvm.get_global_func("runtime.ModulePackImportsToTensor")(host_module).numpy().tobytes()
     device_code = _sized(b"cubin") + _launch_table(packed, source) + _sized(cubin.code)
-    return Binary(*common, source, device_code, cubin.registers, cubin.spilled_bytes)
+    return Binary(*common, source, device_code, cubin.registers)
 
 
 @contextmanager

@@ -34,7 +34,6 @@ class Cubin(NamedTuple):
     code: bytes
     registers: int
     """Of the kernel that uses most."""
-    spilled_bytes: int
 
 
 @cache
@@ -81,7 +80,6 @@ def compile_cuda(source: str, arch: str) -> Cubin:
     return Cubin(
         code,
         registers=max(map(int, re.findall(r"Used (\d+) registers", log)), default=0),
-        spilled_bytes=sum(map(int, re.findall(r"(\d+) bytes spill stores", log))),
     )
 
 

@@ -42,7 +42,6 @@ class Binary:
     device_code: bytes = b""
     """A TVM CUDA module that holds a cubin."""
     registers: int = 0
-    spilled_bytes: int = 0
 
     def load(self) -> Any:
         """The entry function. This is the first point at which the device is needed."""

@@ -187,7 +187,7 @@ def action(node):
         return lambda warp: warp.values.__setitem__(var, value(warp))
     if isinstance(node, tirx.AllocBuffer):
         buffer = node.buffer
-        size = int(np.prod(ir.shape_of(buffer))) * dtypes.size(ir.element_type(buffer))
+        size = ir.bytes_of(buffer)
         if buffer.scope() != "local":
             return lambda warp: warp.values.__setitem__(
                 buffer, warp.block.memory.setdefault("shared", Pointer(rubbish(size), 0))

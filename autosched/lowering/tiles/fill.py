@@ -135,14 +135,7 @@ class DecodingFill(_SharedFill):
             row, run, has_run = self.position(turn)
             place = source.at(row, run, trip)
             held = registers("run", self.spread.width, str(source.tile.buffer.dtype))
-            compute = source.code.compute(
-                place,
-                [source.value],
-                self._held(self.landed, turn),
-                lambda step, got: tirx.BufferStore(held, got[0], [step]),
-            )
-            clear = builder.unrolled("step", self.spread.width, lambda step: zero(held, step))
-            value = builder.when(place(source.condition), compute, clear)
+            value = source.load(place, ir.every([]), held, 0, self._held(self.landed, turn))
             body = [tirx.AllocBuffer(held), value, source.store(slot, row, run, held, 0)]
             return builder.when(has_run, ir.sequence(body))
 

@@ -41,6 +41,7 @@ class RunCode:
         column = move.axes[-1]
         self.runs = Runs(builder.analyzer, column.extent, width)
         flat = builder.flattened(move.body, tile)
+        self._stretches: dict[Any, Stretch | None] = {}
         self.body = ir.substitute(flat, {column.var: self.runs.position})
 
     def at(self, row: ir.Expr, run: ir.Expr) -> Place:
@@ -60,7 +61,13 @@ class RunCode:
 
     def stretch(self, buffer: ir.Buffer, access: Any) -> Stretch | None:
         """The consecutive elements that an access covers in a run, if that is what it does."""
-        offset = access.indices[0]
+        # Every run of a tile asks the same question, and answering takes the simplifier.
+        key = tvm_ffi.StructuralKey([buffer, access.indices[0]])
+        if key not in self._stretches:
+            self._stretches[key] = self._find_stretch(buffer, access.indices[0])
+        return self._stretches[key]
+
+    def _find_stretch(self, buffer: ir.Buffer, offset: ir.Expr) -> Stretch | None:
         for count in (self.width >> n for n in range(self.width.bit_length())):
             along = ir.cast(ir.dtype_of(offset), self.runs.step // (self.width // count))
             if (start := self.runs.uniform(offset - along)) is not None:

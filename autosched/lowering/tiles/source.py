@@ -1,11 +1,14 @@
 """The expression that fills an operand's tile, and filling it on one thread."""
 
+from collections.abc import Sequence
+
 from tvm import tirx
-from tvm.ir import Var
+from tvm.ir import TensorLoad, Var
 
 from autosched import ir
 from autosched.analysis.access import peel_zero_guards
 from autosched.errors import ScheduleError
+from autosched.intrinsics import Fragment
 from autosched.lowering.tiles.builder import Builder, registers, zero
 from autosched.lowering.tiles.program import Move
 from autosched.lowering.tiles.runs import Place, RunCode
@@ -30,12 +33,24 @@ class TileSource:
         # The trip goes in last: past the final one, where nothing is read, bounds do not hold.
         return lambda expr: ir.substitute(place(expr), {self.trip: trip})
 
-    def load(self, place: Place, wanted: ir.Expr, held: ir.Buffer, first: ir.Expr) -> ir.Stmt:
-        """One run, into registers."""
+    def load(
+        self,
+        place: Place,
+        wanted: ir.Expr,
+        held: ir.Buffer,
+        first: ir.Expr,
+        fetched: Sequence[tuple[TensorLoad, Fragment]] | None = None,
+    ) -> ir.Stmt:
+        """One run, into registers; from memory, unless its inputs were `fetched` already."""
         builder, code = self.builder, self.code
-        read = code.evaluate(
-            place, [self.value], lambda step, got: tirx.BufferStore(held, got[0], [first + step])
-        )
+
+        def keep(step: ir.Expr, got: list[ir.Expr]) -> ir.Stmt:
+            return tirx.BufferStore(held, got[0], [first + step])
+
+        if fetched is None:
+            read = code.evaluate(place, [self.value], keep)
+        else:
+            read = code.compute(place, [self.value], fetched, keep)
         clear = builder.unrolled("step", code.width, lambda step: zero(held, first + step))
         return builder.when(ir.every([wanted, place(self.condition)]), read, clear)
 
