@@ -3,6 +3,7 @@
 import json
 import re
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 from tvm.target import Target
@@ -53,6 +54,13 @@ def has_gpu() -> bool:
     except TargetError:
         return False
     return True
+
+
+@cache
+def device_identity() -> str:
+    """The same for the first visible GPU in every process, however they number it."""
+    cuda = driver()
+    return bytes(checked(cuda.cuDeviceGetUuid(checked(cuda.cuDeviceGet(0)))).bytes).hex()
 
 
 def describe_device() -> Hardware:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from autosched.errors import AutoschedError, TuningError
 from autosched.measure.services import Builder, Job, Runner, compute_cases
+from autosched.measure.turns import gpu_turn
 from autosched.measure.workers import (
     Cancelled,
     RemoteError,
@@ -93,7 +94,9 @@ class Measurer:
             try:
                 runner.call("load", binaries, timeout=BUILD_TIMEOUT)
                 timeout = seconds + len(binaries) * self._run_timeout()
-                results = iter(runner.call("compare", seconds, timeout=timeout) if binaries else [])
+                with self._quiet():
+                    timed = runner.call("compare", seconds, timeout=timeout) if binaries else []
+                results = iter(timed)
             except _FAILURES:
                 self._drop_runner()
                 return None
@@ -160,7 +163,7 @@ class Measurer:
 
             try:
                 call("load", [binary], BUILD_TIMEOUT)
-                with self._builders_paused():
+                with self._quiet():
                     outcome = _judged(call("measure", self._best, self._run_timeout()), binary)
             except _FAILURES as error:
                 # After an error the device's context may be unusable.
@@ -211,10 +214,13 @@ class Measurer:
         special = {WorkerDied: "crash", WorkerTimedOut: "timeout"}
         return Outcome(special.get(type(error), status), error=str(error))
 
+    def _quiet(self) -> AbstractContextManager[None]:
+        return gpu_turn() if self._job.hardware.is_gpu else self._builders_paused()
+
     @contextmanager
     def _builders_paused(self) -> Iterator[None]:
         """A CPU kernel is timed on the cores that the builders use."""
-        paused = [] if self._job.hardware.is_gpu else list(self._busy)
+        paused = list(self._busy)
         for worker in paused:
             worker.signal(signal.SIGSTOP)
         try:

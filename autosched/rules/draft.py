@@ -79,6 +79,8 @@ class Draft:
         """Around the stage's block, outermost first."""
         self.steps: list[Step] = []
         self.tiling: Tiling | None = None
+        self.absorbed: list[str] = []
+        """The handles of the later stages that its kernel computes too."""
         self.usage = _serial_usage(site)
         self.predicated = False
         """Whether a split left a remainder."""

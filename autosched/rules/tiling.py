@@ -132,6 +132,7 @@ def _tile(draft: Draft, contraction: Contraction, intrinsic: Intrinsic) -> None:
     )  # fmt: skip
     draft.annotate(draft.block, {marks.INTRINSIC: intrinsic.name})
 
+    draft.absorbed = list(draft.site.epilogue)
     out = f"{draft.block}.out"
     draft.tiling = Tiling(
         intrinsic,

@@ -10,7 +10,8 @@ from autosched.errors import ArgumentError, ScheduleError
 from autosched.hardware import Hardware
 from autosched.intrinsics import Intrinsic
 from autosched.rules import DECISIONS, Draft, GraphRule, Rule
-from autosched.rules.draft import Infeasible, Site
+from autosched.rules.draft import Infeasible
+from autosched.rules.sites import find_parts
 from autosched.rules.tiling import UNTILED
 from autosched.space.pins import Pins
 from autosched.space.trace import Decider, Decisions, Trace
@@ -48,7 +49,8 @@ class Space:
                 stages = rule.inlined(self.program)
                 self._prelude += [["inline", handles[stage.name]] for stage in stages]
                 self.program = Program(apply_steps(func, self._prelude).mod["main"])
-        self._sites = list(_find_sites(self.program, handles, hardware, intrinsics))
+        parts = find_parts(self.program, handles, hardware, intrinsics)
+        self._sites = [site for part in parts for site in part]
         if unknown := pins.names - DECISIONS:
             rng = Random(0)
             made = {name for _ in range(100) for name in self._decisions_made(rng)}
@@ -93,8 +95,7 @@ class Space:
             trace.options.update(decider.options)
             trace.steps.extend(draft.steps)
             trace.usages[site.handle] = draft.usage
-            if draft.tiling is not None:
-                absorbed.update(site.epilogue)
+            absorbed.update(draft.absorbed)
         return trace
 
     def _apply_rules(self, draft: Draft, decider: Decider) -> str | None:
@@ -109,14 +110,3 @@ class Space:
         if could_be_tiled and (unmet := self.pins.unmet(decider.decisions)):
             return f"a schedule with the decision {unmet}"
         return draft.usage.excess(self.hardware)
-
-
-def _find_sites(
-    program: Program, handles: dict[str, str], hardware: Hardware, intrinsics: tuple[Intrinsic, ...]
-) -> Iterator[Site]:
-    """Irregular stages stay as they were written."""
-    for stage in program.stages:
-        if not stage.irregular:
-            epilogue = program.epilogue(stage) if program.contraction(stage) else []
-            by_handle = {handles[each.name]: each for each in epilogue}
-            yield Site(program, stage, handles[stage.name], by_handle, hardware, intrinsics)

@@ -1,0 +1,35 @@
+"""Taking turns on a GPU with the other searches on this machine, so as not to skew their times."""
+
+import fcntl
+import os
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+
+from autosched.hardware.nvidia import device_identity
+
+_PATIENCE_SECONDS = 2.0
+"""A search that was suspended in its turn must not stop the others."""
+
+
+@contextmanager
+def gpu_turn() -> Iterator[None]:
+    """If the lock cannot be had, the work goes ahead without it."""
+    path = os.path.join(tempfile.gettempdir(), f"autosched-{device_identity()}.lock")
+    with ExitStack() as stack:
+        with suppress(OSError):
+            descriptor = os.open(path, os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW, 0o644)
+            stack.callback(os.close, descriptor)
+            deadline = time.monotonic() + _PATIENCE_SECONDS
+            while not _lock(descriptor) and time.monotonic() < deadline:
+                time.sleep(0.001)
+        yield
+
+
+def _lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
