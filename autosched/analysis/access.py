@@ -1,11 +1,12 @@
 """How an expression walks through memory along one axis."""
 
+from collections.abc import Mapping
 from math import gcd
 from typing import NamedTuple
 
 import tvm
 from tvm import tirx
-from tvm.ir import Var
+from tvm.ir import Call, TensorLoad, Var
 
 from autosched import ir
 
@@ -30,6 +31,27 @@ def peel_zero_guards(expr: ir.Expr) -> Guarded:
         else:
             break
     return Guarded(ir.every(conditions), expr)
+
+
+def main_load(expr: ir.Expr) -> TensorLoad | None:
+    """The load from the largest buffer, if it is always made and no load steers another."""
+    loads = ir.loads(expr)
+    lazy = any(map(ir.is_choice, ir.find(expr, Call)))
+    if not loads or lazy or any(ir.loads(load.indices) for load in loads):
+        return None
+    return max(loads, key=lambda load: ir.bytes_of(load.source))
+
+
+def steps_sharing(load: TensorLoad, var: Var, extents: Mapping[Var, int]) -> int:
+    """How many neighbouring steps along an axis load one and the same element."""
+    width = 1
+    while width < 32 and var in ir.variables(load):
+        runs = Runs(ir.analyzer_over(extents), extents[var], 2 * width)
+        indices = ir.substitute(list(load.indices), {var: runs.position})
+        if any(runs.uniform(index) is None for index in indices):
+            break
+        width *= 2
+    return width
 
 
 class Runs:

@@ -3,12 +3,13 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from math import prod
+from typing import NamedTuple
 
 from tvm import tirx
 from tvm.ir import TensorLoad, Var
 
 from autosched import dtypes, ir
-from autosched.analysis.access import Runs, peel_zero_guards
+from autosched.analysis.access import Runs, main_load, peel_zero_guards, steps_sharing
 from autosched.analysis.boxes import find_box
 from autosched.analysis.stage import Axis, Stage
 
@@ -31,11 +32,19 @@ class Factor:
     """Of the strided array that it is a window on, in that direction; 0 if it is none."""
     bytes_each: float
     """Memory that it comes from, for each of its elements: little if they repeat or are packed."""
+    source: "Source | None" = None
+    """Its main load, if that could be copied as it is."""
 
     @property
     def compact(self) -> bool:
         """Whether writing it out would take no more memory than it comes from."""
         return self.bytes_each >= dtypes.size(self.dtype)
+
+
+class Source(NamedTuple):
+    factor: Factor
+    shares: tuple[int, int]
+    """The steps along the factor's own axes, and along the depth, that one element serves."""
 
 
 @dataclass(frozen=True)
@@ -119,8 +128,8 @@ def find_contraction(stage: Stage) -> Contraction | None:
         swapped=swapped,
         batches=size(batch),
         shape=(size(rows), size(columns), size(depth)),
-        a=_describe_factor(stage, a, batch, rows, depth),
-        b=_describe_factor(stage, b, batch, columns, depth),
+        a=_with_source(stage, a, batch, rows, depth),
+        b=_with_source(stage, b, batch, columns, depth),
         dtype=ir.element_type(stage.store.buffer),
         batch_innermost=bool(spatial) and spatial[-1] in batch,
     )
@@ -169,6 +178,27 @@ def _order_depth(stage: Stage, factors: tuple[ir.Expr, ir.Expr]) -> list[int]:
     """Reduction axes, with those along which memory is closest innermost."""
     depth = [n for n, axis in enumerate(stage.axes) if axis.reduction and axis.extent > 1]
     return sorted(depth, key=lambda n: sorted(_stride(stage, f, n) for f in factors), reverse=True)
+
+
+def _with_source(
+    stage: Stage, expr: ir.Expr, batch: list[int], own: list[int], depth: list[int]
+) -> Factor:
+    factor, load = _describe_factor(stage, expr, batch, own, depth), main_load(expr)
+    if load is None or not own or not depth:
+        return factor
+    axes, shares = list(stage.axes), []
+    for n in (own[-1], depth[-1]):
+        extents = {axis.var: axis.extent for axis in axes}
+        shares.append(share := steps_sharing(load, axes[n].var, extents))
+        if axes[n].extent % share or axes[n].extent == share:
+            return factor
+        load = ir.substitute(load, {axes[n].var: axes[n].var * share})
+        axes[n] = axes[n]._replace(extent=axes[n].extent // share)
+    analyzer = ir.analyzer_over({axis.var: axis.extent for axis in axes})
+    stored = _describe_factor(
+        replace(stage, axes=tuple(axes)), analyzer.simplify(load), batch, own, depth
+    )
+    return replace(factor, source=Source(stored, (shares[0], shares[1])))
 
 
 def _describe_factor(

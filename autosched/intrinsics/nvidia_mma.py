@@ -40,6 +40,7 @@ def _mma(dtype: str, total: str) -> Intrinsic:
         lanes=32,
         copies=(ptx.CP_ASYNC,),
         lane_barrier=ptx.warp_barrier,
+        pair_fma=ptx.pair_fma,
     )
 
 

@@ -89,6 +89,16 @@ def function(name: str, parameter: str, body: str, argument: ir.Expr) -> ir.Expr
     return cuda_func_call(name, argument, source_code=source, return_type="int32")
 
 
+def pair_fma(dtype: str, a: ir.Expr, b: ir.Expr, c: ir.Expr) -> ir.Expr:
+    kind = f"{TYPE_NAMES[dtype]}x2"
+    source = (
+        f"__forceinline__ __device__ unsigned fma_{kind}(unsigned a, unsigned b, unsigned c) {{\n"
+        f'  asm("fma.rn.{kind} %0, %1, %2, %3;" : "=r"(c) : "r"(a), "r"(b), "r"(c));\n'
+        "  return c;\n}\n"
+    )
+    return cuda_func_call(f"fma_{kind}", a, b, c, source_code=source, return_type="uint32")
+
+
 def warp_barrier() -> ir.Stmt:
     return instruction("warp_barrier", "bar.warp.sync 0xffffffff;")
 

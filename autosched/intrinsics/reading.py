@@ -8,6 +8,7 @@ from autosched.errors import ScheduleError
 from autosched.intrinsics.records import Described, MatrixLoad, Opaque, Operand
 from autosched.intrinsics.roles import BulkCopy
 from autosched.layout import Layout, Run, Spread, TileMemory, bank_conflicts, fewest_conflicts
+from autosched.layout.memory import CHUNK_BYTES
 
 _CACHE_LINE_BYTES = 64
 
@@ -47,6 +48,13 @@ def plan_reading(
     length = layout.run_length(vector_bytes // dtypes.size(operand.dtype))
     along_row = tuple((0, 1 << bit) for bit in range(length.bit_length() - 1))
     return Reading(Layout(layout.lane_bits, along_row), tuple(layout.runs(length)))
+
+
+@cache
+def as_stored(dtype: str, transposed: bool, scope: str) -> Operand:
+    """Stands for a tile that fragments are computed from: lanes read chunks of several rows."""
+    layout = Layout.of(8, CHUNK_BYTES // dtypes.size(dtype), lambda lane, value: (lane, value))
+    return Operand(dtype, layout.transposed() if transposed else layout, scope=scope)
 
 
 def place_tile(

@@ -140,6 +140,10 @@ class Operand:
         return 0 if in_place else self.fragment.values * dtypes.size(self.dtype)
 
 
+PairFma = Callable[[str, ir.Expr, ir.Expr, ir.Expr], ir.Expr]
+"""Given a dtype of 16 bits, a * b + c on both halves of three uint32 words."""
+
+
 def block_barrier() -> ir.Stmt:
     return tirx.Evaluate(tirx.call_intrin("int32", "tirx.tvm_storage_sync", "shared"))
 
@@ -176,6 +180,8 @@ class Intrinsic:
     """Whether it adds with fewer bits than c has, so that it must start afresh on every tile."""
     approximate: bool = False
     """Whether it drops bits of its inputs, which the user must allow."""
+    pair_fma: PairFma | None = None
+    """Speeds up operands that are computed as their fragments are read."""
 
     def __post_init__(self) -> None:
         needs_roles = self.widths or self.short_sums

@@ -34,7 +34,8 @@ __all__ = [
 
 DECISIONS = frozenset({
     "band", "cluster", "copy_a", "copy_b", "group_columns", "group_rows", "interleave",
-    "intrinsic", "lanes", "outputs", "pack_a", "pack_b", "parallel_loops", "persistent",
+    "intrinsic", "lanes", "late_a", "late_b", "outputs", "pack_a", "pack_b",
+    "parallel_loops", "persistent",
     "ping_pong", "prefetch", "producers", "repeat_columns", "repeat_rows", "resident", "split_k",
     "stages", "steps", "store", "store_slots", "swap", "threads", "tma", "transposed_a",
     "transposed_b", "unroll", "vector_a", "vector_b",

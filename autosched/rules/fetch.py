@@ -22,6 +22,7 @@ _MAX_PASSES = 32
 """Copies are unrolled, and more of them than this take long to compile."""
 _LATENCY_CYCLES = 600
 _CONVERSION_CYCLES = 0.04
+_LATE_CYCLES = 0.025
 
 
 @dataclass(frozen=True)
@@ -55,10 +56,10 @@ def _plan_copy(draft: Draft, tiling: Tiling, tile: OperandTile) -> int:
     notes: dict[str, int | str] = {marks.VECTOR: copy.spread.width}
     if copy.engine != _THROUGH_REGISTERS:
         notes[marks.COPY] = copy.engine
-    draft.annotate(tile.block, notes)
+    draft.annotate(tile.block, notes | ({marks.LATE: 1} if tile.late else {}))
 
     reading = plan_reading(operand, tile.transposed, tile.repeats, draft.hardware.vector_bytes)
-    strip = tile.strip if tile.transposed else None
+    strip = tile.strip if tile.transposed and not tile.late else None
     try:
         memory = place_tile(operand, reading, copy.spread, strip, copy.bulk)
     except ScheduleError as error:
@@ -138,6 +139,8 @@ def _reserve_registers(draft: Draft, tiling: Tiling, tile: OperandTile, copy: _C
 def _read_cycles(draft: Draft, tiling: Tiling, tile: OperandTile, loads: float) -> float:
     """For one fragment."""
     intrinsic, operand = tiling.intrinsic, tile.operand
+    if tile.late:
+        return tile.strip // tile.repeats * intrinsic.shape[2] * _LATE_CYCLES
     if not isinstance(operand.fragment, Described):
         return max(loads, operand.bytes / 4) * intrinsic.lanes / draft.hardware.lanes
     # Each instruction reads its inputs anew, so b's serve one row of fragments only.
@@ -166,7 +169,8 @@ def _plan_pipeline(draft: Draft, tiling: Tiling, stage_bytes: int) -> int:
     stages = draft.choose("stages", range(1 if trips <= 4 or most == 1 else 2, most + 1))
 
     second_set = sum(
-        registers_for(tile.operand, tile.repeats, hardware) for tile in (tiling.a, tiling.b)
+        registers_for(getattr(tiling.intrinsic, tile.role), tile.repeats, hardware)
+        for tile in (tiling.a, tiling.b)
     )
     has_room = usage.registers + second_set <= hardware.register_limit(usage.threads)
     overlaps = stages > 1 and steps % 2 == 0

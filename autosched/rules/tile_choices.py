@@ -1,12 +1,15 @@
 """The decisions that shape a contraction's tiles, each among options that fit."""
 
+from dataclasses import replace
+
 from autosched import dtypes
 from autosched.analysis import Factor
 from autosched.hardware import Hardware
 from autosched.intrinsics import Intrinsic, Operand
-from autosched.intrinsics.reading import plan_reading
+from autosched.intrinsics.reading import as_stored, plan_reading
+from autosched.layout import Layout
 from autosched.rules.draft import Draft
-from autosched.rules.tiles import registers_for
+from autosched.rules.tiles import OperandTile, registers_for
 
 _REPEATS = (1, 2, 3, 4, 5, 6, 8, 12, 14, 16)
 _ROUND = (4, 8, 16, 32)
@@ -15,10 +18,12 @@ _MAX_THREADS = 512
 
 
 def registers_needed(intrinsic: Intrinsic, repeats: tuple[int, int], hardware: Hardware) -> int:
-    """A lone lane reads a's fragments one by one; lanes in a group hold them all, and addresses."""
+    """a's fragments are read as they are needed, unless the instructions run in the background.
+    Lanes in a group also hold addresses."""
+    held = repeats[0] if intrinsic.asynchrony else min(repeats[0], 3 if hardware.is_gpu else 1)
     return (
         registers_for(intrinsic.c, repeats[0] * repeats[1], hardware) * (1 + intrinsic.short_sums)
-        + registers_for(intrinsic.a, repeats[0] if hardware.is_gpu else 1, hardware)
+        + registers_for(intrinsic.a, held, hardware)
         + registers_for(intrinsic.b, repeats[1], hardware)
         + (32 if hardware.is_gpu else 0)
     )
@@ -91,10 +96,29 @@ def choose_order(draft: Draft, role: str, operand: Operand, factor: Factor, repe
         reading = plan_reading(operand, transposed, repeats, draft.hardware.vector_bytes)
         return len(reading.runs) / reading.fragments if reading else 1
 
-    as_stored = not factor.depth_major
-    turned = [not as_stored] if instructions(not as_stored) < instructions(as_stored) else []
-    orders = [order for order in (as_stored, *turned) if order in operand.orders]
+    stored = not factor.depth_major
+    turned = [not stored] if instructions(not stored) < instructions(stored) else []
+    orders = [order for order in (stored, *turned) if order in operand.orders]
     return draft.choose(f"transposed_{role}", orders or operand.orders)
+
+
+def choose_late(draft: Draft, tile: OperandTile) -> OperandTile:
+    """A computed operand may stay as it is stored until its fragments are read, so that it is
+    copied in the background and takes less room."""
+    operand, source = tile.operand, tile.factor.source
+    unchanged = tile.factor.plain and tile.factor.dtype == operand.dtype
+    in_registers = draft.hardware.is_gpu and isinstance(operand.fragment, Layout)
+    if source is None or unchanged or not in_registers:
+        return tile
+    stored, shares = source.factor, source.shares[:: -1 if tile.transposed else 1]
+    rows, columns = (extent // share for extent, share in zip(tile.shape, shares, strict=True))
+    size = dtypes.size(stored.dtype)
+    whole = (rows * shares[0], columns * shares[1]) == tile.shape and not columns * size % 32
+    copyable = whole and stored.run * size >= 4 and tile.transposed != stored.depth_major
+    if not (copyable and draft.choose(f"late_{tile.role}", [False, True], [True])):
+        return tile
+    held = as_stored(stored.dtype, tile.transposed, operand.scope)
+    return replace(tile, operand=held, factor=stored, shape=(rows, columns), late=True)
 
 
 def choose_packing(

@@ -31,6 +31,9 @@ class OperandTile:
     """Their extent along the operand's own axis."""
     packed_from: Factor | None
     """What `factor` was before a kernel of its own wrote it out aligned, if one does."""
+    late: bool = False
+    """Whether the operand is computed as its fragments are read. If so, `operand`, `factor` and
+    `shape` are those of the load that it is computed from."""
 
     @property
     def loaded_bytes_each(self) -> float:

@@ -9,6 +9,7 @@ from autosched.rules.draft import Draft
 from autosched.rules.protocol import Declined
 from autosched.rules.tile_choices import (
     choose_groups,
+    choose_late,
     choose_order,
     choose_packing,
     choose_parts,
@@ -39,7 +40,9 @@ class MultiLevelTiling:
         if wide < _THIN or (narrow == 1 and contraction.batch_innermost):
             return Declined("too few rows and columns to reuse anything")
         rows, columns, _ = contraction.shape
-        may_flip = draft.hardware.is_gpu and rows < min(columns, _FEW_ROWS)
+        # Some instructions take only their first operand from registers, where it can be computed.
+        computes_b = contraction.a.plain and not contraction.b.plain
+        may_flip = draft.hardware.is_gpu and (rows < min(columns, _FEW_ROWS) or computes_b)
         if may_flip and draft.choose("swap", [False, True]):
             contraction = contraction.flipped()
         fitting = _fitting_intrinsics(draft, contraction)
@@ -89,7 +92,7 @@ def _tile(draft: Draft, contraction: Contraction, intrinsic: Intrinsic) -> None:
         shape = (tile[2], tile[n]) if transposed else (tile[n], tile[2])
         strip = repeats[n] * intrinsic.shape[n]
         block = f"{draft.block}.{role}"
-        return OperandTile(
+        planned = OperandTile(
             role,
             block,
             operand,
@@ -100,6 +103,7 @@ def _tile(draft: Draft, contraction: Contraction, intrinsic: Intrinsic) -> None:
             strip,
             packed and factor,
         )
+        return choose_late(draft, planned)
 
     a = operand_tile(0, "a", intrinsic.a, contraction.a)
     b = operand_tile(1, "b", intrinsic.b, contraction.b)

@@ -89,8 +89,34 @@ def test_awkward_operands_go_through_registers_or_are_packed(example, packed):
 @pytest.mark.parametrize(("width", "load"), [(8, "Q_coming"), (32, "*(int4*)(Q_ptr")])
 def test_packed_weights_are_decoded_on_the_way_in(family, width, load):
     example = programs.int4_weights(9, 72, 320)
-    source = check(example, family, swap=True, steps=4, split_k=1, vector_a=width)
+    source = check(example, family, swap=True, steps=4, split_k=1, vector_a=width, late_a=False)
     assert load in source and "main_kernel_1" not in source
+
+
+@pytest.mark.parametrize(
+    ("family", "pins"),
+    [
+        (REGISTERS, {"swap": True, "late_a": True, "copy_a": "tma"}),
+        (REGISTERS, {"swap": True, "late_a": True, "copy_a": "cp.async"}),
+        ("nvidia.mma", {"swap": False, "late_b": True, "prefetch": True}),
+    ],
+)
+@pytest.mark.parametrize(
+    "example",
+    [
+        programs.int4_weights(9, 72, 320),
+        programs.int4_weights(16, 128, 512, "bfloat16"),
+        programs.int4_weights_by_columns(),
+        programs.computed_operand(),
+    ],
+)
+def test_computed_weights_stay_packed_until_their_fragments_are_read(example, family, pins):
+    assert "fma.rn" in check(example, family, **pins)
+
+
+def test_four_blocks_can_share_a_tile():
+    example = programs.matmul(256, 64, 136, "float16", "nt")
+    assert "mask, 15" in check(example, cluster=4, band=4, steps=4, **TILE)
 
 
 def test_few_rows_can_become_columns():

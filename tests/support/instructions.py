@@ -77,7 +77,17 @@ def wmma_store(kind, warp, to, sums, stride):
     wmma_rows(to, stride, TYPES[kind]).write(registers(sums, TYPES[kind], 8))
 
 
+def fma_pairs(kind, warp, *words):
+    halves = (
+        np.broadcast_to(word, 32).astype("uint32").view(dtypes.as_numpy(TYPES[kind]))
+        for word in words
+    )
+    a, b, c = (half.astype("float64") for half in halves)
+    return (a * b + c).astype(dtypes.as_numpy(TYPES[kind])).view("uint32")
+
+
 INSTRUCTIONS = {
+    r"fma_(b?f16)x2": fma_pairs,
     **hopper.INSTRUCTIONS,
     r"cp_async_(\d+)": cp_async,
     r"cp_async_commit": lambda warp: warp.copies.append([]),

@@ -168,12 +168,29 @@ def computed_operand():
     return Example(te.create_prim_func([a, q, c]), lambda a, q: a @ q.T / 2)
 
 
-def int4_weights(m, n, k):
+def int4_weights(m, n, k, dtype=HALF):
     def answer(a, packed, scale):
         values = packed.astype("int32")[:, :, None] >> np.arange(0, 32, 4) & 15
-        return a @ ((values.reshape(n, k) - 8) * scale.repeat(32, 1)).astype(HALF).T
+        weights = (values.reshape(n, k) - 8) * scale.repeat(32, 1)
+        return a @ weights.astype(dtypes.as_numpy(dtype)).astype("float64").T
 
-    return Example(workloads.quantized_linear(m, n, k, group=32), answer, 3)
+    return Example(workloads.quantized_linear(m, n, k, group=32, dtype=dtype), answer, 3)
+
+
+def int4_weights_by_columns():
+    """Words are packed along the depth but lie along the columns, and each column has a zero."""
+    a, q = te.placeholder((12, 128), HALF, "A"), te.placeholder((16, 72), "int32", "Q")
+    zero = te.placeholder((72,), HALF, "Zero")
+    w = te.compute((128, 72), lambda k, j: (q[k // 8, j] >> k % 8 * 4 & 15).astype(HALF) - zero[j])
+    c = _sum_of_products(
+        (12, 72), 128, lambda i, j, k: a[i, k].astype(FLOAT) * w[k, j].astype(FLOAT)
+    )
+
+    def answer(a, q, zero):
+        values = q.astype("int32")[:, None] >> np.arange(0, 32, 4)[:, None] & 15
+        return a @ (values.reshape(128, 72) - zero).astype(HALF)
+
+    return Example(te.create_prim_func([a, q, zero, c]), answer, 3)
 
 
 def two_layers():

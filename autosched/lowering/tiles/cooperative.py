@@ -2,12 +2,11 @@
 
 from autosched import ir
 from autosched.intrinsics.records import block_barrier
-from autosched.layout import Spread
 from autosched.lowering.tiles.builder import Builder
 from autosched.lowering.tiles.drain import drain_registers, drain_staged
 from autosched.lowering.tiles.fill import shared_fill
-from autosched.lowering.tiles.fragments import operand_port
 from autosched.lowering.tiles.launch import launch_blocks
+from autosched.lowering.tiles.operands import connect_operand
 from autosched.lowering.tiles.pipeline import Pipeline
 from autosched.lowering.tiles.product import Product
 from autosched.lowering.tiles.program import TileProgram
@@ -26,10 +25,12 @@ def lower_cooperative(builder: Builder, program: TileProgram, arena: Arena) -> i
     stages = int(depth.annotations.get(marks.STAGES, 1))
 
     ports, fills = [], []
-    for axis, move in enumerate(multiply.fills):
-        spread = Spread(move.rows, move.columns, move.width, threads)
-        ports.append(operand_port(builder, multiply, axis, arena, spread, stages, lane))
-        source = TileSource(builder, move, ports[-1].tile, depth.loop_var)
+    for axis in range(2):
+        port, move, spread, _ = connect_operand(
+            builder, multiply, axis, arena, threads, stages, lane
+        )
+        ports.append(port)
+        source = TileSource(builder, move, port.tile, depth.loop_var)
         fills.append(shared_fill(source, spread, thread, intrinsic))
 
     banks = 2 if depth.annotations.get(marks.PREFETCH, 0) else 1

@@ -7,11 +7,9 @@ from tvm import tirx
 
 from autosched import ir
 from autosched.intrinsics import Described, Fragment, Opaque, Operand
-from autosched.intrinsics.reading import Reading, place_tile, plan_reading
-from autosched.layout import Spread
+from autosched.intrinsics.reading import Reading
 from autosched.lowering.tiles.builder import Builder, registers
-from autosched.lowering.tiles.program import Multiply
-from autosched.lowering.tiles.storage import Arena, Tile
+from autosched.lowering.tiles.storage import Tile
 
 
 @dataclass(frozen=True)
@@ -92,24 +90,3 @@ class FragmentPort:
         offset = self.builder.simplify(self.tile.offset(slot, row, column))
         pointer = self.builder.pointer(self.tile.buffer, offset)
         return opaque.move(fragment, pointer, self.tile.memory.stride)
-
-
-def operand_port(
-    builder: Builder,
-    multiply: Multiply,
-    axis: int,
-    arena: Arena,
-    spread: Spread,
-    slots: int,
-    lane: ir.Expr,
-    bulk: bool = False,
-) -> FragmentPort:
-    """Reserves the tiles of a (axis 0) or b, laid out to suit both their copy and their reading."""
-    intrinsic, transposed = multiply.intrinsic, multiply.transposed[axis]
-    operand = (intrinsic.a, intrinsic.b)[axis]
-    vector_bytes, strip = builder.hardware.vector_bytes, multiply.strip(axis)
-    reading = plan_reading(operand, transposed, multiply.repeats[axis], vector_bytes)
-    engine = intrinsic.roles.bulk if bulk and intrinsic.roles else None
-    memory = place_tile(operand, reading, spread, strip if transposed else None, engine)
-    tile = arena.reserve(operand.dtype, memory, slots)
-    return FragmentPort(builder, operand, reading, tile, lane)

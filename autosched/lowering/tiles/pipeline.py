@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Sequence
 
+from tvm import tirx
+
 from autosched import ir
 from autosched.errors import ScheduleError
 from autosched.intrinsics.records import block_barrier
 from autosched.lowering.tiles.builder import Builder
 from autosched.lowering.tiles.fill import Fill
-from autosched.lowering.tiles.product import Product
+from autosched.lowering.tiles.product import Product, Turn
 from autosched.steps import marks
 
 
@@ -36,14 +38,19 @@ class Pipeline:
         setup += (self._fetch(trip, trip) for trip in range(self.stages - 1))
         if not self.prefetch:
             return ir.sequence([*setup, self._loop(self._staged_trip), self._wait(0)])
-        first = [self._wait(self.stages - 2), block_barrier(), self.product.read(0, 0)]
+        first = [self._wait(self.stages - 2), block_barrier(), self.product.read(self._turn(0), 0)]
         return ir.sequence([*setup, *first, self._loop(self._prefetching_trip), self._wait(0)])
+
+    def _turn(self, trip: ir.Expr) -> Turn:
+        return Turn(trip % self.stages, trip)
 
     def _loop(self, body: Callable[[ir.Expr], ir.Stmt]) -> ir.Stmt:
         return self.builder.rolled("trip", self.trips, body)
 
     def _unstaged_trip(self, trip: ir.Expr) -> ir.Stmt:
-        multiply = (self.product.read_and_issue(0, step) for step in range(self.steps))
+        multiply = (
+            self.product.read_and_issue(self._turn(trip), step) for step in range(self.steps)
+        )
         free = self.builder.when(self.trips > 1, block_barrier())
         return ir.sequence([self._fetch(0, trip), self._wait(0), block_barrier(), *multiply, free])
 
@@ -51,7 +58,7 @@ class Pipeline:
         body = [self._wait(self.stages - 2), block_barrier()]
         for step in range(self.steps):
             body.append(self._start_ahead(trip, step))
-            body.append(self.product.read_and_issue(trip % self.stages, step))
+            body.append(self.product.read_and_issue(self._turn(trip), step))
         return ir.sequence([*body, self._finish_ahead(trip)])
 
     def _prefetching_trip(self, trip: ir.Expr) -> ir.Stmt:
@@ -59,12 +66,13 @@ class Pipeline:
         for step in range(self.steps):
             bank = (step + 1) % 2
             if step < self.steps - 1:
-                body.append(self.product.read(trip % self.stages, step + 1, bank))
+                body.append(self.product.read(self._turn(trip), step + 1, bank))
                 body.append(self._start_ahead(trip, step))
             else:
                 # After the last trip this reads a spare slot, which nothing multiplies.
+                following = Turn((trip + 1) % self.stages, tirx.min(trip + 1, self.trips - 1))
                 body += [self._finish_ahead(trip), self._wait(self.stages - 2), block_barrier()]
-                body.append(self.product.read((trip + 1) % self.stages, 0, bank))
+                body.append(self.product.read(following, 0, bank))
             body.append(self.product.issue(step % 2))
         return ir.sequence(body)
 

@@ -2,14 +2,23 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from tvm import tirx
 
 from autosched import ir
 from autosched.intrinsics import Asynchrony, Described, Fragment, Operand
 from autosched.lowering.tiles.builder import Builder, registers, zero
-from autosched.lowering.tiles.fragments import FragmentPort
+from autosched.lowering.tiles.decoding import DecodingPort
+from autosched.lowering.tiles.operands import Port
 from autosched.lowering.tiles.program import Multiply
+
+
+class Turn(NamedTuple):
+    """Which tiles to read: where they lie, and the trip of the reduction that they are for."""
+
+    slot: ir.Expr
+    trip: ir.Expr
 
 
 class Product:
@@ -19,7 +28,7 @@ class Product:
         self,
         builder: Builder,
         multiply: Multiply,
-        ports: Sequence[FragmentPort],
+        ports: Sequence[Port],
         group: tuple[ir.Expr, ir.Expr],
         banks: int = 1,
     ) -> None:
@@ -61,9 +70,9 @@ class Product:
         unrolled, (rows, columns) = self.builder.unrolled, self.multiply.repeats
         return unrolled("i", rows, lambda i: unrolled("j", columns, lambda j: body(i, j)))
 
-    def read(self, slot: ir.Expr, step: ir.Expr, bank: int = 0) -> ir.Stmt:
+    def read(self, turn: Turn, step: ir.Expr, bank: int = 0) -> ir.Stmt:
         """The fragments of both operands for one step along a tile's depth."""
-        return ir.sequence(self._read_all(axis, slot, step, bank) for axis in range(2))
+        return ir.sequence(self._read_all(axis, turn, step, bank) for axis in range(2))
 
     def issue(self, bank: int = 0) -> ir.Stmt:
         if self.multiply.intrinsic.widths:
@@ -72,7 +81,7 @@ class Product:
             )
         return self.each_sum(lambda i, j: self._issue(i, j, bank))
 
-    def read_and_issue(self, slot: ir.Expr, step: ir.Expr) -> ir.Stmt:
+    def read_and_issue(self, turn: Turn, step: ir.Expr) -> ir.Stmt:
         """One step, with each fragment of a read as late as it can be, to spare registers."""
         unrolled, (rows, columns), together = (
             self.builder.unrolled,
@@ -87,10 +96,10 @@ class Product:
                 together,
                 lambda i: unrolled("j", columns, lambda j: self._issue(first + i, j, 0)),
             )
-            return ir.sequence([self._read(0, first, slot, step, 0), issue])
+            return ir.sequence([self._read(0, first, turn, step, 0), issue])
 
         return ir.sequence(
-            [self._read_all(1, slot, step, 0), unrolled("n", rows // together, some_rows)]
+            [self._read_all(1, turn, step, 0), unrolled("n", rows // together, some_rows)]
         )
 
     @property
@@ -112,10 +121,10 @@ class Product:
             [self.hold(), self.builder.unrolled("i", self._sum_count, add), self.hold()]
         )
 
-    def start_tile(self, slot: ir.Expr) -> ir.Stmt:
+    def start_tile(self, turn: Turn) -> ir.Stmt:
         """Every step of a tile, as one asynchronous batch. It takes a bank for each step."""
         steps, asynchrony = range(self.multiply.steps), self._asynchrony
-        reads = (self.read(slot, step, bank=step) for step in steps)
+        reads = (self.read(turn, step, bank=step) for step in steps)
         return ir.sequence(
             [*reads, asynchrony.begin(), *map(self.issue, steps), asynchrony.commit()]
         )
@@ -151,18 +160,21 @@ class Product:
         reading = self._ports[axis].reading
         return reading.fragments if reading else 1
 
-    def _read_all(self, axis: int, slot: ir.Expr, step: ir.Expr, bank: int) -> ir.Stmt:
+    def _read_all(self, axis: int, turn: Turn, step: ir.Expr, bank: int) -> ir.Stmt:
         together = self._together(axis)
         reads = self.multiply.repeats[axis] // together
         return self.builder.unrolled(
-            "n", reads, lambda n: self._read(axis, n * together, slot, step, bank)
+            "n", reads, lambda n: self._read(axis, n * together, turn, step, bank)
         )
 
-    def _read(self, axis: int, number: ir.Expr, slot: ir.Expr, step: ir.Expr, bank: int) -> ir.Stmt:
+    def _read(self, axis: int, number: ir.Expr, turn: Turn, step: ir.Expr, bank: int) -> ir.Stmt:
         shape = self.multiply.intrinsic.shape
         own, depth = self.corner[axis] + number * shape[axis], step * shape[2]
         place = (depth, own) if self.multiply.transposed[axis] else (own, depth)
-        return self._ports[axis].load(self._fragment(axis, number, bank), slot, *place)
+        port, into = self._ports[axis], self._fragment(axis, number, bank)
+        if isinstance(port, DecodingPort):
+            return port.load(into, turn.slot, *place, {self.multiply.trip: turn.trip})
+        return port.load(into, turn.slot, *place)
 
 
 def _held_type(operand: Operand) -> str:

@@ -49,6 +49,8 @@ class Multiply:
     repeats: tuple[int, int]
     steps: int
     unroll: int
+    trip: Var
+    """Counts the tiles of the reduction."""
 
     def strip(self, axis: int) -> int:
         """Rows or columns of one group's sums."""
@@ -191,4 +193,5 @@ def _read_multiply(
         repeats=(int(repeat_row.extent), int(repeat_column.extent)),
         steps=int(step.extent),
         unroll=int(step.annotations.get(marks.UNROLL, 1)),
+        trip=list(outer)[-1],
     )

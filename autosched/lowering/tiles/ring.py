@@ -10,7 +10,7 @@ from autosched.layout import TileMemory
 from autosched.lowering.tiles.builder import Builder
 from autosched.lowering.tiles.bulk import BulkPort
 from autosched.lowering.tiles.fill import Fill
-from autosched.lowering.tiles.product import Product
+from autosched.lowering.tiles.product import Product, Turn
 from autosched.lowering.tiles.storage import Arena
 
 
@@ -100,7 +100,7 @@ class Ring:
                 [
                     self._full.wait(position),
                     builder.when(unpublished, self.roles.publish()),
-                    product.start_tile(position % self.stages),
+                    product.start_tile(Turn(position % self.stages, trip)),
                     product.wait(lag),
                     builder.when(builder.simplify(trip >= lag), release),
                     product.carry(),

@@ -8,8 +8,9 @@ from autosched.intrinsics.reading import place_tile, plan_reading
 from autosched.layout import Spread
 from autosched.lowering.tiles.builder import Builder, zero
 from autosched.lowering.tiles.drain import drain_alone
-from autosched.lowering.tiles.fragments import FragmentPort, operand_port
-from autosched.lowering.tiles.product import Product
+from autosched.lowering.tiles.fragments import FragmentPort
+from autosched.lowering.tiles.operands import connect_operand
+from autosched.lowering.tiles.product import Product, Turn
 from autosched.lowering.tiles.program import TileProgram
 from autosched.lowering.tiles.source import TileSource, fill_alone
 from autosched.lowering.tiles.storage import Arena
@@ -19,10 +20,10 @@ def lower_serial(builder: Builder, program: TileProgram, arena: Arena) -> ir.Stm
     multiply, depth, drain = program.multiply, program.depth_loop, program.drain
     intrinsic = multiply.intrinsic
     ports, fills = [], []
-    for axis, move in enumerate(multiply.fills):
-        spread = Spread(move.rows, move.columns, move.width, 1)
-        ports.append(operand_port(builder, multiply, axis, arena, spread, 1, 0))
-        fills.append(fill_alone(TileSource(builder, move, ports[-1].tile, depth.loop_var)))
+    for axis in range(2):
+        port, move, *_ = connect_operand(builder, multiply, axis, arena, 1, 1, 0)
+        ports.append(port)
+        fills.append(fill_alone(TileSource(builder, move, port.tile, depth.loop_var)))
     reading = plan_reading(intrinsic.c, False, 1, builder.hardware.vector_bytes)
     memory = place_tile(intrinsic.c, reading, Spread(drain.rows, drain.columns, drain.width, 1))
     resting = FragmentPort(
@@ -46,7 +47,9 @@ def lower_serial(builder: Builder, program: TileProgram, arena: Arena) -> ir.Stm
         def some_steps(n: ir.Expr) -> ir.Stmt:
             first = n * multiply.unroll
             return builder.unrolled(
-                "step", multiply.unroll, lambda s: product.read_and_issue(0, first + s)
+                "step",
+                multiply.unroll,
+                lambda s: product.read_and_issue(Turn(0, depth.loop_var), first + s),
             )
 
         resume = product.each_sum(lambda i, j: resting.load(*place(i, j)))

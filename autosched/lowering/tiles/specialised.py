@@ -13,13 +13,12 @@ from autosched import ir
 from autosched.analysis.access import peel_zero_guards
 from autosched.errors import ScheduleError
 from autosched.intrinsics.records import block_barrier
-from autosched.layout import Spread
 from autosched.lowering.tiles.builder import Builder
 from autosched.lowering.tiles.bulk import BulkPort
 from autosched.lowering.tiles.drain import BulkDrain, drain_registers, drain_staged
 from autosched.lowering.tiles.fill import shared_fill
-from autosched.lowering.tiles.fragments import FragmentPort, operand_port
 from autosched.lowering.tiles.launch import launch_blocks
+from autosched.lowering.tiles.operands import Port, connect_operand
 from autosched.lowering.tiles.product import Product
 from autosched.lowering.tiles.program import Move, TileProgram
 from autosched.lowering.tiles.ring import Barriers, Ring
@@ -58,7 +57,7 @@ class Specialised:
         self.lane = self.thread % self.lanes
         self.ring = Ring(builder, self.roles, arena, stages, int(depth.extent), self.cluster)
         self.order = Barriers(builder, self.roles, arena, self.teams)
-        self.ports = [self._connect(axis, move) for axis, move in enumerate(self.multiply.fills)]
+        self.ports = [self._connect(axis) for axis in range(2)]
 
     def emit(self) -> ir.Stmt:
         builder, roles, ring = self.builder, self.roles, self.ring
@@ -81,13 +80,12 @@ class Specialised:
         grid, threads = (self.block, self.grid), (self.thread, self.threads)
         return launch_blocks(self.blocks, grid, threads, ir.sequence(body), self.cluster)
 
-    def _connect(self, axis: int, move: Move) -> FragmentPort:
+    def _connect(self, axis: int) -> Port:
         """An operand's tile, with its copy added to the ring."""
         builder, multiply, engine = self.builder, self.multiply, self.roles.bulk
-        is_bulk = move.marks.get(marks.COPY) == engine.name
-        spread = Spread(move.rows, move.columns, move.width, self.producer_threads)
-        slots = self.ring.stages
-        port = operand_port(builder, multiply, axis, self.arena, spread, slots, self.lane, is_bulk)
+        port, move, spread, is_bulk = connect_operand(
+            builder, multiply, axis, self.arena, self.producer_threads, self.ring.stages, self.lane
+        )
         if not is_bulk:
             source = TileSource(builder, move, port.tile, self.program.depth_loop.loop_var)
             self.ring.fills.append(shared_fill(source, spread, self.copier, multiply.intrinsic))

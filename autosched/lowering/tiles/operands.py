@@ -1,0 +1,57 @@
+"""Giving an operand its tiles, laid out to suit both their copy and their reading."""
+
+from typing import NamedTuple
+
+from autosched import ir
+from autosched.intrinsics.reading import as_stored, place_tile, plan_reading
+from autosched.layout import Spread
+from autosched.lowering.tiles.builder import Builder
+from autosched.lowering.tiles.decoding import DecodingPort, Encoding
+from autosched.lowering.tiles.fragments import FragmentPort
+from autosched.lowering.tiles.program import Move, Multiply
+from autosched.lowering.tiles.storage import Arena
+from autosched.steps import marks
+
+Port = FragmentPort | DecodingPort
+
+
+class Connected(NamedTuple):
+    port: Port
+    move: Move
+    """What fills the port's tile."""
+    spread: Spread
+    is_bulk: bool
+
+
+def connect_operand(
+    builder: Builder,
+    multiply: Multiply,
+    axis: int,
+    arena: Arena,
+    copiers: int,
+    slots: int,
+    lane: ir.Expr,
+) -> Connected:
+    """For a (axis 0) or b, which so many threads copy."""
+    intrinsic, move, transposed = (
+        multiply.intrinsic,
+        multiply.fills[axis],
+        multiply.transposed[axis],
+    )
+    held = operand = (intrinsic.a, intrinsic.b)[axis]
+    strip, encoding = multiply.strip(axis) if transposed else None, None
+    if move.marks.get(marks.LATE, 0):
+        encoding = Encoding(move)
+        move, strip = encoding.as_stored(builder), None
+        held = as_stored(ir.dtype_of(encoding.load), transposed, operand.scope)
+    bulk = intrinsic.roles and intrinsic.roles.bulk
+    bulk = bulk if bulk and move.marks.get(marks.COPY) == bulk.name else None
+    spread = Spread(move.rows, move.columns, move.width, copiers)
+    reading = plan_reading(held, transposed, multiply.repeats[axis], builder.hardware.vector_bytes)
+    tile = arena.reserve(held.dtype, place_tile(held, reading, spread, strip, bulk), slots)
+    port: Port = (
+        FragmentPort(builder, operand, reading, tile, lane)
+        if encoding is None
+        else DecodingPort(builder, intrinsic, operand, encoding, tile, lane)
+    )
+    return Connected(port, move, spread, bulk is not None)
