@@ -60,6 +60,12 @@ def every(conditions: Iterable[Expr]) -> Expr:
     return reduce(tirx.And, needed) if needed else tirx.const(True, "bool")
 
 
+def conjuncts(condition: Expr) -> list[Expr]:
+    if isinstance(condition, tirx.And):
+        return conjuncts(condition.a) + conjuncts(condition.b)
+    return [] if is_constant(condition, 1) else [condition]
+
+
 def same(left: Any, right: Any) -> bool:
     return bool(tvm_ffi.structural_equal(left, right))
 
@@ -185,6 +191,26 @@ def narrow_indices(root: Any, analyzer: tvm.sym.Analyzer) -> Any:
         return tirx.Cast("int64", type(expr)(left, right)) if fits(expr) else expr
 
     return rewrite(root, (*_ARITHMETIC, *_COMPARISONS, TensorLoad, tirx.BufferStore), replace)
+
+
+def with_plain_indices(root: Any) -> Any:
+    """With each index that is a variable or a constant spelled the same, whatever its width."""
+
+    def plain(index: Expr) -> Expr:
+        while isinstance(index, tirx.Cast) and dtype_of(index.value) in ("int32", "int64"):
+            if not isinstance(index.value, Var | tirx.Cast | tirx.IntImm):
+                break
+            index = index.value
+        fits = isinstance(index, tirx.IntImm) and abs(index.value) < INT32_LIMIT
+        return tirx.const(index.value, "int32") if fits else index
+
+    def replace(access: Any) -> Any:
+        indices = [plain(index) for index in access.indices]
+        if isinstance(access, TensorLoad):
+            return tirx.BufferLoad(access.source, indices)
+        return tirx.BufferStore(access.buffer, access.value, indices)
+
+    return rewrite(root, (TensorLoad, tirx.BufferStore), replace)
 
 
 def sequence(statements: Iterable[Stmt]) -> Stmt:

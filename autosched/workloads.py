@@ -8,7 +8,16 @@ from tvm import te, tirx
 from autosched import dtypes, ir
 from autosched.errors import ArgumentError
 
-__all__ = ["batch_matmul", "conv2d", "linear_gelu", "matmul", "quantized_linear"]
+__all__ = [
+    "batch_matmul",
+    "conv2d",
+    "depthwise_conv2d",
+    "linear_gelu",
+    "matmul",
+    "quantized_linear",
+    "rms_norm",
+    "softmax",
+]
 
 
 def matmul(m: int, n: int, k: int, dtype: str = "float16", layout: str = "nn") -> tirx.PrimFunc:
@@ -75,17 +84,11 @@ def conv2d(
     """NHWC activations, OHWI weights."""
     x = te.placeholder((batch, height, width, channels), dtype, "X")
     w = te.placeholder((filters, size, size, channels), dtype, "W")
-
-    def pad(n: ir.Expr, i: ir.Expr, j: ir.Expr, c: ir.Expr) -> ir.Expr:
-        inside = tirx.all(i >= padding, i < height + padding, j >= padding, j < width + padding)
-        return tirx.if_then_else(inside, x[n, i - padding, j - padding, c], tirx.const(0, dtype))
-
-    tall, wide = height + 2 * padding, width + 2 * padding
-    padded = te.compute((batch, tall, wide, channels), pad, "Padded") if padding else x
+    padded, sides = _padded(x, padding), _window_counts(x, size, stride, padding)
     r, s = te.reduce_axis((0, size), "r"), te.reduce_axis((0, size), "s")
     c = te.reduce_axis((0, channels), "c")
     total = te.compute(
-        (batch, (tall - size) // stride + 1, (wide - size) // stride + 1, filters),
+        (batch, *sides, filters),
         lambda n, i, j, o: te.sum(
             _widened(padded[n, i * stride + r, j * stride + s, c]) * _widened(w[o, r, s, c]),
             axis=[r, s, c],
@@ -93,6 +96,62 @@ def conv2d(
         "Sum",
     )
     return te.create_prim_func([x, w, _result(total, dtype)])
+
+
+def depthwise_conv2d(
+    batch: int,
+    height: int,
+    width: int,
+    channels: int,
+    size: int = 3,
+    stride: int = 1,
+    padding: int = 1,
+    dtype: str = "float16",
+) -> tirx.PrimFunc:
+    """NHWC activations, HWC weights."""
+    x = te.placeholder((batch, height, width, channels), dtype, "X")
+    w = te.placeholder((size, size, channels), dtype, "W")
+    padded, sides = _padded(x, padding), _window_counts(x, size, stride, padding)
+    r, s = te.reduce_axis((0, size), "r"), te.reduce_axis((0, size), "s")
+    total = te.compute(
+        (batch, *sides, channels),
+        lambda n, i, j, c: te.sum(
+            _widened(padded[n, i * stride + r, j * stride + s, c]) * _widened(w[r, s, c]),
+            axis=[r, s],
+        ),
+        "Sum",
+    )
+    return te.create_prim_func([x, w, _result(total, dtype)])
+
+
+def softmax(rows: int, columns: int, dtype: str = "float16") -> tirx.PrimFunc:
+    """Of each row, in four stages: maximum, exponential, sum and division."""
+    x = te.placeholder((rows, columns), dtype, "X")
+    k, r = te.reduce_axis((0, columns), "k"), te.reduce_axis((0, columns), "r")
+    top = te.compute((rows,), lambda i: te.max(_widened(x[i, k]), axis=k), "Max")
+    exp = te.compute(x.shape, lambda i, j: te.exp(_widened(x[i, j]) - top[i]), "Exp")
+    total = te.compute((rows,), lambda i: te.sum(exp[i, r], axis=r), "Sum")
+    out = te.compute(x.shape, lambda i, j: (exp[i, j] / total[i]).astype(dtype), "Out")
+    return te.create_prim_func([x, out])
+
+
+def rms_norm(rows: int, columns: int, dtype: str = "float16", eps: float = 1e-6) -> tirx.PrimFunc:
+    """X[i, j] / sqrt(mean(X[i] ** 2) + eps) * Weight[j]."""
+    x, weight = (
+        te.placeholder((rows, columns), dtype, "X"),
+        te.placeholder((columns,), dtype, "Weight"),
+    )
+    k = te.reduce_axis((0, columns), "k")
+    total = te.compute(
+        (rows,), lambda i: te.sum(_widened(x[i, k]) * _widened(x[i, k]), axis=k), "Sum"
+    )
+    scale = te.compute((rows,), lambda i: te.rsqrt(total[i] / columns + eps), "Scale")
+    out = te.compute(
+        x.shape,
+        lambda i, j: (_widened(x[i, j]) * scale[i] * _widened(weight[j])).astype(dtype),
+        "Out",
+    )
+    return te.create_prim_func([x, weight, out])
 
 
 NAMED: dict[str, Callable[[], tirx.PrimFunc]] = {
@@ -112,6 +171,9 @@ NAMED: dict[str, Callable[[], tirx.PrimFunc]] = {
     "int8": lambda: matmul(4096, 4096, 4096, "int8", "nt"),
     "sgemm": lambda: matmul(2048, 2048, 2048, "float32"),
     "conv3x3": lambda: conv2d(32, 28, 28, 128, 128),
+    "depthwise": lambda: depthwise_conv2d(32, 56, 56, 144),
+    "softmax": lambda: softmax(8192, 4096),
+    "rmsnorm": lambda: rms_norm(8192, 4096),
 }
 """The instances that the command line and the benchmarks know by name."""
 
@@ -132,6 +194,21 @@ def _product(
         return te.sum(_widened(left) * _widened(right), axis=r)
 
     return a, b, te.compute((*batch, m, n), element, "Sum")
+
+
+def _padded(x: te.Tensor, padding: int) -> te.Tensor:
+    batch, height, width, channels = x.shape
+
+    def pad(n: ir.Expr, i: ir.Expr, j: ir.Expr, c: ir.Expr) -> ir.Expr:
+        inside = tirx.all(i >= padding, i < height + padding, j >= padding, j < width + padding)
+        return tirx.if_then_else(inside, x[n, i - padding, j - padding, c], tirx.const(0, x.dtype))
+
+    shape = batch, height + 2 * padding, width + 2 * padding, channels
+    return te.compute(shape, pad, "Padded") if padding else x
+
+
+def _window_counts(x: te.Tensor, size: int, stride: int, padding: int) -> list[int]:
+    return [(int(side) + 2 * padding - size) // stride + 1 for side in x.shape[1:3]]
 
 
 def _widened(element: ir.Expr) -> ir.Expr:

@@ -70,9 +70,12 @@ class Runs:
 
     def uniform(self, expr: ir.Expr) -> ir.Expr | None:
         """`expr` without the step, if it is the same throughout a run."""
-        kinds = tirx.FloorDiv, tirx.FloorMod, tirx.LT
-        simple = self.analyzer.simplify(ir.rewrite(expr, kinds, self._without_carry))
+        simple = self.simplified(expr)
         return None if self.step in ir.variables(simple) else simple
+
+    def simplified(self, expr: ir.Expr) -> ir.Expr:
+        kinds = tirx.FloorDiv, tirx.FloorMod, tirx.LT
+        return self.analyzer.simplify(ir.rewrite(expr, kinds, self._without_carry))
 
     def start(self, offset: ir.Expr) -> ir.Expr | None:
         """Where a run starts, if its offsets are consecutive."""

@@ -42,7 +42,7 @@ def find_box(
     if ir.dtype_of(offset) != "int32":
         return None
     in_line = _ALIGNMENT // dtypes.size(ir.element_type(buffer))
-    conditions = _conjuncts(guard)
+    conditions = ir.conjuncts(guard)
     dimensions = []
     for axis in (column, row):
         own = [each for each in conditions if axis.var in ir.variables(each)]
@@ -71,12 +71,6 @@ def find_box(
     if dimensions[0].stride != 1 or start < 0 or any(step % in_line for step in steps):
         return None
     return Box(buffer, start, tuple(dimensions))
-
-
-def _conjuncts(condition: ir.Expr) -> list[ir.Expr]:
-    if isinstance(condition, tirx.And):
-        return _conjuncts(condition.a) + _conjuncts(condition.b)
-    return [] if ir.is_constant(condition, 1) else [condition]
 
 
 def _coefficient(expr: ir.Expr, axis: Axis) -> int | None:

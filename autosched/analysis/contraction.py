@@ -163,7 +163,7 @@ def _axes_used(stage: Stage, expr: ir.Expr) -> set[int]:
     return {n for n, axis in enumerate(stage.axes) if axis.var in used}
 
 
-def _stride(stage: Stage, factor: ir.Expr, position: int) -> float:
+def stride_along(stage: Stage, factor: ir.Expr, position: int) -> float:
     """Mean elements between two steps along an axis, in the factor's largest buffer."""
     load = max(ir.loads(factor), key=lambda each: prod(ir.shape_of(each.source)))
     offset = ir.flat_offset(load.source, load.indices)
@@ -177,7 +177,9 @@ def _stride(stage: Stage, factor: ir.Expr, position: int) -> float:
 def _order_depth(stage: Stage, factors: tuple[ir.Expr, ir.Expr]) -> list[int]:
     """Reduction axes, with those along which memory is closest innermost."""
     depth = [n for n, axis in enumerate(stage.axes) if axis.reduction and axis.extent > 1]
-    return sorted(depth, key=lambda n: sorted(_stride(stage, f, n) for f in factors), reverse=True)
+    return sorted(
+        depth, key=lambda n: sorted(stride_along(stage, f, n) for f in factors), reverse=True
+    )
 
 
 def _with_source(
@@ -205,7 +207,7 @@ def _describe_factor(
     stage: Stage, expr: ir.Expr, batch: list[int], own: list[int], depth: list[int]
 ) -> Factor:
     own_stride, depth_stride = (
-        _stride(stage, expr, axes[-1]) if axes else float("inf") for axes in (own, depth)
+        stride_along(stage, expr, axes[-1]) if axes else float("inf") for axes in (own, depth)
     )
     depth_major = depth_stride <= own_stride
     dtype = ir.dtype_of(expr)

@@ -18,6 +18,7 @@ from autosched.analysis.stage import Stage, read_stage
 
 Fused = dict[Stage, dict[Var, ir.Expr]]
 """Stages that run together, with the axes of each in terms of the first one's."""
+_LOOKAHEAD = 32
 
 
 class Program:
@@ -33,22 +34,45 @@ class Program:
                 self.readers[buffer].append(stage)
             for buffer in stage.writes:
                 self.writers[buffer].append(stage)
+        self._arguments, self._by_name = set(func.params), {s.name: s for s in self.stages}
         self._contractions: dict[Stage, Contraction | None] = {}
 
     def stage(self, name: str) -> Stage:
-        return {stage.name: stage for stage in self.stages}[name]
+        return self._by_name[name]
 
     def contraction(self, stage: Stage) -> Contraction | None:
         if stage not in self._contractions:
             self._contractions[stage] = find_contraction(stage)
         return self._contractions[stage]
 
+    def following(self, stage: Stage) -> list[Stage]:
+        """The stages near enough to be fused with it. Looking no further keeps analysis linear."""
+        first = self.position[stage] + 1
+        return self.stages[first : first + _LOOKAHEAD]
+
     def is_argument(self, buffer: ir.Buffer) -> bool:
-        return buffer in set(self.func.params)
+        return buffer in self._arguments
 
     def settled_before(self, buffer: ir.Buffer, stage: Stage) -> bool:
         """Whether nothing writes to a buffer from `stage` on."""
         return all(self.position[each] < self.position[stage] for each in self.writers[buffer])
+
+    def can_inline(self, stage: Stage) -> bool:
+        if stage.irregular or stage.reduces or stage.in_place:
+            return False
+        buffer, indices = stage.store.buffer, stage.store.indices
+        consumers = self.readers[buffer]
+        extents = {axis.var: axis.extent for axis in stage.axes}
+        return (
+            not self.is_argument(buffer)
+            and self.writers[buffer] == [stage]
+            and all(isinstance(index, Var) for index in indices)
+            and len(set(indices)) == len(indices) == len(extents)
+            and tuple(extents[index] for index in indices) == ir.shape_of(buffer)
+            and bool(consumers)
+            and all(each.stores and self.settled_before(buffer, each) for each in consumers)
+            and all(self.settled_before(source, stage) for source in stage.reads)
+        )
 
     @cached_property
     def flops(self) -> int:
@@ -88,7 +112,7 @@ class Program:
 
     def _with_epilogue(self, stage: Stage) -> Fused:
         fused: Fused = {stage: {}}
-        for later in self.stages[self.position[stage] + 1 :]:
+        for later in self.following(stage):
             if (axes := self.join(fused, later)) is not None:
                 fused[later] = axes
         return fused
@@ -103,7 +127,9 @@ class Program:
         for producer, renamed in fused.items():
             stored = [renamed.get(index, index) for index in producer.store.indices]
             for load in ir.loads(later.store.value):
-                if load.source in producer.writes and not _pair(load.indices, stored, extent, axes):
+                if load.source in producer.writes and not pair_axes(
+                    load.indices, stored, extent, axes
+                ):
                     return None
         matched = {value for var, value in axes.items() if extent[var] > 1}
         wanted = {axis.var for axis in first.spatial if axis.extent > 1}
@@ -121,7 +147,7 @@ class Program:
         )
 
 
-def _pair(
+def pair_axes(
     loaded: list[ir.Expr], stored: list[ir.Expr], extent: dict[Var, int], axes: dict[Var, ir.Expr]
 ) -> bool:
     """Extend `axes` so that a load reads the very element that was just stored."""

@@ -5,9 +5,15 @@ from math import prod
 from typing import NamedTuple
 
 from tvm import s_tir, tirx
-from tvm.ir import Var
+from tvm.ir import Call, Expr, TensorLoad, Var
 
 from autosched import ir
+
+_MAX_STATEMENTS, _MAX_NODES = 32, 600
+"""Of a block whose statements are merged, which copies a value to each of its uses."""
+_TAKES_ADDRESS = ("address_of", "buffer_data", "tvm_access_ptr")
+_PURE = 1
+"""The highest of TVM's kinds of call that has no effect."""
 
 
 class Axis(NamedTuple):
@@ -25,11 +31,22 @@ class Stage:
     reads: frozenset[ir.Buffer]
     writes: frozenset[ir.Buffer]
     irregular: str | None = None
-    """Why it is not regular. The fields below are set only if it is."""
+    """Why it is not regular. The fields below are set only if it is, or if nothing is amiss
+    but that its block has several statements."""
     axes: tuple[Axis, ...] = ()
     """In the order of their loops."""
-    store: ir.Stmt = None
-    init: ir.Expr = None
+    stores: tuple[ir.Stmt, ...] = ()
+    """To different buffers, and as if all at once."""
+    inits: tuple[ir.Expr, ...] = ()
+    """What each starts a reduction from, if the block says."""
+
+    @property
+    def store(self) -> ir.Stmt:
+        return self.stores[0]
+
+    @property
+    def init(self) -> ir.Expr:
+        return self.inits[0] if self.inits else None
 
     @property
     def spatial(self) -> tuple[Axis, ...]:
@@ -62,16 +79,60 @@ def read_stage(nest: ir.Stmt) -> Stage:
     writes.update(region.source for block in blocks for region in block.writes)
     common = (blocks[0].name_hint if blocks else "", frozenset(reads), frozenset(writes))
     try:
-        return Stage(*common, None, *_read_regular(nest))
+        axes, stores, inits = _read_regular(nest)
     except _Irregular as reason:
         return Stage(*common, str(reason))
+    single = isinstance(blocks[0].body, tirx.BufferStore)
+    return Stage(
+        *common, None if single else "its block has several statements", axes, stores, inits
+    )
+
+
+def simultaneous_stores(body: ir.Stmt) -> list[ir.Stmt] | None:
+    """Straight-line code as stores whose values read only what was there before any of them."""
+    statements = tirx.stmt_list(body)
+    values: dict[Var, ir.Expr] = {}
+    stores: dict[ir.Buffer, ir.Stmt] = {}
+
+    def forwarded(load: TensorLoad) -> ir.Expr:
+        store = stores.get(load.source)
+        return store.value if store is not None and ir.same(load.indices, store.indices) else load
+
+    for statement in statements:
+        if not isinstance(statement, tirx.Bind | tirx.BufferStore):
+            return None
+        value = statement.value
+        if len(statements) > 1:
+            value = ir.substitute(ir.rewrite(value, TensorLoad, forwarded), values)
+            if len(statements) > _MAX_STATEMENTS or len(ir.find(value, Expr)) > _MAX_NODES:
+                return None
+        if isinstance(statement, tirx.Bind):
+            values[statement.var] = value
+        elif statement.buffer in stores:
+            return None
+        else:
+            stores[statement.buffer] = tirx.BufferStore(statement.buffer, value, statement.indices)
+    return list(stores.values()) or None
+
+
+def has_hidden_effects(root: ir.Stmt) -> bool:
+    """Whether it may touch memory other than by plain loads and stores."""
+
+    def is_opaque(call: Call) -> bool:
+        name = getattr(call.op, "name", "").rpartition(".")[2]
+        effect = call.op.get_attr("TCallEffectKind") if name else None
+        return name in _TAKES_ADDRESS or effect is None or int(effect) > _PURE
+
+    return any(map(is_opaque, ir.find(root, Call)))
 
 
 class _Irregular(Exception):
     pass
 
 
-def _read_regular(nest: ir.Stmt) -> tuple[tuple[Axis, ...], ir.Stmt, ir.Expr]:
+def _read_regular(
+    nest: ir.Stmt,
+) -> tuple[tuple[Axis, ...], tuple[ir.Stmt, ...], tuple[ir.Expr, ...]]:
     loops = []
     while isinstance(nest, tirx.For):
         loops.append(nest)
@@ -79,26 +140,29 @@ def _read_regular(nest: ir.Stmt) -> tuple[tuple[Axis, ...], ir.Stmt, ir.Expr]:
     if not isinstance(nest, s_tir.SBlockRealize):
         raise _Irregular("its loops hold more than one block")
     block = nest.block
-    if not isinstance(block.body, tirx.BufferStore) or block.match_buffers or block.alloc_buffers:
-        raise _Irregular("its block is not a single store")
+    stores = simultaneous_stores(block.body)
+    if stores is None or block.match_buffers or block.alloc_buffers or has_hidden_effects(block):
+        raise _Irregular("its block is not plain stores")
     if not ir.is_constant(nest.predicate, 1):
         raise _Irregular("its block has a predicate")
     axes, unlooped = _read_axes(loops, nest)
-    store = ir.substitute(block.body, unlooped)
-    _check_independent(store, axes)
+    stores = list(ir.substitute(stores, unlooped))
+    for store in stores:
+        _check_independent(store, axes, [each.value for each in stores])
     if block.init is None:
-        return axes, store, None
-    init = ir.substitute(block.init, unlooped)
-    reductions = {axis.var for axis in axes if axis.reduction}
+        return axes, tuple(stores), ()
+    inits = {
+        init.buffer: ir.substitute(init, unlooped) for init in simultaneous_stores(block.init) or []
+    }
+    reductions, stored = {axis.var for axis in axes if axis.reduction}, {s.buffer for s in stores}
     if not (
-        isinstance(init, tirx.BufferStore)
-        and init.buffer.same_as(store.buffer)
-        and ir.same(init.indices, store.indices)
+        inits.keys() == stored
+        and all(ir.same(inits[store.buffer].indices, store.indices) for store in stores)
         and reductions
-        and not ir.variables(init.value) & {store.buffer, *reductions}
+        and not ir.variables([init.value for init in inits.values()]) & (stored | reductions)
     ):
         raise _Irregular("its init is not a plain starting value")
-    return axes, store, init.value
+    return axes, tuple(stores), tuple(inits[store.buffer].value for store in stores)
 
 
 def _read_axes(
@@ -129,13 +193,13 @@ def _read_axes(
     return tuple(axes), unlooped
 
 
-def _check_independent(store: ir.Stmt, axes: tuple[Axis, ...]) -> None:
+def _check_independent(store: ir.Stmt, axes: tuple[Axis, ...], values: list[ir.Expr]) -> None:
     indexing = {index for index in store.indices if isinstance(index, Var)}
     if not all(isinstance(index, Var | tirx.IntImm) for index in store.indices):
         raise _Irregular("it stores at computed indices")
     for axis in axes:
         if axis.extent > 1 and (axis.var in indexing) == axis.reduction:
             raise _Irregular(f"axis {axis.var.name} is declared one way and used the other")
-    for load in ir.loads(store.value):
+    for load in ir.loads(values):
         if load.source.same_as(store.buffer) and not ir.same(load.indices, store.indices):
             raise _Irregular("it reads elements that other iterations write")

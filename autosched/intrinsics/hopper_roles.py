@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 
 from tvm import tirx
+from tvm.backend.cuda.op import cuda_func_call
 from tvm.ir import PointerType, Var
 
-from autosched import ir
+from autosched import dtypes, ir
 from autosched.intrinsics import ptx
 from autosched.intrinsics.ptx import instruction, integer, shared_address
 from autosched.intrinsics.roles import BulkCopy, Roles, Window
@@ -73,6 +74,23 @@ def _on_barrier(name: str, text: str, barrier: ir.Expr, *values: ir.Expr) -> ir.
     return instruction(f"mbarrier_{name}", text, [shared_address(barrier), *map(integer, values)])
 
 
+def _read_in_block(load: ir.Expr, block: ir.Expr) -> ir.Expr:
+    dtype = ir.dtype_of(load)
+    bits = 8 * dtypes.size(dtype)
+    name, word = f"read_in_block_{bits}", "unsigned" if bits == 32 else "unsigned long long"
+    kind = "r" if bits == 32 else "l"
+    source = (
+        f"__forceinline__ __device__ {word} {name}(const void* x, int block) {{\n"
+        f"  {word} y;\n"
+        '  asm volatile("{ .reg .b32 there; mapa.shared::cluster.u32 there, %1, %2; "\n'
+        f'    "ld.shared::cluster.b{bits} %0, [there]; }}" : "={kind}"(y)\n'
+        '    : "r"((unsigned)__cvta_generic_to_shared(x)), "r"(block) : "memory");\n  return y;\n}\n'
+    )
+    arguments = tirx.address_of(load), ir.cast("int32", block)
+    got = cuda_func_call(name, *arguments, source_code=source, return_type=f"uint{bits}")
+    return tirx.reinterpret(dtype, got)
+
+
 def _set_registers(count: int, more: bool) -> ir.Stmt:
     text = f"setmaxnreg.{'inc' if more else 'dec'}.sync.aligned.u32 {count}"
     return instruction(text, f"{text};")
@@ -117,6 +135,7 @@ ROLES = Roles(
     cluster_barrier=lambda: instruction(
         "cluster_barrier", "barrier.cluster.arrive; barrier.cluster.wait;"
     ),
+    read_in_block=_read_in_block,
     publish=lambda: instruction("publish", "fence.proxy.async.shared::cta;"),
     set_registers=_set_registers,
     uniform=lambda value: ptx.function("uniform", "int", "__shfl_sync(~0u, x, 0)", value),

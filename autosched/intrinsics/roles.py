@@ -1,11 +1,15 @@
 """What hardware offers for giving some groups the copying and others the multiplying."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from autosched import ir
+from autosched.hardware import Hardware
 from autosched.layout import TileMemory
+
+if TYPE_CHECKING:
+    from autosched.intrinsics.records import Intrinsic
 
 
 class Window(NamedTuple):
@@ -64,6 +68,8 @@ class Roles:
     wait: Callable[[ir.Expr, ir.Expr], ir.Stmt]
     """Until the phase of the given parity is over."""
     cluster_barrier: Callable[[], ir.Stmt]
+    read_in_block: Callable[[ir.Expr, ir.Expr], ir.Expr]
+    """What a load of 4 or 8 bytes from fast memory gives in the given block of the cluster."""
     publish: Callable[[], ir.Stmt]
     """Makes ordinary stores to fast memory visible to asynchronous instructions."""
     set_registers: Callable[[int, bool], ir.Stmt]
@@ -71,3 +77,8 @@ class Roles:
     uniform: Callable[[ir.Expr], ir.Expr]
     """Tells the compiler that neighbouring lanes agree on a value."""
     bulk: BulkCopy
+
+
+def roles_on(hardware: Hardware, intrinsics: Iterable["Intrinsic"]) -> Roles | None:
+    """The barriers and clusters that the hardware has, as far as the intrinsics tell."""
+    return next((x.roles for x in intrinsics if x.roles and x.requires <= hardware.features), None)

@@ -10,8 +10,10 @@ from tvm.ir import Call, Var
 from autosched import ir
 from autosched.hardware import Hardware
 from autosched.intrinsics import Intrinsic
+from autosched.lowering.sweeps import lower_sweep
 from autosched.lowering.tiles import is_tile_program, lower_tiles
 from autosched.lowering.tiles.launch import launch
+from autosched.steps import marks
 
 _STACK_ELEMENTS = 4096
 
@@ -25,7 +27,8 @@ def lower_nest(
 ) -> ir.Stmt:
     """`outside` are the buffers that exist around the nest; it allocates the `private` ones."""
     if is_tile_program(nest):
-        body, passes = lower_tiles(nest, hardware, intrinsics), _tile_passes(hardware)
+        lower = lower_sweep if nest.block.annotations[marks.TILES] == marks.SWEEP else lower_tiles
+        body, passes = lower(nest, hardware, intrinsics), _tile_passes(hardware)
     else:
         root = s_tir.SBlock([], [], [], "root", nest, alloc_buffers=list(private))
         body, passes = s_tir.SBlockRealize([], True, root), _loop_passes(hardware)

@@ -8,7 +8,9 @@ from autosched.rules.inline import Inline
 from autosched.rules.loops import Parallel, Unroll, Vectorize
 from autosched.rules.protocol import Declined, GraphRule, Rule
 from autosched.rules.roles import RingPipeline, WarpSpecialisation
+from autosched.rules.sharing import ShareLoops
 from autosched.rules.side_kernels import SideKernels
+from autosched.rules.sweeping import Sweeping
 from autosched.rules.tiling import MultiLevelTiling
 
 __all__ = [
@@ -24,7 +26,9 @@ __all__ = [
     "Parallel",
     "RingPipeline",
     "Rule",
+    "ShareLoops",
     "SideKernels",
+    "Sweeping",
     "ThreadBinding",
     "Unroll",
     "Vectorize",
@@ -33,12 +37,12 @@ __all__ = [
 ]
 
 DECISIONS = frozenset({
-    "band", "cluster", "copy_a", "copy_b", "group_columns", "group_rows", "interleave",
-    "intrinsic", "lanes", "late_a", "late_b", "outputs", "pack_a", "pack_b",
-    "parallel_loops", "persistent",
-    "ping_pong", "prefetch", "producers", "repeat_columns", "repeat_rows", "resident", "split_k",
-    "stages", "steps", "store", "store_slots", "swap", "threads", "tma", "transposed_a",
-    "transposed_b", "unroll", "vector_a", "vector_b",
+    "across", "band", "cluster", "copy_a", "copy_b", "fused", "group_columns", "group_rows",
+    "interleave", "intrinsic", "lanes", "late_a", "late_b", "outputs", "pack_a", "pack_b",
+    "parallel_loops", "passes", "patch_0", "patch_1", "patch_2", "persistent", "ping_pong",
+    "prefetch", "producers", "repeat_columns", "repeat_rows", "resident", "split_k", "stages",
+    "steps", "store", "store_slots", "swap", "teams_down", "threads", "tma", "transposed_a",
+    "transposed_b", "turn_in_shared", "unroll", "vector_a", "vector_b", "width",
 })  # fmt: skip
 """The names of the shipped rules' decisions, which can be pinned on any target."""
 
@@ -48,6 +52,8 @@ def default_rules() -> list[Rule | GraphRule]:
     return [
         Inline(),
         MultiLevelTiling(),
+        Sweeping(),
+        ShareLoops(),
         CacheRead(),
         WarpSpecialisation(),
         CooperativeFetch(),

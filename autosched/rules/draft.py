@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from math import prod
 from typing import Any, Protocol, TypeVar
 
@@ -11,6 +12,9 @@ from tvm.ir import Call
 
 from autosched import ir
 from autosched.analysis import Contraction, Program, Stage
+from autosched.analysis.independence import Independence, find_independence
+from autosched.analysis.streams import Walk
+from autosched.analysis.sweep import Sweep
 from autosched.hardware import Hardware
 from autosched.intrinsics import Intrinsic
 from autosched.rules.tiles import Tiling
@@ -45,11 +49,36 @@ class Site:
 
     program: Program
     stage: Stage
-    handle: str
+    handles: dict[str, str]
+    """Of every block, by its name."""
     epilogue: dict[str, Stage]
-    """The stages that can be fused behind it, by handle."""
+    """The stages that can be fused behind it if it is tiled, by handle."""
+    sweeps: tuple[Sweep, ...]
+    """Those that start with it, each one stage longer than the last."""
     hardware: Hardware
     intrinsics: tuple[Intrinsic, ...]
+
+    @property
+    def handle(self) -> str:
+        return self.handles[self.stage.name]
+
+    @cached_property
+    def walks(self) -> dict[int, Walk]:
+        """The sweeps worth trying, by their length: the longest, and those that end before a
+        stage which would tie a row to one team."""
+        cuts = [
+            sweep
+            for sweep, longer in pairwise(self.sweeps)
+            if longer.is_wide(longer.members[-1])
+            and (longer.members[-1].stage.reduces or not longer.may_be_split)
+        ]
+        return {
+            len(x.members): Walk(x, x.private(self.program)) for x in (*cuts, *self.sweeps[-1:])
+        }
+
+    @cached_property
+    def independence(self) -> Independence:
+        return find_independence(self.program.nests[self.program.position[self.stage]])
 
     @cached_property
     def traffic(self) -> tuple[int, int]:

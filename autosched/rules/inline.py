@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tvm import tirx
-from tvm.ir import Call, Expr, Var
+from tvm.ir import Call, Expr
 
 from autosched import dtypes, ir
 from autosched.analysis import Program, Stage
@@ -27,12 +27,15 @@ class Inline:
         chosen: dict[ir.Buffer, _Cost] = {}
         stages = []
         for stage in program.stages:
-            if not _can_inline(program, stage):
+            if not program.can_inline(stage):
                 continue
             buffer, cost = stage.store.buffer, _cost(program, stage, chosen)
             consumers = program.readers[buffer]
             uses = max(
-                sum(load.source.same_as(buffer) for load in ir.loads(consumer.store.value))
+                sum(
+                    load.source.same_as(buffer)
+                    for load in ir.loads([consumer.stores, consumer.inits])
+                )
                 for consumer in consumers
             )
             reread = any(consumer.iterations > stage.iterations for consumer in consumers)
@@ -40,27 +43,6 @@ class Inline:
                 chosen[buffer] = cost
                 stages.append(stage)
         return stages
-
-
-def _can_inline(program: Program, stage: Stage) -> bool:
-    if stage.irregular or stage.reduces or stage.in_place:
-        return False
-    buffer, indices = stage.store.buffer, stage.store.indices
-    consumers = program.readers[buffer]
-    extents = {axis.var: axis.extent for axis in stage.axes}
-    return (
-        not program.is_argument(buffer)
-        and program.writers[buffer] == [stage]
-        and all(isinstance(index, Var) for index in indices)
-        and len(set(indices)) == len(indices) == len(extents)
-        and tuple(extents[index] for index in indices) == ir.shape_of(buffer)
-        and bool(consumers)
-        and all(
-            not consumer.irregular and program.settled_before(buffer, consumer)
-            for consumer in consumers
-        )
-        and all(program.settled_before(source, stage) for source in stage.reads)
-    )
 
 
 def _cost(program: Program, stage: Stage, inlined: dict[ir.Buffer, _Cost]) -> _Cost:

@@ -7,9 +7,8 @@ from autosched import dtypes
 from autosched.rules.draft import Draft, Loop
 from autosched.rules.protocol import Declined
 from autosched.rules.tiles import OperandTile
+from autosched.rules.usage import LAUNCH_CYCLES, streaming_cycles
 from autosched.steps.stage_contraction import packed_row
-
-_LAUNCH_CYCLES = 4000
 
 
 @dataclass(frozen=True)
@@ -58,7 +57,5 @@ def _bind(draft: Draft, blocks: list[Loop], threads: list[Loop]) -> None:
 
 
 def _tally(draft: Draft, loops: list[Loop], bytes_each: int) -> None:
-    """Such kernels stream from main memory, which is about four times slower than the cache."""
-    rate = draft.hardware.cores * draft.hardware.bytes_per_cycle / 4
     moved = prod(loop.extent for loop in loops) * bytes_each
-    draft.usage.side_cycles += _LAUNCH_CYCLES + moved / rate
+    draft.usage.side_cycles += LAUNCH_CYCLES + streaming_cycles(moved, draft.hardware)

@@ -1,9 +1,11 @@
 """Dividing a program into parts that are scheduled, and can be searched, apart from each other."""
 
-from autosched.analysis import Program
+from autosched.analysis import Program, Stage
+from autosched.analysis.sweep import Sweep, grow
 from autosched.hardware import Hardware
 from autosched.intrinsics import Intrinsic
 from autosched.rules.draft import Site
+from autosched.rules.tiling import is_worth_tiling
 
 
 def find_parts(
@@ -11,14 +13,38 @@ def find_parts(
 ) -> list[list[Site]]:
     """A part is a stage and those that may be fused with it, in order. No draft absorbs a stage
     of another part."""
-    parts, taken = [], set()
+    tiled = {s for s in program.stages if (c := program.contraction(s)) and is_worth_tiling(c)}
+    # Epilogues are claimed first, so that no sweep takes a stage out of one.
+    epilogues = {stage: program.epilogue(stage) for stage in program.stages if stage in tiled}
+    free = set(program.stages) - tiled - {later for each in epilogues.values() for later in each}
+    parts = []
     for stage in program.stages:
-        if stage.irregular or stage in taken:
+        if stage.name not in handles or not (stage in free or stage in tiled):
             continue
-        epilogue = program.epilogue(stage) if program.contraction(stage) else []
-        taken.update(epilogue)
-        by_handle = {handles[each.name]: each for each in epilogue}
-        first = Site(program, stage, handles[stage.name], by_handle, hardware, intrinsics)
-        rest = (Site(program, s, h, {}, hardware, intrinsics) for h, s in by_handle.items())
-        parts.append([first, *rest])
+        free.discard(stage)
+        followers = epilogues.get(stage, [])
+        if stage not in tiled and hardware.is_gpu and (sweeps := grow(program, stage, free)):
+            followers = [member.stage for member in sweeps[-1].members[1:]]
+        free.difference_update(followers)
+        members = [stage, *followers]
+        parts.append(
+            [
+                Site(
+                    program,
+                    each,
+                    handles,
+                    {handles[later.name]: later for later in epilogues.get(each, [])},
+                    tuple(_unbroken(program, members[n:]) if hardware.is_gpu else []),
+                    hardware,
+                    intrinsics,
+                )
+                for n, each in enumerate(members)
+            ]
+        )
     return parts
+
+
+def _unbroken(program: Program, stages: list[Stage]) -> list[Sweep]:
+    """The sweeps over the first few of these, so that what any leaves is the rest of the list."""
+    sweeps = grow(program, stages[0], stages[1:])
+    return [x for x in sweeps if [member.stage for member in x.members] == stages[: len(x.members)]]

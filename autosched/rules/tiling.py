@@ -36,8 +36,7 @@ class MultiLevelTiling:
         contraction = draft.contraction
         if contraction is None or draft.steps:
             return Declined("not an untouched contraction")
-        narrow, wide = sorted(contraction.shape[:2])
-        if wide < _THIN or (narrow == 1 and contraction.batch_innermost):
+        if not is_worth_tiling(contraction):
             return Declined("too few rows and columns to reuse anything")
         rows, columns, _ = contraction.shape
         # Some instructions take only their first operand from registers, where it can be computed.
@@ -48,12 +47,18 @@ class MultiLevelTiling:
         fitting = _fitting_intrinsics(draft, contraction)
         if isinstance(fitting, Declined):
             return fitting
-        names = [*fitting, *([UNTILED] if narrow < _THIN else [])]
-        name = draft.choose("intrinsic", names, [max(fitting, key=lambda each: fitting[each].rate)])
+        untiled = [UNTILED] if min(rows, columns) < _THIN else []
+        fastest = max(fitting, key=lambda each: fitting[each].rate)
+        name = draft.choose("intrinsic", [*fitting, *untiled], [fastest, *untiled])
         if name == UNTILED:
             return Declined("the search chose no intrinsic")
         _tile(draft, contraction, fitting[name])
         return None
+
+
+def is_worth_tiling(contraction: Contraction) -> bool:
+    narrow, wide = sorted(contraction.shape[:2])
+    return wide >= _THIN and not (narrow == 1 and contraction.batch_innermost)
 
 
 def _fitting_intrinsics(draft: Draft, contraction: Contraction) -> dict[str, Intrinsic] | Declined:

@@ -4,6 +4,13 @@ from dataclasses import dataclass, field
 
 from autosched.hardware import Hardware
 
+LAUNCH_CYCLES = 4000
+
+
+def streaming_cycles(size: float, hardware: Hardware) -> float:
+    """For so many bytes of main memory, which is about four times slower than the cache."""
+    return size / (hardware.cores * hardware.bytes_per_cycle / 4)
+
 
 @dataclass
 class Usage:

@@ -11,6 +11,7 @@ from autosched.hardware import Hardware
 from autosched.intrinsics import Intrinsic
 from autosched.rules import DECISIONS, Draft, GraphRule, Rule
 from autosched.rules.draft import Infeasible
+from autosched.rules.protocol import apply_rule
 from autosched.rules.sites import find_parts
 from autosched.rules.tiling import UNTILED
 from autosched.space.pins import Pins
@@ -47,7 +48,8 @@ class Space:
         for rule in rules:
             if isinstance(rule, GraphRule):
                 stages = rule.inlined(self.program)
-                self._prelude += [["inline", handles[stage.name]] for stage in stages]
+                inlined = [handles[stage.name] for stage in stages]
+                self._prelude += [["inline_stages", inlined]] * bool(inlined)
                 self.program = Program(apply_steps(func, self._prelude).mod["main"])
         parts = find_parts(self.program, handles, hardware, intrinsics)
         self._sites = [site for part in parts for site in part]
@@ -101,7 +103,7 @@ class Space:
     def _apply_rules(self, draft: Draft, decider: Decider) -> str | None:
         try:
             for rule in self._rules:
-                rule.apply(draft)
+                apply_rule(rule, draft)
         except Infeasible as reason:
             return f"other decisions ({reason})"
         if draft.tiling is not None and draft.tiling.unplaced:

@@ -142,9 +142,9 @@ class Grid:
             )
             for role, var in at.items()
         ]
-        writes = _regions([(store.buffer, store.indices) for store in stores])
-        regions = _regions([(load.source, load.indices) for load in reads])
-        block = s_tir.SBlock(iter_vars, regions, writes, name, body, init)
+        writes = regions([(store.buffer, store.indices) for store in stores])
+        read = regions([(load.source, load.indices) for load in reads])
+        block = s_tir.SBlock(iter_vars, read, writes, name, body, init)
         loop_vars = [Var(_AXIS_NAMES[role], "int32") for role in at]
         nest = s_tir.SBlockRealize(loop_vars, True, block)
         for role, var in reversed(list(zip(at, loop_vars, strict=True))):
@@ -164,7 +164,7 @@ def whole_region(buffer: ir.Buffer) -> Any:
     )
 
 
-def _regions(accesses: list[tuple[ir.Buffer, list[ir.Expr]]]) -> list[Any]:
+def regions(accesses: list[tuple[ir.Buffer, list[ir.Expr]]]) -> list[Any]:
     """One region a buffer: a point if it is touched at one known place, or else all of it."""
     places: dict[ir.Buffer, list[ir.Expr] | None] = {}
     for buffer, indices in accesses:

@@ -3,7 +3,11 @@
 PREFIX = "autosched."
 
 TILES = "autosched.tiles"
-"""On the block that encloses a tile program."""
+"""On the block that encloses a tile program: 1 for a contraction, or else the following."""
+SWEEP = "sweep"
+"""Its block also holds the fields of a `Sharing`: these two, CLUSTER, VECTOR, UNROLL and STAGED."""
+ACROSS = "autosched.across"
+COLUMNS_FIRST = "autosched.columns_first"
 INTRINSIC = "autosched.intrinsic"
 """On the block that multiplies tiles: the name of the instruction."""
 COPY = "autosched.copy"

@@ -16,7 +16,11 @@ from tvm import s_tir, tirx
 from autosched import ir
 from autosched.errors import ScheduleError, summary
 from autosched.steps import marks
+from autosched.steps.editing import Edit
+from autosched.steps.inlining import inline_stages
+from autosched.steps.share_loops import share_loops
 from autosched.steps.stage_contraction import stage_contraction
+from autosched.steps.sweep import sweep
 
 Step = list[Any]
 
@@ -50,12 +54,31 @@ class _Replay:
         self.names = {handle: name for name, handle in block_handles(func).items()}
         self._restart(func)
 
-    def _restart(self, func: tirx.PrimFunc) -> None:
-        # A schedule changes a shared body in place, so it gets a deep copy.
-        module = tvm.IRModule({"main": s_tir.renew_defs(func).with_attr("global_symbol", "main")})
-        self.sch = s_tir.Schedule(module, seed=1)
+    def _restart(self, func: tirx.PrimFunc | Edit) -> None:
+        """The schedule is made only when a primitive needs it, since rewrites come in runs."""
+        self._state: tirx.PrimFunc | Edit | s_tir.Schedule = func
         self.made: dict[str, Any] = {}
         self.loop: list[Any] = []
+
+    @property
+    def func(self) -> tirx.PrimFunc:
+        if isinstance(self._state, s_tir.Schedule):
+            return self._state.mod["main"]
+        return self._state.result() if isinstance(self._state, Edit) else self._state
+
+    @property
+    def sch(self) -> s_tir.Schedule:
+        if not isinstance(self._state, s_tir.Schedule):
+            # A schedule changes a shared body in place, so it gets a deep copy.
+            func = s_tir.renew_defs(self.func).with_attr("global_symbol", "main")
+            self._state = s_tir.Schedule(tvm.IRModule({"main": func}), seed=1)
+        return self._state
+
+    @property
+    def edit(self) -> Edit:
+        if not isinstance(self._state, Edit):
+            self._restart(Edit(self.func))
+        return self._state
 
     def block(self, handle: str) -> Any:
         return self.made[handle] if handle in self.made else self.sch.get_sblock(self.names[handle])
@@ -87,6 +110,9 @@ class _Replay:
     def inline(self, block: str) -> None:
         self.sch.compute_inline(self.block(block))
 
+    def inline_stages(self, blocks: list[str]) -> None:
+        self._restart(inline_stages(self.func, [self.names[block] for block in blocks]))
+
     def cache_read(self, block: str, read: int, scope: str, handle: str) -> None:
         self.made[handle] = self.sch.cache_read(self.block(block), read, scope)
 
@@ -116,9 +142,16 @@ class _Replay:
 
     def stage_contraction(self, block: str, epilogue: list[str], how: dict[str, Any]) -> None:
         consumers = [self.names[handle] for handle in epilogue]
-        staged = stage_contraction(self.sch.mod["main"], self.names[block], consumers, **how)
+        staged = stage_contraction(self.func, self.names[block], consumers, **how)
         self.names |= {f"{block}.{role}": name for role, name in staged.blocks.items()}
         self._restart(staged.func)
+
+    def sweep(self, block: str, followers: list[str], how: dict[str, Any]) -> None:
+        made = sweep(self.edit, self.names[block], [self.names[x] for x in followers], **how)
+        self.names |= {f"{block}.{role}": name for role, name in made.items()}
+
+    def share_loops(self, block: str, how: dict[str, Any]) -> None:
+        share_loops(self.edit, self.names[block], **how)
 
 
 _VERBS: dict[str, Callable[..., None]] = {
@@ -126,6 +159,6 @@ _VERBS: dict[str, Callable[..., None]] = {
     for verb in (
         "loops", "split", "fuse", "reorder", "bind", "parallel", "vectorize", "unroll", "inline",
         "cache_read", "cache_write", "compute_at", "reverse_compute_at", "set_scope", "annotate",
-        "stage_contraction",
+        "stage_contraction", "sweep", "share_loops", "inline_stages",
     )
 }  # fmt: skip

@@ -3,9 +3,9 @@
 Logs name this rewrite, so what it does for given arguments must never change.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import reduce
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tvm import s_tir, tirx
 from tvm.ir import TensorLoad, Var
@@ -17,7 +17,8 @@ from autosched.analysis.function import unused_name
 from autosched.analysis.program import Fused
 from autosched.errors import ScheduleError
 from autosched.steps import marks
-from autosched.steps.grid import BATCH, COLUMNS, DEPTH, RESULT, ROWS, Grid, whole_region
+from autosched.steps.editing import scope
+from autosched.steps.grid import BATCH, COLUMNS, DEPTH, RESULT, ROWS, Grid
 
 
 class Staged(NamedTuple):
@@ -118,7 +119,11 @@ def stage_contraction(
         grid.multiply(name, total, (a, b), orders),
         grid.nest(names["out"], RESULT, drain),
     ]
-    staged = [*before, _tile_scope(names["tiles"], nests, [a, b, total]), *after]
+    staged = [
+        *before,
+        scope(names["tiles"], ir.sequence(nests), [a, b, total], {marks.TILES: 1}),
+        *after,
+    ]
     body = [
         ir.sequence(staged) if each is stage else nest
         for each, nest in zip(program.stages, program.nests, strict=True)
@@ -129,21 +134,6 @@ def stage_contraction(
 
 def packed_row(elements: int) -> int:
     return -(-elements // 16) * 16
-
-
-def _tile_scope(name: str, nests: list[ir.Stmt], tiles: list[ir.Buffer]) -> ir.Stmt:
-    """A block of their own, inside which TVM's primitives see no other writer of their result."""
-
-    def outside(buffers: Iterable[ir.Buffer]) -> list[Any]:
-        return [
-            whole_region(buffer) for buffer in dict.fromkeys(buffers) if buffer not in set(tiles)
-        ]
-
-    reads = outside(load.source for load in ir.loads(nests))
-    writes = outside(store.buffer for store in ir.find(nests, tirx.BufferStore))
-    notes = {marks.TILES: 1}
-    scope = s_tir.SBlock([], reads, writes, name, ir.sequence(nests), None, tiles, None, notes)
-    return s_tir.SBlockRealize([], True, scope)
 
 
 def _check_types(stage: Stage, factors: Sequence[ir.Expr], types: Sequence[str]) -> None:

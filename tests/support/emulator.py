@@ -28,7 +28,10 @@ BINARY = {
     tirx.BitwiseOr: operator.or_,
     tirx.BitwiseAnd: operator.and_, tirx.RShift: operator.rshift, tirx.LShift: operator.lshift,
 }  # fmt: skip
-FUNCTIONS = {"erf": special.erf, "exp": np.exp, "tanh": np.tanh, "sqrt": np.sqrt, "fabs": np.abs}
+FUNCTIONS = {
+    "erf": special.erf, "exp": np.exp, "tanh": np.tanh, "sqrt": np.sqrt, "fabs": np.abs,
+    "log": np.log, "rsqrt": lambda x: 1 / np.sqrt(x), "sigmoid": special.expit,
+}  # fmt: skip
 
 
 def emulate(schedule, arrays, target="nvidia/nvidia-h100"):
@@ -102,6 +105,8 @@ def call(node, name):
         return lambda warp: warp.block.meet("block", warp.block.warps)
     if name == "tvm_call_packed":
         return lambda warp: instructions.encode_tensor_map(*(each(warp) for each in arguments))
+    if name == "tvm_warp_shuffle_xor":
+        return lambda warp: instructions.shuffle(warp, arguments[1](warp), arguments[2](warp))
     if name == "reinterpret":
         return lambda warp: np.asarray(arguments[0](warp)).view(str(node.ty))
     if name == "buffer_data":

@@ -163,7 +163,13 @@ def cluster_barrier(warp):
     return cluster[0].meet("cluster", len(cluster) * warp.block.warps)
 
 
+def read_in_block(bits, warp, pointer, rank):
+    memory = warp.block.cluster[scalar(warp, rank)].memory["shared"].memory
+    return pointer._replace(memory=memory).read(f"uint{bits}", 1, warp.active)[:, 0]
+
+
 INSTRUCTIONS = {
+    r"read_in_block_(\d+)": read_in_block,
     r"publish|tma_warm|wgmma_fence|hold_\w+|setmaxnreg_\w+": lambda warp, *_: None,
     r"uniform": scalar,
     r"descriptor_base": lambda warp, pointer: scalar(warp, pointer.offset) >> 4,

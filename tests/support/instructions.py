@@ -77,6 +77,11 @@ def wmma_store(kind, warp, to, sums, stride):
     wmma_rows(to, stride, TYPES[kind]).write(registers(sums, TYPES[kind], 8))
 
 
+def shuffle(warp, values, distance):
+    assert warp.active.all(), "a shuffle without the whole warp"
+    return np.broadcast_to(values, 32)[np.arange(32) ^ distance]
+
+
 def fma_pairs(kind, warp, *words):
     halves = (
         np.broadcast_to(word, 32).astype("uint32").view(dtypes.as_numpy(TYPES[kind]))

@@ -56,6 +56,11 @@ class Builder:
             self.views[buffer] = ir.new_buffer(buffer.name, shape, dtype, alignment=1)
         return self.views[buffer]
 
+    def declarations(self) -> list[ir.Stmt]:
+        """What comes before the launch."""
+        views = (tirx.DeclBuffer(view, data=buffer.data) for buffer, view in self.views.items())
+        return [*views, *self.on_host]
+
     def flattened(self, root: Any, keep: ir.Buffer) -> Any:
         """With every access, except to `keep`, made through a flat view."""
 

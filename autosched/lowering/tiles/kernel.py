@@ -2,8 +2,6 @@
 
 from collections.abc import Mapping
 
-from tvm import tirx
-
 from autosched import ir
 from autosched.errors import ScheduleError
 from autosched.hardware import Hardware
@@ -32,9 +30,5 @@ def lower_tiles(nest: ir.Stmt, hardware: Hardware, intrinsics: Mapping[str, Intr
     else:
         arena = Arena(intrinsic.a.scope, LINE_BYTES if hardware.is_gpu else 64)
         body = (lower_cooperative if hardware.is_gpu else lower_serial)(builder, program, arena)
-    if arena.bytes > hardware.tile_bytes and hardware.is_gpu:
-        raise ScheduleError(
-            f"The tiles take {arena.bytes} bytes, but {hardware.name} allows {hardware.tile_bytes}."
-        )
-    views = (tirx.DeclBuffer(view, data=buffer.data) for buffer, view in builder.views.items())
-    return ir.sequence([*views, *builder.on_host, body])
+    arena.check(hardware)
+    return ir.sequence([*builder.declarations(), body])

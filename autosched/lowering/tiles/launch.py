@@ -19,6 +19,12 @@ def launch_blocks(
     """`loop` is the schedule's loop over tiles."""
     resident = tirx.const(int(loop.annotations.get(marks.RESIDENT, 1)), "int32")
     body = tirx.AttrStmt(0, "tirx.launch_bounds_min_blocks_per_sm", resident, body)
+    return launch_grid(grid, threads, body, cluster)
+
+
+def launch_grid(
+    grid: tuple[Var, int], threads: tuple[Var, int], body: ir.Stmt, cluster: int
+) -> ir.Stmt:
     body = launch("threadIdx.x", *threads, body)
     if cluster > 1:
         body = launch("clusterCtaIdx.x", Var("rank", "int32"), cluster, body)

@@ -78,7 +78,7 @@ def is_tile_program(nest: ir.Stmt) -> bool:
 
 def read_tile_program(nest: ir.Stmt, intrinsics: Mapping[str, Intrinsic]) -> TileProgram:
     name = nest.block.name_hint
-    block_loops, body = _peel_loops(nest.block.body)
+    block_loops, body = peel_loops(nest.block.body)
     parts = tirx.stmt_list(body)
     _expect(len(parts) == 2 and isinstance(parts[0], tirx.For), name, "a reduction, then a drain")
     depth_loop = parts[0]
@@ -96,7 +96,7 @@ def _expect(holds: bool, block: str, what: str) -> None:
         raise ScheduleError(f"Block {block} is marked as a tile program, but lacks {what}.")
 
 
-def _peel_loops(nest: ir.Stmt) -> tuple[tuple[ir.Stmt, ...], ir.Stmt]:
+def peel_loops(nest: ir.Stmt) -> tuple[tuple[ir.Stmt, ...], ir.Stmt]:
     loops = []
     while isinstance(nest, tirx.For):
         loops.append(nest)
@@ -106,7 +106,7 @@ def _peel_loops(nest: ir.Stmt) -> tuple[tuple[ir.Stmt, ...], ir.Stmt]:
 
 def _open_block(nest: ir.Stmt, depth: int) -> tuple[tuple[ir.Stmt, ...], Any, dict[Var, ir.Expr]]:
     """The loops, the block, and the value of each of its axes."""
-    loops, realize = _peel_loops(nest)
+    loops, realize = peel_loops(nest)
     _expect(isinstance(realize, s_tir.SBlockRealize), "of tiles", "one block in each nest")
     block = realize.block
     whole = len(loops) == depth and ir.is_constant(realize.predicate, 1)

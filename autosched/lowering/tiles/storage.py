@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from tvm import tirx
 
 from autosched import dtypes, ir
+from autosched.errors import ScheduleError
+from autosched.hardware import Hardware
 from autosched.layout import TileMemory
 
 
@@ -45,6 +47,13 @@ class Arena:
     def release(self) -> None:
         """Let later tiles lie over the earlier ones."""
         self._used = 0
+
+    def check(self, hardware: Hardware) -> None:
+        if self.bytes > hardware.tile_bytes and hardware.is_gpu:
+            raise ScheduleError(
+                f"The tiles take {self.bytes} bytes, but {hardware.name} allows "
+                f"{hardware.tile_bytes}."
+            )
 
     def allocate(self) -> ir.Stmt:
         pool = ir.new_buffer("tiles", [self.bytes], "uint8", self.scope, self._alignment)

@@ -1,0 +1,149 @@
+"""How a sweep walks through memory: which of its axes fuse, and each access's stride along them."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from math import inf, prod
+
+import tvm_ffi
+from tvm import tirx
+from tvm.ir import Call, Expr, TensorLoad, Var
+
+from autosched import dtypes, ir
+from autosched.analysis.contraction import stride_along
+from autosched.analysis.folds import Commutative
+from autosched.analysis.sweep import Sweep
+
+_CALL_OPERATIONS = 8
+
+
+@dataclass(frozen=True)
+class Stream:
+    """One access. Its directions are the groups of rows, and then the columns."""
+
+    size: int
+    """Bytes an element."""
+    bytes: int
+    strides: tuple[float, ...]
+    """0 along a direction that it ignores."""
+    taps: tuple[int, ...]
+    """For each group of rows, the columns that slide along with it, as in a stencil."""
+    stored: bool
+
+    @cached_property
+    def closest(self) -> int | None:
+        """The direction in which it is dense, if there is one."""
+        dense = (n for n, stride in enumerate(self.strides) if 0 < stride <= 2)
+        return min(
+            dense,
+            key=lambda n: not (n < len(self.taps) and self.taps[n] > 1) and self.strides[n],
+            default=None,
+        )
+
+
+class Walk:
+    def __init__(self, sweep: Sweep, private: list[ir.Buffer]) -> None:
+        """The `private` results never reach memory."""
+        self.sweep, axes = sweep, sweep.axes
+        stores = [store for member in sweep.members for store in member.stores]
+        values = [
+            [store.value for store in stores],
+            [list(member.inits) for member in sweep.members],
+        ]
+        written = {store.buffer for store in stores}
+        loads = {
+            tvm_ffi.StructuralKey(x): x for x in ir.loads(values) if x.source not in written
+        }.values()
+        results = [tirx.BufferLoad(store.buffer, store.indices) for store in stores]
+        self.rows = _fused_rows(sweep, [*results, *loads], values)
+        self.columns = sorted(sweep.columns)
+        if loads and all(isinstance(member.fold, Commutative) for member in sweep.reductions):
+            largest = max(loads, key=lambda load: ir.bytes_of(load.source))
+            self.columns.sort(key=lambda n: -stride_along(sweep.members[0].stage, largest, n))
+        self.extents = [prod(axes[n].extent for n in group) for group in self.rows]
+        self.length = prod(axes[n].extent for n in self.columns)
+        self.streams = [self._stream(load, False) for load in loads]
+        self.streams += [self._stream(x, True) for x in results if x.source not in set(private)]
+        self.operations = [0, 0]
+        """Roughly, for each row and for each of its columns."""
+        for member in sweep.members:
+            self.operations[sweep.is_wide(member)] += sum(
+                _operations(x.value) for x in member.stores
+            )
+
+    @cached_property
+    def passes(self) -> int:
+        """How often a row is walked."""
+        ready: dict[ir.Buffer, int] = {}
+        deepest = 0
+        for member in self.sweep.members:
+            level = max((ready.get(buffer, 0) for buffer in member.stage.reads), default=0)
+            ready |= dict.fromkeys(member.stage.writes, level + member.stage.reduces)
+            deepest = max(deepest, level * self.sweep.is_wide(member))
+        return deepest + 1
+
+    def _stream(self, access: TensorLoad, stored: bool) -> Stream:
+        stage, seen = self.sweep.members[0].stage, [ir.variables(x) for x in access.indices]
+
+        def uses(positions: list[int], variables: set[Var]) -> list[int]:
+            return [n for n in positions if stage.axes[n].var in variables]
+
+        strides = []
+        for group in (*self.rows, self.columns):
+            used = uses(group, set().union(*seen))
+            strides.append(stride_along(stage, access, used[-1]) if used else 0)
+        taps = [
+            prod(
+                stage.axes[n].extent for x in seen if uses(group, x) for n in uses(self.columns, x)
+            )
+            for group in self.rows
+        ]
+        slides = [
+            count if stride != inf else 1 for count, stride in zip(taps, strides, strict=False)
+        ]
+        size = dtypes.size(ir.dtype_of(access))
+        return Stream(size, ir.bytes_of(access.source), tuple(strides), tuple(slides), stored)
+
+
+def _fused_rows(sweep: Sweep, accesses: list[TensorLoad], values: list[ir.Expr]) -> list[list[int]]:
+    """In the order of the largest result, with neighbours fused if every access has them so."""
+    stage = sweep.members[0].stage
+    widest = max(reversed(accesses[: len(sweep.members)]), key=lambda x: len(x.indices))
+    order = dict.fromkeys(n for n in map(stage.position_of, widest.indices) if n in sweep.rows)
+    computed = ir.variables(ir.rewrite(values, TensorLoad, _without_plain_indices))
+
+    def adjacent(outer: int, inner: int, access: TensorLoad) -> bool:
+        dimensions = zip(
+            map(stage.position_of, access.indices), ir.shape_of(access.source), strict=True
+        )
+        places = [(n, size) for n, size in dimensions if size > 1]
+        found = [k for k, (n, _) in enumerate(places) if n in (outer, inner)]
+        whole = [(outer, stage.axes[outer].extent), (inner, stage.axes[inner].extent)]
+        return not found or (len(found) == 2 and places[found[0] : found[0] + 2] == whole)
+
+    groups: list[list[int]] = []
+    for n in order:
+        pair = [groups[-1][-1], n] if groups else []
+        plain = bool(pair) and not any(stage.axes[each].var in computed for each in pair)
+        if plain and all(adjacent(pair[0], n, access) for access in accesses):
+            groups[-1].append(n)
+        else:
+            groups.append([n])
+    return groups
+
+
+def _without_plain_indices(load: TensorLoad) -> ir.Expr:
+    return tirx.BufferLoad(load.source, [0 if isinstance(x, Var) else x for x in load.indices])
+
+
+def _without_padding(call: Call) -> ir.Expr:
+    pads = ir.is_choice(call) and isinstance(call.args[2], tirx.IntImm | tirx.FloatImm)
+    return call.args[1] if pads and isinstance(call.args[1], Var) else call
+
+
+def _operations(value: ir.Expr) -> int:
+    bare = ir.rewrite(value, TensorLoad, lambda load: Var("loaded", ir.dtype_of(load)))
+    # A choice between a load and a constant is mostly made once, as the load is.
+    bare = ir.rewrite(bare, Call, _without_padding)
+    nodes = [x for x in ir.find(bare, Expr) if not isinstance(x, Var | tirx.IntImm | tirx.FloatImm)]
+    slow = [x for x in nodes if isinstance(x, Call | tirx.Div) and not ir.is_choice(x)]
+    return len(nodes) + _CALL_OPERATIONS * len(slow)

@@ -1,0 +1,246 @@
+"""A sweep as passes over its columns, each after the reductions that it needs."""
+
+from collections.abc import Mapping
+from math import prod
+from typing import Any
+
+import tvm_ffi
+from tvm import tirx
+from tvm.ir import Call, TensorLoad, Var
+
+from autosched import ir
+from autosched.analysis import Axis
+from autosched.analysis.access import Runs
+from autosched.analysis.contraction import unfuse
+from autosched.errors import ScheduleError
+from autosched.hardware import Hardware
+from autosched.intrinsics import Intrinsic
+from autosched.intrinsics.roles import roles_on
+from autosched.layout.banks import LINE_BYTES
+from autosched.lowering.sweeps.program import SweepProgram, read_sweep
+from autosched.lowering.sweeps.team import Team
+from autosched.lowering.sweeps.totals import Totals
+from autosched.lowering.sweeps.traffic import Traffic, unrolled
+from autosched.lowering.sweeps.turning import Turning
+from autosched.lowering.sweeps.views import Views
+from autosched.lowering.tiles.builder import Builder, registers
+from autosched.lowering.tiles.launch import launch_grid
+from autosched.lowering.tiles.storage import Arena
+from autosched.steps.patches import Formula
+
+Known = dict[ir.Buffer, ir.Expr]
+
+
+def lower_sweep(nest: ir.Stmt, hardware: Hardware, intrinsics: Mapping[str, Intrinsic]) -> ir.Stmt:
+    if not hardware.is_gpu:
+        raise ScheduleError("A sweep is a schedule for a GPU.")
+    builder, arena, program = Builder(hardware), Arena("shared.dyn", LINE_BYTES), read_sweep(nest)
+    roles = roles_on(hardware, intrinsics.values())
+    team = Team(builder, program.sharing, program.blocks, arena, roles)
+    body = _Thread(builder, program, team, arena).emit()
+    arena.check(hardware)
+    body = ir.sequence([*([arena.allocate()] if arena.bytes else []), body])
+    grid, threads = (team.block, team.blocks), (team.thread, team.threads)
+    return ir.sequence(
+        [*builder.declarations(), launch_grid(grid, threads, body, program.sharing.cluster)]
+    )
+
+
+class _Thread:
+    """If one trip covers a row, its inputs are loaded once and serve every pass."""
+
+    def __init__(self, builder: Builder, program: SweepProgram, team: Team, arena: Arena) -> None:
+        self.builder, self.program, self.team, self.arena = builder, program, team, arena
+        sharing, self.views = program.sharing, Views(builder)
+        self.patch = dict(zip(program.patch, sharing.patch, strict=True))
+        self.teams = dict(zip(program.teams, sharing.teams, strict=True))
+        for var, extent in (self.patch | self.teams | {program.block: program.blocks}).items():
+            builder.know(var, extent)
+        in_trip = sharing.lanes * sharing.passes * sharing.width
+        self.trips = -(-program.columns // in_trip)
+        self.runs = Runs(builder.analyzer, self.trips * in_trip, sharing.width)
+        self.trip, turn = (
+            builder.variable("trip", self.trips),
+            builder.variable("turn", sharing.passes),
+        )
+        self.run = builder.simplify((self.trip * sharing.passes + turn) * sharing.lanes + team.lane)
+        self.points = {turn: sharing.passes, self.runs.step: sharing.width} | self.patch
+        self.traffic = Traffic(
+            builder, self.views, {v: n for v, n in self.points.items() if n > 1}, {turn}
+        )
+        self.row = self._flat(self.patch)
+        self.known: Known = {}
+        """The results for the thread's rows so far."""
+        self.calls: dict[Any, ir.Expr] = {}
+        self.allocated: list[ir.Buffer] = []
+
+    def emit(self) -> ir.Stmt:
+        program, team, body = self.program, self.team, []
+        levels = _levels(program.formulas)
+        for level in range(max(levels) + 1):
+            now = [each for each, n in zip(program.formulas, levels, strict=True) if n == level]
+            earlier = [each for each, n in zip(program.formulas, levels, strict=True) if n < level]
+            for formula in (each for each in now if not each.wide):
+                body += self._keep(formula, [self._place(store.value) for store in formula.stores])
+            if wide := [each for each in now if each.wide]:
+                more = any(
+                    x.wide and n > level for x, n in zip(program.formulas, levels, strict=True)
+                )
+                body += self._pass(wide, [x for x in earlier if x.wide and not x.reduces], more)
+        if program.sharing.staged:
+            turning = Turning(
+                self.builder,
+                self.views,
+                self.arena,
+                (team.thread, team.threads),
+                self.teams | self.patch,
+            )
+            body = turning.turned(body, program.teams[-1])
+        places = unfuse(team.number, [Axis(var, n, False) for var, n in self.teams.items()])
+        places[program.block] = team.block // program.sharing.cluster
+        binds = (tirx.Bind(var, self.builder.simplify(value)) for var, value in places.items())
+        allocations = map(tirx.AllocBuffer, self.allocated)
+        return ir.sequence([*binds, *allocations, self.traffic.planned(body), *team.leave()])
+
+    def _pass(self, formulas: list[Formula], earlier: list[Formula], more: bool) -> list[ir.Stmt]:
+        """`earlier` maps may be needed again, and `more` passes may follow."""
+        known = self.known if self.trips == 1 else dict(self.known)
+        point: list[ir.Stmt] = []
+
+        def place(expr: ir.Expr, own: Known) -> ir.Expr:
+            placed = self._place(expr, known | own)
+            return placed if own or self.trips > 1 else self._with_calls_kept(placed, point)
+
+        totals = {
+            x.name: Totals(x, self.row, prod(self.patch.values())) for x in formulas if x.reduces
+        }
+        for formula in (*self._needed(formulas, earlier), *formulas):
+            if formula.reduces:
+                column, valid = self._at(self.program.column), self._valid(formula)
+                point.append(totals[formula.name].step(place, column, valid))
+                continue
+            values = [place(store.value, {}) for store in formula.stores]
+            for store, value in zip(formula.stores, values, strict=True):
+                known[store.buffer] = self._at_each_point(store.buffer.name, value, point)
+            if any(formula is each for each in formulas):
+                point += self._stores(formula, known)
+        trip = unrolled(self.points, ir.sequence(point))
+        if self.trips > 1:
+            notes = {"disable_unroll": True}
+            trip = tirx.For(
+                self.trip,
+                0,
+                self.trips,
+                tirx.ForKind.SERIAL,
+                self.traffic.planned([trip]),
+                annotations=notes,
+            )
+        body = [*(self._each_row(each.start(self._place_in_row)) for each in totals.values()), trip]
+        if totals:
+            body += self.team.combine(list(totals.values()), self._each_row, self.row, more)
+        for formula in (each for each in formulas if each.reduces):
+            self.allocated += totals[formula.name].buffers
+            body += self._keep(formula, totals[formula.name].results(self._place_in_row))
+        return body
+
+    def _with_calls_kept(self, expr: ir.Expr, point: list[ir.Stmt]) -> ir.Expr:
+        """The compiler would evaluate a function again in each pass that uses it."""
+
+        def kept(call: Call) -> ir.Expr:
+            if ir.is_choice(call):
+                return call
+            if (key := tvm_ffi.StructuralKey(call)) not in self.calls:
+                self.calls[key] = self._at_each_point("call", call, point)
+            return self.calls[key]
+
+        return expr if ir.find(expr, tirx.Let) else ir.rewrite(expr, Call, kept)
+
+    def _at_each_point(self, name: str, value: ir.Expr, point: list[ir.Stmt]) -> ir.Expr:
+        held = registers(f"{name}_values", prod(self.points.values()), ir.dtype_of(value))
+        self.allocated.append(held)
+        index = self._flat(self.points)
+        point.append(tirx.BufferStore(held, value, [index]))
+        return held[index]
+
+    def _flat(self, loops: dict[Var, int]) -> ir.Expr:
+        index = tirx.const(0, "int32")
+        for var, extent in loops.items():
+            index = index * extent + var
+        return self.builder.simplify(index)
+
+    def _place_in_row(self, expr: ir.Expr, own: Known) -> ir.Expr:
+        return self._place(expr, self.known | own)
+
+    def _needed(self, formulas: list[Formula], earlier: list[Formula]) -> list[Formula]:
+        """The maps to compute again, since they are neither in registers nor in memory."""
+        needed: list[Formula] = []
+        for formula in reversed(earlier if self.trips > 1 else []):
+            wanted = {
+                x.source
+                for x in ir.loads([[s.value for s in f.stores] for f in (*formulas, *needed)])
+            }
+            written = {store.buffer for store in formula.stores}
+            if wanted & written & self.program.private:
+                needed.insert(0, formula)
+        return needed
+
+    def _keep(self, formula: Formula, values: list[ir.Expr]) -> list[ir.Stmt]:
+        """A row's results go to registers, and from the team's first thread to memory."""
+        body = []
+        for store, value in zip(formula.stores, values, strict=True):
+            held = registers(
+                f"{store.buffer.name}_row", prod(self.patch.values()), ir.dtype_of(value)
+            )
+            self.allocated.append(held)
+            self.known[store.buffer] = held[self.row]
+            body.append(tirx.BufferStore(held, value, [self.row]))
+        stores = self._stores(formula, self.known)
+        if not stores:
+            return [self._each_row(ir.sequence(body))]
+        stored = self.traffic.planned([self._each_row(ir.sequence(stores))])
+        first = self.builder.simplify(self.team.lane < 1)
+        return [self._each_row(ir.sequence(body)), self.builder.when(first, stored)]
+
+    def _stores(self, formula: Formula, known: Known) -> list[ir.Stmt]:
+        seen = (store for store in formula.stores if store.buffer not in self.program.private)
+        places = ((x, self._place(tirx.BufferLoad(x.buffer, x.indices), {})) for x in seen)
+        return [tirx.BufferStore(at.source, known[x.buffer], at.indices) for x, at in places]
+
+    def _each_row(self, statement: ir.Stmt) -> ir.Stmt:
+        return unrolled(self.patch, statement)
+
+    def _valid(self, formula: Formula) -> ir.Expr:
+        """Whether a column exists. Rows past the edge do no harm, since they are never stored."""
+        column = self.program.column
+        own = [each for each in ir.conjuncts(formula.valid) if column in ir.variables(each)]
+        return ir.every(self._at(each) for each in (*own, column < self.program.columns))
+
+    def _place(self, expr: ir.Expr, known: Known | None = None) -> ir.Expr:
+        def simplified(load: TensorLoad) -> ir.Expr:
+            if load.source not in self.views.backing:
+                return load
+            return tirx.BufferLoad(load.source, [self._at(index) for index in load.indices])
+
+        viewed = self.views.viewed(expr, self.known if known is None else known)
+        placed = ir.rewrite(ir.substitute(viewed, self.program.axes), TensorLoad, simplified)
+        return ir.substitute(
+            placed, {self.program.column: self.run * self.runs.width + self.runs.step}
+        )
+
+    def _at(self, index: ir.Expr) -> ir.Expr:
+        """An expression of the column, at a step of the thread's run."""
+        index = self.runs.simplified(
+            ir.substitute(index, {self.program.column: self.runs.position})
+        )
+        return ir.substitute(index, {self.runs.run: self.run})
+
+
+def _levels(formulas: list[Formula]) -> list[int]:
+    """How many passes must be over before each can run."""
+    ready: dict[ir.Buffer, int] = {}
+    levels = []
+    for formula in formulas:
+        loads = ir.loads([[store.value for store in formula.stores], list(formula.inits)])
+        levels.append(max((ready.get(load.source, 0) for load in loads), default=0))
+        ready |= {store.buffer: levels[-1] + formula.reduces for store in formula.stores}
+    return levels

@@ -1,0 +1,79 @@
+"""Reading a sweep back out of its loop nest."""
+
+from dataclasses import dataclass
+
+from tvm import s_tir, tirx
+from tvm.ir import Var
+
+from autosched import ir
+from autosched.analysis.stage import simultaneous_stores
+from autosched.errors import ScheduleError
+from autosched.lowering.tiles.program import peel_loops
+from autosched.steps import marks
+from autosched.steps.patches import Formula, Sharing
+
+
+@dataclass(frozen=True)
+class SweepProgram:
+    sharing: Sharing
+    block: Var
+    blocks: int
+    teams: list[Var]
+    patch: list[Var]
+    column: Var
+    columns: int
+    formulas: list[Formula]
+    """In terms of their blocks' axes."""
+    axes: dict[Var, ir.Expr]
+    """Those axes, in terms of the variables above."""
+    private: set[ir.Buffer]
+    """The results that nothing outside needs."""
+
+
+def read_sweep(nest: ir.Stmt) -> SweepProgram:
+    scope, notes = nest.block, nest.block.annotations
+    loops, body = peel_loops(scope.body)
+    outer = sum(loop.loop_var.name in ("block", "team") for loop in loops)
+    stages = [(loops[outer:], body)] if isinstance(body, s_tir.SBlockRealize) else []
+    stages = stages or [peel_loops(each) for each in tirx.stmt_list(body)]
+    patch = [loop for loop in stages[0][0] if loop.loop_var.name == "row"]
+    shared = [*(loop.loop_var for loop in patch), Var("column", "int32")]
+    axes: dict[Var, ir.Expr] = {}
+    formulas, columns = [], 1
+    for inner, realize in stages:
+        is_whole = outer > 1 and isinstance(realize, s_tir.SBlockRealize)
+        stores = simultaneous_stores(realize.block.body) if is_whole else None
+        if stores is None or len(inner) - len(patch) not in (0, 1):
+            raise ScheduleError(f"Block {scope.name_hint} is marked as a sweep, but is not one.")
+        block, wide = realize.block, len(inner) > len(patch)
+        renamed = dict(zip((loop.loop_var for loop in inner), shared, strict=False))
+        values = ir.substitute(list(realize.iter_values), renamed)
+        axes |= dict(zip((axis.var for axis in block.iter_vars), values, strict=True))
+        columns = int(inner[-1].extent) if wide else columns
+        inits = simultaneous_stores(block.init) if block.init is not None else None
+        reduces = wide and block.iter_vars[-1].iter_type == tirx.IterVar.CommReduce
+        valid = ir.substitute(realize.predicate, renamed)
+        starts = tuple(init.value for init in inits or [])
+        formulas.append(Formula(block.name_hint, tuple(stores), starts, wide, reduces, valid))
+    sharing = Sharing(
+        patch=[int(loop.extent) for loop in patch],
+        teams=[int(loop.extent) for loop in loops[1:outer]],
+        across=int(notes[marks.ACROSS]),
+        cluster=int(notes[marks.CLUSTER]),
+        width=int(notes[marks.VECTOR]),
+        passes=int(notes[marks.UNROLL]),
+        columns_first=bool(int(notes[marks.COLUMNS_FIRST])),
+        staged=bool(int(notes[marks.STAGED])),
+    )
+    return SweepProgram(
+        sharing,
+        loops[0].loop_var,
+        int(loops[0].extent),
+        [loop.loop_var for loop in loops[1:outer]],
+        shared[:-1],
+        shared[-1],
+        columns,
+        formulas,
+        axes,
+        set(scope.alloc_buffers),
+    )

@@ -1,0 +1,140 @@
+"""The threads that share a patch of rows, and how they combine their totals."""
+
+from collections.abc import Callable, Sequence
+from math import prod
+
+from tvm import tirx
+from tvm.ir import Var
+
+from autosched import dtypes, ir
+from autosched.errors import ScheduleError
+from autosched.intrinsics.records import block_barrier
+from autosched.intrinsics.roles import Roles
+from autosched.layout import TileMemory
+from autosched.lowering.sweeps.totals import Totals, carrier
+from autosched.lowering.tiles.builder import Builder
+from autosched.lowering.tiles.storage import Arena, Tile
+from autosched.steps.patches import Sharing
+
+EachRow = Callable[[ir.Stmt], ir.Stmt]
+
+
+class Team:
+    """Totals meet within a warp, then a block, then a cluster, always in one order."""
+
+    def __init__(
+        self, builder: Builder, sharing: Sharing, blocks: int, arena: Arena, roles: Roles | None
+    ) -> None:
+        self._builder, self._sharing, self._arena, self._roles = builder, sharing, arena, roles
+        self._teams, across, warp = prod(sharing.teams), sharing.across, builder.hardware.lanes
+        self.threads, self.blocks = self._teams * across, blocks * sharing.cluster
+        if sharing.lanes > 1 and (self.threads.bit_count() != 1 or self.threads < warp):
+            raise ScheduleError("Threads that share a row must fill a power of two of warps.")
+        if self.threads > builder.hardware.max_threads or (sharing.cluster > 1 and roles is None):
+            raise ScheduleError(f"{builder.hardware.name} has no such blocks or clusters.")
+        self.thread = builder.variable("thread", self.threads)
+        self.block = builder.variable("block", self.blocks)
+        self._stride = 1 if sharing.columns_first else self._teams
+        self._in_warp = max(1, min(across, warp // self._stride))
+        self._in_block = builder.simplify(self.thread // self._stride % across)
+        self.number = builder.simplify(
+            self.thread // (across if sharing.columns_first else 1) % self._teams
+        )
+        self._rank = builder.simplify(self.block % sharing.cluster)
+        self.lane = self._rank * across + self._in_block
+
+    def combine(
+        self, totals: Sequence[Totals], each_row: EachRow, row: ir.Expr, for_all: bool
+    ) -> list[ir.Stmt]:
+        """Afterwards the first lane has the whole team's totals; with `for_all`, every lane."""
+        sharing, in_warp = self._sharing, self._in_warp
+        body = [
+            each_row(self._shuffled(each, self._stride << bit))
+            for bit in range(in_warp.bit_length() - 1)
+            for each in totals
+        ]
+        needs = ir.every([] if for_all else [self._in_block < 1])
+        if sharing.across > in_warp:
+            tables = self._tables(totals, sharing.across // in_warp)
+            put = self._put(totals, tables, row, self._in_block // in_warp)
+            gather = self._gathered(
+                totals,
+                sharing.across // in_warp,
+                lambda n: [[self._cell(x, row, n) for x in each] for each in tables],
+            )
+            body += [
+                self._builder.when(self._in_block % in_warp < 1, each_row(put)),
+                block_barrier(),
+            ]
+            body.append(self._builder.when(needs, each_row(gather)))
+        if sharing.cluster > 1 and (roles := self._roles):
+            tables = self._tables(totals, 1)
+            gather = self._gathered(
+                totals,
+                sharing.cluster,
+                lambda rank: [
+                    [roles.read_in_block(self._cell(x, row, 0), rank) for x in each]
+                    for each in tables
+                ],
+            )
+            body.append(
+                self._builder.when(self._in_block < 1, each_row(self._put(totals, tables, row, 0)))
+            )
+            body += [roles.cluster_barrier(), self._builder.when(needs, each_row(gather))]
+        return body
+
+    def leave(self) -> list[ir.Stmt]:
+        """No block may end while another can still read its memory."""
+        return [self._roles.cluster_barrier()] if self._roles and self._sharing.cluster > 1 else []
+
+    def _shuffled(self, totals: Totals, distance: int) -> ir.Stmt:
+        lanes, everyone = self._builder.hardware.lanes, tirx.const(2**32 - 1, "uint32")
+        theirs = [Var("theirs", ir.dtype_of(value)) for value in totals.values]
+        binds = []
+        for var, value in zip(theirs, totals.values, strict=True):
+            sent = ir.cast(carrier(ir.dtype_of(value)), value)
+            got = tirx.op.tvm_warp_shuffle_xor(everyone, sent, distance, lanes, lanes)
+            binds.append(tirx.Bind(var, ir.cast(ir.dtype_of(value), got)))
+        return ir.sequence([*binds, totals.merge(theirs)])
+
+    def _tables(self, totals: Sequence[Totals], entries: int) -> list[list[Tile]]:
+        def table(buffer: ir.Buffer) -> Tile:
+            dtype, (rows,) = carrier(ir.element_type(buffer)), ir.shape_of(buffer)
+            return self._arena.reserve(
+                dtype, TileMemory(rows, self._teams, dtypes.size(dtype), self._teams), entries
+            )
+
+        return [[table(buffer) for buffer in each.buffers] for each in totals]
+
+    def _cell(self, table: Tile, row: ir.Expr, entry: ir.Expr) -> ir.Expr:
+        return table.buffer[self._builder.simplify(table.offset(entry, row, self.number))]
+
+    def _put(
+        self, totals: Sequence[Totals], tables: list[list[Tile]], row: ir.Expr, entry: ir.Expr
+    ) -> ir.Stmt:
+        return ir.sequence(
+            tirx.BufferStore(
+                table.buffer,
+                ir.cast(ir.element_type(table.buffer), value),
+                self._cell(table, row, entry).indices,
+            )
+            for each, own in zip(totals, tables, strict=True)
+            for value, table in zip(each.values, own, strict=True)
+        )
+
+    def _gathered(
+        self, totals: Sequence[Totals], count: int, read: Callable[[ir.Expr], list[list[ir.Expr]]]
+    ) -> ir.Stmt:
+        def take(entry: ir.Expr, first: bool) -> ir.Stmt:
+            body: list[ir.Stmt] = []
+            for each, cells in zip(totals, read(entry), strict=True):
+                theirs = [Var("theirs", ir.dtype_of(value)) for value in each.values]
+                body += (
+                    tirx.Bind(x, ir.cast(ir.dtype_of(x), cell))
+                    for x, cell in zip(theirs, cells, strict=True)
+                )
+                body.append(each.assign(theirs) if first else each.merge(theirs))
+            return ir.sequence(body)
+
+        rest = self._builder.unrolled("entry", count - 1, lambda n: take(n + 1, first=False))
+        return ir.sequence([take(tirx.const(0, "int32"), first=True), rest])

@@ -1,0 +1,171 @@
+"""Turning a thread's accesses to views into vector transfers, each element moved once."""
+
+from collections.abc import Callable, Mapping, Sequence
+from math import prod
+from typing import Any
+
+import tvm_ffi
+from tvm import tirx
+from tvm.ir import TensorLoad, Var
+
+from autosched import ir
+from autosched.lowering.sweeps.views import Views
+from autosched.lowering.sweeps.windows import Reach, Window, find_reach
+from autosched.lowering.tiles.builder import Builder, registers
+
+
+class Held:
+    """A window in registers. Only what is in bounds is ever moved, so any window is safe."""
+
+    def __init__(self, builder: Builder, views: Views, window: Window, exact: bool = False) -> None:
+        self._builder, self._views = builder, views
+        self.window, self._vector = window.in_vectors(builder, exact)
+        count = prod(window.repeated.values()) * self.window.volume
+        self.buffer = registers(f"{window.view.name}_held", count, ir.element_type(window.view))
+
+    def index(self, offsets: Sequence[ir.Expr]) -> ir.Expr:
+        index = tirx.const(0, "int32")
+        for var, extent in self.window.repeated.items():
+            index = index * extent + var
+        for offset, span in zip(offsets, self.window.spans, strict=True):
+            index = index * len(span) + ir.cast("int32", offset - span.start)
+        return self._builder.simplify(index)
+
+    def transfer(self, loading: bool) -> ir.Stmt:
+        builder, window = self._builder, self.window
+        steps = [1] * (len(window.spans) - 1) + [self._vector]
+        counts = [len(span) // step for span, step in zip(window.spans, steps, strict=True)]
+        loops = {builder.variable("at", count): count for count in counts}
+        offsets = [
+            ir.cast(ir.dtype_of(base), var) * step + span.start
+            for var, step, span, base in zip(loops, steps, window.spans, window.bases, strict=True)
+        ]
+        at = [builder.simplify(x + y) for x, y in zip(window.bases, offsets, strict=True)]
+        body = self._one_vector(at, self.index(offsets), self._vector, loading)
+        return unrolled(window.repeated | loops, body)
+
+    def _one_vector(self, at: list[ir.Expr], held: ir.Expr, length: int, loading: bool) -> ir.Stmt:
+        builder, views, view = self._builder, self._views, self.window.view
+        flat, _, beyond = views.backing[view]
+        ends = (self.buffer, held), (flat, views.offset(view, at))
+        whole = builder.move(*ends[not loading], *ends[loading], length)
+        if ir.shape_of(view)[-1] % length:
+            inside = ir.every(
+                [builder.simplify(at[-1] >= 0), views.inside(view, [at[-1] + (length - 1)])]
+            )
+            rest = builder.unrolled(
+                "n", length, lambda n: self._one_vector([at[-1] + n], held + n, 1, loading)
+            )
+            return builder.when(inside, whole, rest)
+        padding = builder.unrolled(
+            "n", length, lambda n: tirx.BufferStore(self.buffer, beyond, [held + n])
+        )
+        return builder.when(views.inside(view, at), whole, padding if loading else None)
+
+
+class Traffic:
+    def __init__(
+        self, builder: Builder, views: Views, loops: Mapping[Var, int], repeated: set[Var]
+    ) -> None:
+        """`loops` are unrolled, and the `repeated` ones among them step far."""
+        self._builder, self._views, self._loops, self._repeated = builder, views, loops, repeated
+
+    def planned(self, statements: list[ir.Stmt]) -> ir.Stmt:
+        """A window is loaded before the first statement that needs it, and stored after its own."""
+        waiting: dict[ir.Buffer, Held] = {}
+        while True:
+            # Loads that steer others go first.
+            ready = [self._ready_loads(statement) for statement in statements]
+            if not any(ready):
+                break
+            places = self._hold([load for loads in ready for load in loads], waiting)
+            statements = [
+                _replacing(each, {_key(x): places[_key(x)] for x in loads})
+                for each, loads in zip(statements, ready, strict=True)
+            ]
+        body = [tirx.AllocBuffer(buffer) for buffer in waiting]
+
+        def fetch_for(statement: ir.Stmt) -> None:
+            for load in ir.loads(statement):
+                if (held := waiting.pop(load.source, None)) is not None:
+                    fetch_for(transfer := held.transfer(loading=True))
+                    body.append(transfer)
+
+        for statement in statements:
+            fetch_for(statement)
+            body += self._storing(ir.rewrite(statement, TensorLoad, self._directly))
+        return ir.sequence(body)
+
+    def _ready_loads(self, statement: ir.Stmt) -> list[TensorLoad]:
+        """Those whose indices are known before the statement."""
+        late = {each.var for each in ir.find(statement, (tirx.Bind, tirx.Let))}
+        late |= {store.buffer for store in ir.find(statement, tirx.BufferStore)}
+        late |= self._views.backing.keys()
+        loads = (x for x in ir.loads(statement) if x.source in self._views.backing)
+        return [load for load in loads if not ir.variables(load.indices) & late]
+
+    def _hold(self, loads: list[TensorLoad], waiting: dict[ir.Buffer, Held]) -> dict[Any, ir.Expr]:
+        reaches = {_key(load): load for load in loads}
+        found = {key: self._reach(load.source, load.indices) for key, load in reaches.items()}
+        places: dict[Any, ir.Expr] = {}
+        for window, keys in merge_windows(found):
+            held = Held(self._builder, self._views, window)
+            waiting[held.buffer] = held
+            places |= {key: held.buffer[held.index(found[key].offsets)] for key in keys}
+        return places
+
+    def _storing(self, statement: ir.Stmt) -> list[ir.Stmt]:
+        windows: list[Held] = []
+
+        def to_registers(store: ir.Stmt) -> ir.Stmt:
+            if store.buffer not in self._views.backing:
+                return store
+            window, offsets = self._reach(store.buffer, store.indices, exact=True)
+            windows.append(held := Held(self._builder, self._views, window, exact=True))
+            return tirx.BufferStore(held.buffer, store.value, [held.index(offsets)])
+
+        statement = ir.rewrite(statement, tirx.BufferStore, to_registers)
+        stores = [held.transfer(loading=False) for held in windows]
+        return [*(tirx.AllocBuffer(held.buffer) for held in windows), statement, *stores]
+
+    def _reach(self, view: ir.Buffer, indices: Sequence[ir.Expr], exact: bool = False) -> Reach:
+        return find_reach(self._builder, view, indices, self._loops, self._repeated, exact)
+
+    def _directly(self, load: TensorLoad) -> ir.Expr:
+        views, view = self._views, load.source
+        if view not in views.backing:
+            return load
+        flat, _, beyond = views.backing[view]
+        element = flat[views.offset(view, load.indices)]
+        return tirx.if_then_else(views.inside(view, load.indices), element, beyond)
+
+
+def merge_windows(reaches: Mapping[Any, Reach]) -> list[tuple[Window, list[Any]]]:
+    """Few windows, each with the keys of the accesses that it serves."""
+    windows: list[tuple[Window, list[Any]]] = []
+    for key, (window, _) in reaches.items():
+        for n, (other, keys) in enumerate(windows):
+            if (both := other.merged(window)) is not None:
+                windows[n] = both, [*keys, key]
+                break
+        else:
+            windows.append((window, [key]))
+    return windows
+
+
+def unrolled(loops: Mapping[Var, int], body: ir.Stmt) -> ir.Stmt:
+    for var, extent in reversed(list(loops.items())):
+        if extent == 1:
+            body = ir.substitute(body, {var: 0})
+        else:
+            body = tirx.For(var, 0, extent, tirx.ForKind.UNROLLED, body)
+    return body
+
+
+_key: Callable[[TensorLoad], Any] = tvm_ffi.StructuralKey
+
+
+def _replacing(statement: ir.Stmt, places: Mapping[Any, ir.Expr]) -> ir.Stmt:
+    if not places:
+        return statement
+    return ir.rewrite(statement, TensorLoad, lambda load: places.get(_key(load), load))

@@ -1,0 +1,131 @@
+"""Buffers as a sweep sees them: with few dimensions, and a value beyond their edges."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from math import prod
+from typing import Any, NamedTuple
+
+import tvm
+import tvm_ffi
+from tvm import tirx
+from tvm.ir import Call, TensorLoad
+
+from autosched import dtypes, ir
+from autosched.lowering.tiles.builder import Builder
+
+
+class Backing(NamedTuple):
+    flat: ir.Buffer
+    start: int
+    beyond: ir.Expr
+    """What a load out of bounds gives."""
+
+
+class Views:
+    """A view is a buffer that exists only until its accesses have been planned."""
+
+    def __init__(self, builder: Builder) -> None:
+        self._builder = builder
+        self.backing: dict[ir.Buffer, Backing] = {}
+        self._made: dict[Any, ir.Buffer] = {}
+
+    def over(
+        self, flat: ir.Buffer, start: int, shape: Sequence[int], beyond: ir.Expr = None
+    ) -> ir.Buffer:
+        dtype = ir.element_type(flat)
+        if beyond is None:
+            # A compiler may assume that an integer divisor is not zero, and drop the guard.
+            beyond = tirx.const(int(not dtypes.is_float(dtype)), dtype)
+        key = flat, start, tuple(shape), repr(beyond.value)
+        if key not in self._made:
+            extents = [tirx.const(n, "int32" if n < ir.INT32_LIMIT else "int64") for n in shape]
+            self._made[key] = ir.new_buffer(flat.name, extents, dtype)
+            self.backing[self._made[key]] = Backing(flat, start, beyond)
+        return self._made[key]
+
+    def element(
+        self, buffer: ir.Buffer, indices: Sequence[ir.Expr], beyond: ir.Expr = None
+    ) -> TensorLoad:
+        shape, merged = _merged(ir.shape_of(buffer), indices)
+        return tirx.BufferLoad(self.over(self._builder.view(buffer), 0, shape, beyond), merged)
+
+    def viewed(self, expr: ir.Expr, known: dict[ir.Buffer, ir.Expr]) -> ir.Expr:
+        """With loads made through views, or replaced by what is `known` of their buffer."""
+
+        def load(node: TensorLoad, beyond: ir.Expr = None) -> ir.Expr:
+            if node.source in known:
+                return known[node.source]
+            return self.element(node.source, [self.viewed(x, known) for x in node.indices], beyond)
+
+        def call(node: Call, mutator: Any) -> ir.Expr:
+            padded = _as_padding(node) if ir.is_choice(node) else None
+            if padded is None or padded[0].source in known:
+                return mutator.default_mutate(node)
+            return load(*padded)
+
+        return tvm_ffi.structural_mutate(expr, [(TensorLoad, lambda x, _: load(x)), (Call, call)])
+
+    def offset(self, view: ir.Buffer, indices: Sequence[ir.Expr]) -> ir.Expr:
+        return ir.flat_offset(view, indices) + self.backing[view].start
+
+    def inside(self, view: ir.Buffer, indices: Sequence[ir.Expr]) -> ir.Expr:
+        return ir.every(map(self._builder.simplify, _bounds(view, indices)))
+
+
+def _bounds(buffer: ir.Buffer, indices: Sequence[ir.Expr]) -> list[ir.Expr]:
+    bounds = []
+    for index, size in zip(indices, ir.shape_of(buffer), strict=True):
+        is_wide = ir.dtype_of(index) == "int64" or size >= ir.INT32_LIMIT
+        index = ir.cast("int64" if is_wide else "int32", index)
+        bounds += [index >= 0, index < size]
+    return bounds
+
+
+def _as_padding(choice: Call) -> tuple[TensorLoad, ir.Expr] | None:
+    """The load and the constant, if the choice takes the load wherever that is in bounds."""
+    condition, load, constant = choice.args
+    if isinstance(constant, TensorLoad):
+        condition, load, constant = tirx.Not(condition), constant, load
+    if not (isinstance(load, TensorLoad) and isinstance(constant, tirx.IntImm | tirx.FloatImm)):
+        return None
+    analyzer = tvm.sym.Analyzer()
+    condition, *bounds = map(analyzer.simplify, (condition, *_bounds(load.source, load.indices)))
+    with ExitStack() as assumptions:
+        for bound in bounds:
+            assumptions.enter_context(analyzer.constraint_scope(bound))
+        return (load, constant) if analyzer.can_prove(condition) else None
+
+
+def _merged(shape: Sequence[int], indices: Sequence[ir.Expr]) -> tuple[list[int], list[ir.Expr]]:
+    """Neighbouring digits of one position become one dimension, along which vectors can run."""
+    sizes: list[int] = []
+    merged: list[ir.Expr] = []
+    for size, index in zip(shape, indices, strict=True):
+        if size == 1 and ir.is_constant(index, 0):
+            continue
+        position, unit, base = _as_digit(index)
+        if merged and base == size:
+            outer, outer_unit, outer_base = _as_digit(merged[-1])
+            if outer_unit == unit * size and ir.same(outer, position):
+                whole = position // unit
+                merged[-1] = whole % (outer_base * size) if outer_base else whole
+                sizes[-1] *= size
+                continue
+        sizes.append(size)
+        merged.append(index)
+    assert prod(sizes) == prod(shape)
+    return sizes or [1], merged or [tirx.const(0, "int32")]
+
+
+def _as_digit(index: ir.Expr) -> tuple[ir.Expr, int, int]:
+    """As position // unit % base; the base is 0 for a leading digit."""
+    unit, base = 1, 0
+    while isinstance(index, tirx.Cast) and ir.dtype_of(index.value) in ("int32", "int64"):
+        if ir.dtype_of(index) not in ("int32", "int64"):
+            break
+        index = index.value
+    if isinstance(index, tirx.FloorMod) and isinstance(index.b, tirx.IntImm):
+        index, base = index.a, int(index.b)
+    if isinstance(index, tirx.FloorDiv) and isinstance(index.b, tirx.IntImm):
+        index, unit = index.a, int(index.b)
+    return index, unit, base

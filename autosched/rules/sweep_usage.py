@@ -1,0 +1,112 @@
+"""What a sweep asks of the hardware, estimated from its strides."""
+
+from math import gcd, prod
+
+from autosched.analysis.streams import Stream, Walk
+from autosched.hardware import Hardware
+from autosched.layout.banks import LINE_BYTES
+from autosched.rules.usage import LAUNCH_CYCLES, Usage, streaming_cycles
+from autosched.steps.patches import Sharing
+
+_SECTOR_BYTES = 32
+_SETUP_OPERATIONS = 40
+"""A thread's addresses and guards."""
+
+
+def work_in_thread(walk: Walk, sharing: Sharing) -> int:
+    """The operations of one trip."""
+    in_row, in_column = walk.operations
+    columns = sharing.width * sharing.passes
+    loads = sum(not stream.stored for stream in walk.streams)
+    return prod(sharing.patch) * (in_row + (in_column + loads) * columns)
+
+
+def tally_sweep(walk: Walk, sharing: Sharing, stretch: int, hardware: Hardware) -> Usage:
+    length, teams = stretch or walk.length, prod(sharing.teams)
+    trips = -(-length // (sharing.lanes * sharing.width * sharing.passes))
+    counts = [-(-n // size) for n, size in zip(walk.extents, sharing.patch, strict=True)]
+    in_block = [*_spread(counts, sharing), sharing.across]
+    if len(sharing.teams) > 1:
+        blocks = prod(-(-count // n) for count, n in zip(counts, sharing.teams, strict=True))
+    else:
+        blocks = -(-prod(counts) * -(-walk.length // length) // teams) * sharing.cluster
+    threads = teams * sharing.across
+    warps, rows = -(-threads // hardware.lanes), prod(sharing.patch)
+    meetings = len(walk.sweep.reductions) * rows * 2 * (sharing.lanes.bit_length() - 1)
+    meetings += len(walk.sweep.reductions) * rows * 2 * (sharing.across // hardware.lanes)
+    operations = _SETUP_OPERATIONS + work_in_thread(walk, sharing) * trips + meetings
+    rereads = walk.passes if trips > 1 else 1
+    usage = Usage(
+        blocks=blocks,
+        threads=threads,
+        registers=24 + rows * len(walk.sweep.reductions),
+        math_cycles=operations * warps / 4,
+        waits=1 + trips * rereads + walk.passes * (sharing.cluster > 1) + sharing.staged / 2,
+        side_cycles=LAUNCH_CYCLES * (1 + bool(stretch)),
+        notes={"trips": trips, "rows": rows},
+    )
+    usage.side_cycles += streaming_cycles(sum({x.bytes for x in walk.streams}), hardware)
+    for stream in walk.streams:
+        repeats = trips * (1 if stream.stored else rereads) if stream.strides[-1] else 1
+        _tally_stream(usage, walk, stream, sharing, in_block, repeats, hardware)
+    return usage
+
+
+def _spread(counts: list[int], sharing: Sharing) -> list[int]:
+    """A block's teams along each group of rows."""
+    if len(sharing.teams) > 1:
+        return list(sharing.teams)
+    return _filled(counts[::-1], sharing.teams[0])[::-1]
+
+
+def _filled(room: list[int], count: int) -> list[int]:
+    """So many threads over dimensions of the given sizes, the first of which is the fastest."""
+    taken = []
+    for size in room:
+        taken.append(min(size, count))
+        count = -(-count // taken[-1])
+    return taken
+
+
+def _tally_stream(
+    usage: Usage,
+    walk: Walk,
+    stream: Stream,
+    sharing: Sharing,
+    in_block: list[int],
+    repeats: int,
+    hardware: Hardware,
+) -> None:
+    directions, last = range(len(in_block)), len(in_block) - 1
+    order = (
+        [last, *reversed(directions[:-1])]
+        if sharing.columns_first
+        else [*reversed(directions[:-1]), last]
+    )
+    in_warp = dict(zip(order, _filled([in_block[n] for n in order], hardware.lanes), strict=True))
+    used, each = [n for n in directions if stream.strides[n]], [*sharing.patch, sharing.width]
+    elements: float = prod(each[n] for n in used) * (sharing.passes if last in used else 1)
+    in_tile = elements * prod(in_block[n] for n in used)
+    if sharing.width == walk.length:
+        for size, teams, taps in zip(sharing.patch, in_block, stream.taps, strict=False):
+            elements *= (size + taps - 1) / (size * taps)
+            in_tile *= (size * teams + taps - 1) / (size * teams * taps)
+    lanes, vector, waste = prod(in_warp[n] for n in used), 1, 1.0
+    lines: float = lanes
+    if (n := stream.closest) is not None:
+        extent = [*walk.extents, walk.length][n]
+        is_flat = sum(size > 1 for size in (*walk.extents, walk.length)) == 1
+        vector = gcd(hardware.vector_bytes // stream.size, each[n], 0 if is_flat else extent)
+        run = each[n] * stream.size
+        lines = max(1, lanes * run / min(LINE_BYTES, run * in_warp[n]))
+        waste = (
+            max(1, 2 * _SECTOR_BYTES / (run * in_block[n])) if each[n] * in_block[n] < extent else 1
+        )
+        if sharing.staged and not stream.stored and n != last - 1:
+            usage.tile_bytes += int(in_tile * (stream.size + 2)) + LINE_BYTES
+            lines = 2 * vector
+    usage.registers += 0 if stream.stored else int(elements * stream.size / 4)
+    usage.move_cycles += repeats * elements / vector * (lines + 1) * usage.threads / hardware.lanes
+    moved = repeats * in_tile * stream.size * waste
+    usage.stored_bytes += moved * stream.stored
+    usage.loaded_bytes += moved * (not stream.stored)

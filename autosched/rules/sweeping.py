@@ -1,0 +1,170 @@
+"""The rule for what memory bounds: maps, stencils, reductions, and chains of them over a row."""
+
+from dataclasses import asdict, dataclass, replace
+from math import prod
+from typing import Any
+
+from autosched.analysis.streams import Walk
+from autosched.intrinsics.roles import roles_on
+from autosched.rules.draft import Draft
+from autosched.rules.protocol import Declined
+from autosched.rules.sweep_usage import tally_sweep, work_in_thread
+from autosched.steps.patches import Sharing
+
+_WINDOW = 64
+"""So few columns may be unrolled whole, so that neighbouring rows share what they load."""
+_MOST_WORK = 8000
+"""Operations unrolled in one thread. More take long to compile, and overflow its code cache."""
+_PARTS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
+
+
+@dataclass(frozen=True)
+class Sweeping:
+    """Fuse the stages that share rows into one kernel, in which a team takes a patch of rows."""
+
+    def apply(self, draft: Draft) -> Declined | None:
+        if not draft.hardware.is_gpu:
+            return Declined("the target has no threads")
+        if draft.steps or not (walks := draft.site.walks):
+            return Declined("not an untouched map or reduction over whole buffers")
+        walk = walks[draft.choose("fused", list(walks), [max(walks)])]
+        sharing, stretch = _choose_sharing(draft, walk)
+        members = walk.sweep.members[1:]
+        how: dict[str, Any] = {
+            "axes": [list(member.places) for member in members],
+            "rows": walk.rows,
+            "columns": walk.columns,
+            "sharing": asdict(sharing),
+        }
+        if stretch:
+            how |= {"stretch": stretch, "finish": asdict(_finishing(draft, walk, stretch))}
+        draft.absorbed = [draft.site.handles[member.stage.name] for member in members]
+        draft.rewrite(["sweep", draft.block, draft.absorbed, how], [])
+        draft.usage = tally_sweep(walk, sharing, stretch, draft.hardware)
+        return None
+
+    apply_irregular = apply
+
+
+def _choose_sharing(draft: Draft, walk: Walk) -> tuple[Sharing, int]:
+    """Also the stretch of columns that is reduced apart, or 0."""
+    main = max(walk.streams, key=lambda stream: (not stream.stored, stream.bytes))
+    columns_first = walk.length > 1 and main.closest in (
+        len(walk.rows),
+        None if not walk.rows else -1,
+    )
+    sharing = Sharing([1] * len(walk.rows), [1], columns_first=columns_first)
+    sharing = replace(sharing, width=_choose_width(draft, walk, columns_first))
+    sharing = _choose_patch(draft, walk, sharing)
+    patches = prod(-(-n // size) for n, size in zip(walk.extents, sharing.patch, strict=True))
+    stretch = 0
+    if walk.length > sharing.width:
+        sharing, stretch = _choose_lanes(draft, walk, sharing, patches)
+    patches *= -(-walk.length // stretch) if stretch else 1
+    warp, most = draft.hardware.lanes, draft.hardware.max_threads
+    counts = [n for n in _powers(most) if n >= max(warp, sharing.across)]
+    counts = [n for n in counts if n == counts[0] or n < 2 * patches * sharing.across]
+    teams = draft.choose("threads", counts, [128, 256]) // sharing.across
+    if not walk.rows and not stretch:
+        return sharing, 0
+    return _choose_tile(draft, walk, replace(sharing, teams=[teams])), stretch
+
+
+def _choose_width(draft: Draft, walk: Walk, columns_first: bool) -> int:
+    if walk.length == 1:
+        return 1
+    along = [stream for stream in walk.streams if stream.closest == len(walk.rows)]
+    longest = max((draft.hardware.vector_bytes // stream.size for stream in along), default=1)
+    widths = [
+        n for n in _powers(longest) if walk.length % n == 0 or (not walk.rows and n <= walk.length)
+    ]
+    is_small = walk.length <= _WINDOW and walk.length * walk.operations[1] <= _MOST_WORK
+    whole = [walk.length] if is_small else []
+    return draft.choose("width", sorted({*widths, *whole}), widths[-1:] if columns_first else whole)
+
+
+def _choose_patch(draft: Draft, walk: Walk, sharing: Sharing) -> Sharing:
+    """Along the innermost groups of rows, and any in which an input is dense."""
+    patch = list(sharing.patch)
+    for depth, n in enumerate(reversed(range(len(patch)))):
+        extent, dense = walk.extents[n], [x.size for x in walk.streams if x.closest == n]
+        vector = draft.hardware.vector_bytes // min(dense, default=draft.hardware.vector_bytes)
+        slides = any(stream.taps[n] > 1 for stream in walk.streams)
+        if depth > 1 and not (dense or slides):
+            continue
+        sizes = {
+            *_powers(max(8, 2 * vector)),
+            *(size for size in (3, 5, 7) if slides or size == extent),
+        }
+        fitting = [
+            size
+            for size in sorted(sizes)
+            if (extent % size == 0 or 4 * size <= extent)
+            and work_in_thread(walk, replace(sharing, patch=[*patch[:n], size, *patch[n + 1 :]]))
+            <= _MOST_WORK
+        ]
+        likely = [1] if sharing.columns_first else [vector] if dense else [2, 4] if slides else [1]
+        patch[n] = draft.choose(f"patch_{depth}", fitting or [1], likely)
+    return replace(sharing, patch=patch)
+
+
+def _choose_lanes(draft: Draft, walk: Walk, sharing: Sharing, patches: int) -> tuple[Sharing, int]:
+    hardware, runs = draft.hardware, -(-walk.length // sharing.width)
+    across, cluster, parts = 1, 1, 1
+    if all(member.fold for member in walk.sweep.reductions):
+        counts = [n for n in _powers(hardware.max_threads) if n < 2 * runs]
+        # A lone row cannot fill a warp with several teams.
+        counts = [n for n in counts if walk.rows or n == 1 or n >= hardware.lanes]
+        likely = [n for n in counts if runs <= 8 * n <= 4 * runs or n == counts[-1] < runs]
+        across = draft.choose("across", counts, likely if sharing.columns_first else counts[:6])
+        room = 2 * hardware.cores * hardware.threads_per_core // (patches * across)
+        if walk.sweep.may_be_split and (most := min(room, runs // across // 2)) > 1:
+            parts = draft.choose("split_k", [n for n in _PARTS if n <= most])
+        helps = room > 1 or (walk.passes > 1 and runs > 8 * across)
+        if parts == 1 and across > 1 and helps and roles_on(hardware, draft.site.intrinsics):
+            cluster = draft.choose(
+                "cluster", [n for n in (1, 2, 4, 8) if n == 1 or n * across <= runs], [1]
+            )
+    sharing = replace(sharing, across=across, cluster=cluster)
+    turns = -(-runs // (sharing.lanes * parts))
+    counts = [n for n in (1, 2, 4, 8, 16) if n < turns] + [turns] * (turns <= 64)
+    counts = [
+        n
+        for n in counts
+        if n == 1 or work_in_thread(walk, replace(sharing, passes=n)) <= _MOST_WORK
+    ]
+    passes = draft.choose("passes", counts, [turns] if walk.passes > 1 else [2, 4])
+    stretch = -(-turns // passes) * passes * sharing.lanes * sharing.width
+    return replace(sharing, passes=passes), stretch if parts > 1 and stretch < walk.length else 0
+
+
+def _choose_tile(draft: Draft, walk: Walk, sharing: Sharing) -> Sharing:
+    """Where an input lies across the output's order, a block takes a tile that is long in both."""
+    last, (teams,) = len(walk.rows) - 1, sharing.teams
+    crossing = [x for x in walk.streams if x.closest not in (None, last) and x.strides[last]]
+    if walk.sweep.reductions or not crossing:
+        return sharing
+    other = max(crossing, key=lambda stream: stream.bytes).closest
+    assert other is not None
+    counts = [
+        n
+        for n in _powers(teams // 2)
+        if n > 1 and n * sharing.patch[other] < 2 * walk.extents[other]
+    ]
+    tile = [1] * len(walk.rows)
+    tile[other] = draft.choose("teams_down", counts or [2], [8, 16, 32])
+    tile[last] = teams // tile[other]
+    return replace(sharing, teams=tile, staged=draft.choose("turn_in_shared", [False, True]))
+
+
+def _finishing(draft: Draft, walk: Walk, stretch: int) -> Sharing:
+    """There are few partial results, so this is not worth a search."""
+    parts, rows, warp = -(-walk.length // stretch), prod(walk.extents), draft.hardware.lanes
+    teams = _powers(min(rows, warp))[-1]
+    across = max(warp // teams, _powers(min(parts, 256 // teams))[-1])
+    passes = min(8, -(-parts // across))
+    return Sharing([1] * len(walk.rows), [teams], across, passes=passes, columns_first=False)
+
+
+def _powers(most: int) -> list[int]:
+    return [1 << n for n in range(most.bit_length())]

@@ -1,0 +1,161 @@
+"""Rows cut into a patch for each team of threads, and blocks over those."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from math import prod
+
+import tvm
+from tvm import s_tir, tirx
+from tvm.ir import Var
+
+from autosched import ir
+from autosched.analysis import Axis
+from autosched.analysis.contraction import unfuse
+from autosched.errors import ScheduleError
+from autosched.steps import marks
+from autosched.steps.editing import loop, scope
+from autosched.steps.grid import regions
+
+HEADROOM = 1 << 24
+"""Threads may reach this far past the last row or column."""
+
+
+@dataclass(frozen=True)
+class Sharing:
+    patch: Sequence[int]
+    """The rows that one team takes, along each group of axes."""
+    teams: Sequence[int]
+    """In a block: so many neighbours in row-major order, or so many along each group."""
+    across: int = 1
+    """Threads of one block in a team. They take turns along the columns."""
+    cluster: int = 1
+    """Blocks that a team spans."""
+    width: int = 1
+    """Neighbouring columns that a thread takes in one turn."""
+    passes: int = 1
+    """Turns whose inputs a thread holds at once."""
+    columns_first: bool = True
+    """Whether neighbouring threads take neighbouring columns, rather than neighbouring rows."""
+    staged: bool = False
+    """Whether inputs that lie across the output's order are turned in fast memory."""
+
+    @property
+    def lanes(self) -> int:
+        return self.across * self.cluster
+
+
+@dataclass(frozen=True)
+class Formula:
+    """What one block computes, at a row and perhaps a column."""
+
+    name: str
+    stores: tuple[ir.Stmt, ...]
+    inits: tuple[ir.Expr, ...]
+    wide: bool
+    reduces: bool
+    valid: ir.Expr
+
+    def substituted(self, values: dict[Var, ir.Expr]) -> "Formula":
+        stores, inits, valid = ir.substitute(
+            [list(self.stores), list(self.inits), self.valid], values
+        )
+        return replace(self, stores=tuple(stores), inits=tuple(inits), valid=valid)
+
+
+class Patches:
+    def __init__(self, at: list[Var], extents: list[int], columns: int, sharing: Sharing) -> None:
+        """Formulas are written in `at`: a variable for each group of rows, and one for columns."""
+        self._at, self._extents, self._columns, self._sharing = at, extents, columns, sharing
+        counts = [-(-extent // size) for extent, size in zip(extents, sharing.patch, strict=True)]
+        teams, is_flat = list(sharing.teams), len(sharing.teams) == 1
+        tiles = (
+            counts if is_flat else [-(-n // size) for n, size in zip(counts, teams, strict=True)]
+        )
+        self._blocks = -(-prod(tiles) // (teams[0] if is_flat else 1))
+        if max(self._blocks * sharing.cluster, columns + HEADROOM) >= ir.INT32_LIMIT:
+            raise ScheduleError("there are too many blocks or columns to count in 32 bits")
+        if not extents and teams != [1]:
+            raise ScheduleError("a single row has work for one team only")
+        self._dtype = ir.dtype_of(at[-1])
+        self._block, self._teams = Var("block", "int32"), [Var("team", "int32") for _ in teams]
+        block, *team = (ir.cast(self._dtype, var) for var in (self._block, *self._teams))
+        axes = [Axis(var, count, False) for var, count in zip(at, tiles, strict=False)]
+        digits = unfuse(block * teams[0] + team[0] if is_flat else block, axes)
+        self._patches = [
+            digits[axis.var] if is_flat else digits[axis.var] * teams[n] + team[n]
+            for n, axis in enumerate(axes)
+        ]
+
+    def nest(self, name: str, formulas: Sequence[Formula], internal: list[ir.Buffer]) -> ir.Stmt:
+        sharing, body = self._sharing, ir.sequence(map(self._one_stage, formulas))
+        for var, extent in reversed(list(zip(self._teams, sharing.teams, strict=True))):
+            body = loop(var, extent, body)
+        notes = {
+            marks.TILES: marks.SWEEP,
+            marks.ACROSS: sharing.across,
+            marks.CLUSTER: sharing.cluster,
+            marks.VECTOR: sharing.width,
+            marks.UNROLL: sharing.passes,
+            marks.COLUMNS_FIRST: int(sharing.columns_first),
+            marks.STAGED: int(sharing.staged),
+        }
+        used = ir.variables(body)
+        private = [buffer for buffer in internal if buffer in used]
+        return scope(name, loop(self._block, self._blocks, body), private, notes)
+
+    def _one_stage(self, formula: Formula) -> ir.Stmt:
+        dtype, wide = self._dtype, int(formula.wide)
+        loops = {Var("row", "int32"): size for size in self._sharing.patch}
+        values = [
+            patch * size + ir.cast(dtype, var)
+            for patch, (var, size) in zip(self._patches, loops.items(), strict=True)
+        ]
+        inside = [x < extent for x, extent in zip(values, self._extents, strict=True)]
+        if wide:
+            loops[column := Var("column", "int32")] = self._columns
+            values.append(ir.cast(dtype, column))
+        extents = [*self._extents, *[self._columns] * wide]
+        axes = [Var(f"v_{var.name}", dtype) for var in loops]
+        ranges = {self._block: self._blocks} | dict(
+            zip(self._teams, self._sharing.teams, strict=True)
+        )
+        analyzer = ir.analyzer_over(ranges | loops | dict(zip(axes, extents, strict=True)))
+        valid = ir.substitute(formula.valid, dict(zip(self._at, values, strict=False)))
+        predicate = ir.every(
+            analyzer.simplify(ir.narrow_indices(x, analyzer)) for x in (*inside, valid)
+        )
+        placed = formula.substituted(dict(zip(self._at, axes, strict=False)))
+        stores, inits = ir.narrow_indices([list(placed.stores), list(placed.inits)], analyzer)
+        kinds = [tirx.IterVar.DataPar] * len(self._extents)
+        kinds += [tirx.IterVar.CommReduce if formula.reduces else tirx.IterVar.DataPar] * wide
+        iter_vars = [
+            tirx.IterVar(tvm.ir.Range(ir.cast(dtype, 0), ir.cast(dtype, extent)), var, kind)
+            for var, extent, kind in zip(axes, extents, kinds, strict=True)
+        ]
+        nest = s_tir.SBlockRealize(
+            values, predicate, _block(formula.name, iter_vars, stores, inits)
+        )
+        for var, extent in reversed(loops.items()):
+            nest = loop(var, extent, nest)
+        return nest
+
+
+def _block(
+    name: str, axes: list[tirx.IterVar], stores: list[ir.Stmt], inits: list[ir.Expr]
+) -> ir.Stmt:
+    def assign(values: Sequence[ir.Expr]) -> list[ir.Stmt]:
+        pairs = zip(stores, values, strict=True)
+        return [tirx.BufferStore(store.buffer, value, store.indices) for store, value in pairs]
+
+    body = list(stores)
+    if len(stores) > 1:
+        news = [Var("updated", ir.dtype_of(store.value)) for store in stores]
+        body = [tirx.Bind(var, store.value) for var, store in zip(news, stores, strict=True)]
+        body += assign(news)
+    written = {store.buffer for store in stores} if len(inits) else set()
+    reads = regions(
+        [(x.source, x.indices) for x in ir.loads([stores, inits]) if x.source not in written]
+    )
+    writes = regions([(store.buffer, store.indices) for store in stores])
+    init = ir.sequence(assign(inits)) if len(inits) else None
+    return s_tir.SBlock(axes, reads, writes, name, ir.sequence(body), init)
