@@ -8,17 +8,19 @@ import statistics
 import tempfile
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from random import Random
 
 import torch
 from tvm import te, tirx
 
 import autosched
+from benchmarks import searches
 from benchmarks.tables import read_table, write_table
 from benchmarks.timing import check, make_arguments, time_in_turns
 
 COUNT = 20
-HEADER = ("number", "contraction", "ours, µs", "PyTorch, µs", "ratio", "time limit, s")
+HEADER = ("number", "contraction", "ours, µs", "PyTorch, µs", "ratio", "tuning, s", "cores")
 
 
 @dataclass(frozen=True)
@@ -87,27 +89,33 @@ class Problem:
         return out.relu_() if "relu" in self.epilogue else out
 
 
-def measure(problem: Problem, time_limit: float) -> list[str]:
+def measure(problem: Problem, log: Path, search: searches.Search) -> list[str]:
     func = problem.func()
-    with tempfile.TemporaryDirectory() as log:
-        result = autosched.tune(func, "cuda", time_limit=time_limit, log=log)
-    kernel = autosched.compile(result.schedule, "cuda")
+    kernel = autosched.build(func, "cuda", log=log)
     *inputs, out = make_arguments(func)
     kernel(*inputs, out)
     check(problem.peer, inputs, out)
     ours, peer = time_in_turns(partial(kernel, *inputs, out), partial(problem.peer, *inputs))
-    return [str(problem), f"{ours:.1f}", f"{peer:.1f}", f"{peer / ours:.2f}×", f"{time_limit:.0f}"]
+    return [
+        str(problem),
+        f"{ours:.1f}",
+        f"{peer:.1f}",
+        f"{peer / ours:.2f}×",
+        f"{search.seconds:.0f}",
+        str(search.cores),
+    ]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("numbers", nargs="*", type=int, default=range(COUNT))
-    parser.add_argument("--time-limit", type=float, default=60)
+    searches.add_options(parser)
     options = parser.parse_args()
-    for number in options.numbers:
-        write_table(
-            "random", HEADER, {str(number): measure(Problem.draw(number), options.time_limit)}
-        )
+    with tempfile.TemporaryDirectory() as folder:
+        logs = {Path(folder, f"{n}.jsonl"): Problem.draw(n) for n in options.numbers}
+        done = searches.tune_all({log: problem.func() for log, problem in logs.items()}, options)
+        rows = {log.stem: measure(problem, log, done[log]) for log, problem in logs.items()}
+    write_table("random", HEADER, rows)
     ratios = [float(cells[3].removesuffix("×")) for cells in read_table("random").values()]
     print(f"geometric mean of {len(ratios)}: {statistics.geometric_mean(ratios):.2f}×")
 

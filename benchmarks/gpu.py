@@ -4,7 +4,6 @@ python -m benchmarks.gpu [WORKLOAD ...]
 """
 
 import argparse
-import resource
 import time
 from functools import partial
 from pathlib import Path
@@ -13,12 +12,21 @@ import torch
 
 import autosched
 from autosched.workloads import NAMED
+from benchmarks import searches
 from benchmarks.peers import PEERS, peer_inputs
 from benchmarks.tables import ROOT, read_table, write_table
 from benchmarks.timing import check, make_arguments, time_in_turns
 
 TIMES = ("ours, µs", "PyTorch, µs", "ratio", "torch.compile, µs", "its tuning, s")
-SEARCH = ("intrinsic", "tuning, s", "trials", "correct", "first trial, s", "peak memory, GB")
+SEARCH = (
+    "intrinsic",
+    "tuning, s",
+    "cores",
+    "trials",
+    "correct",
+    "first trial, s",
+    "peak memory, GB",
+)
 
 
 def log_of(folder: Path, name: str, variant: str = "") -> Path:
@@ -26,22 +34,15 @@ def log_of(folder: Path, name: str, variant: str = "") -> Path:
     return folder / f"{gpu}{variant}-{name}.jsonl"
 
 
-def tune(name: str, log: Path, time_limit: float, intrinsics: list[str] | None) -> list[str]:
-    """From an empty log. Returns the table's cells about the search."""
-    log.unlink(missing_ok=True)
-    started = time.monotonic()
-    func = NAMED[name]()
-    result = autosched.tune(func, "cuda", time_limit=time_limit, log=log, intrinsics=intrinsics)
-    seconds, trials = time.monotonic() - started, result.trials
-    script = result.schedule.mod.script()
-    intrinsic = script.partition('"autosched.intrinsic": "')[2].partition('"')[0]
+def search_cells(search: searches.Search) -> list[str]:
     return [
-        f"`{intrinsic}`",
-        f"{seconds:.1f}",
-        str(len(trials)),
-        f"{sum(trial.status == 'ok' for trial in trials) / len(trials):.1%}",
-        f"{min(trial.elapsed for trial in trials):.1f}",
-        f"{resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6:.2f}",
+        search.intrinsic and f"`{search.intrinsic}`",
+        f"{search.seconds:.1f}",
+        str(search.cores),
+        str(search.trials),
+        f"{search.correct:.1%}",
+        f"{search.first_trial:.1f}",
+        f"{search.peak_gigabytes:.2f}",
     ]
 
 
@@ -74,7 +75,7 @@ def compare(name: str, log: Path, with_compile: bool) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(PEERS), help=", ".join(PEERS))
-    parser.add_argument("--time-limit", type=float, default=60)
+    searches.add_options(parser)
     parser.add_argument("--logs", type=Path, default=ROOT / "tuning_logs")
     parser.add_argument("--mma", action="store_true", help="search without wgmma")
     parser.add_argument("--keep-logs", action="store_true", help="time the logged winners again")
@@ -88,16 +89,14 @@ def main() -> None:
 
     table, intrinsics = ("mma", ["nvidia.mma", "nvidia.wmma"]) if options.mma else ("gpu", None)
     logs = {name: log_of(options.logs, name, "_mma" * options.mma) for name in options.workloads}
-    searches = {name: cells[len(TIMES) :] for name, cells in read_table(table).items()}
-    # All tuning comes first, so that the peak memory is the tuner's and not cuDNN's.
+    cells = {name: row[len(TIMES) :] for name, row in read_table(table).items()}
+    if not options.keep_logs:
+        jobs = {log: NAMED[name]() for name, log in logs.items()}
+        done = searches.tune_all(jobs, options, intrinsics=intrinsics)
+        cells |= {name: search_cells(done[log]) for name, log in logs.items()}
     for name, log in logs.items():
-        if not options.keep_logs:
-            searches[name] = tune(name, log, options.time_limit, intrinsics)
-            print(name, *searches[name], flush=True)
-    rows = {
-        name: compare(name, logs[name], not options.no_compile) + searches[name] for name in logs
-    }
-    write_table(table, ("workload", *TIMES, *SEARCH), rows)
+        row = compare(name, log, not options.no_compile) + cells[name]
+        write_table(table, ("workload", *TIMES, *SEARCH), {name: row})
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
 
 

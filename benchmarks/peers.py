@@ -39,6 +39,12 @@ def _conv3x3(x: Tensor, w: Tensor) -> Tensor:
     return out.permute(0, 2, 3, 1)
 
 
+def _depthwise(x: Tensor, w: Tensor) -> Tensor:
+    """Its weights are as `peer_inputs` lays them out."""
+    out = functional.conv2d(x.permute(0, 3, 1, 2), w, padding=1, groups=len(w))
+    return out.permute(0, 2, 3, 1)
+
+
 PEERS: dict[str, Callable[..., Tensor]] = {
     "gemm_4k": _nt,
     "gemm_4k_nn": torch.matmul,
@@ -54,8 +60,15 @@ PEERS: dict[str, Callable[..., Tensor]] = {
     "decode": _nt,
     "decode_int4": _nt,
     "float8": _float8,
+    "sgemm": torch.matmul,
+    "depthwise": _depthwise,
+    "softmax": lambda x: x.softmax(-1),
+    "rmsnorm": lambda x, weight: functional.rms_norm(x, weight.shape, weight, 1e-6),
 }
 
 
 def peer_inputs(name: str, inputs: list[Tensor]) -> list[Tensor]:
+    if name == "depthwise":
+        weights = inputs[1].permute(2, 0, 1)[:, None].contiguous()
+        return [inputs[0], weights.to(memory_format=torch.channels_last)]
     return list(dequantized(*inputs)) if name == "decode_int4" else inputs

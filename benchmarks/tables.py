@@ -16,14 +16,14 @@ def read_table(name: str) -> dict[str, list[str]]:
 
 
 def write_table(name: str, header: Sequence[str], rows: Mapping[str, Sequence[str]]) -> None:
-    """Replace the given rows of a marked table, keep its others, and print it."""
+    """Replace the given rows of a marked table, keep its others, and print the new ones."""
     before, _, after = _parts(name)
     lines = (
         _row([f"`{label}`", *cells]) for label, cells in (read_table(name) | dict(rows)).items()
     )
     table = "\n".join([_row(header), _row(["---"] * len(header)), *lines, ""])
     PAGE.write_text(f"{before}<!-- {name} -->\n{table}<!-- end of {name} -->\n{after}")
-    print(table, flush=True)
+    print(*(_row([label, *cells]) for label, cells in rows.items()), sep="\n", flush=True)
 
 
 def _parts(name: str) -> list[str]:

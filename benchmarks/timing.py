@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from tvm import tirx
@@ -26,10 +27,16 @@ def make_arguments(func: tirx.PrimFunc) -> list[torch.Tensor]:
 
 def check(peer: Callable[..., torch.Tensor], inputs: list[torch.Tensor], out: torch.Tensor) -> None:
     """Against the peer in float64."""
-    expected = peer(*(each.double() for each in inputs))
+    expected = peer(*(each.double() for each in inputs)).double()
     tolerance = TOLERANCES[out.dtype]
     floor = min(tolerance, 1e-3 if inputs[0].itemsize == 1 else 1e-4) * expected.abs().max().item()
     torch.testing.assert_close(out.double(), expected, rtol=tolerance, atol=floor)
+
+
+def copy_of_as_many_bytes(arguments: list[torch.Tensor]) -> Callable[[], object]:
+    """A device copy that reads and writes, in all, as much as the arguments hold."""
+    source = torch.randn(sum(each.nbytes for each in arguments) // 8, device="cuda")
+    return partial(torch.empty_like(source).copy_, source)
 
 
 def time_in_turns(*calls: Callable[[], object]) -> list[float]:

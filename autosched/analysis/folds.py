@@ -65,9 +65,19 @@ class Selection:
     _places: tuple[Var, ...]
 
     def keeps(self, earlier: Sequence[ir.Expr], later: Sequence[ir.Expr]) -> ir.Expr:
-        return ir.substitute(
-            self._condition, dict(zip(self._places, (*earlier, *later), strict=True))
-        )
+        """The values may be of wider types than the totals."""
+        values = dict(zip(self._places, (*earlier, *later), strict=True))
+
+        def rebuilt(expr: ir.Expr) -> ir.Expr:
+            if isinstance(expr, Var):
+                return values[expr]
+            if isinstance(expr, tirx.Select) or ir.is_choice(expr):
+                return tirx.Select(*map(rebuilt, _parts(expr)))
+            if isinstance(expr, tirx.Not):
+                return tirx.Not(rebuilt(expr.a))
+            return type(expr)(rebuilt(expr.a), rebuilt(expr.b))
+
+        return rebuilt(self._condition)
 
 
 Fold = Commutative | Selection

@@ -3,9 +3,8 @@
 from typing import NamedTuple
 
 from autosched.hardware import Hardware
-from autosched.rules.usage import Usage
+from autosched.rules.usage import LATENCY_CYCLES, Usage
 
-_LATENCY_CYCLES = 700
 _SCHEDULERS = 4
 
 
@@ -31,7 +30,7 @@ def roofline(usage: Usage, hardware: Hardware) -> Roofline:
     busy = min(1, groups) * (0.85 + 0.15 * min(1, groups - 1) if groups > 1 else 0.85)
     math, moves = on_core * usage.math_cycles / busy, on_core * usage.move_cycles
     memory = on_core * (usage.loaded_bytes + usage.stored_bytes) / hardware.bytes_per_cycle
-    waiting = on_core / resident * usage.waits * _LATENCY_CYCLES
+    waiting = on_core / resident * usage.waits * LATENCY_CYCLES
     units = sorted((math, moves, memory))
     return Roofline(
         resident=resident,

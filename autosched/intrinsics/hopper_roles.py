@@ -84,7 +84,8 @@ def _read_in_block(load: ir.Expr, block: ir.Expr) -> ir.Expr:
         f"  {word} y;\n"
         '  asm volatile("{ .reg .b32 there; mapa.shared::cluster.u32 there, %1, %2; "\n'
         f'    "ld.shared::cluster.b{bits} %0, [there]; }}" : "={kind}"(y)\n'
-        '    : "r"((unsigned)__cvta_generic_to_shared(x)), "r"(block) : "memory");\n  return y;\n}\n'
+        '    : "r"((unsigned)__cvta_generic_to_shared(x)), "r"(block) : "memory");\n'
+        "  return y;\n}\n"
     )
     arguments = tirx.address_of(load), ir.cast("int32", block)
     got = cuda_func_call(name, *arguments, source_code=source, return_type=f"uint{bits}")

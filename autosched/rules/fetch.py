@@ -14,13 +14,13 @@ from autosched.layout.banks import LINE_BYTES
 from autosched.rules.draft import Draft, Infeasible
 from autosched.rules.protocol import Declined
 from autosched.rules.tiles import OperandTile, Tiling, registers_for
+from autosched.rules.usage import LATENCY_CYCLES
 from autosched.steps import marks
 
 _THROUGH_REGISTERS = "registers"
 _MAX_STAGES = 6
 _MAX_PASSES = 32
 """Copies are unrolled, and more of them than this take long to compile."""
-_LATENCY_CYCLES = 600
 _CONVERSION_CYCLES = 0.04
 _LATE_CYCLES = 0.025
 
@@ -182,6 +182,6 @@ def _plan_pipeline(draft: Draft, tiling: Tiling, stage_bytes: int) -> int:
     )
     usage.registers += second_set * prefetch
     ahead = min(stages - 1, 1) if tiling.loads_through_registers else stages - 1
-    hidden = ahead * usage.math_cycles / trips / _LATENCY_CYCLES
+    hidden = ahead * usage.math_cycles / trips / LATENCY_CYCLES
     usage.waits += trips * (max(0, 1 - hidden) / max(1, ahead) + (0.05 if prefetch else 0.2))
     return stages

@@ -7,10 +7,11 @@ from autosched.layout.banks import SWIZZLE_PERIOD_BYTES
 from autosched.rules.draft import Draft
 from autosched.rules.protocol import Declined
 from autosched.rules.tiles import Crew, Tiling, registers_for
+from autosched.rules.usage import LATENCY_CYCLES
 from autosched.steps import marks
 
 _STAGES = (2, 3, 4, 5, 6, 7, 8, 10, 12, 16)
-_LATENCY_CYCLES = 1200
+_RING_LATENCY_CYCLES = 1200
 _TRIP_CYCLES = 30
 
 
@@ -95,11 +96,11 @@ def _tally_stalls(
         # It pauses between trips, and only another group can fill the gap.
         usage.math_cycles *= 1.5 if tiling.group_count * resident == 1 else 1.1
     stages = 2 if tiling.loads_through_registers else stages
-    ahead = (stages - 1.5) * usage.math_cycles / trips / _LATENCY_CYCLES
+    ahead = (stages - 1.5) * usage.math_cycles / trips / _RING_LATENCY_CYCLES
     usage.waits = (0.2 if persistent else 2 + cluster) + trips * max(0, 1 - ahead) / (stages - 1)
     drain = usage.notes.get("drain_cycles", 0)
     exposed = drain if tiling.crew.teams == 1 else max(0, 2 * drain - usage.math_cycles)
-    usage.waits += exposed / 700
+    usage.waits += exposed / LATENCY_CYCLES
 
 
 def _kept(draft: Draft, tiling: Tiling, resident: int) -> int | None:

@@ -5,10 +5,11 @@ from math import gcd, prod
 from autosched.analysis.streams import Stream, Walk
 from autosched.hardware import Hardware
 from autosched.layout.banks import LINE_BYTES
-from autosched.rules.usage import LAUNCH_CYCLES, Usage, streaming_cycles
+from autosched.rules.usage import LATENCY_CYCLES, LAUNCH_CYCLES, Usage, streaming_cycles
 from autosched.steps.patches import Sharing
 
 _SECTOR_BYTES = 32
+_ALONE_CYCLES = 3
 _SETUP_OPERATIONS = 40
 """A thread's addresses and guards."""
 
@@ -46,6 +47,9 @@ def tally_sweep(walk: Walk, sharing: Sharing, stretch: int, hardware: Hardware) 
         notes={"trips": trips, "rows": rows},
     )
     usage.side_cycles += streaming_cycles(sum({x.bytes for x in walk.streams}), hardware)
+    # A warp alone cannot issue in every cycle, and the last block runs with no others to overlap.
+    usage.waits += _ALONE_CYCLES * operations / LATENCY_CYCLES
+    usage.side_cycles += usage.waits * LATENCY_CYCLES
     for stream in walk.streams:
         repeats = trips * (1 if stream.stored else rereads) if stream.strides[-1] else 1
         _tally_stream(usage, walk, stream, sharing, in_block, repeats, hardware)
@@ -105,8 +109,12 @@ def _tally_stream(
         if sharing.staged and not stream.stored and n != last - 1:
             usage.tile_bytes += int(in_tile * (stream.size + 2)) + LINE_BYTES
             lines = 2 * vector
-    usage.registers += 0 if stream.stored else int(elements * stream.size / 4)
-    usage.move_cycles += repeats * elements / vector * (lines + 1) * usage.threads / hardware.lanes
+    # What serves several passes tends to be kept widened.
+    held_size = max(stream.size, 3) if walk.passes > 1 and repeats == 1 else stream.size
+    usage.registers += 0 if stream.stored else int(elements * held_size / 4)
+    accesses = repeats * elements / vector * usage.threads / hardware.lanes
+    usage.move_cycles += accesses * (lines + 2)
+    usage.math_cycles += accesses  # Its guard and its address.
     moved = repeats * in_tile * stream.size * waste
     usage.stored_bytes += moved * stream.stored
     usage.loaded_bytes += moved * (not stream.stored)

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from autosched.hardware import Hardware
 
 LAUNCH_CYCLES = 4000
+LATENCY_CYCLES = 700
+"""Of one of a block's `waits`."""
 
 
 def streaming_cycles(size: float, hardware: Hardware) -> float:

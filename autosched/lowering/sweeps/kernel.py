@@ -56,6 +56,8 @@ class _Thread:
         self.teams = dict(zip(program.teams, sharing.teams, strict=True))
         for var, extent in (self.patch | self.teams | {program.block: program.blocks}).items():
             builder.know(var, extent)
+        self.digits: dict[Var, ir.Expr] = {}
+        self.axes = {var: self._with_named_digits(value) for var, value in program.axes.items()}
         in_trip = sharing.lanes * sharing.passes * sharing.width
         self.trips = -(-program.columns // in_trip)
         self.runs = Runs(builder.analyzer, self.trips * in_trip, sharing.width)
@@ -98,9 +100,26 @@ class _Thread:
             body = turning.turned(body, program.teams[-1])
         places = unfuse(team.number, [Axis(var, n, False) for var, n in self.teams.items()])
         places[program.block] = team.block // program.sharing.cluster
-        binds = (tirx.Bind(var, self.builder.simplify(value)) for var, value in places.items())
+        binds = (
+            tirx.Bind(var, self.builder.simplify(value))
+            for var, value in (places | self.digits).items()
+        )
         allocations = map(tirx.AllocBuffer, self.allocated)
         return ir.sequence([*binds, *allocations, self.traffic.planned(body), *team.leave()])
+
+    def _with_named_digits(self, position: ir.Expr) -> ir.Expr:
+        """The simplifier would mix a block's digits with offsets, and divide anew for each."""
+
+        def named(digit: ir.Expr, _: Any) -> ir.Expr:
+            var = next((var for var, each in self.digits.items() if ir.same(each, digit)), None)
+            if var is None:
+                self.digits[var := Var("digit", ir.dtype_of(digit))] = digit
+                self.builder.know(
+                    var, int(self.builder.analyzer.const_int_bound(digit).max_value) + 1
+                )
+            return var
+
+        return tvm_ffi.structural_mutate(position, ((tirx.FloorDiv, tirx.FloorMod), named))
 
     def _pass(self, formulas: list[Formula], earlier: list[Formula], more: bool) -> list[ir.Stmt]:
         """`earlier` maps may be needed again, and `more` passes may follow."""
@@ -222,7 +241,7 @@ class _Thread:
             return tirx.BufferLoad(load.source, [self._at(index) for index in load.indices])
 
         viewed = self.views.viewed(expr, self.known if known is None else known)
-        placed = ir.rewrite(ir.substitute(viewed, self.program.axes), TensorLoad, simplified)
+        placed = ir.rewrite(ir.substitute(viewed, self.axes), TensorLoad, simplified)
         return ir.substitute(
             placed, {self.program.column: self.run * self.runs.width + self.runs.step}
         )

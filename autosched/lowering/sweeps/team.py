@@ -11,7 +11,7 @@ from autosched.errors import ScheduleError
 from autosched.intrinsics.records import block_barrier
 from autosched.intrinsics.roles import Roles
 from autosched.layout import TileMemory
-from autosched.lowering.sweeps.totals import Totals, carrier
+from autosched.lowering.sweeps.totals import Totals
 from autosched.lowering.tiles.builder import Builder
 from autosched.lowering.tiles.storage import Arena, Tile
 from autosched.steps.patches import Sharing
@@ -90,16 +90,14 @@ class Team:
     def _shuffled(self, totals: Totals, distance: int) -> ir.Stmt:
         lanes, everyone = self._builder.hardware.lanes, tirx.const(2**32 - 1, "uint32")
         theirs = [Var("theirs", ir.dtype_of(value)) for value in totals.values]
-        binds = []
-        for var, value in zip(theirs, totals.values, strict=True):
-            sent = ir.cast(carrier(ir.dtype_of(value)), value)
-            got = tirx.op.tvm_warp_shuffle_xor(everyone, sent, distance, lanes, lanes)
-            binds.append(tirx.Bind(var, ir.cast(ir.dtype_of(value), got)))
-        return ir.sequence([*binds, totals.merge(theirs)])
+        got = (
+            tirx.op.tvm_warp_shuffle_xor(everyone, x, distance, lanes, lanes) for x in totals.values
+        )
+        return ir.sequence([*map(tirx.Bind, theirs, got), totals.merge(theirs)])
 
     def _tables(self, totals: Sequence[Totals], entries: int) -> list[list[Tile]]:
         def table(buffer: ir.Buffer) -> Tile:
-            dtype, (rows,) = carrier(ir.element_type(buffer)), ir.shape_of(buffer)
+            dtype, (rows,) = ir.element_type(buffer), ir.shape_of(buffer)
             return self._arena.reserve(
                 dtype, TileMemory(rows, self._teams, dtypes.size(dtype), self._teams), entries
             )
@@ -115,7 +113,7 @@ class Team:
         return ir.sequence(
             tirx.BufferStore(
                 table.buffer,
-                ir.cast(ir.element_type(table.buffer), value),
+                value,
                 self._cell(table, row, entry).indices,
             )
             for each, own in zip(totals, tables, strict=True)
@@ -129,10 +127,7 @@ class Team:
             body: list[ir.Stmt] = []
             for each, cells in zip(totals, read(entry), strict=True):
                 theirs = [Var("theirs", ir.dtype_of(value)) for value in each.values]
-                body += (
-                    tirx.Bind(x, ir.cast(ir.dtype_of(x), cell))
-                    for x, cell in zip(theirs, cells, strict=True)
-                )
+                body += map(tirx.Bind, theirs, cells)
                 body.append(each.assign(theirs) if first else each.merge(theirs))
             return ir.sequence(body)
 

@@ -14,7 +14,7 @@ Place = Callable[[ir.Expr, dict[ir.Buffer, ir.Expr]], ir.Expr]
 """Puts a block's expression in a thread's terms, given the values of some more buffers."""
 
 
-def carrier(dtype: str) -> str:
+def _carrier(dtype: str) -> str:
     """A type that holds every value of `dtype`, and that lanes can pass to each other."""
     if dtypes.size(dtype) >= 4:
         return dtype
@@ -27,9 +27,7 @@ class Totals:
     def __init__(self, formula: Formula, row: ir.Expr, rows: int) -> None:
         self._formula, self._row, self.fold = formula, row, find_fold(formula.stores)
         self._dtypes = [ir.element_type(store.buffer) for store in formula.stores]
-        held = (
-            list(map(carrier, self._dtypes)) if isinstance(self.fold, Commutative) else self._dtypes
-        )
+        held = list(map(_carrier, self._dtypes)) if self.fold else self._dtypes
         # A selection remembers the column of its winner, so that ties end as they would in order.
         held = [*held, *["int32"] * isinstance(self.fold, Selection)]
         self.buffers = [registers(f"{formula.name}_total", rows, dtype) for dtype in held]
@@ -50,23 +48,17 @@ class Totals:
         if fold is None:
             own = dict(zip((store.buffer for store in self._formula.stores), values, strict=True))
             news = [place(store.value, own) for store in self._formula.stores]
-        elif isinstance(fold, Commutative):
-            terms = [
-                ir.cast(ir.dtype_of(x), place(term, {}))
-                for term, x in zip(fold.terms, values, strict=True)
-            ]
+            return self._replace_if(valid, news)
+        terms = [Var("term", ir.dtype_of(x)) for x in values[: len(fold.terms)]]
+        pairs = zip(terms, fold.terms, strict=True)
+        binds = [tirx.Bind(var, ir.cast(ir.dtype_of(var), place(term, {}))) for var, term in pairs]
+        if isinstance(fold, Commutative):
             news = [
                 fold.combine(n, *pair) for n, pair in enumerate(zip(values, terms, strict=True))
             ]
-        else:
-            terms = [place(term, {}) for term in fold.terms]
-            keeps = fold.keeps(values[:-1], terms)
-            news = [
-                tirx.Select(keeps, *pair) for pair in zip(values, (*terms, column), strict=True)
-            ]
-        if not ir.is_constant(valid, 1):
-            news = [tirx.Select(valid, *pair) for pair in zip(news, values, strict=True)]
-        return self.assign(news)
+            return ir.sequence([*binds, self._replace_if(valid, news)])
+        wins = ir.every([valid, tirx.Not(fold.keeps(values[:-1], terms))])
+        return ir.sequence([*binds, self._replace_if(wins, [*terms, column])])
 
     def merge(self, others: Sequence[ir.Expr]) -> ir.Stmt:
         """Take in another thread's values."""
@@ -79,12 +71,12 @@ class Totals:
         keeps = tirx.Select(
             column <= their_column, fold.keeps(mine, theirs), tirx.Not(fold.keeps(theirs, mine))
         )
-        return self.assign([tirx.Select(keeps, *pair) for pair in pairs])
+        return self._replace_if(tirx.Not(keeps), others)
 
     def results(self, place: Place) -> list[ir.Expr]:
         fold = self.fold
         if not isinstance(fold, Commutative):
-            return self.values[: len(self._dtypes)]
+            return list(map(ir.cast, self._dtypes, self.values))
         results = []
         for n, (start, total) in enumerate(zip(self._starts(place), self.values, strict=True)):
             if not ir.same(start, fold.identity(n, self._dtypes[n])):
@@ -94,12 +86,26 @@ class Totals:
 
     def assign(self, values: Sequence[ir.Expr]) -> ir.Stmt:
         """All at once."""
+        values = list(map(ir.cast, map(ir.element_type, self.buffers), values))
         news = [Var("updated", ir.dtype_of(value)) for value in values]
         stores = (
             tirx.BufferStore(x, new, [self._row]) for x, new in zip(self.buffers, news, strict=True)
         )
         return ir.sequence([*map(tirx.Bind, news, values), *stores])
 
+    def _replace_if(self, condition: ir.Expr, news: Sequence[ir.Expr]) -> ir.Stmt:
+        if ir.is_constant(condition, 1):
+            return self.assign(news)
+        taken = Var("taken", "bool")
+        chosen = [tirx.Select(taken, *pair) for pair in zip(news, self.values, strict=True)]
+        eager = ir.rewrite(condition, (tirx.And, tirx.Or), _without_branch)
+        return ir.sequence([tirx.Bind(taken, eager), self.assign(chosen)])
+
     def _starts(self, place: Place) -> list[ir.Expr]:
         old = (tirx.BufferLoad(store.buffer, store.indices) for store in self._formula.stores)
         return [place(start, {}) for start in self._formula.inits or old]
+
+
+def _without_branch(logic: ir.Expr) -> ir.Expr:
+    kind = tirx.BitwiseAnd if isinstance(logic, tirx.And) else tirx.BitwiseOr
+    return ir.cast("bool", kind(ir.cast("int32", logic.a), ir.cast("int32", logic.b)))

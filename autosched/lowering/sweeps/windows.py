@@ -16,7 +16,7 @@ _SPARSEST = 4
 
 @dataclass(frozen=True)
 class Window:
-    """In each dimension, a range of constants added to a base; once for each value of `repeated`."""
+    """In each dimension, a base plus a range of constants; once for each value of `repeated`."""
 
     view: ir.Buffer
     repeated: dict[Var, int]

@@ -1,0 +1,69 @@
+"""Check sampled schedules of generated programs on the GPU. Exits with 1 if any fails.
+
+python -m benchmarks.programs [--count 1000] [--first 0]
+"""
+
+import argparse
+import multiprocessing
+import os
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+
+import tvm
+
+import autosched
+from autosched.analysis import accept
+from autosched.reference import make_cases
+from benchmarks.generator import generate
+
+ELEMENTS = (2_000, 30_000, 400_000)
+
+
+def first_fault(func, seed: int, run) -> str | None:
+    """`run` takes NumPy arrays. They are compared with the unscheduled function's results."""
+    for case in make_cases(accept(func), seed):
+        arrays = [argument.copy() for argument in case.arguments]
+        run(*arrays)
+        for position, (array, given) in enumerate(zip(arrays, case.arguments, strict=True)):
+            name, bounds = func.params[position].name, case.bounds.get(position)
+            if bounds is None and array.tobytes() != given.tobytes():
+                return f"the input {name} changed"
+            if bounds is not None and (miss := bounds.first_miss(array)) is not None:
+                return bounds.describe(name, miss, array.flat[miss])
+    return None
+
+
+def on_device(kernel, *arrays) -> None:
+    tensors = [tvm.runtime.tensor(array, tvm.cuda(0)) for array in arrays]
+    kernel(*tensors)
+    for array, tensor in zip(arrays, tensors, strict=True):
+        array[...] = tensor.numpy()
+
+
+def check(seed: int) -> str:
+    func = generate(seed, ELEMENTS[seed % len(ELEMENTS)])
+    try:
+        kernel = autosched.compile(autosched.sample(func, "cuda", 1, seed)[0], "cuda")
+        status, detail = "wrong_result", first_fault(func, seed, partial(on_device, kernel))
+    except Exception as error:
+        status, detail = "error", repr(error)[-300:]
+    if detail:
+        print(seed, status, detail, flush=True)
+    return status if detail else "ok"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--count", type=int, default=1000)
+    parser.add_argument("--first", type=int, default=0)
+    options = parser.parse_args()
+    os.environ["OMP_NUM_THREADS"] = "1"
+    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
+        statuses = Counter(pool.map(check, range(options.first, options.first + options.count)))
+    print(dict(statuses))
+    raise SystemExit(set(statuses) != {"ok"})
+
+
+if __name__ == "__main__":
+    main()
