@@ -3,7 +3,9 @@
 from collections import Counter
 
 from tqdm import tqdm
+from tvm import tirx
 
+from autosched import ir
 from autosched.analysis import Program
 from autosched.logs import Trial
 
@@ -17,9 +19,10 @@ def format_time(seconds: float) -> str:
 
 
 def format_rate(program: Program, seconds: float) -> str:
-    if program.flops >= _COMPUTE_BOUND * program.argument_bytes:
+    moved = sum(map(ir.bytes_of, filter(tirx.is_buffer_var, program.func.params)))
+    if program.flops >= _COMPUTE_BOUND * moved:
         return f"{program.flops / seconds / 1e12:.3g} TFLOP/s"
-    return f"{program.argument_bytes / seconds / 1e9:.4g} GB/s"
+    return f"{moved / seconds / 1e9:.4g} GB/s"
 
 
 class Progress:

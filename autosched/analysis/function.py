@@ -4,8 +4,10 @@ from typing import Any, TypeAlias
 
 import tvm
 from tvm import s_tir, tirx
+from tvm.ir import Call, Var
 
-from autosched import dtypes, ir
+from autosched import dtypes, effects, ir
+from autosched.analysis.limits import check_size
 from autosched.errors import WorkloadError
 
 FunctionLike: TypeAlias = tirx.PrimFunc | tvm.IRModule
@@ -24,19 +26,28 @@ def accept(func: FunctionLike) -> tirx.PrimFunc:
             )
         func = held[0]
     if not isinstance(func, tirx.PrimFunc):
-        raise WorkloadError(f"Expected a TensorIR PrimFunc, not a {type(func).__name__}. {_HOW}")
+        given = "Python callable" if callable(func) else type(func).__name__
+        if isinstance(func, tvm.runtime.Module | tvm.runtime.Executable):
+            given = "compiled module"
+        raise WorkloadError(f"Expected a TensorIR PrimFunc, not a {given}. {_HOW}")
     if not isinstance(func.body, s_tir.SBlockRealize):
-        raise WorkloadError(f"The function has no blocks (T.sblock) to schedule. {_HOW}")
-    for param in func.params:
-        if not tirx.is_buffer_var(param):
-            raise WorkloadError(
-                f"Argument {param.name} is not a buffer. Pass a scalar as a buffer of shape ()."
-            )
-    for buffer in (*func.params, *func.body.block.alloc_buffers):
+        raise WorkloadError(
+            "The function has no blocks (T.sblock) to schedule. If it has been lowered, pass it "
+            f"as it was before. {_HOW}"
+        )
+    check_size(func)
+    func = _without_offsets(_with_plain_root(func))
+    for buffer in filter(tirx.is_buffer_var, (*func.params, *func.body.block.alloc_buffers)):
         _check_buffer(buffer)
-    if not {store.buffer for store in ir.find(func.body, tirx.BufferStore)} & set(func.params):
+    for param in func.params:
+        if not tirx.is_buffer_var(param) and not _is_supported(ir.dtype_of(param)):
+            raise WorkloadError(
+                f"Argument {param.name} is neither a buffer nor a number. "
+                "Declare its shape and dtype with T.Buffer."
+            )
+    if not (effects.stored(func.body) | effects.exposed(func.body)) & set(func.params):
         raise WorkloadError("The function stores to none of its arguments, so it has no result.")
-    return _with_distinct_block_names(func)
+    return _with_distinct_block_names(_with_declared_effects(_with_unaligned_views(func)))
 
 
 def _check_buffer(buffer: ir.Buffer) -> None:
@@ -49,13 +60,89 @@ def _check_buffer(buffer: ir.Buffer) -> None:
         raise WorkloadError(
             f"Buffer {buffer.name} declares strides or an offset; only dense buffers are supported."
         )
-    dtype = ir.element_type(buffer)
-    try:
-        whole_bytes = dtypes.size(dtype) * 8 == tvm.DataType(dtype).bits or dtype == "bool"
-    except TypeError:
-        whole_bytes = False
-    if not whole_bytes:
+    if not _is_supported(dtype := ir.element_type(buffer)):
         raise WorkloadError(f"Buffer {buffer.name} has dtype {dtype}, which is not supported.")
+
+
+def _is_supported(dtype: str) -> bool:
+    try:
+        return bool(dtype == "bool" or dtypes.size(dtype) * 8 == tvm.DataType(dtype).bits)
+    except (TypeError, ValueError, SyntaxError):
+        return False
+
+
+def _with_plain_root(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """TVM gives a function that is one opaque block no root around it."""
+    top = func.body.block
+    holds_only_blocks = not (top.iter_vars or top.match_buffers or top.init is not None)
+    if holds_only_blocks and ir.find(top.body, s_tir.SBlock):
+        return func
+    root = s_tir.SBlock([], [], [], "root", func.body)
+    return func.with_body(s_tir.SBlockRealize([], True, root))
+
+
+def _without_offsets(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """te.extern leaves each buffer's offset open. In a dense tensor it is zero."""
+    values = {}
+    for buffer in filter(tirx.is_buffer_var, (*func.params, *func.body.block.alloc_buffers)):
+        if isinstance(buffer.elem_offset, Var) and not len(buffer.strides):
+            dtype = ir.element_type(buffer)
+            values[buffer] = ir.new_buffer(buffer.name, buffer.shape, dtype, buffer.scope())
+            values[buffer.elem_offset] = 0
+    # For an intermediate, TVM keeps the offset in the call and drops it from the buffer.
+    matched = ir.find(func.body, s_tir.MatchBufferRegion)
+    bound = {*func.params, *ir.variables([match.buffer.elem_offset for match in matched])}
+    bound.update(each.var for each in ir.find(func.body, (tirx.Bind, tirx.IterVar)))
+    bound.update(loop.loop_var for loop in ir.find(func.body, tirx.For))
+    for call in ir.find(func.body, Call):
+        offset = call.args[-1] if effects.call_name(call) == "tvm_stack_make_array" else None
+        if isinstance(offset, Var) and offset not in bound:
+            values[offset] = 0
+    if not values:
+        return func
+    params = [values.get(param, param) for param in func.params]
+    return tirx.PrimFunc(params, ir.substitute(func.body, values), attrs=func.attrs)
+
+
+def _with_unaligned_views(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """By default a matched region asks for more alignment than arguments have."""
+    views = {
+        view: tirx.decl_buffer(
+            view.shape,
+            view.dtype,
+            view.name,
+            strides=view.strides,
+            elem_offset=view.elem_offset,
+            scope=view.scope(),
+            data_alignment=1,
+            offset_factor=view.offset_factor,
+            layout=None,
+        )
+        for view in (match.buffer for match in ir.find(func.body, s_tir.MatchBufferRegion))
+    }
+    return func.with_body(ir.substitute(func.body, views)) if views else func
+
+
+def _with_declared_effects(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """te.extern declares no regions. A buffer that it hands to a call may be read and written."""
+    outside = set(filter(tirx.is_buffer_var, (*func.params, *func.body.block.alloc_buffers)))
+
+    def declare(block: Any) -> Any:
+        declared = {region.source for region in (*block.reads, *block.writes)}
+        exposed = effects.exposed(block)
+        hidden = (exposed | {match.source.source for match in block.match_buffers}) - declared
+        if not (hidden := hidden & outside):
+            return block
+        whole = [
+            tirx.BufferRegion(buffer, [tvm.ir.Range(extent) for extent in buffer.shape])
+            for buffer in dict.fromkeys(ir.find(block, Var))
+            if buffer in hidden
+        ]
+        changed = exposed | effects.stored(block)
+        writes = [*block.writes, *(region for region in whole if region.source in changed)]
+        return ir.with_fields(block, reads=[*block.reads, *whole], writes=writes)
+
+    return ir.with_root(func, body=ir.rewrite(func.body.block.body, s_tir.SBlock, declare))
 
 
 def _with_distinct_block_names(func: tirx.PrimFunc) -> tirx.PrimFunc:

@@ -59,7 +59,12 @@ class Workload:
         encoder = _Encoder()
         program = [encoder.encode(func.params), encoder.encode(func.body)]
         text = json.dumps(_without_index_types(program), separators=(",", ":"))
-        listed = (f"{p.name}: {p.dtype}{list(ir.shape_of(p))}" for p in func.params)
+        listed = (
+            f"{p.name}: {p.dtype}{list(ir.shape_of(p))}"
+            if tirx.is_buffer_var(p)
+            else f"{p.name}: {ir.dtype_of(p)}"
+            for p in func.params
+        )
         name = func.attrs.get("global_symbol", "main") if func.attrs else "main"
         key = hashlib.sha256(text.encode()).hexdigest()[:32]
         return cls(key, f"{name}({', '.join(listed)})", program)

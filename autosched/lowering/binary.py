@@ -13,9 +13,11 @@ from tvm.tirx.build import codegen_build, split_host_device_mods
 from autosched.errors import AutoschedError, ScheduleError, summary
 from autosched.hardware import Hardware
 from autosched.intrinsics import Intrinsic
-from autosched.lowering.entry import lower_entry, parameters_of, resolve_addresses
+from autosched.lowering.checks import resolve_addresses
+from autosched.lowering.entry import lower_entry, parameters_of
 from autosched.lowering.nests import full_target
 from autosched.lowering.nvrtc import compile_cuda
+from autosched.lowering.probes import SWITCH, probes_of
 from autosched.runtime.binary import Binary
 
 _SOURCE_ONLY = "TVM_COMPILE_FORCE_FALLBACK"
@@ -23,12 +25,15 @@ _environment_lock = threading.Lock()
 
 
 def compile_function(
-    func: tirx.PrimFunc, hardware: Hardware, intrinsics: Mapping[str, Intrinsic]
+    func: tirx.PrimFunc,
+    hardware: Hardware,
+    intrinsics: Mapping[str, Intrinsic],
+    parts: Mapping[str, int] | None = None,
 ) -> Binary:
-    """Needs no device."""
+    """Needs no device. Given the part of each block, by name, it makes a probed binary."""
     try:
         with full_target(hardware):
-            return _compile(func, hardware, intrinsics)
+            return _compile(func, hardware, intrinsics, probes_of(func, parts) if parts else {})
     except AutoschedError:
         raise
     except (RuntimeError, ValueError, TypeError, LookupError) as error:
@@ -36,9 +41,12 @@ def compile_function(
 
 
 def _compile(
-    func: tirx.PrimFunc, hardware: Hardware, intrinsics: Mapping[str, Intrinsic]
+    func: tirx.PrimFunc,
+    hardware: Hardware,
+    intrinsics: Mapping[str, Intrinsic],
+    probes: Mapping[int, int],
 ) -> Binary:
-    entry, workspace_bytes = lower_entry(func, hardware, intrinsics)
+    entry, workspace_bytes = lower_entry(func, hardware, intrinsics, probes)
     transform = tirx.transform
     passes = [
         transform.ConvertSSA(),
@@ -53,9 +61,10 @@ def _compile(
     host = transform.LowerIntrin()(transform.LowerTVMBuiltin()(host))
     host_module = codegen_build(host, full_target(hardware).host)
     host_code = host_module.inspect_source("ll")
-    common = parameters_of(func), hardware, workspace_bytes, host_code
+    parameters = (*parameters_of(func), *([SWITCH] if probes else []))
+    common = parameters, hardware, workspace_bytes, host_code
     if not devices:
-        return Binary(*common, source=host_code)
+        return Binary(*common, source=host_code, probes=tuple(probes.values()))
 
     ((target, device),) = devices.items()
     with _source_only():
@@ -65,7 +74,7 @@ def _compile(
     host_module.import_module(device_module)
     packed = tvm.get_global_func("runtime.ModulePackImportsToTensor")(host_module).numpy().tobytes()
     device_code = _sized(b"cubin") + _launch_table(packed, source) + _sized(cubin.code)
-    return Binary(*common, source, device_code, cubin.registers)
+    return Binary(*common, source, device_code, cubin.registers, tuple(probes.values()))
 
 
 @contextmanager

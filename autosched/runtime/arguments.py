@@ -3,7 +3,8 @@
 import sys
 from collections.abc import Sequence
 from itertools import combinations
-from typing import Any
+from numbers import Integral, Real
+from typing import Any, cast
 
 import numpy as np
 import tvm
@@ -12,6 +13,29 @@ import tvm_ffi
 from autosched import dtypes
 from autosched.errors import ArgumentError, summary
 from autosched.runtime.binary import ALIGNMENT, Parameter
+
+
+def as_argument(given: Any, parameter: Parameter) -> Any:
+    return as_number(given, parameter) if parameter.is_scalar else as_tensor(given, parameter)
+
+
+def as_number(given: Any, parameter: Parameter) -> int | float:
+    """Rounded to the parameter's dtype, in a form that TVM can pass."""
+    number = given.item() if isinstance(given, np.generic) else given
+    is_float, (low, high) = dtypes.is_float(parameter.dtype), dtypes.limits(parameter.dtype)
+    if not isinstance(number, Real if is_float else Integral):
+        raise ArgumentError(
+            f"Argument {parameter.name} must be a {'' if is_float else 'whole '}number "
+            f"({parameter.dtype}), but it is a {type(given).__name__}."
+        )
+    if is_float:
+        return float(dtypes.as_numpy(parameter.dtype).type(number))
+    whole = int(cast(int, number))
+    if not low <= whole <= high:
+        raise ArgumentError(
+            f"Argument {parameter.name} is {whole}, which {parameter.dtype} cannot hold."
+        )
+    return whole - 2**64 if whole >= 2**63 else whole
 
 
 def as_tensor(array: Any, parameter: Parameter) -> Any:
@@ -24,10 +48,10 @@ def as_tensor(array: Any, parameter: Parameter) -> Any:
     try:
         if isinstance(array, np.ndarray):
             return _from_numpy(array)
-        if _is_from(array, "cupy", "ndarray"):
+        if is_from(array, "cupy", "ndarray"):
             # The kernel runs on CuPy's own stream, so CuPy need not synchronise.
             return tvm_ffi.from_dlpack(array.__dlpack__(stream=-1))
-        if _is_from(array, "torch", "Tensor"):
+        if is_from(array, "torch", "Tensor"):
             array = array.detach()
         return array if isinstance(array, tvm_ffi.Tensor) else tvm_ffi.from_dlpack(array)
     except (TypeError, ValueError, BufferError, RuntimeError) as error:
@@ -41,9 +65,9 @@ def as_tensor(array: Any, parameter: Parameter) -> Any:
 def current_stream(arrays: Sequence[Any], device: Any) -> int:
     """The stream on which the arrays' library would run its own next operation."""
     for array in arrays:
-        if _is_from(array, "torch", "Tensor"):
+        if is_from(array, "torch", "Tensor"):
             return int(sys.modules["torch"].cuda.current_stream(device.index).cuda_stream)
-        if _is_from(array, "cupy", "ndarray"):
+        if is_from(array, "cupy", "ndarray"):
             return int(sys.modules["cupy"].cuda.get_current_stream(device.index).ptr)
     return tvm_ffi.get_raw_stream(device) or 0
 
@@ -60,13 +84,15 @@ def check_count(parameters: Sequence[Parameter], arrays: Sequence[Any]) -> None:
 def diagnose(parameters: Sequence[Parameter], arrays: Sequence[Any], kind: str) -> None:
     """Raise for the first argument that the kernel cannot take."""
     check_count(parameters, arrays)
-    tensors = [as_tensor(*pair) for pair in zip(arrays, parameters, strict=True)]
-    for parameter, tensor in zip(parameters, tensors, strict=True):
-        if problem := _problem(parameter, tensor, kind, tensors[0].device):
+    viewed = zip(parameters, map(as_argument, arrays, parameters), strict=True)
+    tensors = [(parameter, tensor) for parameter, tensor in viewed if not parameter.is_scalar]
+    for parameter, tensor in tensors:
+        if problem := _problem(parameter, tensor, kind, tensors[0][1].device):
             raise ArgumentError(f"Argument {parameter.name} {problem}") from None
     spans = [
         (parameter, tensor.data_ptr(), tensor.data_ptr() + parameter.bytes)
-        for parameter, tensor in zip(parameters, tensors, strict=True)
+        for parameter, tensor in tensors
+        if parameter.bytes
     ]
     for (one, start, end), (other, other_start, other_end) in combinations(spans, 2):
         if (one.written or other.written) and max(start, other_start) < min(end, other_end):
@@ -86,14 +112,14 @@ def _problem(parameter: Parameter, tensor: Any, kind: str, first_device: Any) ->
         return f"has dtype {tensor.dtype}, but this kernel was built for {parameter.dtype}."
     if tuple(tensor.shape) != parameter.shape:
         return f"has shape {tuple(tensor.shape)}, but this kernel was built for {parameter.shape}."
-    if not tensor.is_contiguous():
+    if parameter.bytes and not tensor.is_contiguous():
         return f"has strides {tuple(tensor.strides)}, but must be contiguous. Pass a copy of it."
     if parameter.bytes and tensor.data_ptr() % ALIGNMENT:
         return f"has the wrong alignment: it must be aligned to {ALIGNMENT} bytes. Pass a copy."
     return None
 
 
-def _is_from(array: Any, library: str, kind: str) -> bool:
+def is_from(array: Any, library: str, kind: str) -> bool:
     module = sys.modules.get(library)
     return module is not None and isinstance(array, getattr(module, kind))
 
@@ -105,6 +131,8 @@ def _from_numpy(array: Any) -> Any:
 
 def _from_small_floats(array: Any, parameter: Parameter) -> Any:
     """NumPy cannot export bfloat16 or float8, so their bits go across as integers."""
+    if not array.size:
+        return tvm.runtime.empty(array.shape, parameter.dtype)
     bits = _from_numpy(array.view(f"uint{8 * array.itemsize}"))
     if not bits.is_contiguous():
         raise ArgumentError(f"Argument {parameter.name} has strides, but must be contiguous.")

@@ -9,6 +9,9 @@ import tvm_ffi
 from autosched.runtime import arguments, cuda
 from autosched.runtime.binary import Binary
 
+_PASSED_AS_THEY_ARE = ("float32", "float64", "int64")
+"""Scalars that need neither rounding nor a check of their range."""
+
 
 class Kernel:
     """A compiled function. Call it with the function's arguments in order, outputs included."""
@@ -18,6 +21,13 @@ class Kernel:
         self._entry: Any = None
         self._direct: set[type] = set()
         """Types of array that TVM takes as they are, with the right stream."""
+        parameters = list(enumerate(binary.parameters))
+        self._first_tensor = next(n for n, each in parameters if not each.is_scalar)
+        self._empty = [n for n, each in parameters if not (each.is_scalar or each.bytes)]
+        """TVM would refuse the strides that libraries give these, so they are checked here."""
+        self._needs_no_help = not (binary.workspace_bytes or self._empty) and all(
+            each.dtype in _PASSED_AS_THEY_ARE for each in binary.parameters if each.is_scalar
+        )
 
     @property
     def source(self) -> str:
@@ -30,8 +40,8 @@ class Kernel:
         return self._tuned
 
     def __repr__(self) -> str:
-        listed = (f"{p.name}: {p.dtype}{list(p.shape)}" for p in self._binary.parameters)
-        return f"<Kernel({', '.join(listed)}) for {self._binary.hardware.name}>"
+        listed = ", ".join(map(str, self._binary.parameters))
+        return f"<Kernel({listed}) for {self._binary.hardware.name}>"
 
     def __call__(self, *arrays: Any) -> None:
         # The compiled code checks its arguments; Python looks only to explain a refusal.
@@ -40,7 +50,7 @@ class Kernel:
                 self._entry(*arrays)
             else:
                 self._call_viewed(arrays)
-        except (TypeError, ValueError, BufferError, RuntimeError):
+        except (TypeError, ValueError, BufferError, RuntimeError, OverflowError):
             arguments.diagnose(self._binary.parameters, arrays, self._binary.hardware.kind)
             raise
 
@@ -50,12 +60,15 @@ class Kernel:
     def _call_viewed(self, arrays: tuple[Any, ...]) -> None:
         binary = self._binary
         arguments.check_count(binary.parameters, arrays)
-        tensors = list(map(arguments.as_tensor, arrays, binary.parameters))
+        tensors = list(map(arguments.as_argument, arrays, binary.parameters))
+        if self._entry is None or self._empty:
+            arguments.diagnose(binary.parameters, arrays, binary.hardware.kind)
         if self._entry is None:
-            arguments.diagnose(binary.parameters, tensors, binary.hardware.kind)
             self._load()
-        size, device = binary.workspace_bytes, tensors[0].device
-        if not size:
+        size, device = binary.workspace_bytes, tensors[self._first_tensor].device
+        for position in self._empty:
+            tensors[position] = None
+        if self._needs_no_help:
             self._direct.update(filter(_is_native, map(type, arrays)))
         if device.type == "cpu":
             workspace = np.empty(size + _HOST_ALIGNMENT, np.uint8) if size else None
@@ -78,4 +91,5 @@ def _aligned(memory: Any) -> ctypes.c_void_p:
 
 
 def _is_native(kind: type) -> bool:
-    return issubclass(kind, tvm_ffi.Tensor) or hasattr(kind, "__dlpack_c_exchange_api__")
+    is_tensor = issubclass(kind, tvm_ffi.Tensor) or hasattr(kind, "__dlpack_c_exchange_api__")
+    return is_tensor or kind in (int, float)

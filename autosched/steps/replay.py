@@ -33,6 +33,13 @@ def fingerprint(steps: Sequence[Step]) -> str:
 
 
 def apply_steps(func: tirx.PrimFunc, steps: Sequence[Step]) -> s_tir.Schedule:
+    return replay_steps(func, steps)[0]
+
+
+def replay_steps(
+    func: tirx.PrimFunc, steps: Sequence[Step]
+) -> tuple[s_tir.Schedule, dict[str, str]]:
+    """The schedule, and the name in it of each block that has a handle."""
     state = _Replay(func)
     for number, step in enumerate(steps, 1):
         verb, *arguments = step
@@ -42,7 +49,7 @@ def apply_steps(func: tirx.PrimFunc, steps: Sequence[Step]) -> s_tir.Schedule:
             _VERBS[verb](state, *arguments)
         except (RuntimeError, ValueError, TypeError, LookupError) as error:
             raise ScheduleError(f"Step {number}, {step}, failed: {summary(error)}") from error
-    return state.sch
+    return state.sch, state.names
 
 
 class _Replay:
