@@ -18,8 +18,9 @@ from autosched.errors import (  # noqa: E402
 )
 from autosched.logs import Trial  # noqa: E402
 from autosched.rules import default_rules  # noqa: E402
+from autosched.run import TuningResult  # noqa: E402
 from autosched.runtime.kernel import Kernel  # noqa: E402
-from autosched.tuning import TuningResult, tune  # noqa: E402
+from autosched.tuning import tune  # noqa: E402
 
 __version__ = versions.VERSION
 __all__ = [

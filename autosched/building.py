@@ -18,7 +18,7 @@ from autosched.logs import DEFAULT_LOG, Device, LogPath, Workload, best_first, r
 from autosched.lowering import compile_function
 from autosched.rules import GraphRule, Rule, default_rules
 from autosched.runtime.kernel import Kernel
-from autosched.search import Evolution
+from autosched.search import PartSearch
 from autosched.space import Space, Trace
 from autosched.space.pins import Pins
 from autosched.steps import apply_steps
@@ -113,7 +113,11 @@ def make_space(
 
 def default_trace(space: Space) -> Trace:
     """The cost model's first pick before any measurement."""
-    return Evolution(space, BoostedRanker(space.hardware, seed=0), seed=0).propose(1)[0]
+    return make_search(space, seed=0).propose(1)[0]
+
+
+def make_search(space: Space, seed: int) -> PartSearch:
+    return PartSearch(space, lambda: BoostedRanker(space.hardware, seed), seed)
 
 
 def check_seed(seed: object) -> None:

@@ -1,5 +1,7 @@
 """The errors and the warning that the package raises."""
 
+from typing import Any
+
 
 class AutoschedError(Exception):
     """Base of every error that autosched raises on purpose."""
@@ -23,6 +25,11 @@ class ScheduleError(AutoschedError, ValueError):
 
 class LogError(AutoschedError, ValueError):
     """A tuning log cannot be read or written."""
+
+    unwritten: str = ""
+    """The lines that a search could not add to its log."""
+    result: Any = None
+    """That search's `TuningResult`, if it found a correct kernel."""
 
 
 class TuningError(AutoschedError, RuntimeError):

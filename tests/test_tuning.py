@@ -7,6 +7,7 @@ import sys
 import time
 import warnings
 
+import numpy as np
 import psutil
 import pytest
 import tvm
@@ -18,7 +19,7 @@ from autosched import ir, versions, workloads
 from autosched.hardware.nvidia import has_gpu
 from autosched.logs import read_log
 from autosched.steps import fingerprint
-from tests.support import programs
+from tests.support import awkward, programs
 
 EXAMPLE = programs.EXAMPLES["gelu"]
 
@@ -130,7 +131,7 @@ def lowered(A: T.Buffer((4,), "float32")):
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
-        ({"func": print}, autosched.WorkloadError, "PrimFunc"),
+        ({"func": print}, autosched.WorkloadError, "PrimFunc, not a Python callable"),
         ({"func": tvm.IRModule()}, autosched.WorkloadError, "0 PrimFuncs"),
         ({"func": symbolic()}, autosched.WorkloadError, "X has the symbolic size rows"),
         ({"func": lowered}, autosched.WorkloadError, "no blocks"),
@@ -139,6 +140,15 @@ def lowered(A: T.Buffer((4,), "float32")):
         ({"target": "nvidia/tesla-k80"}, autosched.TargetError, "sm_37"),
         ({"trials": 0}, autosched.ArgumentError, "trials"),
         ({"time_limit": float("nan")}, autosched.ArgumentError, "time_limit"),
+        ({"func": awkward.scaled(count=2**44)}, autosched.WorkloadError, "too large.*free memory"),
+        ({"inputs": np.zeros((40, 48))}, autosched.ArgumentError, "list of up to 4"),
+        ({"inputs": [None] * 5}, autosched.ArgumentError, "list of up to 4.*got 5"),
+        ({"inputs": [np.zeros((48, 40), "float16")]}, autosched.ArgumentError, "A has shape"),
+        ({"inputs": [np.zeros((40, 48))]}, autosched.ArgumentError, "A has dtype float64"),
+        ({"inputs": [None, "B"]}, autosched.ArgumentError, "must be a tensor.*str"),
+        ({"input": 3}, autosched.ArgumentError, "Did you mean inputs"),
+        ({"reference": 3}, autosched.ArgumentError, "reference must be a function"),
+        ({"rtol": -1}, autosched.ArgumentError, "rtol"),
         ({"seed": "x"}, autosched.ArgumentError, "seed"),
         ({"intrinsics": ["nvidia.mm"]}, autosched.ArgumentError, "Unknown intrinsic"),
         ({"log": None}, autosched.LogError, "path"),

@@ -2,6 +2,8 @@
 
 import json
 import os
+from contextlib import suppress
+from pathlib import Path
 
 import psutil
 from tvm.target import Target, codegen
@@ -23,6 +25,14 @@ def kernel_threads() -> int:
         if setting.isdigit() and int(setting) > 0:
             return int(setting)
     return min(usable_processors(), psutil.cpu_count(logical=False) or usable_processors())
+
+
+def available_memory() -> int:
+    """Bytes, within the limit of a container if this is one."""
+    available = int(psutil.virtual_memory().available)
+    with suppress(OSError, ValueError):
+        available = min(available, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return available
 
 
 def host_target() -> Target:

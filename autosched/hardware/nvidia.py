@@ -63,6 +63,12 @@ def device_identity() -> str:
     return bytes(checked(cuda.cuDeviceGetUuid(checked(cuda.cuDeviceGet(0)))).bytes).hex()
 
 
+def device_memory() -> int:
+    """The bytes of the first visible GPU."""
+    cuda = driver()
+    return int(checked(cuda.cuDeviceTotalMem(checked(cuda.cuDeviceGet(0)))))
+
+
 def describe_device() -> Hardware:
     """The first visible GPU."""
     cuda = driver()

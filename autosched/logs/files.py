@@ -6,7 +6,8 @@ import json
 import os
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -63,22 +64,33 @@ class LogWriter:
             raise LogError(f"{path} is not a tuning log in UTF-8, so nothing is added to it.")
 
     def append(self, *entries: Record | Workload) -> None:
-        lines = (
-            records.record_to_json(each)
-            if isinstance(each, Record)
-            else records.workload_to_json(each)
-            for each in entries
-        )
-        text = "".join(json.dumps(line, separators=(",", ":")) + "\n" for line in lines)
+        self.append_lines(as_lines(entries))
+
+    def append_lines(self, lines: Sequence[str]) -> None:
+        """All of them or none, so that a failed call can be repeated."""
         try:
-            with self.path.open("a+b") as file:
+            with self.path.open("a+b", buffering=0) as file:
                 fcntl.flock(file, fcntl.LOCK_EX)
                 size = os.fstat(file.fileno()).st_size
-                if size and os.pread(file.fileno(), 1, size - 1) != b"\n":
-                    text = f"{_TORN}\n{text}"
-                file.write(text.encode())
+                torn = size and os.pread(file.fileno(), 1, size - 1) != b"\n"
+                rest = memoryview("".join([f"{_TORN}\n" if torn else "", *lines]).encode())
+                try:
+                    while rest:
+                        rest = rest[file.write(rest) :]
+                except OSError:
+                    with suppress(OSError):
+                        file.truncate(size)
+                    raise
         except OSError as error:
             raise LogError(f"Cannot write the log {self.path}: {error.strerror}.") from error
+
+
+def as_lines(entries: Iterable[Record | Workload]) -> list[str]:
+    objects = (
+        records.record_to_json(each) if isinstance(each, Record) else records.workload_to_json(each)
+        for each in entries
+    )
+    return [json.dumps(each, separators=(",", ":")) + "\n" for each in objects]
 
 
 def _as_path(log: LogPath) -> Path:

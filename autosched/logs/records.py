@@ -16,7 +16,7 @@ class Trial:
     """One candidate, and what became of it."""
 
     status: str
-    """"ok", "build_error", "run_error", "wrong_result", "timeout" or "crash"."""
+    """"ok", "build_error", "run_error", "wrong_result", "inexact", "timeout" or "crash"."""
     latency: float | None
     """Seconds, if the status is "ok"."""
     decisions: dict[str, int | str | bool]
@@ -26,6 +26,8 @@ class Trial:
     """Seconds from the start of its search."""
     approximate: bool = False
     """Whether it needs `tf32=True`."""
+    parts: dict[str, float] | None = None
+    """If the function has several parts, the seconds of each, by the number of its first block."""
 
 
 class Device(NamedTuple):
@@ -76,7 +78,7 @@ def record_to_json(record: Record) -> dict[str, Any]:
 
 
 def workload_to_json(workload: Workload) -> dict[str, Any]:
-    return {"version": FORMAT_VERSION, "kind": "workload", **asdict(workload)}
+    return {"version": FORMAT_VERSION, "kind": "workload", **vars(workload)}
 
 
 def from_json(line: dict[str, Any]) -> Record | Workload:
@@ -108,9 +110,11 @@ def _trial(line: dict[str, Any]) -> Trial:
     if not all(isinstance(step, list) and step and isinstance(step[0], str) for step in steps):
         raise Damaged("its steps are not a list of steps")
     decisions, elapsed = _field(line, "decisions", dict), _field(line, "elapsed", int | float)
-    return Trial(
-        status, latency, decisions, steps, line.get("error"), elapsed, bool(line.get("approximate"))
-    )
+    parts = _field(line, "parts", dict) if "parts" in line else None
+    if not all(isinstance(s, int | float) and 0 < s < math.inf for s in (parts or {}).values()):
+        raise Damaged("its parts are not times")
+    approximate = bool(line.get("approximate"))
+    return Trial(status, latency, decisions, steps, line.get("error"), elapsed, approximate, parts)
 
 
 def _field(line: dict[str, Any], name: str, kind: Any) -> Any:

@@ -11,9 +11,9 @@ from autosched.errors import WorkloadError
 from autosched.hardware import Hardware
 from autosched.hardware.nvidia import checked, driver
 from autosched.lowering.nvrtc import compile_cuda
+from autosched.measure.bench import Bench
 from autosched.reference import Case
 from autosched.runtime.cuda import load_runtime
-from autosched.runtime.kernel import Kernel
 
 # Elements are compared as integers that are ordered as their values are, whatever their dtype.
 COMPARE_SOURCE = """
@@ -45,7 +45,7 @@ _LEAST_FLUSH_BYTES = 256 << 20
 """Clearing this much also keeps the GPU busy until the kernel's launch has been queued."""
 
 
-class CudaBench:
+class CudaBench(Bench):
     def __init__(self, cases: list[Case], names: list[str], hardware: Hardware) -> None:
         self._cuda = cuda = driver()
         load_runtime()
@@ -54,78 +54,67 @@ class CudaBench:
                 checked(cuda.cuDevicePrimaryCtxRetain(checked(cuda.cuDeviceGet(0))))
             )
         )
-        self._cases, self._names = cases, names
         self._flush_bytes = max(_LEAST_FLUSH_BYTES, 2 * hardware.cache_bytes)
         self._flush = self._allocate(self._flush_bytes)
         self._verdict = self._allocate(8)
-        self._fresh = [[self._upload(each) for each in case.arguments] for case in cases]
-        self._bounds = [
-            {n: [self._upload(end) for end in bounds] for n, bounds in case.bounds.items()}
-            for case in cases
-        ]
-        self._tensors = [
-            tvm.runtime.empty(each.shape, str(each.dtype), tvm.cuda(0))
-            for each in cases[0].arguments
-        ]
         cubin = compile_cuda(COMPARE_SOURCE, hardware.arch).code
         module = checked(cuda.cuModuleLoadData(cubin))
         self._compare = checked(cuda.cuModuleGetFunction(module, b"first_miss"))
-        self._events: list[tuple[Any, Any]] = []
-
-    def check(self, kernel: Kernel) -> str | None:
-        # The first case goes last, since its data stays in place for timing.
-        for number, case in reversed(list(enumerate(self._cases))):
-            for tensor, fresh, array in zip(
-                self._tensors, self._fresh[number], case.arguments, strict=True
-            ):
-                checked(
-                    self._cuda.cuMemcpyDtoDAsync(tensor.data_ptr() or 0, fresh, array.nbytes, 0)
-                )
-            kernel(*self._tensors)
-            for position, bounds in case.bounds.items():
-                got = self._tensors[position].data_ptr() or 0
-                miss = self._first_miss(got, self._bounds[number][position], bounds.low)
-                if miss != _NO_MISS:
-                    value = self._download(got + miss * bounds.low.itemsize, bounds.low.dtype)
-                    return bounds.describe(self._names[position], miss, value)
-        return None
-
-    def time(self, kernel: Kernel, runs: int) -> list[float]:
-        cuda = self._cuda
-        while len(self._events) < runs:
-            self._events.append((checked(cuda.cuEventCreate(0)), checked(cuda.cuEventCreate(0))))
-        for start, end in self._events[:runs]:
-            checked(cuda.cuMemsetD32Async(self._flush, 0, self._flush_bytes // 4, 0))
-            checked(cuda.cuEventRecord(start, 0))
-            kernel(*self._tensors)
-            checked(cuda.cuEventRecord(end, 0))
-        checked(cuda.cuCtxSynchronize())
-        milliseconds = (checked(cuda.cuEventElapsedTime(*pair)) for pair in self._events[:runs])
-        return [max(each, 1e-6) / 1000 for each in milliseconds]
-
-    def _first_miss(self, got: int, bounds: list[int], like: Any) -> int:
-        cuda = self._cuda
-        checked(cuda.cuMemsetD8Async(self._verdict, 0xFF, 8, 0))
-        values = (got, *bounds, like.size, like.itemsize, *_ordering(like.dtype), self._verdict)
-        arguments = values, (ctypes.c_uint64,) * len(values)
-        checked(cuda.cuLaunchKernel(self._compare, 1024, 1, 1, 256, 1, 1, 0, 0, arguments, 0))
-        return int(self._download(self._verdict, np.dtype("uint64")))
+        self._events: list[Any] = []
+        self._recorded = 0
+        super().__init__(cases, names, tvm.cuda(0))
 
     def _allocate(self, size: int) -> int:
         status, pointer = self._cuda.cuMemAlloc(max(size, 1))
         if status == self._cuda.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
-            raise WorkloadError("The arguments and their expected results do not fit on the GPU.")
+            raise WorkloadError(
+                "The arguments and their expected results do not fit in the GPU's free memory. "
+                "Free some, or tune a smaller slice."
+            )
         return int(checked((status, pointer)))
 
-    def _upload(self, array: Any) -> int:
+    def _hold(self, array: Any) -> int:
         pointer = self._allocate(array.nbytes)
-        checked(self._cuda.cuMemcpyHtoD(pointer, array.ctypes.data, array.nbytes))
+        if array.nbytes:
+            checked(self._cuda.cuMemcpyHtoD(pointer, array.ctypes.data, array.nbytes))
         return pointer
 
-    def _download(self, pointer: int, dtype: Any) -> Any:
+    def _copy(self, to: int, source: int, size: int) -> None:
+        checked(self._cuda.cuMemcpyDtoDAsync(to, source, size, 0))
+
+    def _read(self, address: int, dtype: Any) -> Any:
         element = np.empty(1, dtype)
-        checked(self._cuda.cuMemcpyDtoH(element.ctypes.data, pointer, element.nbytes))
+        checked(self._cuda.cuMemcpyDtoH(element.ctypes.data, address, element.nbytes))
         return element[0]
+
+    def _first_miss(self, got: int, low: int, high: int, count: int, dtype: Any) -> int | None:
+        cuda = self._cuda
+        checked(cuda.cuMemsetD8Async(self._verdict, 0xFF, 8, 0))
+        values = (got, low, high, count, dtype.itemsize, *_ordering(dtype), self._verdict)
+        arguments = values, (ctypes.c_uint64,) * len(values)
+        checked(cuda.cuLaunchKernel(self._compare, 1024, 1, 1, 256, 1, 1, 0, 0, arguments, 0))
+        miss = int(self._read(self._verdict, np.dtype("uint64")))
+        return None if miss == _NO_MISS else miss
+
+    def _prepare(self, probes: int) -> None:
+        while len(self._events) < self._recorded + probes + 2:
+            self._events.append(checked(self._cuda.cuEventCreate(0)))
+        # The host must stay ahead of the GPU, and each probe holds it up.
+        for _ in range(1 + probes):
+            checked(self._cuda.cuMemsetD32Async(self._flush, 0, self._flush_bytes // 4, 0))
+
+    def _mark(self) -> Any:
+        event = self._events[self._recorded]
+        self._recorded += 1
+        checked(self._cuda.cuEventRecord(event, 0))
+        return event
+
+    def _finish(self) -> None:
+        self._recorded = 0
+        checked(self._cuda.cuCtxSynchronize())
+
+    def _between(self, start: Any, end: Any) -> float:
+        return max(float(checked(self._cuda.cuEventElapsedTime(start, end))), 1e-6) / 1000
 
 
 def _ordering(dtype: Any) -> tuple[int, int]:

@@ -3,13 +3,16 @@
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any, NamedTuple
 
 from autosched.errors import AutoschedError, TuningError
-from autosched.measure.services import Builder, Job, Runner, compute_cases
+from autosched.lowering.entry import parameters_of
+from autosched.measure.bench import Inexact
+from autosched.measure.holder import Holder
+from autosched.measure.services import Builder, Job, Runner, Timing
 from autosched.measure.turns import gpu_turn
 from autosched.measure.workers import (
     Cancelled,
@@ -19,6 +22,7 @@ from autosched.measure.workers import (
     WorkerTimedOut,
     WorkerTree,
 )
+from autosched.reference import Given
 from autosched.runtime.binary import Binary
 from autosched.steps import Step
 
@@ -27,6 +31,8 @@ __all__ = ["Cancelled", "Measurer", "Outcome"]
 BUILD_TIMEOUT = 60.0
 FIRST_RUN_TIMEOUT = 20.0
 LEAST_RUN_TIMEOUT = 3.0
+_CHECKED_BYTES_A_SECOND = 1e8
+"""Slower than any machine restores and compares the arguments."""
 _GRACE_SECONDS = 0.3
 """For a trial that is running when the search ends, since a new runner takes time to start."""
 _FAILURES = (RemoteError, WorkerDied, WorkerTimedOut, AutoschedError)
@@ -37,12 +43,13 @@ class Outcome(NamedTuple):
     latency: float | None = None
     error: str | None = None
     binary: Binary | None = None
+    by_part: dict[int, float] | None = None
 
 
 class Measurer:
     """Each candidate has a thread here that sees it through; the threads mostly wait."""
 
-    def __init__(self, job: Job, builders: int) -> None:
+    def __init__(self, job: Job, builders: int, given: Given | None = None) -> None:
         self._job = job
         self._tree = WorkerTree()
         self._threads = ThreadPoolExecutor(4 * builders + 1)
@@ -53,14 +60,30 @@ class Measurer:
         self._runner: Worker | None = None
         self._best = float("inf")
         self._cancelled_at: float | None = None
-        self._cases = self._threads.submit(self._start_cases)
+        self._checking_seconds = (
+            sum(each.bytes for each in parameters_of(job.func)) / _CHECKED_BYTES_A_SECOND
+        )
+        self.holder = Holder(self._tree, job, given or Given())
+        self._cases = self._threads.submit(self.holder.start)
+        self.build_seconds = 0.0
+        """How long the latest build took."""
         self._pending: list[Future[Any]] = []
 
-    def submit(self, steps: Sequence[Step], done: Callable[[Outcome], None]) -> Future[Outcome]:
-        """`done` is called from another thread, at once."""
+    def wait_for_cases(self) -> None:
+        """Raises whatever kept them from being made."""
+        self._cases.result()
+
+    def submit(
+        self,
+        steps: Sequence[Step],
+        done: Callable[[Outcome], None],
+        parts: Mapping[str, int] | None = None,
+    ) -> Future[Outcome]:
+        """`done` is called from another thread, at once. `parts` numbers the stages, by handle,
+        whose times are wanted too."""
 
         def trial() -> Outcome:
-            outcome = self._build(steps)
+            outcome = self._build(steps, parts)
             if outcome.binary is not None:
                 outcome = self._run(outcome.binary)
             done(outcome)
@@ -90,9 +113,9 @@ class Measurer:
         outcomes = list(self._threads.map(built, finalists))
         binaries = [each.binary for each in outcomes if each.binary is not None]
         with self._device:
-            runner = self._ready_runner()
+            self._ready_runner()
             try:
-                runner.call("load", binaries, timeout=BUILD_TIMEOUT)
+                runner = self._loaded(binaries)
                 timeout = seconds + len(binaries) * self._run_timeout()
                 with self._quiet():
                     timed = runner.call("compare", seconds, timeout=timeout) if binaries else []
@@ -113,7 +136,7 @@ class Measurer:
         self._cancelled_at = float("-inf")
         self._tree.kill()
         self._threads.shutdown(cancel_futures=True)
-        for worker in (*self._idle, self._runner, self._tree.root):
+        for worker in (*self._idle, self._runner, self.holder, self._tree):
             if worker is not None:
                 worker.disconnect()
 
@@ -121,29 +144,38 @@ class Measurer:
         since = self._cancelled_at
         return since is not None and time.monotonic() >= since + grace
 
-    def _start_cases(self) -> Worker:
-        worker = self._tree.root.fork()
-        worker.hold(compute_cases, self._job)
-        return worker
+    def _is_past_grace(self) -> bool:
+        return self._is_cancelled(_GRACE_SECONDS)
 
-    def _build(self, steps: Sequence[Step]) -> Outcome:
+    def _build(self, steps: Sequence[Step], parts: Mapping[str, int] | None = None) -> Outcome:
         with self._build_slots:
             self._check_cancelled()
             try:
                 worker = self._idle.pop()
             except IndexError:
-                worker = self._start(self._tree.root, Builder)
-            self._busy.add(worker)
-            try:
-                waiting = {"timeout": BUILD_TIMEOUT, "cancelled": self._is_cancelled}
-                outcome = Outcome("ok", binary=worker.call("build", steps, **waiting))
-            except _FAILURES as error:
-                outcome = self._failed("build_error", error)
-            finally:
-                self._busy.discard(worker)
-            if worker.is_connected:
-                self._idle.append(worker)
+                worker = self._start(self._tree.fork, Builder)
+            outcome = self._build_on(worker, steps, parts)
+            if outcome.status == "crash":
+                # It may have been killed from outside, which is not the candidate's fault.
+                outcome = self._build_on(self._start(self._tree.fork, Builder), steps, parts)
             return outcome
+
+    def _build_on(
+        self, worker: Worker, steps: Sequence[Step], parts: Mapping[str, int] | None
+    ) -> Outcome:
+        self._busy.add(worker)
+        try:
+            waiting = {"timeout": BUILD_TIMEOUT, "cancelled": self._is_cancelled}
+            started = time.monotonic()
+            outcome = Outcome("ok", binary=worker.call("build", steps, parts or {}, **waiting))
+            self.build_seconds = time.monotonic() - started
+        except _FAILURES as error:
+            outcome = self._failed("build_error", error)
+        finally:
+            self._busy.discard(worker)
+        if worker.is_connected:
+            self._idle.append(worker)
+        return outcome
 
     def _run(self, binary: Binary) -> Outcome:
         while not self._cases.done():
@@ -151,54 +183,52 @@ class Measurer:
             time.sleep(0.01)
         with self._device:
             self._check_cancelled()
-            runner = self._ready_runner()
-
-            def call(method: str, argument: Any, timeout: float) -> Any:
-                return runner.call(
-                    method,
-                    argument,
-                    timeout=timeout,
-                    cancelled=lambda: self._is_cancelled(_GRACE_SECONDS),
-                )
-
+            self._ready_runner()  # Outside the try: failing to start is no candidate's fault.
             try:
-                call("load", [binary], BUILD_TIMEOUT)
+                runner = self._loaded([binary])
+                waiting = {"timeout": self._run_timeout(), "cancelled": self._is_past_grace}
                 with self._quiet():
-                    outcome = _judged(call("measure", self._best, self._run_timeout()), binary)
+                    outcome = _judged(runner.call("measure", self._best, **waiting), binary)
+            except TuningError:
+                raise
             except _FAILURES as error:
-                # After an error the device's context may be unusable.
+                outcome = self._failed("run_error", error)
+            if outcome.status not in ("ok", "inexact"):
+                # It may have written anywhere, or left the device's context unusable.
                 self._drop_runner()
-                return self._failed("run_error", error)
-            if outcome.latency is None and not self._job.hardware.is_gpu:
-                self._drop_runner()  # A wrong kernel may have written anywhere.
             self._best = min(self._best, outcome.latency or self._best)
             return outcome
 
     def _run_timeout(self) -> float:
         if self._best == float("inf"):
-            return FIRST_RUN_TIMEOUT
-        return LEAST_RUN_TIMEOUT + 30 * self._best
+            return FIRST_RUN_TIMEOUT + self._checking_seconds
+        return LEAST_RUN_TIMEOUT + 30 * self._best + self._checking_seconds
+
+    def _loaded(self, binaries: Sequence[Binary]) -> Worker:
+        """A runner that is ready to run them. The last may have been killed while it was idle."""
+        waiting = {"timeout": BUILD_TIMEOUT, "cancelled": self._is_past_grace}
+        with suppress(WorkerDied):
+            (runner := self._ready_runner()).call("load", binaries, **waiting)
+            return runner
+        (runner := self._ready_runner()).call("load", binaries, **waiting)
+        return runner
 
     def _ready_runner(self) -> Worker:
         if self._runner is None or not self._runner.is_connected:
-            try:
-                cases = self._cases.result()
-            except (RemoteError, WorkerDied) as error:
-                self._check_cancelled()
-                raise TuningError(
-                    f"The unscheduled function fails on random inputs: {error}"
-                ) from error
-            self._runner = self._start(cases, Runner)
+            self.wait_for_cases()
+            self._runner = self._start(lambda: self.holder.fork(self._is_past_grace), Runner)
         return self._runner
 
-    def _start(self, parent: Worker, service: type) -> Worker:
-        try:
-            worker = parent.fork()
-            worker.hold(service, self._job)
-        except (RemoteError, WorkerDied) as error:
-            self._check_cancelled()
-            raise TuningError(f"A worker process could not start: {error}") from error
-        return worker
+    def _start(self, fork: Callable[[], Worker], service: type) -> Worker:
+        for _ in range(2):
+            try:
+                worker = fork()
+                worker.hold(service, self._job)
+                return worker
+            except (RemoteError, WorkerDied) as error:
+                self._check_cancelled()
+                failure = error
+        raise TuningError(f"A worker process could not start: {failure}") from failure
 
     def _drop_runner(self) -> None:
         if self._runner is not None:
@@ -230,7 +260,8 @@ class Measurer:
                 worker.signal(signal.SIGCONT)
 
 
-def _judged(result: float | str, binary: Binary) -> Outcome:
+def _judged(result: Timing | str, binary: Binary) -> Outcome:
     if isinstance(result, str):
-        return Outcome("wrong_result", error=result)
-    return Outcome("ok", result, binary=binary)
+        status = "inexact" if isinstance(result, Inexact) else "wrong_result"
+        return Outcome(status, error=str(result))
+    return Outcome("ok", result.latency, binary=binary, by_part=result.by_part)

@@ -5,7 +5,7 @@ import statistics
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, NamedTuple
 
 from tvm import tirx
 
@@ -14,10 +14,12 @@ from autosched.intrinsics import Intrinsic
 from autosched.lowering import compile_function
 from autosched.measure.cpu_bench import CpuBench
 from autosched.measure.cuda_bench import CudaBench
-from autosched.reference import Case, make_cases
+from autosched.reference import Given, make_cases
+from autosched.reference.answers import with_answers
 from autosched.runtime.binary import Binary
 from autosched.runtime.kernel import Kernel
-from autosched.steps import Step, apply_steps
+from autosched.steps import Step
+from autosched.steps.replay import replay_steps
 
 _TIMING_SECONDS = 0.02
 _LONG_SECONDS = 0.5
@@ -34,13 +36,9 @@ class Job:
     tf32: bool = False
 
 
-class Bench(Protocol):
-    """A device, with the cases loaded on it."""
-
-    def check(self, kernel: Kernel) -> str | None:
-        """Run every case from fresh arguments, and describe the first wrong element."""
-
-    def time(self, kernel: Kernel, runs: int) -> list[float]: ...
+class Timing(NamedTuple):
+    latency: float
+    by_part: dict[int, float] | None = None
 
 
 class Builder:
@@ -48,23 +46,37 @@ class Builder:
         self._job = job
         os.nice(10)  # The runner and the search must not queue behind compilers.
 
-    def build(self, steps: Sequence[Step]) -> Binary:
-        func = apply_steps(self._job.func, steps).mod["main"]
-        return compile_function(func, self._job.hardware, self._job.intrinsics)
+    def build(self, steps: Sequence[Step], parts: Mapping[str, int]) -> Binary:
+        """`parts` numbers the stages, by handle, that are to be timed apart."""
+        schedule, names = replay_steps(self._job.func, steps)
+        stages = {name: handle.partition(".")[0] for handle, name in names.items()}
+        by_block = {name: parts[stage] for name, stage in stages.items() if stage in parts}
+        job = self._job
+        return compile_function(schedule.mod["main"], job.hardware, job.intrinsics, by_block)
 
 
-def compute_cases(_: None, job: Job) -> list[Case]:
-    return make_cases(job.func, job.seed, job.tf32)
+class Cases:
+    def __init__(self, _: None, job: Job, given: Given) -> None:
+        self.cases = make_cases(job.func, job.seed, job.tf32, given)
+        self.names = [str(param.name) for param in job.func.params]
+        self._tolerance = given.tolerance
+
+    def question(self) -> tuple[dict[int, Any], list[int]]:
+        timed = self.cases[0]
+        outputs = timed.bounds.keys() - timed.in_place
+        read = {n: each for n, each in enumerate(timed.arguments) if n not in outputs}
+        return read, list(timed.bounds)
+
+    def adopt(self, answers: Mapping[int, Any]) -> None:
+        self.cases[:1] = with_answers(self.cases[0], answers, self.names, self._tolerance)
 
 
 class Runner:
     """Forked from the process that computed the cases, so that losing one is cheap."""
 
-    def __init__(self, cases: list[Case], job: Job) -> None:
-        names = [str(param.name) for param in job.func.params]
-        self._bench: Bench = (CudaBench if job.hardware.is_gpu else CpuBench)(
-            cases, names, job.hardware
-        )
+    def __init__(self, held: Cases, job: Job) -> None:
+        kind = CudaBench if job.hardware.is_gpu else CpuBench
+        self._bench = kind(held.cases, held.names, job.hardware)
         self._kernels: list[Kernel] = []
 
     def load(self, binaries: Sequence[Binary]) -> None:
@@ -72,23 +84,29 @@ class Runner:
         for kernel in self._kernels:
             kernel._load()
 
-    def measure(self, best: float) -> float | str:
-        """The latency of the one loaded kernel, or what is wrong with its result."""
+    def measure(self, best: float) -> Timing | str:
+        """The times of the one loaded kernel, or what is wrong with its result."""
         (kernel,) = self._kernels
         if wrong := self._bench.check(kernel):
             return wrong
         times = self._bench.time(kernel, 1)
+        if kernel._binary.probes:
+            # Hopeless as a whole, it may still hold the best of one part.
+            runs = _runs_within(_TIMING_SECONDS, times[0], least=1)
+            times += self._bench.time(kernel, runs if times[0] < _LONG_SECONDS else 0)
+            timing = Timing(statistics.median(times), self._bench.time_parts(kernel, runs))
+            return self._bench.check(kernel) or timing
         if times[0] > _LONG_SECONDS:
-            return times[0]
+            return Timing(times[0])
         if times[0] > _HOPELESS * best:
             times += self._bench.time(kernel, 1 if times[0] < _TIMING_SECONDS else 0)
             if min(times) > _HOPELESS * best:
-                return min(times)
+                return Timing(min(times))
         times += self._bench.time(kernel, _runs_within(_TIMING_SECONDS, times[0], least=2))
         # A race may show only now and then, so a contender is checked twice.
-        return self._bench.check(kernel) or statistics.median(times)
+        return self._bench.check(kernel) or Timing(statistics.median(times))
 
-    def compare(self, seconds: float) -> list[float | str]:
+    def compare(self, seconds: float) -> list[Timing | str]:
         """Time the loaded kernels in turns, so that drift affects them alike; then check them."""
         deadline = time.monotonic() + seconds
         times = [self._bench.time(kernel, 1) for kernel in self._kernels]
@@ -97,7 +115,7 @@ class Runner:
             for kernel, taken in zip(self._kernels, times, strict=True):
                 taken += self._bench.time(kernel, _runs_within(share, taken[0], least=1))
         return [
-            self._bench.check(kernel) or statistics.median(taken)
+            self._bench.check(kernel) or Timing(statistics.median(taken))
             for kernel, taken in zip(self._kernels, times, strict=True)
         ]
 

@@ -5,7 +5,7 @@ import os
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 
 from autosched.hardware.nvidia import device_identity
 
@@ -13,12 +13,16 @@ _PATIENCE_SECONDS = 2.0
 """A search that was suspended in its turn must not stop the others."""
 
 
+def gpu_turn() -> AbstractContextManager[None]:
+    return turn_on(device_identity())
+
+
 @contextmanager
-def gpu_turn() -> Iterator[None]:
+def turn_on(device: str) -> Iterator[None]:
     """If the lock cannot be had, the work goes ahead without it."""
-    path = os.path.join(tempfile.gettempdir(), f"autosched-{device_identity()}.lock")
     with ExitStack() as stack:
         with suppress(OSError):
+            path = os.path.join(tempfile.gettempdir(), f"autosched-{device}.lock")
             descriptor = os.open(path, os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW, 0o644)
             stack.callback(os.close, descriptor)
             deadline = time.monotonic() + _PATIENCE_SECONDS

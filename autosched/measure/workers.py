@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, NoReturn
 
@@ -65,8 +65,11 @@ class Worker:
     def fork(self, **waiting: Any) -> "Worker":
         """A copy of the process, with a copy of its object."""
         ours, theirs = Pipe()
-        with theirs:
-            return Worker(ours, self._request(("fork", None, ()), theirs.fileno(), **waiting))
+        with theirs, ExitStack() as on_failure:
+            on_failure.enter_context(ours)
+            pid = self._request(("fork", None, ()), theirs.fileno(), **waiting)
+            on_failure.pop_all()
+        return Worker(ours, pid)
 
     @property
     def is_connected(self) -> bool:
@@ -115,27 +118,47 @@ class WorkerTree:
     """The root worker and all that descend from it. They end when this process does."""
 
     def __init__(self) -> None:
+        self._processes: list[subprocess.Popen[bytes]] = []
+        self._lock = threading.Lock()
+        self.is_killed = False
+        self._root = self._start_root()
+
+    def fork(self) -> Worker:
+        """A worker that holds nothing. If the root has been killed, another takes its place."""
+        root = self._root
+        with suppress(WorkerDied):
+            return root.fork()
+        with self._lock:
+            if self._root is root and not self.is_killed:
+                self._root = self._start_root()
+        return self._root.fork()
+
+    def kill(self) -> None:
+        with self._lock:
+            self.is_killed = True
+        # A dead root is reaped only now, so that its group's number is still its own.
+        for process in self._processes:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+        self._processes.clear()
+
+    def disconnect(self) -> None:
+        self._root.disconnect()
+
+    def _start_root(self) -> Worker:
         ours, theirs = Pipe()
+        paths = map(os.path.abspath, sys.path)
         with theirs:
-            self._process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-c",
-                    _START,
-                    str(theirs.fileno()),
-                    *map(os.path.abspath, sys.path),
-                ],
+            process = subprocess.Popen(
+                [sys.executable, "-c", _START, str(theirs.fileno()), *paths],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 start_new_session=True,  # Ctrl-C is for the tuner alone.
             )
-        self.root = Worker(ours, self._process.pid)
-
-    def kill(self) -> None:
-        with suppress(ProcessLookupError):
-            os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.wait()
+        self._processes.append(process)
+        return Worker(ours, process.pid)
 
 
 def serve_root(descriptor: int) -> NoReturn:

@@ -1,51 +1,78 @@
-"""Running a nest that arrays cannot express, compiled exactly as it was written."""
+"""Running a nest that arrays cannot express, compiled as it was written."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import tvm
 from tvm import s_tir, tirx
+from tvm.ir import Var
 
-from autosched import dtypes, ir
+from autosched import dtypes, effects, ir
+from autosched.errors import summary
 from autosched.reference.estimates import Array, Estimate, unit, working_type
+from autosched.reference.guards import Guarded
+from autosched.reference.hazards import Hazard
 
+_MOST_TURNS = 1 << 26
 _UNITS = 32
 _SENSITIVITY = 8
 
 
 def run_as_written(
-    nest: ir.Stmt, buffers: Mapping[ir.Buffer, Estimate]
+    nest: ir.Stmt, buffers: Mapping[ir.Buffer, Estimate], nudge: bool = True
 ) -> dict[ir.Buffer, Estimate]:
     """What it stores. Inexact inputs are nudged for a second run, to see how far results move."""
-    mentioned = ir.variables(nest)
-    used = [buffer for buffer in buffers if buffer in mentioned]
+    mentioned = [var for var in dict.fromkeys(ir.find(nest, Var)) if var in buffers]
+    used = [var for var in mentioned if tirx.is_buffer_var(var)]
+    scalars = {
+        var: tirx.const(buffers[var].value.item(), ir.dtype_of(var))
+        for var in mentioned
+        if not tirx.is_buffer_var(var)
+    }
+    given = [buffers[buffer] for buffer in used]
+    guarded = Guarded(nest, max([_MOST_TURNS, *(4 * each.value.size for each in given)]))
+    compiled = _compile(ir.substitute(guarded.nest, scalars), [*used, guarded.report])
+    stored, exposed = effects.stored(nest), effects.exposed(nest)
+
+    def run(values: list[Array]) -> dict[ir.Buffer, Array]:
+        arrays = [
+            np.asarray(value).astype(dtypes.as_numpy(ir.element_type(buffer)), "C", copy=False)
+            for value, buffer in zip(values, used, strict=True)
+        ]
+        tensors = [tvm.runtime.tensor(array) for array in arrays]
+        report = tvm.runtime.tensor(np.zeros(ir.shape_of(guarded.report), "int64"))
+        try:
+            compiled(*tensors, report)
+        except (RuntimeError, ValueError, TypeError) as error:
+            check, value = report.numpy()[:2].tolist()
+            hazard = guarded.hazards[check - 1](value) if check else None
+            raise hazard or Hazard(f"fails: {summary(error)}") from None
+        return {
+            buffer: tensor.numpy().astype(working_type(ir.element_type(buffer)))
+            for buffer, tensor, array in zip(used, tensors, arrays, strict=True)
+            if buffer in stored
+            or (buffer in exposed and tensor.numpy().tobytes() != array.tobytes())
+        }
+
+    results = nudged = run([each.value for each in given])
+    if nudge and any(each.error is not None for each in given):
+        nudged = run([_nudge(each, np.random.default_rng(0)) for each in given])
+    return {
+        buffer: _estimate(value, nudged.get(buffer, value), ir.element_type(buffer))
+        for buffer, value in results.items()
+    }
+
+
+def _compile(nest: ir.Stmt, used: list[ir.Buffer]) -> Callable[..., None]:
     params = [ir.new_buffer(each.name, each.shape, ir.element_type(each)) for each in used]
     body = ir.rewrite(ir.substitute(nest, dict(zip(used, params, strict=True))), tirx.For, _serial)
     root = s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "root", body))
     func = tirx.PrimFunc(params, root).with_attr({"global_symbol": "main", "s_tir": True})
-    compiled = tirx.build(func, target="llvm")
-
-    def run(values: list[Array]) -> list[Array]:
-        types = [ir.element_type(buffer) for buffer in used]
-        tensors = [
-            tvm.runtime.tensor(np.asarray(value).astype(dtypes.as_numpy(dtype)))
-            for value, dtype in zip(values, types, strict=True)
-        ]
-        compiled(*tensors)
-        return [t.numpy().astype(working_type(d)) for t, d in zip(tensors, types, strict=True)]
-
-    given = [buffers[buffer] for buffer in used]
-    results = run([each.value for each in given])
-    nudged = results
-    if any(each.error is not None for each in given):
-        nudged = run([_nudge(each, np.random.default_rng(0)) for each in given])
-    written = {store.buffer for store in ir.find(nest, tirx.BufferStore)}
-    written.update(r.source for block in ir.find(nest, s_tir.SBlock) for r in block.writes)
-    return {
-        buffer: _estimate(value, other, ir.element_type(buffer))
-        for buffer, value, other in zip(used, results, nudged, strict=True)
-        if buffer in written
-    }
+    # Blocks that no longer reduce may store to the report without declaring it.
+    opaque = [s_tir.transform.LowerInitBlock(), s_tir.transform.ConvertBlocksToOpaque()]
+    module = tvm.transform.Sequential(opaque)(tvm.IRModule({"main": func}))
+    compiled: Callable[..., None] = tirx.build(module, target="llvm")
+    return compiled
 
 
 def _serial(loop: ir.Stmt) -> ir.Stmt:
@@ -66,9 +93,9 @@ def _estimate(value: Array, nudged: Array, dtype: str) -> Estimate:
         return Estimate(value, None if same.all() else np.where(same, 0, np.inf))
 
     def typical(array: Array) -> float:
-        finite = np.abs(array[np.isfinite(array)])
+        finite = np.abs(array[np.isfinite(array) & (array != 0)])
         return float(np.median(finite)) if finite.size else 0.0
 
-    moved = np.abs(nudged - value)
+    moved = np.where(nudged == value, 0.0, np.abs(nudged - value))
     error = _UNITS * unit(dtype) * (np.abs(value) + typical(value))
     return Estimate(value, np.asarray(error + _SENSITIVITY * (moved + typical(moved))))

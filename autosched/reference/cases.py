@@ -1,137 +1,162 @@
-"""Arguments, and the range that each element of each output must fall in."""
+"""Sets of arguments, each with what the function must make of it."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
 
-import numpy as np
 from tvm import tirx
 
-from autosched import dtypes, ir
-from autosched.errors import WorkloadError
+from autosched import effects, ir
+from autosched.errors import ArgumentError, WorkloadError
 from autosched.reference import inputs
-from autosched.reference.as_written import run_as_written
-from autosched.reference.chunks import Chunk, for_each_chunk
+from autosched.reference.bounds import Bounds, Tolerance, bounds_of
 from autosched.reference.estimates import Array, Estimate
-from autosched.reference.expressions import Unsupported
-from autosched.reference.nests import Nest
+from autosched.reference.evaluation import Evaluator, Results
+from autosched.reference.flow import element_type
+from autosched.reference.hazards import Hazard
+from autosched.reference.steering import Range, Steering
+
+_ENOUGH_CHECKED = 0.75
+_MOST_ATTEMPTS = 48
+_POINTER = "Pass tensors that it is meant for, as in tune(..., inputs=[...])."
 
 
-class Bounds(NamedTuple):
-    """In the output's own dtype. Both are NaN where any value is allowed."""
+@dataclass(frozen=True)
+class Given:
+    """What the user supplies."""
 
-    low: Array
-    high: Array
-
-    def first_miss(self, got: Array) -> int | None:
-        """The flat position of the first element out of bounds."""
-        low, high, got = (_comparable(each) for each in (self.low, self.high, got))
-        with np.errstate(invalid="ignore"):
-            misses = ~((low <= got) & (got <= high)) & (low == low)
-        return int(misses.argmax()) if misses.any() else None
-
-    def describe(self, name: str, position: int, got: object) -> str:
-        at = ", ".join(str(index) for index in np.unravel_index(position, self.low.shape))
-        low, high = self.low.flat[position], self.high.flat[position]
-        return f"{name}[{at}] is {got}, but should be from {low} to {high}"
+    inputs: Mapping[int, Array] = field(default_factory=dict)
+    tolerance: Tolerance | None = None
 
 
 @dataclass(frozen=True)
 class Case:
     arguments: list[Array]
+    """A scalar argument is a NumPy scalar."""
     bounds: dict[int, Bounds]
     """By the position of each argument that is written."""
     checked: float
     """The share of the outputs that have bounds."""
-    hides_a_term: bool
+    in_place: frozenset[int]
+    """The written arguments whose earlier contents may matter."""
+    is_users: bool = False
+    """Whether the bounds are the user's own, which a correct kernel may miss."""
 
 
-def make_cases(func: tirx.PrimFunc, seed: int, tf32: bool = False) -> list[Case]:
-    """Realistic data first, on which kernels are also timed; then exact data, if that is needed."""
-    case = _make_case(func, inputs.normal, seed, tf32)
-    if case.checked < 0.75:
-        case = max(
-            case, _make_case(func, inputs.positive, seed, tf32), key=lambda each: each.checked
-        )
-    if case.checked == 0:
+def make_cases(
+    func: tirx.PrimFunc, seed: int, tf32: bool = False, given: Given | None = None
+) -> list[Case]:
+    """The first is the one to time on. The others show what it might hide."""
+    try:
+        cases = _Maker(func, seed, tf32, given or Given()).cases()
+    except MemoryError as error:
         raise WorkloadError(
-            "On random inputs every output is NaN or overflows, so no kernel could be checked."
+            "This machine's memory cannot hold the function's reference. Tune smaller tensors."
+        ) from error
+    if not any(case.checked for case in cases):
+        raise WorkloadError(
+            f"On the inputs tried every output is NaN or overflows, so no kernel could be "
+            f"checked. {_POINTER}"
         )
-    return [case, _make_case(func, inputs.signs, seed, tf32)] if case.hides_a_term else [case]
+    return cases
 
 
-def _make_case(func: tirx.PrimFunc, floats: inputs.Floats, seed: int, tf32: bool) -> Case:
-    arguments = inputs.make_arguments(func, floats, seed)
-    with np.errstate(all="ignore"):
-        results, hides_a_term = _evaluate(func, arguments, floats is inputs.signs, tf32)
-    bounds, unbounded = {}, 0
-    for position, param in enumerate(func.params):
-        if param in results:
-            bounds[position], free = _bounds(results.pop(param), ir.element_type(param))
-            unbounded += free
-    total = sum(each.low.size for each in bounds.values())
-    return Case(arguments, bounds, 1 - unbounded / max(total, 1), hides_a_term)
+class _Maker:
+    def __init__(self, func: tirx.PrimFunc, seed: int, tf32: bool, given: Given) -> None:
+        self._func, self._tolerance = func, given.tolerance
+        self._evaluator, self._steering = Evaluator(func, tf32), Steering(func)
+        self._inputs = inputs.Inputs(func, self._evaluator.overwritten, seed)
+        outputs = self._evaluator.overwritten
+        self._given = {n: each for n, each in given.inputs.items() if func.params[n] not in outputs}
+        self._ranges: dict[int, Range] = {}
+        """The last that proved safe."""
+        self._weaknesses = Results()
 
-
-def _evaluate(
-    func: tirx.PrimFunc, arguments: list[Array], whole_numbers: bool, tf32: bool
-) -> tuple[dict[ir.Buffer, Estimate], bool]:
-    """The arguments that are written, and whether any sum's tolerance hides a term."""
-    root, params = func.body.block, set(func.params)
-    buffers = {param: Estimate(given) for param, given in zip(func.params, arguments, strict=True)}
-    for buffer in root.alloc_buffers:
-        nothing = np.zeros((), dtypes.as_numpy(ir.element_type(buffer)))
-        buffers[buffer] = Estimate(np.broadcast_to(nothing, ir.shape_of(buffer)))
-    nests = ir.top_level_nests(root.body)
-    last_use = {var: n for n, nest in enumerate(nests) for var in ir.variables(nest)}
-    written: set[ir.Buffer] = set()
-    hides_a_term = False
-    for number, nest in enumerate(nests):
+    def cases(self) -> list[Case]:
         try:
-            plain = Nest(nest, buffers, whole_numbers, tf32)
-            results = {plain.buffer: plain.evaluate()}
-            hides_a_term |= plain.hides_a_term
-        except Unsupported:
-            results = run_as_written(nest, buffers)
-        written |= results.keys() & params
-        buffers = {
-            buffer: estimate
-            for buffer, estimate in (buffers | results).items()
-            if buffer in params or last_use.get(buffer, -1) > number
-        }
-    return {buffer: buffers[buffer] for buffer in written}, hides_a_term
+            first = self._realistic(self._given)
+        except Hazard as hazard:
+            if self._given:
+                raise ArgumentError(f"With the given inputs, {hazard}.") from None
+            raise WorkloadError(
+                f"No safe inputs could be generated: {hazard}. {_POINTER}"
+            ) from None
+        if not self._given:
+            return [first, *self._exact({})]
+        # The user's data may be all zeros, say. It is kept only as far as the function needs it.
+        integers = {n: each for n, each in self._given.items() if each.dtype.kind in "iu"}
+        steering = {n: each for n, each in integers.items() if n in self._steering.first_guess}
+        # Nothing is known of what a call does with an integer.
+        choices = [integers] if effects.exposed(self._func.body) else [{}, steering, integers]
+        for number, kept in enumerate(choices):
+            if len(kept) < len(self._given) and not (
+                number and len(kept) == len(choices[number - 1])
+            ):
+                with suppress(Hazard):
+                    return [first, self._realistic(kept), *self._exact(kept)]
+        return [first, *self._exact(integers)]
 
+    def _realistic(self, kept: Mapping[int, Array]) -> Case:
+        """On the first kind of float that leaves enough to check."""
+        floats = (n for n, param in enumerate(self._func.params) if "float" in element_type(param))
+        drawn = any(
+            n not in kept and self._func.params[n] not in self._evaluator.overwritten
+            for n in floats
+        )
+        best, hazards = None, []
+        for style in (inputs.NORMAL, inputs.POSITIVE, inputs.FRACTIONS)[: 3 if drawn else 1]:
+            try:
+                case = self._safe_case(style, kept, self._steering.first_guess)
+            except Hazard as hazard:
+                hazards.append(hazard.with_traceback(None))
+                continue
+            best = case if best is None or case.checked > best.checked else best
+            if best.checked >= _ENOUGH_CHECKED:
+                break
+        if best is None:
+            raise hazards[0]
+        return best
 
-def _bounds(estimate: Estimate, dtype: str) -> tuple[Bounds, int]:
-    """Also counts the elements that are left unbounded."""
-    value, kind = estimate.value, dtypes.as_numpy(dtype)
-    if estimate.error is None and not dtypes.is_float(dtype):
-        exact = np.array(value, kind, order="C")
-        return Bounds(exact, exact), 0
-    bounds = Bounds(np.empty(value.shape, kind), np.empty(value.shape, kind))
-    error = np.broadcast_to(estimate.slack, value.shape)
-    anything = (np.nan, np.nan) if dtypes.is_float(dtype) else dtypes.limits(dtype)
-    counts = []
+    def _exact(self, kept: Mapping[int, Array]) -> list[Case]:
+        styles = [inputs.SIGNS] * self._weaknesses.hides_a_term
+        if (terms := self._weaknesses.saturates_over) > 1:
+            styles += [inputs.mostly(1, terms), inputs.mostly(-1, terms)]
+        cases = []
+        for style in styles:
+            with suppress(Hazard):
+                cases.append(self._safe_case(style, kept, self._ranges))
+        return cases
 
-    def work(chunk: Chunk) -> None:
-        at: Array = (*chunk, ...)
-        middle, slack = value[at], error[at]
-        free = ~np.isfinite(slack) | np.isnan(middle)
-        if dtypes.is_float(dtype):
-            bounds.low[at], bounds.high[at] = middle - slack, middle + slack
-        else:
-            ends = (np.clip(middle + sign * slack, *anything) for sign in (-1, 1))
-            bounds.low[at], bounds.high[at] = (
-                np.where(slack == 0, middle, e.astype(kind)) for e in ends
-            )
-        if count := int(free.sum()):
-            bounds.low[at][free], bounds.high[at][free] = anything
-            counts.append(count)
+    def _safe_case(
+        self, style: inputs.Style, kept: Mapping[int, Array], ranges: dict[int, Range]
+    ) -> Case:
+        arguments = [
+            kept[n] if n in kept else self._inputs.make(n, style, ranges.get(n))
+            for n in range(len(self._func.params))
+        ]
+        attempts = 0
+        while True:
+            try:
+                results = self._evaluator.evaluate(arguments, style.whole_numbers)
+                break
+            except Hazard as hazard:
+                changed, attempts = self._steering.avoid(hazard, ranges, kept.keys()), attempts + 1
+                if not changed or attempts == _MOST_ATTEMPTS:
+                    raise
+            ranges = ranges | changed
+            for position, within in changed.items():
+                arguments[position] = self._inputs.make(position, style, within)
+        self._ranges, weak = ranges, self._weaknesses
+        weak.hides_a_term |= results.hides_a_term
+        weak.saturates_over = max(weak.saturates_over, results.saturates_over)
+        return self._case(arguments, results.written)
 
-    for_each_chunk(value.shape, work)
-    return bounds, sum(counts)
-
-
-def _comparable(array: Array) -> Array:
-    """NumPy compares its small floats slowly."""
-    small = array.itemsize < 4 and array.dtype.kind not in "biu"
-    return array.astype("float32") if small else array
+    def _case(self, arguments: list[Array], written: dict[int, Estimate]) -> Case:
+        params, bounds, unbounded = self._func.params, {}, 0
+        for position in sorted(written):
+            dtype = ir.element_type(params[position])
+            bounds[position], free = bounds_of(written.pop(position), dtype, self._tolerance)
+            unbounded += free
+        total = sum(each.low.size for each in bounds.values())
+        in_place = frozenset(n for n in bounds if params[n] not in self._evaluator.overwritten)
+        return Case(arguments, bounds, 1 - unbounded / max(total, 1), in_place)

@@ -42,7 +42,7 @@ def unit(dtype: str) -> float:
 
 
 @cache
-def _smallest(dtype: str) -> float:
+def smallest(dtype: str) -> float:
     return float(ml_dtypes.finfo(dtypes.as_numpy(dtype)).smallest_subnormal)
 
 
@@ -55,7 +55,7 @@ def is_whole(estimate: Estimate, below: Array) -> Array:
 def rounded(estimate: Estimate, dtype: str, whole_numbers: bool, units: float = 1) -> Estimate:
     """After rounding to a float dtype. With `whole_numbers`, notice where nothing is lost."""
     magnitude = np.abs(estimate.value)
-    error = magnitude * (units * unit(dtype)) + _smallest(dtype) + estimate.slack
+    error = magnitude * (units * unit(dtype)) + smallest(dtype) + estimate.slack
     if np.max(magnitude, initial=0) > (largest := dtypes.limits(dtype)[1]):
         overflowed = np.where(np.isinf(magnitude), estimate.slack, np.inf)
         error = np.where(magnitude > largest, overflowed, error)
@@ -99,7 +99,11 @@ def by_corners(function: Callable[..., Array], *inputs: Estimate) -> Estimate:
     error: Array = 0.0
     for corner in product(*ends):
         moved = function(*corner)
-        error = np.maximum(error, np.where(moved == value, 0.0, np.abs(moved - value)))
+        gap = np.abs(moved - value)
+        # Equal infinities are no distance apart.
+        error = np.maximum(
+            error, np.where(moved == value, 0.0, gap) if np.isnan(gap).any() else gap
+        )
     return Estimate(value, error)
 
 
@@ -136,4 +140,4 @@ def summation_error(dtype: str, count: int, total: Array, norm: Array) -> Array:
 
     Roundings to nearest add up like a random walk; matrix cores truncate, which adds up linearly.
     """
-    return (8 * count**0.5 + count / 8) * unit(dtype) * (np.abs(total) + norm) + _smallest(dtype)
+    return (8 * count**0.5 + count / 8) * unit(dtype) * (np.abs(total) + norm) + smallest(dtype)

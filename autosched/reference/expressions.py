@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import reduce
 
 import numpy as np
 from scipy import special
@@ -11,6 +12,8 @@ from tvm.ir import Call, TensorLoad, Var
 from autosched import dtypes, ir
 from autosched.reference import estimates
 from autosched.reference.estimates import Array, Estimate, working_type
+from autosched.reference.hazards import division_by_zero, out_of_bounds
+from autosched.reference.windows import gather
 
 
 class Unsupported(Exception):
@@ -43,6 +46,7 @@ _ABSOLUTE: dict[str, Callable[..., Array]] = {
     "tanh": np.tanh, "sin": np.sin, "cos": np.cos, "sinh": np.sinh, "atan": np.arctan,
 }  # fmt: skip
 _LIBRARY_UNITS = 8
+_DIVISIONS = (tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod)
 
 
 @dataclass(frozen=True)
@@ -53,9 +57,13 @@ class Points:
     buffers: Mapping[ir.Buffer, Estimate]
     whole_numbers: bool
     bound: Mapping[Var, Estimate] | None = None
+    taken: tuple[Array, ...] = ()
+    """The conditions under which the expression is reached. Elsewhere it can do no harm."""
 
     def evaluate(self, expr: ir.Expr) -> Estimate:
         kind, dtype = type(expr), ir.dtype_of(expr)
+        if "x" in dtype:
+            raise Unsupported("a vector")
         if kind in (tirx.IntImm, tirx.FloatImm):
             written = np.asarray(expr.value).astype(dtypes.as_numpy(dtype))
             return Estimate(written.astype(working_type(dtype)))
@@ -66,8 +74,7 @@ class Points:
         if kind is tirx.Cast:
             return self.convert(self.evaluate(expr.value), ir.dtype_of(expr.value), dtype)
         if kind is tirx.Select:
-            parts = expr.condition, expr.true_value, expr.false_value
-            return estimates.choose(*map(self.evaluate, parts))
+            return self._choose(expr.condition, expr.true_value, expr.false_value)
         if kind is Call:
             return self._call(expr, dtype)
         if kind is tirx.Let:
@@ -81,12 +88,18 @@ class Points:
                 self.evaluate(expr.a), self.evaluate(expr.b), _COMPARISONS[kind]
             )
         if kind in _ON_INTEGERS:
-            return self.binary(kind, self.evaluate(expr.a), self.evaluate(expr.b), dtype)
+            a, reached = self.evaluate(expr.a), self
+            if kind in (tirx.And, tirx.Or):
+                reached = self._where(a.value if kind is tirx.And else ~a.value)
+            b = reached.evaluate(expr.b)
+            if kind in _DIVISIONS and not dtypes.is_float(dtype) and self._met(b.value == 0).any():
+                raise division_by_zero(expr.b)
+            return self.binary(kind, a, b, dtype)
         raise Unsupported(kind.__name__)
 
     def binary(self, kind: type, a: Estimate, b: Estimate, dtype: str) -> Estimate:
         if not dtypes.is_float(dtype):
-            value = np.asarray(_ON_INTEGERS[kind](a.value, b.value)).astype(working_type(dtype))
+            value = np.asarray(_ON_INTEGERS[kind](a.value, b.value), working_type(dtype))
             return estimates.discrete(value, a, b)
         if kind in (tirx.Min, tirx.Max):
             return estimates.by_corners(_ON_INTEGERS[kind], a, b)
@@ -117,9 +130,22 @@ class Points:
             whole.value.astype(working_type(dtype)), np.where(fits, whole.slack, np.inf)
         )
 
+    def _choose(self, condition: ir.Expr, taken: ir.Expr, other: ir.Expr) -> Estimate:
+        holds = self.evaluate(condition)
+        sides = self._where(holds.value).evaluate(taken), self._where(~holds.value).evaluate(other)
+        return estimates.choose(holds, *sides)
+
+    def _where(self, condition: Array) -> "Points":
+        return replace(self, taken=(*self.taken, condition))
+
+    def _met(self, faults: Array) -> Array:
+        return reduce(np.logical_and, self.taken, faults) if faults.any() else faults
+
     def _variable(self, var: Var, dtype: str) -> Estimate:
         if self.bound and var in self.bound:
             return self.bound[var]
+        if var in self.buffers:
+            return Estimate(np.asarray(self.buffers[var].value).astype(working_type(dtype)))
         if var not in self.ranges:
             raise Unsupported(f"variable {var.name}")
         shape = [-1 if each.same_as(var) else 1 for each in self.ranges]
@@ -135,15 +161,23 @@ class Points:
             value, error = held.map(lambda array: self._view(array, indices))
             return Estimate(value.astype(working_type(dtype), copy=False), error)
         places = [self.evaluate(index) for index in indices]
-        # Both sides of a condition are evaluated, so the side not taken may be out of bounds.
-        at = tuple(
-            np.clip(place.value.astype("int64"), 0, extent - 1)
-            for place, extent in zip(places, held.value.shape, strict=True)
-        )
-        result = estimates.discrete(np.asarray(held.value[at]).astype(working_type(dtype)), *places)
-        return (
-            result if held.error is None else Estimate(result.value, held.error[at] + result.slack)
-        )
+        at = [self._inside(load, axis, place) for axis, place in enumerate(places)]
+        if not held.value.size:
+            return Estimate(np.zeros((), working_type(dtype)))
+        value, error = held.map(lambda array: gather(array, at))
+        result = estimates.discrete(value.astype(working_type(dtype), copy=False), *places)
+        return result if error is None else Estimate(result.value, error + result.slack)
+
+    def _inside(self, load: TensorLoad, axis: int, place: Estimate) -> Array:
+        """Both sides of a condition are evaluated, so the side not taken may be out of bounds."""
+        index, extent = np.asarray(place.value).astype("int64"), int(load.source.shape[axis])
+        if index.min() >= 0 and index.max() < extent:
+            return index
+        if (faults := self._met((index < 0) | (index >= extent))).any():
+            seen = np.broadcast_to(index, faults.shape)[faults]
+            worst = seen.max() if seen.max() >= extent else seen.min()
+            raise out_of_bounds(load.source, axis, load.indices[axis], int(worst))
+        return np.clip(index, 0, extent - 1)
 
     def _within(self, indices: list[Var], shape: tuple[int, ...]) -> bool:
         return all(self.ranges[var].stop <= n for var, n in zip(indices, shape, strict=True))
@@ -159,9 +193,9 @@ class Points:
         name = getattr(call.op, "name", "").rpartition(".")[2]
         if name not in {"if_then_else", "likely", *_EXACT, *_RELATIVE, *_ABSOLUTE}:
             raise Unsupported(name)
-        inputs = [self.evaluate(argument) for argument in call.args]
         if name == "if_then_else":
-            return estimates.choose(*inputs)
+            return self._choose(*call.args)
+        inputs = [self.evaluate(argument) for argument in call.args]
         if name == "likely":
             return inputs[0]
         if name in _EXACT:

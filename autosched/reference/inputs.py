@@ -1,106 +1,95 @@
 """Random arguments for a function."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from math import prod
+from typing import NamedTuple
 
 import numpy as np
-from tvm import s_tir, tirx
-from tvm.ir import TensorLoad
+from tvm import tirx
 
 from autosched import dtypes, ir
-from autosched.reference.chunks import Chunk, for_each_chunk
+from autosched.reference.chunks import Chunk, map_chunks
 from autosched.reference.estimates import Array
+from autosched.reference.flow import element_type
+from autosched.reference.steering import Range
 
-Floats = Callable[[np.random.Generator, int], Array]
-
-
-def normal(rng: np.random.Generator, count: int) -> Array:
-    return rng.standard_normal(count, "float32")
+Draw = Callable[[np.random.Generator, int], Array]
 
 
-def positive(rng: np.random.Generator, count: int) -> Array:
-    """For functions that take roots or logarithms of their inputs."""
-    return 0.25 + rng.random(count, "float32")
+class Style(NamedTuple):
+    floats: Draw
+    whole_numbers: bool = False
+    integers_too: bool = False
 
 
-def signs(rng: np.random.Generator, count: int) -> Array:
-    """Sums of their products are exact in any order, so that one missing term shows."""
-    return rng.integers(0, 2, count, "int8") * 2 - 1
+NORMAL = Style(lambda rng, count: rng.standard_normal(count, "float32"))
+POSITIVE = Style(lambda rng, count: 0.25 + rng.random(count, "float32"))
+"""For functions that take roots or logarithms of their inputs."""
+FRACTIONS = Style(lambda rng, count: 0.05 + 0.9 * rng.random(count, "float32"))
+"""For probabilities, and for coordinates that become indices."""
+SIGNS = Style(lambda rng, count: rng.integers(0, 2, count, "int8") * 2 - 1, whole_numbers=True)
+"""Sums of their products are exact in any order, so that one missing term shows."""
 
 
-def make_arguments(func: tirx.PrimFunc, floats: Floats, seed: int) -> list[Array]:
-    """Every argument. Outputs are poisoned: with NaN, or with random integers."""
-    inputs, limits = _read_before_written(func), _index_limits(func)
-    # Words that fields are shifted out of need all their bits to vary.
-    packed = {
-        load.source for shift in ir.find(func.body, tirx.RShift) for load in ir.loads(shift.a)
-    }
-    arguments = []
-    for number, param in enumerate(func.params):
-        dtype, shape = ir.element_type(param), ir.shape_of(param)
-        if not dtypes.is_float(dtype):
-            draw = _integers(dtype, limits.get(param), param in packed)
-        else:
-            draw = floats if param in inputs else lambda rng, count: np.nan
-        arguments.append(_filled(prod(shape), dtype, draw, [seed, number]).reshape(shape))
-    return arguments
-
-
-def _filled(count: int, dtype: str, draw: Floats, seed: list[int]) -> Array:
-    array = np.empty(count, dtypes.as_numpy(dtype))
-
-    def work(chunk: Chunk) -> None:
-        (span,) = chunk
-        array[span] = draw(np.random.default_rng([*seed, span.start]), span.stop - span.start)
-
-    for_each_chunk([count], work)
-    return array
-
-
-def _integers(dtype: str, limit: int | None, packed: bool) -> Floats:
-    low, high = dtypes.limits(dtype)
+def mostly(sign: int, terms: int) -> Style:
+    """About half of all runs of so many terms hold one of the other sign, or truth value."""
 
     def draw(rng: np.random.Generator, count: int) -> Array:
-        if limit is not None or dtype == "bool":
-            return rng.integers(0, min(limit or 2, int(high) + 1), count)
-        if packed:
-            return rng.integers(int(low), int(high), count, dtypes.as_numpy(dtype), endpoint=True)
+        return np.where(rng.random(count) < 0.7 / terms, -sign, sign)
+
+    return Style(draw, whole_numbers=True, integers_too=True)
+
+
+class Inputs:
+    def __init__(self, func: tirx.PrimFunc, overwritten: Set[ir.Buffer], seed: int) -> None:
+        self._params, self._overwritten, self._seed = list(func.params), overwritten, seed
+        # Words that fields are shifted out of need all their bits to vary.
+        shifts = ir.find(func.body, tirx.RShift)
+        self._packed = {load.source for shift in shifts for load in ir.loads(shift.a)}
+
+    def make(self, position: int, style: Style, within: Range | None) -> Array:
+        """One argument; a NumPy scalar for a scalar. Outputs are NaN, or random integers."""
+        param = self._params[position]
+        dtype, is_buffer = element_type(param), tirx.is_buffer_var(param)
+        shape = ir.shape_of(param) if is_buffer else ()
+        array = np.empty(prod(shape), dtypes.as_numpy(dtype))
+        draw = self._draw(position, style, within)
+
+        def work(chunk: Chunk) -> None:
+            (span,) = chunk
+            rng = np.random.default_rng([self._seed, position, span.start])
+            array[span] = draw(rng, span.stop - span.start)
+
+        map_chunks(array.shape, work)
+        array = array.reshape(shape)
+        if within is not None and within.offsets and array.size:
+            array.sort()
+            array[..., 0], array[..., -1] = within.low, within.high
+        return array if is_buffer else array[()]
+
+    def _draw(self, position: int, style: Style, within: Range | None) -> Draw:
+        param = self._params[position]
+        dtype, is_buffer = element_type(param), tirx.is_buffer_var(param)
+        is_output = param in self._overwritten
+        if dtypes.is_float(dtype):
+            if is_output:
+                return lambda rng, count: np.nan
+            # A scalar is most often a scale or an epsilon.
+            return style.floats if is_buffer or style.whole_numbers else FRACTIONS.floats
+        kind, (low, high) = dtypes.as_numpy(dtype), map(int, dtypes.limits(dtype))
+        if within is not None:
+            low, high = within.low if is_buffer else within.high, within.high
+        elif style.integers_too and not is_output:
+            return lambda rng, count: np.maximum(style.floats(rng, count), max(low, -1))
+        elif not (dtype == "bool" or is_output or param in self._packed):
+            return _small_integers(low, high)
+        return lambda rng, count: rng.integers(low, high, count, kind, endpoint=True)
+
+
+def _small_integers(low: int, high: int) -> Draw:
+    def draw(rng: np.random.Generator, count: int) -> Array:
         # Zero is left out: it hides terms, and it may be a divisor.
-        values = rng.integers(max(int(low), -128), min(int(high), 255), count, "int16")
+        values = rng.integers(max(low, -128), min(high, 255), count, "int16")
         return values + (values >= 0)
 
     return draw
-
-
-def _read_before_written(func: tirx.PrimFunc) -> set[ir.Buffer]:
-    read: set[ir.Buffer] = set()
-    written: set[ir.Buffer] = set()
-    for nest in tirx.stmt_list(func.body.block.body):
-        blocks = ir.find(nest, s_tir.SBlock)
-        inits = [block.init for block in blocks if block.init is not None]
-        written.update(store.buffer for store in ir.find(inits, tirx.BufferStore))
-        read |= {load.source for load in ir.loads(nest)} - written
-        read |= {region.source for block in blocks for region in block.reads} - written
-        written.update(store.buffer for store in ir.find(nest, tirx.BufferStore))
-    return read
-
-
-def _index_limits(func: tirx.PrimFunc) -> dict[ir.Buffer, int]:
-    """A bound for each buffer that an index or a loop's extent is read from."""
-    limits: dict[ir.Buffer, int] = {}
-
-    def limit(expr: ir.Expr, extent: int) -> None:
-        while isinstance(expr, tirx.Cast):
-            expr = expr.value
-        bound = extent if isinstance(expr, TensorLoad) else min(extent, 2)
-        for load in ir.loads(expr):
-            limits[load.source] = max(1, min(bound, limits.get(load.source, bound)))
-
-    for access in ir.find(func.body, (TensorLoad, tirx.BufferStore)):
-        buffer = access.source if isinstance(access, TensorLoad) else access.buffer
-        for index, extent in zip(access.indices, buffer.shape, strict=True):
-            limit(index, int(extent) if isinstance(extent, tirx.IntImm) else 2)
-    for loop in ir.find(func.body, tirx.For):
-        limit(loop.min, 2)
-        limit(loop.extent, 2)
-    return limits

@@ -4,16 +4,22 @@ from collections.abc import Callable, Mapping
 from math import prod
 
 import numpy as np
-from tvm import s_tir, tirx
-from tvm.ir import TensorLoad, Var
+from tvm import tirx
+from tvm.ir import Var
 
 from autosched import dtypes, ir
 from autosched.reference import estimates
-from autosched.reference.chunks import CHUNK_ELEMENTS, Chunk, for_each_chunk
+from autosched.reference.chunks import CHUNK_ELEMENTS, Chunk, map_chunks
 from autosched.reference.estimates import Array, Estimate, working_type
-from autosched.reference.expressions import Points, Unsupported
+from autosched.reference.expressions import Points
+from autosched.reference.loops import Update, require
+from autosched.reference.tables import Tables, Tally
 
-_REDUCERS = {tirx.Add: np.add, tirx.Max: np.maximum, tirx.Min: np.minimum}
+_REDUCERS: dict[type, np.ufunc] = {
+    tirx.Add: np.add, tirx.Mul: np.multiply, tirx.Max: np.maximum, tirx.Min: np.minimum,
+    tirx.And: np.logical_and, tirx.Or: np.logical_or, tirx.BitwiseXor: np.bitwise_xor,
+    tirx.BitwiseAnd: np.bitwise_and, tirx.BitwiseOr: np.bitwise_or,
+}  # fmt: skip
 _TF32_UNIT = 2.0**-9
 """Each factor is cut to 10 bits."""
 _FLOAT8_UNIT = 2.0**-11
@@ -21,105 +27,99 @@ _FLOAT8_UNIT = 2.0**-11
 
 
 class Nest:
-    """Loops around one store that covers its buffer. Raises Unsupported for anything else."""
+    """One update that reads no other's buffer. Raises Unsupported if arrays cannot express it."""
 
     def __init__(
-        self, nest: ir.Stmt, buffers: Mapping[ir.Buffer, Estimate], whole_numbers: bool, tf32: bool
+        self, update: Update, buffers: Mapping[ir.Buffer, Estimate], whole_numbers: bool, tf32: bool
     ) -> None:
-        self.buffers, self.whole_numbers, self.tf32 = buffers, whole_numbers, tf32
+        self.update, self.whole_numbers, self.tf32 = update, whole_numbers, tf32
+        self.extents, self.spatial, self.reduced = update.extents, update.spatial, update.reduced
+        self.dtype = ir.element_type(update.buffer)
+        error_type = "float64" if dtypes.size(self.dtype) == 8 else "float32"
+        self._tables = Tables(update, buffers, whole_numbers, error_type)
         self.hides_a_term = False
-        """Whether a sum's tolerance is so wide that one of its terms could go missing."""
-        self.extents: dict[Var, int] = {}
-        while isinstance(nest, tirx.For):
-            counted = isinstance(nest.extent, tirx.IntImm) and nest.extent.value > 0
-            _require(counted and ir.is_constant(nest.min, 0) and nest.step is None)
-            self.extents[nest.loop_var] = int(nest.extent)
-            nest = nest.body
-        _require(isinstance(nest, s_tir.SBlockRealize) and ir.is_constant(nest.predicate, 1))
-        block = nest.block
-        _require(isinstance(block.body, tirx.BufferStore) and not block.match_buffers)
-        values = dict(zip((axis.var for axis in block.iter_vars), nest.iter_values, strict=True))
-        values = {
-            v: ir.substitute(e, {u: 0 for u, n in self.extents.items() if n == 1})
-            for v, e in values.items()
-        }
-        self.store = ir.substitute(block.body, values)
-        self.init = None if block.init is None else ir.substitute(block.init, values)
-        self.buffer, self.dtype = self.store.buffer, ir.element_type(self.store.buffer)
-
-        self.spatial = [index for index in self.store.indices if not ir.is_constant(index, 0)]
-        _require(all(isinstance(index, Var) and index in self.extents for index in self.spatial))
-        covered = tuple(
-            self.extents.get(index, 1) if isinstance(index, Var) else 1
-            for index in self.store.indices
-        )
-        _require(
-            covered == ir.shape_of(self.buffer) and len(set(self.spatial)) == len(self.spatial)
-        )
-        self.reduced = [v for v, n in self.extents.items() if n > 1 and v not in set(self.spatial)]
-        own = [load for load in ir.loads(self.store.value) if load.source.same_as(self.buffer)]
-        _require(all(ir.same(load.indices, self.store.indices) for load in own))
+        """Whether the tolerance is so wide that a term could go missing."""
+        self.saturates = False
+        """Whether random terms would give every element the same result."""
 
     def evaluate(self) -> Estimate:
         """What the stored buffer holds afterwards."""
-        if not self.reduced and self.init is None:
-            result = self._tabulate(
-                self.spatial, self.dtype, lambda at: at.evaluate(self.store.value)
-            )
+        if not self.reduced and self.update.init is None:
+            value = self.update.value
+            result = self._tables.tabulate(self.spatial, self.dtype, lambda at: at.evaluate(value))
         else:
             result = self._reduce()
-        shape = ir.shape_of(self.buffer)
+        shape = ir.shape_of(self.update.buffer)
         return result.map(lambda array: array.reshape(shape))
 
     def _reduce(self) -> Estimate:
-        kind = type(self.store.value)
-        _require(kind in _REDUCERS and self.dtype != "bool")
-        start, term = self.store.value.a, self.store.value.b
-        if self.buffer in ir.variables(term):
+        update, kind, is_float = self.update, type(self.update.value), dtypes.is_float(self.dtype)
+        require(kind in _REDUCERS and (kind is not tirx.Add or self.dtype != "bool"))
+        start, term = update.value.a, update.value.b
+        if update.is_own(term):
             start, term = term, start
-        is_own = isinstance(start, TensorLoad) and start.source.same_as(self.buffer)
-        _require(is_own and self.buffer not in ir.variables(term))
-        if self.init is not None:
-            plain = isinstance(self.init, tirx.BufferStore) and self.init.buffer.same_as(
-                self.buffer
-            )
-            _require(plain and ir.same(self.init.indices, self.store.indices))
-            start = self.init.value
+        require(update.is_own(start) and update.buffer not in ir.variables(term))
+        start = start if update.init is None else update.init
+        keeps_count = kind in (tirx.Add, tirx.BitwiseXor)
+        compares = kind in (tirx.Max, tirx.Min) and self.dtype != "bool"
+        self.saturates = not (is_float or keeps_count or compares)
 
         total = self._contract(term) if kind is tirx.Add else None
         if total is None:
-            total = self._tabulate(
-                self.spatial, self.dtype, lambda at: self._fold(at, kind, term), self.reduced
+            total = self._tables.tabulate(
+                self.spatial, self.dtype, lambda at: self._fold(at, kind, term), update.terms
             )
         if kind is tirx.Add and ir.is_constant(start, 0):
             return total
 
         def from_start(at: Points) -> Estimate:
-            chunk = (*at.ranges.values(), ...)
-            part = total.map(lambda array: array[chunk])
-            first = at.evaluate(start)
-            if kind is tirx.Add and dtypes.is_float(self.dtype):
+            part, first = total.map(lambda a: self._tables.spread(a, at)), at.evaluate(start)
+            if kind is tirx.Add and is_float:
                 # Added first, the starting value is part of every partial sum.
                 first = Estimate(first.value, first.slack + self._sum_error(first, 0.0))
             return at.binary(kind, first, part, self.dtype)
 
-        return self._tabulate(self.spatial, self.dtype, from_start)
+        return self._tables.tabulate(self.spatial, self.dtype, from_start)
 
     def _fold(self, at: Points, kind: type, term: ir.Expr) -> Estimate:
-        shape = [span.stop - span.start for span in at.ranges.values()]
-        axes = tuple(range(len(self.spatial), len(shape)))
-        evaluated = at.evaluate(term)
-        terms = np.broadcast_to(evaluated.value, shape)
-        value = _REDUCERS[kind].reduce(terms, axes, dtype=terms.dtype)
-        slack = None if evaluated.error is None else np.broadcast_to(evaluated.error, shape)
-        if kind is not tirx.Add and slack is not None:
-            ends = (_REDUCERS[kind].reduce(terms + sign * slack, axes) for sign in (-1, 1))
-            return Estimate(value, np.maximum(*(np.abs(end - value) for end in ends)))
-        total = Estimate(value, None if slack is None else slack.sum(axes))
-        if kind is not tirx.Add or not dtypes.is_float(self.dtype):
-            return total
-        whole = self.whole_numbers and bool(np.all(terms == np.rint(terms)))
-        return self._rounded_sum(total, np.sqrt(np.square(terms).sum(axes)), whole)
+        how, is_float = _REDUCERS[kind], dtypes.is_float(self.dtype)
+
+        def fold(tallies: Callable[[Estimate], list[Tally]]) -> list[Array]:
+            return self._tables.fold(at, lambda inner: tallies(inner.evaluate(term)))
+
+        if kind in (tirx.Max, tirx.Min):
+            value, *ends = fold(lambda terms: [(how, each) for each in _with_ends(terms)])
+            moves = [np.where(end == value, 0.0, np.abs(end - value)) for end in ends]
+            return Estimate(value, np.maximum(*moves) if moves else None)
+        if not is_float:
+            value, slack = fold(lambda terms: [(how, terms.value), (np.add, terms.error)])
+            total = Estimate(value, slack)
+            return total if kind is tirx.Add else estimates.discrete(value, total)
+        if kind is tirx.Mul:
+            return self._rounded_product(*fold(self._product_tallies))
+        value, slack, squares, whole = fold(self._sum_tallies)
+        return self._rounded_sum(Estimate(value, slack), np.sqrt(squares), bool(np.all(whole)))
+
+    def _sum_tallies(self, terms: Estimate) -> list[Tally]:
+        value = terms.value
+        sums = [(np.add, each) for each in (value, terms.error, np.square(value))]
+        return [*sums, (np.logical_and, value == np.rint(value) if self.whole_numbers else None)]
+
+    def _product_tallies(self, terms: Estimate) -> list[Tally]:
+        largest = np.abs(terms.value) + terms.slack
+        factors = [(np.multiply, each) for each in (terms.value, largest, np.maximum(largest, 1))]
+        return [*factors, (np.logical_and, estimates.is_whole(terms, np.inf))]
+
+    def _rounded_product(self, value: Array, largest: Array, peak: Array, whole: Array) -> Estimate:
+        """`peak` is the most that a partial product can be, in any order. It may overflow, and it
+        magnifies what an underflow lost."""
+        self.hides_a_term, count = True, self.update.terms
+        growth = np.expm1(2 * count * estimates.unit(self.dtype))
+        lost = count * estimates.smallest(self.dtype) * peak
+        error = largest - np.abs(value) + largest * growth + lost
+        error = np.where(peak <= dtypes.limits(self.dtype)[1], error, np.inf)
+        exact = whole & (peak <= 2.0 ** dtypes.precision(self.dtype))
+        return Estimate(value, np.where(exact, 0.0, error))
 
     def _contract(self, term: ir.Expr) -> Estimate | None:
         """A sum of products as one matrix multiplication."""
@@ -161,7 +161,7 @@ class Nest:
 
     def _matrix(self, factor: ir.Expr, batch: list[Var], own: list[Var]) -> Estimate:
         shape = [prod(self.extents[var] for var in axes) for axes in (batch, own, self.reduced)]
-        table = self._tabulate(
+        table = self._tables.tabulate(
             [*batch, *own, *self.reduced], "float64", lambda at: at.evaluate(factor)
         )
         return table.map(lambda array: array.reshape(shape))
@@ -176,7 +176,7 @@ class Nest:
         whole = self.whole_numbers and all(
             np.array_equal(each.value, np.rint(each.value)) for each in (a, b)
         )
-        error = np.empty(value.shape, _error_type(self.dtype))
+        error = np.empty(value.shape, self._tables.error_type)
 
         def work(chunk: Chunk) -> None:
             batch, rows, columns = chunk
@@ -185,12 +185,11 @@ class Nest:
             total = Estimate(value[chunk], sum(inherited) + products)
             error[chunk] = self._rounded_sum(total, norm, whole).error
 
-        for_each_chunk(value.shape, work)
+        map_chunks(value.shape, work)
         return error
 
     def _sum_error(self, total: Estimate, norm: Array) -> Array:
-        count = prod(self.extents[var] for var in self.reduced)
-        return estimates.summation_error(self.dtype, count, total.value, norm)
+        return estimates.summation_error(self.dtype, self.update.terms, total.value, norm)
 
     def _rounded_sum(self, total: Estimate, norm: Array, whole_terms: bool) -> Estimate:
         error = self._sum_error(total, norm) + total.slack
@@ -198,43 +197,15 @@ class Nest:
             # Whole numbers add exactly while every partial sum, a random walk, stays small.
             room = 2.0 ** dtypes.precision(self.dtype) - 8 * norm
             error = np.where(estimates.is_whole(total, room), 0.0, error)
-        typical_term = np.mean(norm) / prod(self.extents[var] for var in self.reduced) ** 0.5
+        typical_term = np.mean(norm) / self.update.terms**0.5
         self.hides_a_term |= bool(np.mean(error) > 0.02 * typical_term)
         fits = np.abs(total.value) + error <= dtypes.limits(self.dtype)[1]
         return Estimate(total.value, np.where(fits, error, np.inf))
 
-    def _tabulate(
-        self,
-        axes: list[Var],
-        dtype: str,
-        compute: Callable[[Points], Estimate],
-        inner: list[Var] | None = None,
-    ) -> Estimate:
-        """`compute` over some loops. It sees the whole of the `inner` ones, and removes them."""
-        shape = [self.extents[var] for var in axes]
-        whole = {var: slice(0, self.extents[var]) for var in inner or []}
-        value = np.empty(shape, working_type(dtype))
-        error, inexact = np.zeros(shape, _error_type(self.dtype)), []
 
-        def work(chunk: Chunk) -> None:
-            ranges = dict(zip(axes, chunk, strict=True)) | whole
-            part = compute(Points(ranges, self.buffers, self.whole_numbers))
-            value[chunk] = part.value
-            if part.error is not None:
-                error[chunk] = part.error
-                inexact.append(chunk)
-
-        for_each_chunk(shape, work, CHUNK_ELEMENTS // prod(each.stop for each in whole.values()))
-        return Estimate(value, error if inexact else None)
-
-
-def _require(condition: bool) -> None:
-    if not condition:
-        raise Unsupported("not a plain loop nest")
-
-
-def _error_type(dtype: str) -> str:
-    return "float64" if dtypes.size(dtype) == 8 else "float32"
+def _with_ends(terms: Estimate) -> list[Array]:
+    value, error = terms
+    return [value] if error is None else [value, value - error, value + error]
 
 
 def _norm(matrices: Array, power: int) -> Array:
@@ -246,5 +217,5 @@ def _norm(matrices: Array, power: int) -> Array:
         rows = rows if power == 2 else rows * rows
         norms[chunk] = np.einsum("brk,brk->br", rows, rows) ** (1 / power)
 
-    for_each_chunk(norms.shape, work, CHUNK_ELEMENTS // matrices.shape[2])
+    map_chunks(norms.shape, work, CHUNK_ELEMENTS // matrices.shape[2])
     return norms

@@ -1,5 +1,6 @@
 """Choosing what to measure next."""
 
 from autosched.search.evolution import Evolution
+from autosched.search.parts import PartSearch
 
-__all__ = ["Evolution"]
+__all__ = ["Evolution", "PartSearch"]

@@ -1,6 +1,7 @@
 """Evolutionary search, in which a cost model stands in for most measurements."""
 
 from collections.abc import Iterable, Sequence
+from math import ceil
 from random import Random
 
 from autosched.cost_model import CostModel
@@ -18,7 +19,9 @@ _EXPLORATION = 0.15
 class Evolution:
     """Its proposals depend only on the seed and on what it was told, and none is made twice."""
 
-    def __init__(self, space: Space, model: CostModel, seed: int) -> None:
+    def __init__(self, space: Space, model: CostModel, seed: int, effort: float = 1) -> None:
+        """`effort` scales how many candidates are scored for each batch."""
+        self._effort = effort
         self._space, self._model, self._rng = space, model, Random(seed)
         self._taken: set[str] = set()
         self._population: dict[str, Trace] = {}
@@ -38,10 +41,11 @@ class Evolution:
         """The most promising first. Fewer than asked for means that the space is used up."""
         is_first = len(self._population) <= count
         samples = _FIRST_SAMPLES if is_first else _FRESH_SAMPLES
-        self._admit(self._space.sample(self._rng) for _ in range(samples))
+        self._admit(self._space.sample(self._rng) for _ in range(ceil(samples * self._effort)))
         for _ in range(_GENERATIONS * (1 + is_first)):
             parents = _distinct(self._ranked(), _PARENTS) + [trace for _, trace in self._measured]
-            children = (self._child(parents) for _ in range(_OFFSPRING if parents else 0))
+            offspring = ceil(_OFFSPRING * self._effort) if parents else 0
+            children = (self._child(parents) for _ in range(offspring))
             self._admit(self._space.generate(wishes, self._rng) for wishes in children)
 
         ranked = self._ranked()

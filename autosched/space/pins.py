@@ -5,6 +5,8 @@ from difflib import get_close_matches
 
 from autosched.errors import ArgumentError
 
+_OPTIONS = ("time_limit", "trials", "seed", "log", "inputs", "reference", "rtol", "atol")
+
 
 class Pins:
     """A pin names a decision without its stage, and holds for every stage."""
@@ -42,6 +44,6 @@ class Pins:
 
     def refuse(self, unknown: Set[str], known: Set[str]) -> None:
         for name in sorted(unknown):
-            near = get_close_matches(name, [*known, "time_limit", "trials", "seed", "log"], 1)
+            near = get_close_matches(name, [*known, *_OPTIONS], 1)
             hint = f" Did you mean {near[0]}?" if near else ""
             raise ArgumentError(f"{name} is neither an option nor a decision of the rules.{hint}")

@@ -1,6 +1,7 @@
 """Running the rules over a function, with given or random decisions."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from copy import copy
 from random import Random
 
 from tvm import tirx
@@ -50,6 +51,7 @@ class Space:
                 self._prelude += [["inline", handles[stage.name]] for stage in stages]
                 self.program = Program(apply_steps(func, self._prelude).mod["main"])
         parts = find_parts(self.program, handles, hardware, intrinsics)
+        self._parts = {part[0].handle: part for part in parts}
         self._sites = [site for part in parts for site in part]
         if unknown := pins.names - DECISIONS:
             rng = Random(0)
@@ -61,6 +63,28 @@ class Space:
             decider = Decider({}, rng, self.pins)
             self._apply_rules(Draft(site, decider), decider)
             yield from (name.partition(".")[2] for name in decider.decisions)
+
+    def parts(self) -> dict[str, "Space"]:
+        """The space of each part alone, by the handle of its first stage."""
+        spaces = {name: copy(self) for name in self._parts}
+        for name, space in spaces.items():
+            space._prelude, space._sites = [], self._parts[name]
+            space._parts = {name: space._sites}
+        return spaces
+
+    def stage_parts(self) -> dict[str, str]:
+        """The part of each stage, by its handle."""
+        return {site.handle: name for name, sites in self._parts.items() for site in sites}
+
+    def combine(self, pieces: Iterable[Trace]) -> Trace:
+        """The whole function's trace, from one of each part's space, in their order."""
+        trace = Trace({}, {}, list(self._prelude), {})
+        for piece in pieces:
+            trace.decisions.update(piece.decisions)
+            trace.options.update(piece.options)
+            trace.steps.extend(piece.steps)
+            trace.usages.update(piece.usages)
+        return trace
 
     def admits(self, decisions: Decisions) -> bool:
         """Whether an earlier trial keeps to this space's pins and intrinsics."""

@@ -1,17 +1,24 @@
-"""Intrinsics that misbehave in known ways."""
+"""Kernels and workers that misbehave in known ways, on either target."""
 
+import os
+import signal
 from dataclasses import replace
 
+import numpy as np
+import psutil
 import pytest
 from tvm import tirx
 from tvm.backend.cuda.op import cuda_func_call
+from tvm.script import tirx as T
 
 import autosched
 from autosched import ir
 from autosched.intrinsics.catalog import SHIPPED
-from autosched.measure import measurer
+from autosched.logs import read_log
+from autosched.measure import Measurer, measurer
 from autosched.search import Evolution
 from autosched.steps import marks
+from tests.support import checking, programs
 
 SOUND = {"cpu": SHIPPED["cpu.vector.float32"], "cuda": SHIPPED["nvidia.fma.float32"]}
 
@@ -30,9 +37,7 @@ def faulty(target, fault):
         if fault == "wrong_result":
             return c.store(c[0] + a[0] * b[0])
         if target == "cpu":
-            extra = tirx.Evaluate(
-                tirx.call_extern("int32", {"crash": "abort", "timeout": "pause"}[fault])
-            )
+            extra = {"crash": _write_to_nowhere, "timeout": _spin}[fault]()
         else:
             extra = on_gpu(
                 {"run_error": "*(volatile int*)8 = 1;", "timeout": "while (clock64()) {}"}[fault]
@@ -42,20 +47,101 @@ def faulty(target, fault):
     return replace(sound, name=f"test.{fault}", emit=emit)
 
 
-def tune_with_one_fault(func, target, fault, log):
-    """Eight trials, the third of which uses a faulty intrinsic."""
+def _write_to_nowhere():
+    return tirx.Evaluate(tirx.call_extern("int32", "rand_r", tirx.const(8, "int64")))
+
+
+def _spin():
+    return tirx.While(tirx.call_extern("int32", "getpid") > 0, tirx.Evaluate(0))
+
+
+def tune_with_faults(func, target, faults, log):
+    """Eight trials, of which the third and some after it each use a faulty intrinsic."""
     propose = Evolution.propose
 
     def with_fault(self, count):
         traces = propose(self, count)
-        for step in traces[2].steps:
-            if step[0] == "annotate" and marks.INTRINSIC in step[2]:
-                step[2][marks.INTRINSIC] = f"test.{fault}"
+        for trace, fault in zip(traces[2:], faults, strict=False):
+            for step in trace.steps:
+                if step[0] == "annotate" and marks.INTRINSIC in step[2]:
+                    step[2][marks.INTRINSIC] = f"test.{fault}"
         return traces
 
     # Too slow to be chosen, so that it is known to the builders and used nowhere else.
-    intrinsics = [SOUND[target], replace(faulty(target, fault), rate=0)]
+    intrinsics = [SOUND[target], *(replace(faulty(target, each), rate=0) for each in faults)]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Evolution, "propose", with_fault)
         patch.setattr(measurer, "FIRST_RUN_TIMEOUT", 3)
         return autosched.tune(func, target, trials=8, log=log, intrinsics=intrinsics)
+
+
+def check_killed_workers_cost_no_trial(target, log):
+    """Between trials the runner and the builders are killed, and later every worker there is."""
+    run, victims, turns = Measurer._run, [], iter(range(100))
+
+    def after_killing(self, binary):
+        with self._device:
+            turn, doomed = next(turns), []
+            if turn == 1:
+                doomed = [worker.pid for worker in (self._runner, *self._idle, *self._busy)]
+            elif turn == 4:
+                doomed = [each.pid for each in psutil.Process().children(recursive=True)]
+            for pid in doomed:
+                victims.append(pid)
+                os.kill(pid, signal.SIGKILL)
+            return run(self, binary)
+
+    example = programs.EXAMPLES["float32"]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Measurer, "_run", after_killing)
+        result = autosched.tune(example.func, target, trials=10, log=log)
+    assert len(victims) >= 5
+    assert [trial.status for trial in result.trials] == ["ok"] * 10
+    assert sum(not record.supersedes for record in read_log(log).records) == 10
+    assert not psutil.Process().children(recursive=True)
+
+
+STRAY_WRITES = [
+    ((0, 5), "X[5] was written, but X is an input"),
+    ((1, 30), "just after Y"),
+    ((1, -1), "just before Y"),
+]
+
+
+def _doubling(stray=None):
+    """It may also store to one place in one of its arguments."""
+
+    @T.prim_func(s_tir=True)
+    def func(X: T.Buffer((30,), "float32"), Y: T.Buffer((30,), "float32")):
+        for i in range(30):
+            with T.sblock("double"):
+                v = T.axis.spatial(30, i)
+                Y[v] = X[v] * 2
+
+    if stray is None:
+        return func
+    store = tirx.BufferStore(func.params[stray[0]], tirx.const(0, "float32"), [stray[1]])
+    return ir.with_root(func, body=ir.sequence([func.body.block.body, store]))
+
+
+def stray_write_verdict(target, where):
+    bench = checking.bench_for(_doubling(), target)
+    verdict = bench.check(checking.unscheduled(_doubling(where), target))
+    assert bench.check(checking.unscheduled(_doubling(), target)) is None
+    return verdict
+
+
+@T.prim_func(s_tir=True)
+def _increment(Count: T.Buffer((4,), "int32")):
+    for i in range(4):
+        with T.sblock("increment"):
+            v = T.axis.spatial(4, i)
+            Count[v] = Count[v] + 1
+
+
+def check_timed_runs_start_afresh(target):
+    given = np.full(4, 10, "int32")
+    bench = checking.bench_for(_increment, target, [given])
+    kernel = checking.unscheduled(_increment, target)
+    assert bench.check(kernel) is None and len(bench.time(kernel, 5)) == 5
+    assert bench._tensors[0].numpy().tolist() == [11] * 4 and given.tolist() == [10] * 4

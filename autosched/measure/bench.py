@@ -1,0 +1,164 @@
+"""Checking and timing kernels, in terms of a few things that any device can do."""
+
+import statistics
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import tvm_ffi
+
+from autosched.reference import Case
+from autosched.runtime.binary import PROBE
+from autosched.runtime.kernel import Kernel
+from autosched.runtime.views import view_at
+
+_FENCE = np.random.default_rng(0).integers(0, 256, 4096, "uint8")
+"""Lies on both sides of each argument."""
+
+
+class Inexact(str):
+    """Describes a result that is correct, but outside the user's own tolerance."""
+
+
+class Bench(ABC):
+    """A device with the cases on it. Its memory is known by addresses."""
+
+    def __init__(self, cases: list[Case], names: list[str], device: tvm_ffi.Device) -> None:
+        self._cases, self._names = cases, names
+        arrays = {n: a for n, a in enumerate(cases[0].arguments) if isinstance(a, np.ndarray)}
+        self._fence = self._hold(_FENCE)
+        self._held: dict[int, int] = {}
+        self._fresh = [{n: self._once(case.arguments[n]) for n in arrays} for case in cases]
+        self._bounds = [
+            {n: (self._once(low), self._once(high)) for n, (low, high) in case.bounds.items()}
+            for case in cases
+        ]
+        self._live = {
+            n: self._allocate(array.nbytes + 2 * _FENCE.size) + _FENCE.size
+            for n, array in arrays.items()
+        }
+        self._tensors = {
+            n: view_at(self._live[n], array.shape, str(array.dtype), device)
+            for n, array in arrays.items()
+        }
+
+    def check(self, kernel: Kernel) -> str | None:
+        """Run every case from fresh arguments, and describe the first thing that is wrong."""
+        for position in self._live:
+            for address in self._fences(position).values():
+                self._copy(address, self._fence, _FENCE.size)
+        # The first case goes last, since its data stays in place for timing.
+        for number, case in reversed(list(enumerate(self._cases))):
+            self._restore(number, list(self._live))
+            kernel(*self._arguments(kernel, case, probing=False))
+            for position in self._live:
+                if wrong := self._wrong_element(number, position):
+                    return Inexact(wrong) if case.is_users else wrong
+        return self._stray_write()
+
+    def time(self, kernel: Kernel, runs: int) -> list[float]:
+        return [seconds for (seconds,) in self._intervals(kernel, runs, probing=False)]
+
+    def time_parts(self, kernel: Kernel, runs: int) -> dict[int, float]:
+        """The median time of each part of a probed kernel."""
+        probes, totals = kernel._binary.probes, []
+        for _, *intervals in self._intervals(kernel, runs, probing=True):
+            totals.append(dict.fromkeys(probes, 0.0))
+            for part, seconds in zip(probes, intervals, strict=True):
+                totals[-1][part] += seconds
+        return {part: statistics.median(run[part] for run in totals) for part in totals[0]}
+
+    def _intervals(self, kernel: Kernel, runs: int, probing: bool) -> list[list[float]]:
+        """For each run, the seconds from its start to its first probe, and so on to its end."""
+        marks: list[list[Any]] = []
+        if probing:
+            tvm_ffi.register_global_func(PROBE, lambda _: marks[-1].append(self._mark()), True)
+        arguments = self._arguments(kernel, self._cases[0], probing)
+        for _ in range(runs):
+            self._restore(0, sorted(self._cases[0].in_place))
+            self._prepare(len(kernel._binary.probes) if probing else 0)
+            marks.append([self._mark()])
+            kernel(*arguments)
+            marks[-1].append(self._mark())
+        self._finish()
+        return [[self._between(*pair) for pair in pairwise(run)] for run in marks]
+
+    def _arguments(self, kernel: Kernel, case: Case, probing: bool) -> list[Any]:
+        arguments = [
+            self._tensors[n] if n in self._tensors else each.item()
+            for n, each in enumerate(case.arguments)
+        ]
+        return [*arguments, int(probing)] if kernel._binary.probes else arguments
+
+    def _restore(self, number: int, positions: Sequence[int]) -> None:
+        for position in positions:
+            if size := self._cases[number].arguments[position].nbytes:
+                self._copy(self._live[position], self._fresh[number][position], size)
+
+    def _wrong_element(self, number: int, position: int) -> str | None:
+        case, got, name = self._cases[number], self._live[position], self._names[position]
+        like = case.arguments[position]
+        if position in case.bounds:
+            miss = self._first_miss(got, *self._bounds[number][position], like.size, like.dtype)
+            if miss is None:
+                return None
+            value = self._read(got + miss * like.itemsize, like.dtype)
+            return case.bounds[position].describe(name, miss, value)
+        fresh, bits = self._fresh[number][position], np.dtype(f"uint{8 * like.itemsize}")
+        if (miss := self._first_miss(got, fresh, fresh, like.size, bits)) is None:
+            return None
+        at = ", ".join(map(str, np.unravel_index(miss, like.shape)))
+        return f"{name}[{at}] was written, but {name} is an input"
+
+    def _stray_write(self) -> str | None:
+        for position in self._live:
+            for side, address in self._fences(position).items():
+                fence = self._fence
+                if self._first_miss(address, fence, fence, _FENCE.size, _FENCE.dtype) is not None:
+                    return f"memory just {side} {self._names[position]} was written"
+        return None
+
+    def _fences(self, position: int) -> dict[str, int]:
+        start, size = self._live[position], self._cases[0].arguments[position].nbytes
+        return {"before": start - _FENCE.size, "after": start + size}
+
+    def _once(self, array: Any) -> int:
+        """Cases share arrays, and so do exact bounds."""
+        if id(array) not in self._held:
+            self._held[id(array)] = self._hold(array)
+        return self._held[id(array)]
+
+    @abstractmethod
+    def _allocate(self, size: int) -> int:
+        """Aligned to 256 bytes."""
+
+    @abstractmethod
+    def _hold(self, array: Any) -> int:
+        """Where the device can read a contiguous array."""
+
+    @abstractmethod
+    def _copy(self, to: int, source: int, size: int) -> None: ...
+
+    @abstractmethod
+    def _read(self, address: int, dtype: Any) -> Any: ...
+
+    @abstractmethod
+    def _first_miss(self, got: int, low: int, high: int, count: int, dtype: Any) -> int | None: ...
+
+    @abstractmethod
+    def _prepare(self, probes: int) -> None:
+        """Before each timed run."""
+
+    @abstractmethod
+    def _mark(self) -> Any:
+        """The moment at which the device has done what it has been given so far."""
+
+    @abstractmethod
+    def _finish(self) -> None:
+        """After some timed runs, and before their marks are read."""
+
+    @abstractmethod
+    def _between(self, start: Any, end: Any) -> float:
+        """Seconds, above zero."""

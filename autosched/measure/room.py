@@ -1,0 +1,33 @@
+"""Refusing tensors that are too large, before any time is spent on them."""
+
+from collections.abc import Sequence
+
+from tvm import tirx
+
+from autosched.errors import WorkloadError
+from autosched.hardware import Hardware, cpu, nvidia
+from autosched.reference.evaluation import Evaluator
+from autosched.runtime.binary import Parameter
+
+
+def check_room(func: tirx.PrimFunc, parameters: Sequence[Parameter], hardware: Hardware) -> None:
+    """What it counts is the least that a search needs: one case, and no workspace."""
+    arguments = sum(each.bytes for each in parameters)
+    # A float has two bounds; an integer is usually exact.
+    bounds = sum(each.bytes * (1 + ("float" in each.dtype)) for each in parameters if each.written)
+    bench = 2 * arguments + bounds
+    reference = arguments + Evaluator(func, tf32=False).peak_bytes()
+    if hardware.is_gpu:
+        _require(bench, nvidia.device_memory(), f"of the memory of the {hardware.name}", arguments)
+    needed = reference if hardware.is_gpu else max(reference, bench)
+    _require(needed, cpu.available_memory(), "of this machine's free memory", arguments)
+
+
+def _require(needed: int, present: int, of_what: str, arguments: int) -> None:
+    if needed > present:
+        raise WorkloadError(
+            f"The tensors are too large: the arguments take {arguments / 1e9:,.1f} GB, and "
+            f"checking kernels takes {needed / 1e9:,.1f} GB {of_what}, which is "
+            f"{present / 1e9:,.1f} GB. Tune a smaller slice, or use autosched.build, which "
+            "allocates nothing."
+        )

@@ -1,0 +1,27 @@
+"""What a function may not do, whatever schedule it is given."""
+
+from autosched import ir
+
+
+class Hazard(Exception):
+    """The message says what the function does. Other inputs may avoid it."""
+
+    def __init__(self, message: str, cause: ir.Expr = None, excess: int = 0) -> None:
+        super().__init__(message)
+        self.cause, self.excess = cause, excess
+        """The integer expression at fault, and by how much it is too high or, if negative, low."""
+
+
+def out_of_bounds(buffer: ir.Buffer, axis: int, index: ir.Expr, value: int) -> Hazard:
+    at = ", ".join(str(value) if n == axis else ":" for n in range(len(buffer.shape)))
+    shape = ", ".join(map(str, buffer.shape))
+    extent = getattr(buffer.shape[axis], "value", value)
+    return Hazard(
+        f"goes out of bounds at {buffer.name}[{at}], whose shape is ({shape})",
+        index,
+        value if value < 0 else value - extent + 1,
+    )
+
+
+def division_by_zero(divisor: ir.Expr) -> Hazard:
+    return Hazard("divides an integer by zero", divisor, -1)
