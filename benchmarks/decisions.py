@@ -11,7 +11,7 @@ from random import Random
 import autosched
 from autosched.building import make_space
 from autosched.hardware import describe
-from autosched.intrinsics.catalog import select
+from autosched.intrinsics.catalog import permitted, select
 from autosched.logs import best_first, read_log
 from autosched.space import Trace
 from autosched.steps import apply_steps
@@ -46,7 +46,7 @@ def changed(trace: Trace, name: str) -> dict[str, object] | None:
 def measure(workload: str) -> list[str]:
     log, func = log_of(ROOT / "tuning_logs", workload), NAMED[workload]()
     winner, arguments = checked_call(workload, log)
-    space = make_space(func, describe("cuda"), None, select(None))
+    space = make_space(func, describe("cuda"), None, permitted(select(None), tf32=False))
     best = space.generate(best_first(read_log(log).records)[0].trial.decisions, Random(0))
     wishes = {name: changed(best, name) for name in DECISIONS}
     traces = {name: space.generate(each, Random(0)) for name, each in wishes.items() if each}
