@@ -133,8 +133,11 @@ ROLES = Roles(
         barrier,
         parity,
     ),
+    # A plain cluster barrier would also wait for every store to global memory.
     cluster_barrier=lambda: instruction(
-        "cluster_barrier", "barrier.cluster.arrive; barrier.cluster.wait;"
+        "cluster_barrier",
+        "fence.release.sync_restrict::shared::cta.cluster; barrier.cluster.arrive.relaxed; "
+        "barrier.cluster.wait; fence.acquire.sync_restrict::shared::cluster.cluster;",
     ),
     read_in_block=_read_in_block,
     publish=lambda: instruction("publish", "fence.proxy.async.shared::cta;"),

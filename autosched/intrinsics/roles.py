@@ -68,6 +68,7 @@ class Roles:
     wait: Callable[[ir.Expr, ir.Expr], ir.Stmt]
     """Until the phase of the given parity is over."""
     cluster_barrier: Callable[[], ir.Stmt]
+    """Orders accesses to the blocks' fast memory."""
     read_in_block: Callable[[ir.Expr, ir.Expr], ir.Expr]
     """What a load of 4 or 8 bytes from fast memory gives in the given block of the cluster."""
     publish: Callable[[], ir.Stmt]

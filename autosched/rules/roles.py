@@ -53,11 +53,12 @@ class RingPipeline:
         slots = hardware.cores * resident
         turns = [False, True] if usage.blocks > slots else [False]
         persistent = draft.choose("persistent", [True] if crew.teams > 1 else turns, [True])
-        cluster = _choose_cluster(draft, tiling, crew, persistent)
+        cluster = _choose_cluster(draft, tiling, crew)
         grid = min(slots // cluster * cluster, usage.blocks) if persistent else usage.blocks
 
         # The barriers come first, and each kind of tile starts on a new period of the swizzle.
-        usage.tile_bytes += 2 * SWIZZLE_PERIOD_BYTES
+        draining, usage.tile_bytes = usage.tile_bytes, 2 * SWIZZLE_PERIOD_BYTES
+        usage.tile_bytes += draining if grid < usage.blocks else 0
         room = min(hardware.tile_bytes, hardware.tile_bytes_per_core // resident - 1024)
         trips = tiling.depth_loop.extent
         most = min(
@@ -65,7 +66,8 @@ class RingPipeline:
         )
         depths = [n for n in _STAGES if n <= most]
         stages = draft.choose("stages", depths, depths[-1:])
-        usage.tile_bytes += stages * crew.stage_bytes
+        # A block with a single tile drains it through the ring's own memory.
+        usage.tile_bytes += max(stages * crew.stage_bytes, draining if grid == usage.blocks else 0)
 
         kept = _kept(draft, tiling, resident)
         assert kept is not None
@@ -121,19 +123,14 @@ def _kept(draft: Draft, tiling: Tiling, resident: int) -> int | None:
     return kept if kept < alike < gained and usage.registers <= gained else None
 
 
-def _choose_cluster(draft: Draft, tiling: Tiling, crew: Crew, persistent: bool) -> int:
+def _choose_cluster(draft: Draft, tiling: Tiling, crew: Crew) -> int:
     """Neighbouring blocks lie in one column and share b, or else in one row and share a."""
     shared, neighbours = (tiling.b, tiling.band) if tiling.band > 1 else (tiling.a, tiling.tiles[1])
     if tiling.band == tiling.tiles[1] == 1:
         shared, neighbours = tiling.b, tiling.tiles[0]
-    sizes = [
-        n
-        for n in ((2,) if persistent else (2, 4))  # Clusters of four cannot fill every core.
-        if shared.role in crew.bulk
-        and neighbours % n == 0
-        and crew.roles.bulk.piece_rows(shared.shape[0], n)
-    ]
-    cluster = draft.choose("cluster", [1, *sizes])
+    shares = shared.role in crew.bulk and crew.roles.bulk.piece_rows(shared.shape[0], 2)
+    # Clusters of four cannot use every core, and were slower wherever they were tried.
+    cluster = draft.choose("cluster", [1, 2] if shares and neighbours % 2 == 0 else [1])
     size = shared.shape[0] * shared.shape[1] * dtypes.size(shared.operand.dtype)
     draft.usage.loaded_bytes -= size * tiling.depth_loop.extent * (1 - 1 / cluster)
     return cluster

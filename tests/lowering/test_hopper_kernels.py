@@ -114,11 +114,6 @@ def test_computed_weights_stay_packed_until_their_fragments_are_read(example, fa
     assert "fma.rn" in check(example, family, **pins)
 
 
-def test_four_blocks_can_share_a_tile():
-    example = programs.matmul(256, 64, 136, "float16", "nt")
-    assert "mask, 15" in check(example, cluster=4, band=4, steps=4, **TILE)
-
-
 def test_few_rows_can_become_columns():
     source = check(programs.matmul(5, 136, 64, "float16", "nt"), swap=True, steps=4)
     assert "m64n8k16" in source

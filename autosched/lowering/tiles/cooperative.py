@@ -38,7 +38,7 @@ def lower_cooperative(builder: Builder, program: TileProgram, arena: Arena) -> i
     body = [product.allocate(), product.clear(), Pipeline(builder, depth, fills, product).emit()]
     if program.drain.marks.get(marks.STAGED, 0):
         # The staging tiles lie over the operands', which other groups may still be reading.
-        arena.release()
+        arena.release(ports[0].tile)
         body += [
             block_barrier(),
             drain_staged(product, program.drain, arena, (group, groups), lane),

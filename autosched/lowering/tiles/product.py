@@ -121,9 +121,9 @@ class Product:
             [self.hold(), self.builder.unrolled("i", self._sum_count, add), self.hold()]
         )
 
-    def start_tile(self, turn: Turn) -> ir.Stmt:
-        """Every step of a tile, as one asynchronous batch. It takes a bank for each step."""
-        steps, asynchrony = range(self.multiply.steps), self._asynchrony
+    def start_tile(self, turn: Turn, count: int) -> ir.Stmt:
+        """The first steps of a tile, as one asynchronous batch. It takes a bank for each step."""
+        steps, asynchrony = range(count), self._asynchrony
         reads = (self.read(turn, step, bank=step) for step in steps)
         return ir.sequence(
             [*reads, asynchrony.begin(), *map(self.issue, steps), asynchrony.commit()]

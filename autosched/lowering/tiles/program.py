@@ -9,6 +9,7 @@ from tvm.ir import Var
 
 from autosched import ir
 from autosched.analysis import Axis
+from autosched.analysis.access import peel_zero_guards
 from autosched.errors import ScheduleError
 from autosched.intrinsics import Intrinsic
 from autosched.steps import marks
@@ -48,6 +49,8 @@ class Multiply:
     groups: tuple[int, int]
     repeats: tuple[int, int]
     steps: int
+    last_steps: int
+    """Those of the last trip that hold more than padding."""
     unroll: int
     trip: Var
     """Counts the tiles of the reduction."""
@@ -192,6 +195,22 @@ def _read_multiply(
         groups=(int(group_row.extent), int(group_column.extent)),
         repeats=(int(repeat_row.extent), int(repeat_column.extent)),
         steps=int(step.extent),
+        last_steps=max(
+            1, min(int(step.extent), -(-_last_depth(a, transposed[0], outer) // inner[2]))
+        ),
         unroll=int(step.annotations.get(marks.UNROLL, 1)),
         trip=list(outer)[-1],
     )
+
+
+def _last_depth(fill: Move, transposed: bool, outer: dict[Var, int]) -> int:
+    """How much of the last trip's tile comes before the edge of the reduction."""
+    n, (trip, trips) = 1 if transposed else 2, list(outer.items())[-1]
+    start = ir.analyzer_over(outer).simplify(ir.substitute(fill.origin[n], {trip: trips - 1}))
+    edges = (
+        int(each.b) - int(start)
+        for each in ir.conjuncts(peel_zero_guards(fill.body.value).condition)
+        if isinstance(each, tirx.LT) and each.a.same_as(fill.axes[n].var)
+        if isinstance(each.b, tirx.IntImm) and isinstance(start, tirx.IntImm)
+    )
+    return min(edges, default=fill.axes[n].extent)

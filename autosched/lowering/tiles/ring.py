@@ -93,14 +93,14 @@ class Ring:
         lag = int(product.runs_ahead)
         unpublished = any(fill.engine is not None for fill in self.fills)
 
-        def one_trip(trip: ir.Expr) -> ir.Stmt:
+        def one_trip(trip: ir.Expr, steps: int = product.multiply.steps) -> ir.Stmt:
             position = first + trip
             release = self._release(position - lag, lane)
             return ir.sequence(
                 [
                     self._full.wait(position),
                     builder.when(unpublished, self.roles.publish()),
-                    product.start_tile(Turn(position % self.stages, trip)),
+                    product.start_tile(Turn(position % self.stages, trip), steps),
                     product.wait(lag),
                     builder.when(builder.simplify(trip >= lag), release),
                     product.carry(),
@@ -108,10 +108,17 @@ class Ring:
             )
 
         last = builder.when(bool(lag), self._release(first + self.trips - 1, lane))
-        trips = builder.rolled("trip", self.trips, one_trip)
+        is_short = product.multiply.last_steps < product.multiply.steps
+        trips = [builder.rolled("trip", self.trips - is_short, one_trip)]
+        if is_short:
+            trips.append(one_trip(ir.cast("int32", self.trips - 1), product.multiply.last_steps))
         return ir.sequence(
-            [product.clear(), product.hold(), trips, issued, product.wait(0), product.hold(), last]
+            [product.clear(), product.hold(), *trips, issued, product.wait(0), product.hold(), last]
         )
+
+    def emptied(self) -> ir.Stmt:
+        """Wait until every consumer is through with the block's first tile of the output."""
+        return self._empty.wait(ir.cast("int32", self.trips - 1))
 
     def _release(self, position: ir.Expr, lane: ir.Expr) -> ir.Stmt:
         """Each warp tells every block that writes to this slot."""

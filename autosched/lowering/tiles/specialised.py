@@ -145,6 +145,9 @@ class Specialised:
         place = member % multiply.groups[0], member // multiply.groups[0]
         product = Product(builder, multiply, self.ports, place, banks=multiply.steps)
         groups, bulk = self.teams * self.team_groups, None
+        over_ring = self.grid == self.tiles and any(map(move.marks.get, (marks.COPY, marks.STAGED)))
+        if over_ring:
+            self.arena.release(self.ports[0].tile)
         if move.marks.get(marks.COPY) == self.roles.bulk.name:
             bulk = BulkDrain(product, move, self.arena, (self.group, groups), self.lane)
 
@@ -162,7 +165,9 @@ class Specialised:
                 drained = drain_staged(product, move, self.arena, (self.group, groups), self.lane)
             else:
                 drained = drain_registers(product, move, self.lane)
-            return ir.sequence([wait, summed, drained])
+            return ir.sequence(
+                [wait, summed, builder.when(over_ring, self.ring.emptied()), drained]
+            )
 
         group = self.roles.uniform((self.thread - self.producer_threads) // self.lanes)
         return ir.sequence(

@@ -44,9 +44,9 @@ class Arena:
             self._views[dtype] = ir.new_buffer(f"tiles_{dtype}", [1 << 24], dtype, self.scope)
         return Tile(self._views[dtype], start // dtypes.size(dtype), memory)
 
-    def release(self) -> None:
-        """Let later tiles lie over the earlier ones."""
-        self._used = 0
+    def release(self, first: Tile) -> None:
+        """Let later tiles lie over this one and those after it."""
+        self._used = first.start * first.memory.element_bytes
 
     def check(self, hardware: Hardware) -> None:
         if self.bytes > hardware.tile_bytes and hardware.is_gpu:
