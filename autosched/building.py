@@ -94,7 +94,7 @@ def compile(
             "To compile a function, use autosched.build."
         )
     known = by_name(select(intrinsics))
-    return Kernel(compile_function(accept(schedule.mod), describe(target), known))
+    return Kernel(compile_function(accept(schedule.mod, scheduled=True), describe(target), known))
 
 
 def make_space(

@@ -4,7 +4,8 @@ from functools import reduce
 
 import numpy as np
 import pytest
-from tvm import te
+import tvm
+from tvm import te, topi
 
 import autosched
 from autosched import dtypes
@@ -40,6 +41,16 @@ def test_a_wrong_scalar_is_named(alpha, cause):
     x, y = np.ones(48, "int8")[:40], np.zeros(40, "int8")
     with pytest.raises(autosched.ArgumentError, match=f"Argument alpha .*{cause}"):
         compiled(awkward.scaled("int8"))(alpha, x, y)
+
+
+def test_a_number_in_a_tensors_place_is_named_on_any_call():
+    kernel = compiled(awkward.scaled())
+    x, y = (tvm.runtime.tensor(np.ones(40, "float32")) for _ in range(2))
+    for alpha in (2.0, 3.0):
+        kernel(alpha, x, y)
+        assert y.numpy().tolist() == [alpha] * 40
+    with pytest.raises(autosched.ArgumentError, match="Argument X must be a tensor"):
+        kernel(2.0, 2.0, y)
 
 
 def test_a_scalar_reaches_a_tiled_nest():
@@ -78,6 +89,16 @@ def test_opaque_blocks_are_compiled_and_checked(name):
     x, y = RNG.standard_normal((6, 9), "float32"), np.zeros((6, 9), "float32")
     kernel(x, y)
     np.testing.assert_allclose(y, answer(x), rtol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_an_argmax_of_small_floats_matches_numpy(dtype):
+    x = te.placeholder((9, 30), dtype)
+    func = te.create_prim_func([x, topi.argmax(x, 1)])
+    kernel, given = compiled(func), RNG.standard_normal((9, 30)).astype(dtypes.as_numpy(dtype))
+    kernel(given, found := np.zeros(9, "int32"))
+    np.testing.assert_array_equal(found, given.argmax(1))
+    assert fault_in(kernel, func) is None
 
 
 def test_a_packed_call_is_refused_for_a_gpu():

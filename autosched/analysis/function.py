@@ -15,8 +15,11 @@ FunctionLike: TypeAlias = tirx.PrimFunc | tvm.IRModule
 _HOW = "Write it with @T.prim_func(s_tir=True) or make it with te.create_prim_func."
 
 
-def accept(func: FunctionLike) -> tirx.PrimFunc:
-    """The PrimFunc in `func`, checked, with a name of its own for every block."""
+def accept(func: FunctionLike, scheduled: bool = False) -> tirx.PrimFunc:
+    """The PrimFunc in `func`, checked, with a name of its own for every block.
+
+    Scheduling adds blocks, so the limits on size are for unscheduled functions alone.
+    """
     if isinstance(func, tvm.IRModule):
         held = [each for each in func.functions.values() if isinstance(each, tirx.PrimFunc)]
         if len(held) != 1:
@@ -35,7 +38,8 @@ def accept(func: FunctionLike) -> tirx.PrimFunc:
             "The function has no blocks (T.sblock) to schedule. If it has been lowered, pass it "
             f"as it was before. {_HOW}"
         )
-    check_size(func)
+    if not scheduled:
+        check_size(func)
     func = _without_offsets(_with_plain_root(func))
     for buffer in filter(tirx.is_buffer_var, (*func.params, *func.body.block.alloc_buffers)):
         _check_buffer(buffer)

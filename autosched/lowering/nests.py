@@ -5,9 +5,9 @@ from math import prod
 
 import tvm
 from tvm import s_tir, tirx
-from tvm.ir import Call, Var
+from tvm.ir import Var
 
-from autosched import effects, ir
+from autosched import cpu_floats, effects, ir
 from autosched.errors import WorkloadError
 from autosched.hardware import Hardware
 from autosched.intrinsics import Intrinsic
@@ -15,8 +15,6 @@ from autosched.lowering.tiles import is_tile_program, lower_tiles
 from autosched.lowering.tiles.launch import launch
 
 _STACK_ELEMENTS = 4096
-_SPELLED_OUT = ("tanh", "sinh", "cosh", "tan")
-_SUFFIXES = {"float32": "f", "float64": ""}
 
 
 def lower_nest(
@@ -34,7 +32,7 @@ def lower_nest(
         root = s_tir.SBlock([], [], [], "root", nest, alloc_buffers=list(private))
         body, passes = s_tir.SBlockRealize([], True, root), _loop_passes(hardware)
     if not hardware.is_gpu:
-        body = ir.rewrite(ir.rewrite(body, Call, _in_float32), Call, _from_library)
+        body = cpu_floats.respell(body)
     attrs = {"global_symbol": "main", "tirx.noalias": True, "s_tir": True}
     func = tirx.PrimFunc(outside, body).with_attr(attrs).with_attr("target", full_target(hardware))
     lowered = tvm.transform.Sequential(passes)(tvm.IRModule({"main": func}))["main"]
@@ -52,23 +50,6 @@ def check_host_calls(body: ir.Stmt, hardware: Hardware) -> None:
             f"The function calls the packed function {called[0]}, which a GPU kernel cannot. "
             'Use target "cpu", or move that call out of the function.'
         )
-
-
-def _in_float32(call: Call) -> ir.Expr:
-    """A CPU's maths library has no float16 functions."""
-    if {ir.dtype_of(each) for each in (call, *call.args)} != {"float16"}:
-        return call
-    widened = (ir.cast("float32", argument) for argument in call.args)
-    return ir.cast("float16", Call(call.op, list(widened), ret_ty="float32"))
-
-
-def _from_library(call: Call) -> ir.Expr:
-    """TVM spells these out with copies of the argument, which multiply when they are nested."""
-    name, dtype = effects.call_name(call), ir.dtype_of(call)
-    if name not in _SPELLED_OUT or dtype not in _SUFFIXES:
-        return call
-    inner = sum(effects.call_name(each) in _SPELLED_OUT for each in ir.find(call.args, Call))
-    return tirx.call_pure_extern(dtype, name + _SUFFIXES[dtype], *call.args) if inner > 1 else call
 
 
 def _on_stack(allocation: ir.Stmt) -> ir.Stmt:

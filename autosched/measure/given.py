@@ -67,8 +67,8 @@ def ask_reference(
 
 def _input(given: object, parameter: Parameter) -> Any:
     if parameter.is_scalar:
-        number = as_number(given, parameter)
-        return dtypes.as_numpy(parameter.dtype).type(number if number >= 0 else given)
+        as_number(given, parameter)  # Only to refuse what a kernel would.
+        return dtypes.as_numpy(parameter.dtype).type(given)
     array = _on_host(given, parameter)
     for what, got, wanted in (
         ("shape", array.shape, parameter.shape),

@@ -7,7 +7,7 @@ import tvm
 from tvm import s_tir, tirx
 from tvm.ir import Var
 
-from autosched import dtypes, effects, ir
+from autosched import cpu_floats, dtypes, effects, ir
 from autosched.errors import summary
 from autosched.reference.estimates import Array, Estimate, unit, working_type
 from autosched.reference.guards import Guarded
@@ -66,7 +66,7 @@ def run_as_written(
 def _compile(nest: ir.Stmt, used: list[ir.Buffer]) -> Callable[..., None]:
     params = [ir.new_buffer(each.name, each.shape, ir.element_type(each)) for each in used]
     body = ir.rewrite(ir.substitute(nest, dict(zip(used, params, strict=True))), tirx.For, _serial)
-    root = s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "root", body))
+    root = s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "root", cpu_floats.respell(body)))
     func = tirx.PrimFunc(params, root).with_attr({"global_symbol": "main", "s_tir": True})
     # Blocks that no longer reduce may store to the report without declaring it.
     opaque = [s_tir.transform.LowerInitBlock(), s_tir.transform.ConvertBlocksToOpaque()]
