@@ -119,6 +119,7 @@ def _on_host(tensor: Any, parameter: Parameter) -> Any:
 def _like(array: Any, inputs: Sequence[Any]) -> Any:
     if isinstance(array, np.generic):
         return array.item()
+    array = array if array.flags.writeable else array.copy()
     for example in inputs:
         if is_from(example, "cupy", "ndarray"):
             return sys.modules["cupy"].asarray(array)

@@ -2,6 +2,8 @@
 
 import os
 import signal
+import time
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -85,10 +87,13 @@ def check_killed_workers_cost_no_trial(target, log):
             if turn == 1:
                 doomed = [worker.pid for worker in (self._runner, *self._idle, *self._busy)]
             elif turn == 4:
+                while self._busy:  # A build whose builder dies twice counts as a crash.
+                    time.sleep(0.01)
                 doomed = [each.pid for each in psutil.Process().children(recursive=True)]
             for pid in doomed:
                 victims.append(pid)
-                os.kill(pid, signal.SIGKILL)
+                with suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
             return run(self, binary)
 
     example = programs.EXAMPLES["float32"]
