@@ -20,6 +20,7 @@ from autosched.logs import Device, LogPath, LogWriter, Record, Trial, Workload, 
 from autosched.logs.journal import Journal
 from autosched.measure import Cancelled, Measurer, Outcome
 from autosched.progress import Progress
+from autosched.rules.sites import serial_blocks
 from autosched.runtime.binary import Binary
 from autosched.space import Space, Trace
 from autosched.steps import apply_steps, fingerprint
@@ -39,6 +40,8 @@ class TuningResult:
     schedule: s_tir.Schedule = field(repr=False)
     trials: list[Trial] = field(repr=False)
     """Those of this call, in the order in which they were proposed."""
+    serial: dict[str, str] = field(default_factory=dict)
+    """The blocks that could not safely be made parallel, each with the reason."""
 
 
 class Run:
@@ -176,7 +179,8 @@ class Run:
             raise TuningError(f"No candidate was correct ({counts}). The first: {first}")
         best = ranking[0].trial
         assert best.latency is not None
-        return TuningResult(best.latency, apply_steps(self._space.func, best.steps), trials)
+        serial = serial_blocks(self._space.program, self._space.hardware)
+        return TuningResult(best.latency, apply_steps(self._space.func, best.steps), trials, serial)
 
     def _resume(self) -> None:
         earlier = {fingerprint(r.trial.steps): r.trial for r in self._records if not r.supersedes}

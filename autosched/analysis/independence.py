@@ -11,6 +11,8 @@ from tvm.ir import TensorLoad, Var
 from autosched import ir
 from autosched.analysis.stage import has_hidden_effects
 
+_SCRATCH_BYTES = 16 << 10
+
 
 class Independence(NamedTuple):
     loops: dict[int, int]
@@ -39,6 +41,8 @@ def find_independence(nest: ir.Stmt) -> Independence:
         return Independence({}, "it jumps out of a loop, or aliases a buffer")
     if any(loop.kind != tirx.ForKind.SERIAL for loop in ir.find(nest, tirx.For)):
         return Independence({}, "its loops are scheduled already")
+    if large := [x.name for block in blocks for x in block.alloc_buffers if is_large_scratch(x)]:
+        return Independence({}, f"{large[0]} is too large for each thread to have its own")
     accesses, analyzer = _shared_accesses(nest), _knowing_loops(nest)
     chosen: dict[int, int] = {}
     obstacles = []
@@ -59,6 +63,11 @@ def find_independence(nest: ir.Stmt) -> Independence:
                     f"iterations of loop {name} may touch the same element of {buffer.name}"
                 )
     return Independence(chosen, obstacles[0] if obstacles else "no loop encloses all of it")
+
+
+def is_large_scratch(buffer: ir.Buffer) -> bool:
+    is_sized = all(isinstance(extent, tirx.IntImm) for extent in buffer.shape)
+    return is_sized and ir.bytes_of(buffer) > _SCRATCH_BYTES
 
 
 def _is_counted(loop: ir.Stmt) -> bool:

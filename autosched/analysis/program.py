@@ -79,10 +79,6 @@ class Program:
         """Operations in the contractions."""
         return sum(2 * stage.iterations for stage in self.stages if find_factors(stage))
 
-    @cached_property
-    def argument_bytes(self) -> int:
-        return sum(map(ir.bytes_of, self.func.params))
-
     def epilogue(self, stage: Stage) -> list[Stage]:
         """The later stages that can run on each element of this one's result once it is ready."""
         return list(self._with_epilogue(stage))[1:]

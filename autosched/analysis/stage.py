@@ -8,6 +8,7 @@ from tvm import s_tir, tirx
 from tvm.ir import Call, Expr, TensorLoad, Var
 
 from autosched import ir
+from autosched.effects import call_name
 
 _MAX_STATEMENTS, _MAX_NODES = 32, 600
 """Of a block whose statements are merged, which copies a value to each of its uses."""
@@ -119,7 +120,7 @@ def has_hidden_effects(root: ir.Stmt) -> bool:
     """Whether it may touch memory other than by plain loads and stores."""
 
     def is_opaque(call: Call) -> bool:
-        name = getattr(call.op, "name", "").rpartition(".")[2]
+        name = call_name(call)
         effect = call.op.get_attr("TCallEffectKind") if name else None
         return name in _TAKES_ADDRESS or effect is None or int(effect) > _PURE
 

@@ -30,6 +30,8 @@ def tune(options: Namespace) -> None:
     print(f"{Workload.of(func).signature} on {describe_local(target).name}")
     print(f"trials:   {_tally(result.trials)}")
     print(f"best:     {format_time(result.latency)}, {format_rate(Program(func), result.latency)}")
+    for block, reason in result.serial.items():
+        print(f"serial:   block {block}, since {reason}")
     if (plain := _time_plain_loops(func, target)) is None:
         print("speed-up: unknown, since the plain loops take too long to time")
     else:

@@ -11,8 +11,10 @@ from autosched.analysis.stage import read_stage
 from autosched.hardware import Hardware
 from autosched.intrinsics import Intrinsic
 from autosched.lowering.checks import argument_checks
+from autosched.lowering.names import c_name, with_c_names
 from autosched.lowering.nests import full_target, lower_nest
 from autosched.lowering.probes import SWITCH, probe
+from autosched.lowering.scratch import with_scratch_placed
 from autosched.lowering.tiles import is_tile_program
 from autosched.lowering.workspace import plan_workspace
 from autosched.runtime.binary import Parameter
@@ -37,7 +39,8 @@ def lower_entry(
     """The whole function lowered, and the bytes of workspace that it takes as a last argument."""
     described, probes = parameters_of(func), probes or {}
     params = list(map(_declare, func.params, described))
-    root = ir.substitute(func.body, dict(zip(func.params, params, strict=True))).block
+    root = with_c_names(ir.substitute(func.body, dict(zip(func.params, params, strict=True)))).block
+    root = with_scratch_placed(root) if hardware.is_gpu else root
     nests = ir.top_level_nests(root.body)
     order = {var: n for n, var in enumerate((*params, *root.alloc_buffers))}
     mentioned = [
@@ -54,7 +57,7 @@ def lower_entry(
         body.append(tirx.DeclBuffer(buffer, data=_pointer_into(workspace, start, buffer)))
     for position, about in enumerate(described):
         if not (about.is_scalar or about.bytes):
-            buffer, params[position] = params[position], Var(about.name, "handle")
+            buffer, params[position] = params[position], Var(c_name(about.name), "handle")
             body.append(tirx.DeclBuffer(buffer, data=_pointer_into(params[position], 0, buffer)))
     for position, (nest, seen) in enumerate(zip(nests, mentioned, strict=True)):
         outside = [each for each in seen if each not in private]
@@ -72,10 +75,10 @@ def lower_entry(
 def _declare(param: Var, about: Parameter) -> Var:
     if not about.is_scalar:
         # Declared as aligned, an argument would have its alignment check optimised away.
-        return ir.new_buffer(about.name, param.shape, about.dtype, alignment=1)
+        return ir.new_buffer(c_name(about.name), param.shape, about.dtype, alignment=1)
     # A launch takes few types, so the others travel in a wider one.
     carriers = ("float32", "float64") if dtypes.is_float(about.dtype) else ("int32", "int64")
-    return Var(about.name, carriers[not dtypes.holds(carriers[0], about.dtype)])
+    return Var(c_name(about.name), carriers[not dtypes.holds(carriers[0], about.dtype)])
 
 
 def _private(

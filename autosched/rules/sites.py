@@ -1,6 +1,10 @@
 """Dividing a program into parts that are scheduled, and can be searched, apart from each other."""
 
+from tvm import tirx
+
+from autosched import ir
 from autosched.analysis import Program, Stage
+from autosched.analysis.independence import find_independence, outer_loops
 from autosched.analysis.sweep import Sweep, grow
 from autosched.hardware import Hardware
 from autosched.intrinsics import Intrinsic
@@ -48,3 +52,24 @@ def _unbroken(program: Program, stages: list[Stage]) -> list[Sweep]:
     """The sweeps over the first few of these, so that what any leaves is the rest of the list."""
     sweeps = grow(program, stages[0], stages[1:])
     return [x for x in sweeps if [member.stage for member in x.members] == stages[: len(x.members)]]
+
+
+def serial_blocks(program: Program, hardware: Hardware) -> dict[str, str]:
+    """The nests with loops that no rule may share among threads, by their first block, and why."""
+    reasons = {}
+    for number, (stage, nest) in enumerate(zip(program.stages, program.nests, strict=True)):
+        sweep = Sweep.of(stage) if hardware.is_gpu and stage.reduces else None
+        repeats = [x for x in ir.find(nest, tirx.For) if not ir.is_constant(x.extent, 1)]
+        is_empty = any(ir.is_constant(loop.extent, 0) for loop in outer_loops(nest))
+        if (
+            (sweep and sweep.members[0].fold)
+            or is_empty
+            or not (repeats or ir.find(nest, tirx.While))
+        ):
+            continue
+        loops, obstacle = find_independence(nest)
+        if not stage.name:
+            reasons[f"nest {number}"] = "it has no block (T.sblock) to schedule"
+        elif not loops and all(loop.kind == tirx.ForKind.SERIAL for loop in repeats):
+            reasons[stage.name] = obstacle
+    return reasons

@@ -2,12 +2,14 @@
 
 import pytest
 import tvm
+from tvm import te, topi
 
 import autosched
-from tests.support import programs
+from tests.support import checking, irregular, programs, streaming
 
 pytestmark = pytest.mark.gpu
 
+EXAMPLES = programs.EXAMPLES | streaming.STREAMING | irregular.PARALLEL | irregular.SERIAL
 LARGER = {
     "nt": programs.matmul(300, 520, 712, "float16", "nt"),
     "nn": programs.matmul(257, 384, 600, "bfloat16", "nn"),
@@ -23,9 +25,9 @@ def check_on_gpu(example, schedule):
     example.check(programs.on_tvm_tensors(kernel, tvm.cuda(0)))
 
 
-@pytest.mark.parametrize("name", programs.EXAMPLES)
+@pytest.mark.parametrize("name", EXAMPLES)
 def test_sampled_schedules_match_numpy(name):
-    example = programs.EXAMPLES[name]
+    example = EXAMPLES[name]
     for schedule in autosched.sample(example.func, "cuda", 3):
         check_on_gpu(example, schedule)
 
@@ -35,3 +37,30 @@ def test_sampled_schedules_match_numpy(name):
 def test_pipelined_tiles_match_numpy(name, family):
     for schedule in autosched.sample(LARGER[name].func, "cuda", 4, intrinsics=[family]):
         check_on_gpu(LARGER[name], schedule)
+
+
+@pytest.mark.parametrize(
+    "dtypes", [("float8_e5m2",) * 2, ("float8_e4m3fn", "float8_e5m2"), ("uint8", "int8")]
+)
+def test_the_rarer_narrow_products_match_numpy(dtypes):
+    a, b = (te.placeholder((136, 288), dtype) for dtype in dtypes)
+    k, wide = te.reduce_axis((0, 288)), "int32" if "int8" in dtypes else "float32"
+    c = te.compute(
+        (136, 136), lambda i, j: te.sum(a[i, k].astype(wide) * b[j, k].astype(wide), axis=k)
+    )
+    func = te.create_prim_func([a, b, c])
+    for schedule in autosched.sample(func, "cuda", 2):
+        assert checking.fault_in(autosched.compile(schedule, "cuda"), func, "cuda") is None
+
+
+def test_buffers_may_have_more_elements_than_32_bits_count():
+    torch = pytest.importorskip("torch")
+    x = te.placeholder((2**16 + 3, 2**15), "int8")
+    func = te.create_prim_func([x, topi.transpose(x), topi.max(x, 1), topi.negative(x)])
+    given = torch.randint(-100, 100, (2**16 + 3, 2**15), dtype=torch.int8, device="cuda")
+    given[-1] //= 2
+    expected = given.T.contiguous(), given.amax(1), -given
+    for schedule in autosched.sample(func, "cuda", 3):
+        results = list(map(torch.zeros_like, expected))
+        autosched.compile(schedule, "cuda")(given, *results)
+        assert all(map(torch.equal, results, expected))

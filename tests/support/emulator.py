@@ -147,9 +147,20 @@ def statement(node):
         body = statement(node.body)
 
         def run(warp):
-            for step in range(instructions.scalar(warp, extent(warp))):
-                warp.values[var] = first(warp) + step
+            extents, active = np.broadcast_to(extent(warp), 32), warp.active
+            for step in range(extents[active].max()):
+                warp.values[var], warp.active = first(warp) + step, active & (step < extents)
                 yield from body(warp)
+            warp.active = active
+    elif kind is tirx.While:
+        condition, body = expression(node.condition), statement(node.body)
+
+        def run(warp):
+            active = warp.active
+            while (going := warp.active & condition(warp)).any():
+                warp.active = going
+                yield from body(warp)
+            warp.active = active
 
     elif kind is tirx.IfThenElse:
         condition = expression(node.condition)
@@ -193,7 +204,7 @@ def action(node):
     if isinstance(node, tirx.AllocBuffer):
         buffer = node.buffer
         size = ir.bytes_of(buffer)
-        if buffer.scope() != "local":
+        if buffer.scope().startswith("shared"):
             return lambda warp: warp.values.__setitem__(
                 buffer, warp.block.memory.setdefault("shared", Pointer(rubbish(size), 0))
             )

@@ -30,7 +30,7 @@ class Totals:
         held = list(map(_carrier, self._dtypes)) if self.fold else self._dtypes
         # A selection remembers the column of its winner, so that ties end as they would in order.
         held = [*held, *["int32"] * isinstance(self.fold, Selection)]
-        self.buffers = [registers(f"{formula.name}_total", rows, dtype) for dtype in held]
+        self.buffers = [registers("total", rows, dtype) for dtype in held]
 
     @property
     def values(self) -> list[ir.Expr]:

@@ -58,7 +58,7 @@ class RegisterFill(_SharedFill):
     def __init__(self, source: TileSource, spread: Spread, thread: Var) -> None:
         super().__init__(source, spread, thread)
         count, dtype = spread.passes * spread.width, str(source.tile.buffer.dtype)
-        self.held = registers(f"{source.move.name}_held", count, dtype)
+        self.held = registers("held", count, dtype)
 
     def allocate(self) -> ir.Stmt:
         return tirx.AllocBuffer(self.held)

@@ -1,0 +1,23 @@
+"""Sampled schedules of random programs, against the unscheduled function."""
+
+import pytest
+from hypothesis import given, settings, strategies
+
+import autosched
+from benchmarks.generator import generate
+from benchmarks.programs import first_fault
+from tests.support.emulator import emulate
+
+
+@pytest.mark.parametrize("target", ["cpu", "nvidia/nvidia-h100"])
+@settings(max_examples=30)
+@given(seed=strategies.integers(0, 10**6))
+def test_a_sampled_schedule_gives_the_functions_result(target, seed):
+    func = generate(seed, elements=6000 if target == "cpu" else 1000)
+    (schedule,) = autosched.sample(func, target, 1, seed)
+    run = autosched.compile(schedule, "cpu") if target == "cpu" else lambda *x: emulate(schedule, x)
+    assert first_fault(func, seed, run) is None
+
+
+def test_a_wrong_kernel_is_noticed():
+    assert "should be" in first_fault(generate(0, 1000), 0, lambda *arrays: None)
