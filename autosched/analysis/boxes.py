@@ -1,10 +1,12 @@
 """Seeing a guarded access as a window on a strided array, which a copy engine can move whole."""
 
 from collections.abc import Sequence
+from math import prod
 from typing import NamedTuple
 
 import tvm
 from tvm import tirx
+from tvm.ir import TensorLoad
 
 from autosched import dtypes, ir
 from autosched.analysis.stage import Axis
@@ -71,6 +73,27 @@ def find_box(
     if dimensions[0].stride != 1 or start < 0 or any(step % in_line for step in steps):
         return None
     return Box(buffer, start, tuple(dimensions))
+
+
+def find_loose_box(
+    load: TensorLoad, guard: ir.Expr, axes: Sequence[Axis]
+) -> tuple[Box | None, ir.Expr]:
+    """The whole buffer as a box with its corner anywhere, and the guard that its edges leave."""
+    _, row, column = axes
+    shape, indices = ir.shape_of(load.source), list(load.indices)
+    places = [
+        [n for n, x in enumerate(indices) if axis.var in ir.variables(x)] for axis in (column, row)
+    ]
+    in_line = _ALIGNMENT // dtypes.size(ir.dtype_of(load))
+    if ir.loads(indices) or not indices[-1].same_as(column.var) or shape[-1] % in_line:
+        return None, guard
+    if list(map(len, places)) != [1, 1] or _coefficient(indices[places[1][0]], row) != 1:
+        return None, guard
+    order = dict.fromkeys([*places[0], *places[1], *reversed(range(len(shape)))])
+    dimensions = tuple(Dimension(indices[n], shape[n], prod(shape[n + 1 :])) for n in order)
+    edges = [each.coordinate < each.extent for each in dimensions]
+    left = (x for x in ir.conjuncts(guard) if not any(ir.same(x, edge) for edge in edges))
+    return Box(load.source, 0, dimensions), ir.every(left)
 
 
 def _coefficient(expr: ir.Expr, axis: Axis) -> int | None:

@@ -166,6 +166,15 @@ def _read_regular(
     return axes, tuple(stores), tuple(inits[store.buffer].value for store in stores)
 
 
+def read_axes(loops: list[ir.Stmt], realize: ir.Stmt) -> tuple[Axis, ...] | None:
+    """None unless loops and axes are one to one."""
+    try:
+        axes, unlooped = _read_axes(loops, realize)
+    except _Irregular:
+        return None
+    return None if unlooped else axes
+
+
 def _read_axes(
     loops: list[ir.Stmt], realize: ir.Stmt
 ) -> tuple[tuple[Axis, ...], dict[Var, ir.Expr]]:

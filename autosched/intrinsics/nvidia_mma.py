@@ -41,6 +41,7 @@ def _mma(dtype: str, total: str) -> Intrinsic:
         copies=(ptx.CP_ASYNC,),
         lane_barrier=ptx.warp_barrier,
         pair_fma=ptx.pair_fma,
+        quick=ptx.QUICK,
     )
 
 

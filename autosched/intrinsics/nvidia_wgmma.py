@@ -96,6 +96,7 @@ def _wgmma(a_type: str, b_type: str, total: str, from_registers: bool) -> Intrin
         short_sums=size == 1 and dtypes.is_float(total),
         approximate=size == 4,
         pair_fma=ptx.pair_fma,
+        quick=ptx.QUICK,
     )
 
 

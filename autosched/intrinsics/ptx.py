@@ -10,7 +10,7 @@ from tvm import tirx
 from tvm.backend.cuda.op import cuda_func_call
 
 from autosched import dtypes, ir
-from autosched.intrinsics.records import AsyncCopy, Fragment, MatrixLoad
+from autosched.intrinsics.records import AsyncCopy, Fragment, MatrixLoad, QuickMath
 from autosched.layout import Layout
 
 TYPE_NAMES = {
@@ -97,6 +97,17 @@ def pair_fma(dtype: str, a: ir.Expr, b: ir.Expr, c: ir.Expr) -> ir.Expr:
         "  return c;\n}\n"
     )
     return cuda_func_call(f"fma_{kind}", a, b, c, source_code=source, return_type="uint32")
+
+
+def _approximately(name: str, x: ir.Expr) -> ir.Expr:
+    source = (
+        f"__forceinline__ __device__ float quick_{name}(float x) {{\n"
+        f'  asm("{name}.approx.ftz.f32 %0, %0;" : "+f"(x));\n  return x;\n}}\n'
+    )
+    return cuda_func_call(f"quick_{name}", x, source_code=source, return_type="float32")
+
+
+QUICK = QuickMath(partial(_approximately, "ex2"), partial(_approximately, "rcp"))
 
 
 def warp_barrier() -> ir.Stmt:

@@ -23,7 +23,7 @@ class Fragment:
     count: int = 1
     """Of sums: how many fragments, side by side, the one instruction computes."""
     fresh: bool = False
-    """Of short sums: whether the instruction replaces them, instead of adding to them."""
+    """Of asynchronous sums: whether the instruction replaces them, instead of adding to them."""
 
     def __getitem__(self, value: ir.Expr) -> ir.Expr:
         return self.buffer[self.offset + value]
@@ -144,6 +144,14 @@ PairFma = Callable[[str, ir.Expr, ir.Expr, ir.Expr], ir.Expr]
 """Given a dtype of 16 bits, a * b + c on both halves of three uint32 words."""
 
 
+@dataclass(frozen=True)
+class QuickMath:
+    """Of float32, within two units in the last place, and with denormals flushed."""
+
+    exp2: Callable[[ir.Expr], ir.Expr]
+    reciprocal: Callable[[ir.Expr], ir.Expr]
+
+
 def block_barrier() -> ir.Stmt:
     return tirx.Evaluate(tirx.call_intrin("int32", "tirx.tvm_storage_sync", "shared"))
 
@@ -182,6 +190,8 @@ class Intrinsic:
     """Whether it drops bits of its inputs, which the user must allow."""
     pair_fma: PairFma | None = None
     """Speeds up operands that are computed as their fragments are read."""
+    quick: QuickMath | None = None
+    """Speeds up the work between two of its products."""
 
     def __post_init__(self) -> None:
         needs_roles = self.widths or self.short_sums

@@ -11,6 +11,7 @@ from autosched import cpu_floats, effects, ir
 from autosched.errors import WorkloadError
 from autosched.hardware import Hardware
 from autosched.intrinsics import Intrinsic
+from autosched.lowering.chains import lower_chain
 from autosched.lowering.sweeps import lower_sweep
 from autosched.lowering.tiles import is_tile_program, lower_tiles
 from autosched.lowering.tiles.launch import launch
@@ -29,7 +30,8 @@ def lower_nest(
     """`outside` are the buffers and scalars around the nest; it allocates the `private` ones."""
     check_host_calls(nest, hardware)
     if is_tile_program(nest):
-        lower = lower_sweep if nest.block.annotations[marks.TILES] == marks.SWEEP else lower_tiles
+        kinds = {marks.SWEEP: lower_sweep, marks.CHAIN: lower_chain}
+        lower = kinds.get(str(nest.block.annotations[marks.TILES]), lower_tiles)
         body, passes = lower(nest, hardware, intrinsics), _tile_passes(hardware)
     else:
         root = s_tir.SBlock([], [], [], "root", nest, alloc_buffers=list(private))

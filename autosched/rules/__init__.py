@@ -2,6 +2,7 @@
 
 from autosched.rules.binding import ThreadBinding
 from autosched.rules.cache import CacheRead, CacheWrite
+from autosched.rules.chaining import Chaining
 from autosched.rules.draft import Draft, Loop
 from autosched.rules.fetch import CooperativeFetch
 from autosched.rules.inline import Inline
@@ -16,6 +17,7 @@ from autosched.rules.tiling import MultiLevelTiling
 __all__ = [
     "CacheRead",
     "CacheWrite",
+    "Chaining",
     "CooperativeFetch",
     "Declined",
     "Draft",
@@ -43,6 +45,7 @@ DECISIONS = frozenset({
     "prefetch", "producers", "repeat_columns", "repeat_rows", "resident", "split_k", "stages",
     "steps", "store", "store_slots", "swap", "teams_down", "threads", "tma", "transposed_a",
     "transposed_b", "turn_in_shared", "unroll", "vector_a", "vector_b", "width",
+    "keys", "overlap", "quick_math",
 })  # fmt: skip
 """The names of the shipped rules' decisions, which can be pinned on any target."""
 
@@ -51,6 +54,7 @@ def default_rules() -> list[Rule | GraphRule]:
     """The shipped rules, in the order in which they apply."""
     return [
         Inline(),
+        Chaining(),
         MultiLevelTiling(),
         Sweeping(),
         ShareLoops(),

@@ -12,6 +12,7 @@ from tvm.ir import Call
 
 from autosched import ir
 from autosched.analysis import Contraction, Program, Stage
+from autosched.analysis.chain import Chain
 from autosched.analysis.independence import Independence, find_independence
 from autosched.analysis.streams import Walk
 from autosched.analysis.sweep import Sweep
@@ -57,6 +58,8 @@ class Site:
     """Those that start with it, each one stage longer than the last."""
     hardware: Hardware
     intrinsics: tuple[Intrinsic, ...]
+    chain: Chain | None = None
+    """The one that starts with it, if the intrinsics can run it."""
 
     @property
     def handle(self) -> str:

@@ -1,13 +1,18 @@
 """Dividing a program into parts that are scheduled, and can be searched, apart from each other."""
 
+from dataclasses import replace
+from itertools import takewhile
+
 from tvm import tirx
 
 from autosched import ir
 from autosched.analysis import Program, Stage
+from autosched.analysis.chain import Chain, find_chain
 from autosched.analysis.independence import find_independence, outer_loops
 from autosched.analysis.sweep import Sweep, grow
 from autosched.hardware import Hardware
 from autosched.intrinsics import Intrinsic
+from autosched.rules.chaining import fitting_pairs
 from autosched.rules.draft import Site
 from autosched.rules.tiling import is_worth_tiling
 
@@ -17,12 +22,40 @@ def find_parts(
 ) -> list[list[Site]]:
     """A part is a stage and those that may be fused with it, in order. No draft absorbs a stage
     of another part."""
-    tiled = {s for s in program.stages if (c := program.contraction(s)) and is_worth_tiling(c)}
-    # Epilogues are claimed first, so that no sweep takes a stage out of one.
-    epilogues = {stage: program.epilogue(stage) for stage in program.stages if stage in tiled}
-    free = set(program.stages) - tiled - {later for each in epilogues.values() for later in each}
-    parts = []
+    chains: list[Chain] = []
+    claimed: set[Stage] = set()
     for stage in program.stages:
+        chain = find_chain(program, stage) if hardware.is_gpu else None
+        is_new = isinstance(chain, Chain) and claimed.isdisjoint(chain.stages)
+        if isinstance(chain, Chain) and is_new and fitting_pairs(chain, hardware, intrinsics):
+            chains.append(chain)
+            claimed.update(chain.stages)
+    rest = [stage for stage in program.stages if stage not in claimed]
+    parts = _divide(program, rest, handles, hardware, intrinsics)
+    for chain in chains:
+        # The other sites are for lists of rules that leave chains unfused.
+        pieces = _divide(program, list(chain.stages), handles, hardware, intrinsics)
+        first, *others = (site for piece in pieces for site in piece)
+        parts.append([replace(first, chain=chain), *others])
+    return sorted(parts, key=lambda part: program.position[part[0].stage])
+
+
+def _divide(
+    program: Program,
+    stages: list[Stage],
+    handles: dict[str, str],
+    hardware: Hardware,
+    intrinsics: tuple[Intrinsic, ...],
+) -> list[list[Site]]:
+    tiled = {s for s in stages if (c := program.contraction(s)) and is_worth_tiling(c)}
+    free = set(stages) - tiled
+    # Epilogues are claimed first, so that no sweep takes a stage out of one.
+    epilogues = {
+        s: list(takewhile(free.__contains__, program.epilogue(s))) for s in stages if s in tiled
+    }
+    free -= {later for each in epilogues.values() for later in each}
+    parts = []
+    for stage in stages:
         if stage.name not in handles or not (stage in free or stage in tiled):
             continue
         free.discard(stage)

@@ -16,6 +16,7 @@ from tvm import s_tir, tirx
 from autosched import ir
 from autosched.errors import ScheduleError, summary
 from autosched.steps import marks
+from autosched.steps.chain import fuse_chain
 from autosched.steps.editing import Edit
 from autosched.steps.inlining import inline_stages
 from autosched.steps.share_loops import share_loops
@@ -157,6 +158,10 @@ class _Replay:
         made = sweep(self.edit, self.names[block], [self.names[x] for x in followers], **how)
         self.names |= {f"{block}.{role}": name for role, name in made.items()}
 
+    def fuse_chain(self, block: str, others: list[str], how: dict[str, Any]) -> None:
+        made = fuse_chain(self.edit, self.names[block], [self.names[x] for x in others], **how)
+        self.names |= {f"{block}.{role}": name for role, name in made.items()}
+
     def share_loops(self, block: str, how: dict[str, Any]) -> None:
         share_loops(self.edit, self.names[block], **how)
 
@@ -166,6 +171,6 @@ _VERBS: dict[str, Callable[..., None]] = {
     for verb in (
         "loops", "split", "fuse", "reorder", "bind", "parallel", "vectorize", "unroll", "inline",
         "cache_read", "cache_write", "compute_at", "reverse_compute_at", "set_scope", "annotate",
-        "stage_contraction", "sweep", "share_loops", "inline_stages",
+        "stage_contraction", "sweep", "share_loops", "inline_stages", "fuse_chain",
     )
 }  # fmt: skip

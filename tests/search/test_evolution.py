@@ -30,9 +30,10 @@ def search(seed, batches, space=SPACE, measure=latency):
 
 
 def test_it_finds_what_random_sampling_does_not_and_repeats_nothing():
-    measured, rng = search(seed=0, batches=10), Random(0)
-    assert len({trace.key for trace in measured}) == 120
-    assert min(map(latency, measured)) < 1.4 < min(latency(SPACE.sample(rng)) for _ in range(120))
+    runs, rng = [search(seed, batches=10) for seed in range(4)], Random(0)
+    assert all(len({trace.key for trace in measured}) == 120 for measured in runs)
+    bests = [min(map(latency, measured)) for measured in runs]
+    assert min(bests) == 1 and max(bests) < min(latency(SPACE.sample(rng)) for _ in range(120))
 
 
 def test_the_same_seed_and_measurements_give_the_same_proposals():

@@ -93,6 +93,8 @@ def fma_pairs(kind, warp, *words):
 
 INSTRUCTIONS = {
     r"fma_(b?f16)x2": fma_pairs,
+    r"quick_ex2": lambda warp, x: np.exp2(x),
+    r"quick_rcp": lambda warp, x: np.float32(1) / x,
     **hopper.INSTRUCTIONS,
     r"cp_async_(\d+)": cp_async,
     r"cp_async_commit": lambda warp: warp.copies.append([]),

@@ -13,6 +13,7 @@ from autosched.intrinsics.roles import Roles
 from autosched.layout import TileMemory
 from autosched.lowering.sweeps.totals import Totals
 from autosched.lowering.tiles.builder import Builder
+from autosched.lowering.tiles.lanes import from_lane_across
 from autosched.lowering.tiles.storage import Arena, Tile
 from autosched.steps.patches import Sharing
 
@@ -88,11 +89,8 @@ class Team:
         return [self._roles.cluster_barrier()] if self._roles and self._sharing.cluster > 1 else []
 
     def _shuffled(self, totals: Totals, distance: int) -> ir.Stmt:
-        lanes, everyone = self._builder.hardware.lanes, tirx.const(2**32 - 1, "uint32")
         theirs = [Var("theirs", ir.dtype_of(value)) for value in totals.values]
-        got = (
-            tirx.op.tvm_warp_shuffle_xor(everyone, x, distance, lanes, lanes) for x in totals.values
-        )
+        got = (from_lane_across(x, distance, self._builder.hardware.lanes) for x in totals.values)
         return ir.sequence([*map(tirx.Bind, theirs, got), totals.merge(theirs)])
 
     def _tables(self, totals: Sequence[Totals], entries: int) -> list[list[Tile]]:

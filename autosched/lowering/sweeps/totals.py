@@ -8,6 +8,7 @@ from tvm.ir import Var
 from autosched import dtypes, ir
 from autosched.analysis.folds import Commutative, Selection, find_fold
 from autosched.lowering.tiles.builder import registers
+from autosched.lowering.tiles.lanes import without_branches
 from autosched.steps.patches import Formula
 
 Place = Callable[[ir.Expr, dict[ir.Buffer, ir.Expr]], ir.Expr]
@@ -98,14 +99,8 @@ class Totals:
             return self.assign(news)
         taken = Var("taken", "bool")
         chosen = [tirx.Select(taken, *pair) for pair in zip(news, self.values, strict=True)]
-        eager = ir.rewrite(condition, (tirx.And, tirx.Or), _without_branch)
-        return ir.sequence([tirx.Bind(taken, eager), self.assign(chosen)])
+        return ir.sequence([tirx.Bind(taken, without_branches(condition)), self.assign(chosen)])
 
     def _starts(self, place: Place) -> list[ir.Expr]:
         old = (tirx.BufferLoad(store.buffer, store.indices) for store in self._formula.stores)
         return [place(start, {}) for start in self._formula.inits or old]
-
-
-def _without_branch(logic: ir.Expr) -> ir.Expr:
-    kind = tirx.BitwiseAnd if isinstance(logic, tirx.And) else tirx.BitwiseOr
-    return ir.cast("bool", kind(ir.cast("int32", logic.a), ir.cast("int32", logic.b)))

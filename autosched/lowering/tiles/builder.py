@@ -44,6 +44,16 @@ class Builder:
         """A loop that the compiler may not unroll."""
         return self._loop(name, extent, body, tirx.ForKind.SERIAL, {"disable_unroll": True})
 
+    def counted(
+        self, name: str, count: ir.Expr, most: int, body: Callable[[Any], ir.Stmt]
+    ) -> ir.Stmt:
+        """A rolled loop whose length is known only at run time."""
+        var = self.variable(name, most)
+        self._iterating.add(var)
+        return tirx.For(
+            var, 0, count, tirx.ForKind.SERIAL, body(var), annotations={"disable_unroll": True}
+        )
+
     def when(self, condition: ir.Expr, then: ir.Stmt, otherwise: ir.Stmt = None) -> ir.Stmt:
         if isinstance(condition, bool | tirx.IntImm):
             return then if condition else ir.sequence([] if otherwise is None else [otherwise])
@@ -61,13 +71,17 @@ class Builder:
         views = (tirx.DeclBuffer(view, data=buffer.data) for buffer, view in self.views.items())
         return [*views, *self.on_host]
 
-    def flattened(self, root: Any, keep: ir.Buffer) -> Any:
-        """With every access, except to `keep`, made through a flat view."""
+    def flattened(self, root: Any, keep: ir.Buffer | None) -> Any:
+        """With every access, except to `keep` and to registers, made through a flat view."""
 
         def flatten(access: Any) -> Any:
             loading = isinstance(access, TensorLoad)
             buffer = access.source if loading else access.buffer
-            if buffer.same_as(keep):
+            if (
+                buffer.same_as(keep)
+                or buffer.scope() == "local"
+                or buffer in set(self.views.values())
+            ):
                 return access
             view, offset = (
                 self.view(buffer),

@@ -6,7 +6,7 @@ from tvm import tirx
 from tvm.ir import Var
 
 from autosched import ir
-from autosched.analysis.boxes import find_box
+from autosched.analysis.boxes import Box
 from autosched.errors import ScheduleError
 from autosched.intrinsics.roles import BulkCopy, Window
 from autosched.lowering.tiles.builder import Builder
@@ -22,14 +22,14 @@ class BulkPort:
         builder: Builder,
         engine: BulkCopy,
         move: Move,
-        access: tuple[ir.Buffer, list[ir.Expr], ir.Expr],
+        box: Box | None,
         tile: Tile,
         share: int = 1,
     ) -> None:
         """With a `share`, so many blocks each load some rows of the tile for them all."""
         self.builder, self.engine, self.move, self.tile = builder, engine, move, tile
         self.share = share
-        memory, box = tile.memory, find_box(*access, move.axes)
+        memory = tile.memory
         self._rows = engine.piece_rows(memory.rows, share)
         fits = memory == engine.arrange(
             memory.rows, memory.columns, memory.element_bytes, memory.panel

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from tvm import tirx
 
 from autosched import dtypes, ir
+from autosched.analysis.boxes import find_box
 from autosched.errors import ScheduleError
 from autosched.intrinsics.reading import place_tile, plan_reading
 from autosched.layout import Layout, Spread
@@ -74,8 +75,8 @@ class BulkDrain:
         if others or memory is None:
             raise ScheduleError(f"Block {move.name} is not a copy that {engine.name} can do.")
         self._tile = arena.reserve(dtype, memory, group[1] * self._slots)
-        access = store.buffer, list(store.indices), guard
-        self._port = BulkPort(product.builder, engine, move, access, self._tile)
+        box = find_box(store.buffer, store.indices, guard, move.axes)
+        self._port = BulkPort(product.builder, engine, move, box, self._tile)
         self._results = _InRegisters(product, move, lane)
 
     def emit(self, tiles_before: ir.Expr) -> ir.Stmt:

@@ -17,8 +17,17 @@ def launch_blocks(
     loop: ir.Stmt, grid: tuple[Var, int], threads: tuple[Var, int], body: ir.Stmt, cluster: int = 1
 ) -> ir.Stmt:
     """`loop` is the schedule's loop over tiles."""
-    resident = tirx.const(int(loop.annotations.get(marks.RESIDENT, 1)), "int32")
-    body = tirx.AttrStmt(0, "tirx.launch_bounds_min_blocks_per_sm", resident, body)
+    return launch_resident(
+        grid, threads, body, int(loop.annotations.get(marks.RESIDENT, 1)), cluster
+    )
+
+
+def launch_resident(
+    grid: tuple[Var, int], threads: tuple[Var, int], body: ir.Stmt, resident: int, cluster: int = 1
+) -> ir.Stmt:
+    """With few enough registers for so many blocks to fit on a core."""
+    blocks = tirx.const(resident, "int32")
+    body = tirx.AttrStmt(0, "tirx.launch_bounds_min_blocks_per_sm", blocks, body)
     return launch_grid(grid, threads, body, cluster)
 
 

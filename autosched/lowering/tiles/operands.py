@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from autosched import ir
+from autosched.intrinsics import Operand
 from autosched.intrinsics.reading import as_stored, place_tile, plan_reading
 from autosched.layout import Spread
 from autosched.lowering.tiles.builder import Builder
@@ -13,6 +14,13 @@ from autosched.lowering.tiles.storage import Arena
 from autosched.steps import marks
 
 Port = FragmentPort | DecodingPort
+
+
+class InRegisters(NamedTuple):
+    """An operand that has no tile, since its lanes compute it where it is needed."""
+
+    operand: Operand
+    reading: None = None
 
 
 class Connected(NamedTuple):

@@ -10,7 +10,7 @@ from autosched import ir
 from autosched.intrinsics import Asynchrony, Described, Fragment, Operand
 from autosched.lowering.tiles.builder import Builder, registers, zero
 from autosched.lowering.tiles.decoding import DecodingPort
-from autosched.lowering.tiles.operands import Port
+from autosched.lowering.tiles.operands import InRegisters, Port
 from autosched.lowering.tiles.program import Multiply
 
 
@@ -28,10 +28,15 @@ class Product:
         self,
         builder: Builder,
         multiply: Multiply,
-        ports: Sequence[Port],
+        ports: Sequence[Port | InRegisters],
         group: tuple[ir.Expr, ir.Expr],
         banks: int = 1,
+        afresh: bool = False,
     ) -> None:
+        """With `afresh`, an asynchronous tile replaces the sums instead of adding to them."""
+        self._afresh = multiply.intrinsic.short_sums or (
+            afresh and bool(multiply.intrinsic.asynchrony)
+        )
         self.builder, self.multiply, self._ports = builder, multiply, ports
         self.corner = [group[axis] * multiply.strip(axis) for axis in range(2)]
         c, (rows, columns) = multiply.intrinsic.c, multiply.repeats
@@ -142,14 +147,14 @@ class Product:
         return self.multiply.intrinsic.asynchrony
 
     def _issue(self, row: ir.Expr, column: ir.Expr, bank: int) -> ir.Stmt:
-        a, b = self._fragment(0, row, bank), self._fragment(1, column, bank)
+        a, b = self.operand(0, row, bank), self.operand(1, column, bank)
         intrinsic = self.multiply.intrinsic
         count = self.multiply.repeats[1] if intrinsic.widths else 1
-        fresh = intrinsic.short_sums and bank == 0
+        fresh = self._afresh and bank == 0
         c = replace(self.sums(row, column), buffer=self._short, count=count, fresh=fresh)
         return intrinsic.emit(c, a, b)
 
-    def _fragment(self, axis: int, number: ir.Expr, bank: int) -> Fragment:
+    def operand(self, axis: int, number: ir.Expr, bank: int) -> Fragment:
         values = self._ports[axis].operand.fragment.values
         offset = (bank * self.multiply.repeats[axis] + number) * values
         return Fragment(self._held[axis], offset, self.multiply.transposed[axis])
@@ -171,7 +176,9 @@ class Product:
         shape = self.multiply.intrinsic.shape
         own, depth = self.corner[axis] + number * shape[axis], step * shape[2]
         place = (depth, own) if self.multiply.transposed[axis] else (own, depth)
-        port, into = self._ports[axis], self._fragment(axis, number, bank)
+        port, into = self._ports[axis], self.operand(axis, number, bank)
+        if isinstance(port, InRegisters):
+            return ir.sequence([])
         if isinstance(port, DecodingPort):
             return port.load(into, turn.slot, *place, {self.multiply.trip: turn.trip})
         return port.load(into, turn.slot, *place)

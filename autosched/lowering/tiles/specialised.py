@@ -11,6 +11,7 @@ from tvm.ir import TensorLoad
 
 from autosched import ir
 from autosched.analysis.access import peel_zero_guards
+from autosched.analysis.boxes import find_box
 from autosched.errors import ScheduleError
 from autosched.intrinsics.records import block_barrier
 from autosched.lowering.tiles.builder import Builder
@@ -94,8 +95,8 @@ class Specialised:
         if not isinstance(load, TensorLoad):
             raise ScheduleError(f"Block {move.name} computes, which {engine.name} cannot.")
         share = self.cluster if self._same_in_cluster(move) else 1
-        access = load.source, list(load.indices), guard
-        self.ring.bulk.append(BulkPort(builder, engine, move, access, port.tile, share))
+        box = find_box(load.source, load.indices, guard, move.axes)
+        self.ring.bulk.append(BulkPort(builder, engine, move, box, port.tile, share))
         return port
 
     def _same_in_cluster(self, move: Move) -> bool:

@@ -17,12 +17,14 @@ class Tile:
     buffer: ir.Buffer
     start: int
     memory: TileMemory
+    step: int
+    """From one to the next; 0 if a single one serves every slot."""
 
     def offset(self, slot: ir.Expr, row: ir.Expr, column: ir.Expr) -> ir.Expr:
-        return self.start + slot * self.memory.elements + self.memory.offset(row, column)
+        return self.start + slot * self.step + self.memory.offset(row, column)
 
     def corner(self, slot: ir.Expr, row: ir.Expr, column: ir.Expr) -> ir.Expr:
-        return self.start + slot * self.memory.elements + self.memory.corner(row, column)
+        return self.start + slot * self.step + self.memory.corner(row, column)
 
 
 class Arena:
@@ -42,7 +44,9 @@ class Arena:
         if dtype not in self._views:
             # Only a view's type matters; the arena's size is not known yet.
             self._views[dtype] = ir.new_buffer(f"tiles_{dtype}", [1 << 24], dtype, self.scope)
-        return Tile(self._views[dtype], start // dtypes.size(dtype), memory)
+        return Tile(
+            self._views[dtype], start // dtypes.size(dtype), memory, memory.elements * (slots > 1)
+        )
 
     def release(self, first: Tile) -> None:
         """Let later tiles lie over this one and those after it."""

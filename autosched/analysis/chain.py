@@ -1,0 +1,184 @@
+"""Two contractions with elementwise work and row reductions between them."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from math import prod
+from typing import Any, NamedTuple
+
+from tvm import tirx
+from tvm.ir import Var
+
+from autosched import dtypes, ir
+from autosched.analysis.boxes import find_box
+from autosched.analysis.contraction import find_factors, stride_along, unfuse
+from autosched.analysis.inflow import Inflow
+from autosched.analysis.masks import find_masks
+from autosched.analysis.online import WIDE, NotOnline, Online, Statistic, bare, make_online
+from autosched.analysis.outflow import follow
+from autosched.analysis.program import Program
+from autosched.analysis.stage import Axis, Stage
+
+
+class Input(NamedTuple):
+    value: ir.Expr
+    transposed: bool
+    """Whether memory is closer along its own axis than along the one that is summed over."""
+
+
+@dataclass(frozen=True)
+class Chain:
+    """
+    score[batch, row, key]    = the sum over depth of a[row, depth] * b[key, depth]
+    total[batch, row, column] = the sum over keys of weight(score) * c[column, key]
+    """
+
+    stages: tuple[Stage, ...]
+    second: Stage
+    batch: Axis
+    row: Axis
+    key: Axis
+    depth: Axis
+    column: Axis
+    inputs: tuple[Input, Input, Input]
+    """a, b and c."""
+    score: Var
+    online: Online
+    """Its last sum is the total."""
+    store: ir.Stmt
+    guard: ir.Expr
+
+    @cached_property
+    def masks(self) -> list[tuple[ir.Expr, bool]]:
+        return find_masks(self.online)
+
+    @cached_property
+    def stores_a_box(self) -> bool:
+        """Whether a copy engine could store the result."""
+        box = find_box(
+            self.store.buffer, self.store.indices, self.guard, (self.batch, self.row, self.column)
+        )
+        whole = self.column.extent * dtypes.size(ir.element_type(self.store.buffer)) % 16 == 0
+        return box is not None and len(box.dimensions) <= 5 and whole
+
+    @property
+    def weight_type(self) -> str:
+        return ir.dtype_of(self.online.sums[-1].term)
+
+
+def find_chain(program: Program, second: Stage) -> Chain | str:
+    """The chain whose second contraction is this stage, or why there is none."""
+    factors, reason = find_factors(second), "it is no contraction of an earlier one's result"
+    if factors is None or second.in_place or not dtypes.is_float(ir.dtype_of(second.init)):
+        return reason
+    for weights, other in (factors, factors[::-1]):
+        try:
+            if chain := _chain(program, second, weights, other):
+                return chain
+        except NotOnline as obstacle:
+            reason = str(obstacle)
+    return reason
+
+
+def _chain(program: Program, second: Stage, weights: ir.Expr, other: ir.Expr) -> Chain | None:
+    keys = [axis for axis in second.axes if axis.reduction and axis.extent > 1]
+    inflow, total = Inflow(program, keys), Var("total", WIDE)
+    units = {axis.var: 0 for axis in second.axes if axis.extent == 1}
+    weights = inflow.expanded(ir.substitute(weights, units))
+    if inflow.scores is None or not keys:
+        return None
+    first, _, (a, b) = inflow.scores
+    a, b = (b, a) if keys[0].var in ir.variables(a) else (a, b)
+    started = total if ir.is_constant(second.init, 0) else total + ir.cast(WIDE, second.init)
+    flow = follow(program, second, ir.cast(ir.dtype_of(second.init), started))
+    store = ir.substitute(flow.store, units)
+    store = tirx.BufferStore(store.buffer, inflow.expanded(store.value), store.indices)
+    stages = {*inflow.stages, second, *flow.stages}
+    _check_alone(program, stages, [a, b, other], store.buffer)
+    statistics = [each for _, each in inflow.statistics.values()]
+    store, factor = _without_statistics(store, total, {each.var for each in statistics})
+
+    in_row = ir.variables(
+        [weights, inflow.scores.indices, [[x.term, x.start] for x in statistics], factor]
+    )
+    spatial = [axis for axis in second.spatial if axis.extent > 1]
+    columns = [axis for axis in spatial if axis.var not in in_row]
+    rows = [x for x in spatial if x.var in in_row and x.var not in ir.variables([b, other])]
+    batch = [axis for axis in spatial if axis.var not in {x.var for x in (*columns, *rows)}]
+    depth = [axis for axis in first.axes if axis.reduction and axis.extent > 1]
+    if not columns or not depth or ir.variables(a) & {axis.var for axis in keys}:
+        raise NotOnline("its products are not matrix products")
+    groups = {"batch": batch, "row": rows, "key": keys, "depth": depth, "column": columns}
+    fused = [
+        Axis(Var(n, "int32"), prod(x.extent for x in axes), False) for n, axes in groups.items()
+    ]
+    values = dict(units)
+    for axis, axes in zip(fused, groups.values(), strict=True):
+        values |= unfuse(axis.var, axes)
+    analyzer = ir.analyzer_over({axis.var: axis.extent for axis in fused})
+
+    def placed(root: Any) -> Any:
+        return ir.narrow_indices(ir.substitute(root, values), analyzer)
+
+    def operand(value: ir.Expr, own: list[Axis], summed: list[Axis]) -> Input:
+        axes = Stage("", frozenset(), frozenset(), axes=(*second.axes, *depth))
+        strides = [
+            stride_along(axes, value, axes.position_of(x[-1].var) or 0) if x else float("inf")
+            for x in (own, summed)
+        ]
+        return Input(placed(value), strides[0] < strides[1])
+
+    statistics = [x._replace(term=placed(x.term), start=placed(x.start)) for x in statistics]
+    summed = Statistic(total, tirx.Add, placed(weights), tirx.const(0, WIDE))
+    online = make_online(statistics, summed, {inflow.score, fused[2].var})
+    *sums, last = online.sums
+    return Chain(
+        tuple(sorted(stages, key=program.position.__getitem__)),
+        second,
+        fused[0], fused[1], fused[2], fused[3], fused[4],
+        (operand(a, rows, depth), operand(b, keys, depth), operand(other, columns, keys)),
+        inflow.score,
+        Online(online.shift, (*sums, last._replace(factor=last.factor * placed(factor)))),
+        placed(store),
+        placed(flow.guard),
+    )  # fmt: skip
+
+
+def _check_alone(
+    program: Program, stages: set[Stage], operands: list[ir.Expr], result: ir.Buffer
+) -> None:
+    """The chain runs in its last stage's place, and only that one's result reaches memory."""
+    inner = {buffer for stage in stages for buffer in stage.writes} - {result}
+    if any(not set(program.readers[buffer]) <= stages for buffer in inner):
+        raise NotOnline("something else reads what lies between its products")
+    if ir.variables(operands) & inner:
+        raise NotOnline("an operand is computed from its scores")
+    if not all(
+        program.settled_before(x, stage) for stage in stages for x in stage.reads - stage.writes
+    ):
+        raise NotOnline("one of its inputs is changed later")
+
+
+def _without_statistics(
+    store: ir.Stmt, total: Var, statistics: set[Var]
+) -> tuple[ir.Stmt, ir.Expr]:
+    """Dividing the total by a row's sum is the same as dividing each weight."""
+    factors = []
+
+    def taken_out(node: ir.Expr) -> ir.Expr:
+        if (
+            not bare(node.a).same_as(total)
+            or not ir.variables(node.b) & statistics
+            or ir.loads(node.b)
+        ):
+            return node
+        factors.append(type(node)(tirx.const(1, WIDE), ir.cast(WIDE, node.b)))
+        return ir.cast(ir.dtype_of(node), scaled)
+
+    scaled = Var("scaled", WIDE)
+    result = ir.rewrite(store, (tirx.Mul, tirx.Div), taken_out)
+    left = ir.variables(result)
+    if left & statistics or (
+        factors and (total in left or not all(ir.same(x, factors[0]) for x in factors))
+    ):
+        raise NotOnline("its result needs a row's reduction other than as a factor")
+    return ir.substitute(result, {scaled: total}), factors[0] if factors else tirx.const(1, WIDE)

@@ -1,0 +1,153 @@
+"""Conditions on a row and a column that switch terms off, and their truth over a whole tile."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import tvm
+from tvm import tirx
+from tvm.ir import Call, Var
+
+from autosched import dtypes, ir
+from autosched.analysis.online import Online, bare
+
+_HOPELESS = -1e30
+"""Beside any other score, the exponential of this one is zero."""
+_COMPARISONS = (tirx.LT, tirx.LE, tirx.GT, tirx.GE, tirx.EQ, tirx.NE)
+
+Box = Mapping[Var, tuple[ir.Expr, ir.Expr]]
+"""The first and the last value of some variables."""
+
+
+def find_masks(online: Online) -> list[tuple[ir.Expr, bool]]:
+    """Each condition, and the value without which an element adds nothing to any sum."""
+    shift, terms = online.shift, [each.term for each in online.sums]
+    if shift and not all(each.rescaled for each in online.sums):
+        return []
+    masks: list[tuple[ir.Expr, bool]] = []
+    for condition in _conditions([shift.value] if shift else terms):
+        for live in (True, False):
+            dead = [(condition, not live)]
+            if shift:
+                vanishes = _is_hopeless(assuming(shift.value, dead), shift.rate)
+            else:
+                vanishes = all(_is_zero(assuming(term, dead)) for term in terms)
+            if vanishes and not any(ir.same(condition, each) for each, _ in masks):
+                masks.append((condition, live))
+    return masks
+
+
+def assuming(root: Any, known: Sequence[tuple[ir.Expr, bool]]) -> Any:
+    def decided(node: ir.Expr) -> ir.Expr:
+        condition, *sides = _as_choice(node) or [None]
+        holds = next((value for each, value in known if sides and ir.same(each, condition)), None)
+        return node if holds is None else sides[not holds]
+
+    return ir.rewrite(root, (Call, tirx.Select, tirx.Cast), decided)
+
+
+def may_hold(condition: ir.Expr, box: Box) -> ir.Expr:
+    """False only if the condition fails throughout the box."""
+    return _truth(condition, box, surely=False)
+
+
+def must_hold(condition: ir.Expr, box: Box) -> ir.Expr:
+    """True only if it holds throughout."""
+    return _truth(condition, box, surely=True)
+
+
+def turning_points(condition: ir.Expr, var: Var) -> Iterator[ir.Expr]:
+    """The values of a variable next to which a linear comparison in a condition changes."""
+    for comparison in ir.find(condition, _COMPARISONS):
+        if ir.dtype_of(comparison.a) != ir.dtype_of(var):
+            continue
+        linear = tvm.sym.detect_linear_equation(comparison.a - comparison.b, [var])
+        if len(linear) and isinstance(linear[0], tirx.IntImm) and abs(int(linear[0])) == 1:
+            edge, sign = linear[1] * -int(linear[0]), int(linear[0])
+            yield edge + {tirx.LT: -sign, tirx.GT: sign, tirx.NE: 1}.get(type(comparison), 0)
+
+
+def _as_choice(node: ir.Expr) -> list[ir.Expr] | None:
+    if isinstance(node, tirx.Select):
+        return [node.condition, node.true_value, node.false_value]
+    if isinstance(node, tirx.Cast) and ir.dtype_of(node.value) == "bool":
+        return [node.value, *(tirx.const(n, ir.dtype_of(node)) for n in (1, 0))]
+    return list(node.args) if ir.is_choice(node) else None
+
+
+def _conditions(roots: list[ir.Expr]) -> list[ir.Expr]:
+    """Those that need no score."""
+    choices = map(_as_choice, ir.find(roots, (Call, tirx.Select, tirx.Cast)))
+
+    def is_index(var: Var) -> bool:
+        return tirx.is_buffer_var(var) or not dtypes.is_float(ir.dtype_of(var))
+
+    return [each[0] for each in choices if each and all(map(is_index, ir.variables(each[0])))]
+
+
+def _is_zero(expr: ir.Expr) -> bool:
+    expr = bare(expr)
+    if isinstance(expr, tirx.Mul | tirx.Div):
+        return _is_zero(expr.a) or (isinstance(expr, tirx.Mul) and _is_zero(expr.b))
+    choice = _as_choice(expr)
+    return all(map(_is_zero, choice[1:])) if choice else ir.is_constant(expr, 0)
+
+
+def _is_hopeless(expr: ir.Expr, rate: float) -> bool:
+    expr = bare(expr)
+    if isinstance(expr, tirx.Add):
+        return _is_hopeless(expr.a, rate) or _is_hopeless(expr.b, rate)
+    if isinstance(expr, tirx.Mul) and isinstance(expr.b, tirx.FloatImm) and expr.b.value > 0:
+        return _is_hopeless(expr.a, rate * expr.b.value)
+    if choice := _as_choice(expr):
+        return all(_is_hopeless(side, rate) for side in choice[1:])
+    return isinstance(expr, tirx.FloatImm) and expr.value * rate <= _HOPELESS
+
+
+def _truth(condition: ir.Expr, box: Box, surely: bool) -> ir.Expr:
+    kind = type(condition)
+    if not ir.variables(condition) & box.keys():
+        return condition
+    if kind is tirx.Not:
+        return tirx.Not(_truth(condition.a, box, not surely))
+    if kind in (tirx.And, tirx.Or):
+        return kind(_truth(condition.a, box, surely), _truth(condition.b, box, surely))
+    if kind in (tirx.EQ, tirx.NE):
+        equal = tirx.And(tirx.LE(condition.a, condition.b), tirx.GE(condition.a, condition.b))
+        return _truth(equal if kind is tirx.EQ else tirx.Not(equal), box, surely)
+    a, b = (
+        (_ends(x, box) for x in (condition.a, condition.b))
+        if kind in _COMPARISONS
+        else (None, None)
+    )
+    if a is None or b is None:
+        return tirx.const(not surely, "bool")
+    high = surely == (kind in (tirx.LT, tirx.LE))
+    return kind(a[high], b[not high])
+
+
+def _ends(expr: ir.Expr, box: Box) -> tuple[ir.Expr, ir.Expr] | None:
+    """The least and the greatest value of an integer expression, if they can be told."""
+    kind = type(expr)
+    if not ir.variables(expr) & box.keys():
+        return expr, expr
+    if kind is Var:
+        return box[expr]
+    if ir.dtype_of(expr) not in ("int32", "int64"):
+        return None
+    if kind is tirx.Cast and dtypes.holds(ir.dtype_of(expr), ir.dtype_of(expr.value)):
+        inner = _ends(expr.value, box)
+        return inner and (
+            ir.cast(ir.dtype_of(expr), inner[0]),
+            ir.cast(ir.dtype_of(expr), inner[1]),
+        )
+    if kind not in (tirx.Add, tirx.Sub, tirx.Min, tirx.Max, tirx.Mul, tirx.FloorDiv):
+        return None
+    a, b = _ends(expr.a, box), _ends(expr.b, box)
+    if a is None or b is None:
+        return None
+    if kind in (tirx.Mul, tirx.FloorDiv):
+        if not isinstance(expr.b, tirx.IntImm):
+            return None
+        a = a if expr.b.value > 0 else (a[1], a[0])
+    b = (b[1], b[0]) if kind is tirx.Sub else b
+    return kind(a[0], b[0]), kind(a[1], b[1])

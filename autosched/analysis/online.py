@@ -1,0 +1,180 @@
+"""Rewriting sums over a row so that one pass computes them together with what they depend on.
+
+A factor that is the same along the row is taken out of its sum. An exponential that is shifted by
+the row's maximum is shifted by the maximum so far, and its sums are rescaled when that grows.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import log
+from typing import NamedTuple
+
+from tvm import tirx
+from tvm.ir import Call, Var
+
+from autosched import dtypes, ir
+from autosched.effects import call_name
+
+WIDE = "float32"
+_RATES = {"exp": 1.0, "exp2": log(2)}
+
+
+class NotOnline(Exception):
+    """Says what stands in the way."""
+
+
+class Statistic(NamedTuple):
+    """A reduction along the row, as written."""
+
+    var: Var
+    kind: type
+    term: ir.Expr
+    start: ir.Expr
+
+
+class Shift(NamedTuple):
+    top: Var
+    start: ir.Expr
+    value: ir.Expr
+    """What the maximum is taken of."""
+    held: Var
+    """Stands for that."""
+    exponential: Var
+    """Stands for exp(rate * (held - top))."""
+    rate: float
+
+
+class Sum(NamedTuple):
+    """It comes to start + factor * the sum of its terms."""
+
+    var: Var
+    term: ir.Expr
+    factor: ir.Expr
+    start: ir.Expr
+    rescaled: bool
+
+
+@dataclass(frozen=True)
+class Online:
+    shift: Shift | None
+    sums: tuple[Sum, ...]
+    """Each factor needs only earlier ones. The last one's terms are the second product's."""
+
+
+def make_online(statistics: Sequence[Statistic], weights: Statistic, along: set[Var]) -> Online:
+    """`along` are the variables that change along the row."""
+    tops = [each for each in statistics if each.kind is tirx.Max]
+    if len(tops) > 1 or any(each.kind not in (tirx.Add, tirx.Max) for each in statistics):
+        raise NotOnline("its row reductions are not sums and one maximum")
+    results, shift = {each.var for each in statistics}, None
+    sums = [each for each in (*statistics, weights) if each.kind is tirx.Add]
+    terms = [each.term for each in sums]
+    if tops:
+        if ir.variables([tops[0].term, tops[0].start]) & results:
+            raise NotOnline("its maximum needs another reduction first")
+        shift, terms = _shifted(tops[0], terms)
+        if ir.variables(terms) & {var for var in along if dtypes.is_float(ir.dtype_of(var))}:
+            raise NotOnline("it uses its scores other than through what it takes the maximum of")
+        along = along | {shift.held, shift.exponential}
+    online = []
+    for each, term in zip(sums, terms, strict=True):
+        inner, outer = _factored(term, results, along, shift)
+        degree = _degree(inner, shift.exponential) if shift else 0
+        if inner is None or degree not in (0, 1):
+            raise NotOnline("a sum is not proportional to its shifted exponential")
+        online.append(Sum(each.var, inner, outer, each.start, bool(degree)))
+    return Online(shift, tuple(online))
+
+
+def bare(expr: ir.Expr) -> ir.Expr:
+    """Without the casts between floats around it."""
+    while isinstance(expr, tirx.Cast) and dtypes.is_float(ir.dtype_of(expr.value)):
+        expr = expr.value
+    return expr
+
+
+def _shifted(top: Statistic, terms: list[ir.Expr]) -> tuple[Shift, list[ir.Expr]]:
+    held, exponential, rates = Var("held", WIDE), Var("exponential", WIDE), set()
+
+    def is_value(expr: ir.Expr) -> bool:
+        return ir.same(_unwidened(expr), _unwidened(top.term))
+
+    def replace(call: Call) -> ir.Expr:
+        if (rate := _RATES.get(call_name(call))) is None:
+            return call
+        argument = bare(call.args[0])
+        if isinstance(argument, tirx.Mul) and isinstance(argument.a, tirx.FloatImm):
+            argument = tirx.Mul(argument.b, argument.a)
+        if isinstance(argument, tirx.Mul | tirx.Div) and isinstance(argument.b, tirx.FloatImm):
+            rate *= argument.b.value ** (1 if isinstance(argument, tirx.Mul) else -1)
+            argument = argument.a
+        shifts = isinstance(argument, tirx.Sub) and bare(argument.b).same_as(top.var)
+        if not (shifts and rate > 0 and is_value(argument.a)):
+            return call
+        rates.add(rate)
+        return ir.cast(ir.dtype_of(call), exponential)
+
+    def as_held(expr: ir.Expr) -> ir.Expr:
+        return ir.cast(ir.dtype_of(expr), held) if is_value(expr) else expr
+
+    terms = ir.rewrite(ir.rewrite(terms, Call, replace), type(_unwidened(top.term)), as_held)
+    if len(rates) > 1:
+        raise NotOnline("its exponentials have different temperatures")
+    shift = Shift(top.var, top.start, top.term, held, exponential, rates.pop() if rates else 1.0)
+    return shift, list(terms)
+
+
+def _unwidened(expr: ir.Expr) -> ir.Expr:
+    widens = isinstance(expr, tirx.Cast) and dtypes.holds(
+        ir.dtype_of(expr), ir.dtype_of(expr.value)
+    )
+    return _unwidened(expr.value) if widens else expr
+
+
+def _factored(
+    expr: ir.Expr, results: set[Var], along: set[Var], shift: Shift | None
+) -> tuple[ir.Expr, ir.Expr]:
+    """As what needs no row's result, or None, times what is the same along the row."""
+    seen, one = ir.variables(expr), tirx.const(1, WIDE)
+    if not seen & results:
+        return expr, one
+    if not seen & along:
+        return None, ir.cast(WIDE, expr)
+    if isinstance(expr, tirx.Mul | tirx.Div):
+        (a, left), (b, right) = (_factored(x, results, along, shift) for x in (expr.a, expr.b))
+        if b is None or (a is None and isinstance(expr, tirx.Mul)):
+            return a if b is None else b, type(expr)(left, right)
+        return type(expr)(ir.cast(ir.dtype_of(b), 1) if a is None else a, b), type(expr)(
+            left, right
+        )
+    if is_zero_guarded(expr):
+        inner, outer = _factored(expr.args[1], results, along, shift)
+        if inner is not None and not ir.variables(expr.args[0]) & results:
+            return tirx.if_then_else(expr.args[0], inner, expr.args[2]), outer
+    if not bare(expr).same_as(expr):
+        inner, outer = _factored(expr.value, results, along, shift)
+        core = bare(inner.args[1] if is_zero_guarded(inner) else inner)
+        # Before it is scaled down, only a shifted exponential is sure to fit a narrower range.
+        reach = dtypes.limits(ir.dtype_of(expr))[1] / dtypes.limits(ir.dtype_of(inner))[1]
+        if reach > 0.5 or (shift and core.same_as(shift.exponential)):
+            return ir.cast(ir.dtype_of(expr), inner), outer
+    raise NotOnline("a sum needs a row's result other than as a factor")
+
+
+def is_zero_guarded(expr: ir.Expr) -> bool:
+    return ir.is_choice(expr) and ir.is_constant(expr.args[2], 0)
+
+
+def _degree(expr: ir.Expr, var: Var) -> int | None:
+    """The power of a variable that an expression is proportional to, if it is to one."""
+    if expr is None or var not in ir.variables(expr):
+        return 0
+    if (expr := bare(expr)).same_as(var):
+        return 1
+    if is_zero_guarded(expr) and var not in ir.variables(expr.args[0]):
+        return _degree(expr.args[1], var)
+    if isinstance(expr, tirx.Mul | tirx.Div):
+        a, b = _degree(expr.a, var), _degree(expr.b, var)
+        if a is not None and b is not None:
+            return a + b if isinstance(expr, tirx.Mul) else a - b
+    return None

@@ -1,0 +1,88 @@
+"""A chain's three operands: their tiles, and the quickest copies that can fill them."""
+
+from dataclasses import replace
+
+from tvm import tirx
+from tvm.ir import TensorLoad, Var
+
+from autosched import dtypes, ir
+from autosched.analysis.access import peel_zero_guards
+from autosched.analysis.boxes import find_box, find_loose_box
+from autosched.analysis.masks import must_hold
+from autosched.lowering.chains.frame import Frame
+from autosched.lowering.tiles.bulk import BulkPort
+from autosched.lowering.tiles.fill import Fill, shared_fill
+from autosched.lowering.tiles.operands import InRegisters, connect_operand
+from autosched.lowering.tiles.product import Product
+from autosched.lowering.tiles.program import Move
+from autosched.lowering.tiles.runs import RunCode
+from autosched.lowering.tiles.source import TileSource
+from autosched.lowering.tiles.storage import Arena
+from autosched.steps import marks
+
+
+class Operand:
+    """A bulk copy cannot stop at a length that is known only at run time, so the threads fill the
+    tiles that reach past one. What lies there, perhaps a NaN, is never read."""
+
+    def __init__(
+        self, frame: Frame, number: int, arena: Arena, copier: tuple[Var, int], lane: ir.Expr
+    ) -> None:
+        builder, multiply, axis = frame.builder, frame.multiply(number // 2), min(number, 1)
+        move = _with_widest_copy(frame, frame.fills[number])
+        multiply = replace(multiply, fills=(move, move))
+        self.slots = frame.plan.stages if number else 1
+        self.port, _, spread, _ = connect_operand(
+            builder, multiply, axis, arena, copier[1], self.slots, lane
+        )
+        self.bulk: BulkPort | None = None
+        self.whole = ir.every([])
+        """Whether the bulk copy may take this tile."""
+        roles, (guard, load) = multiply.intrinsic.roles, peel_zero_guards(move.body.value)
+        if roles and frame.plan.bulk and isinstance(load, TensorLoad):
+            box = find_box(load.source, load.indices, guard, move.axes)
+            box, guard = (box, self.whole) if box else find_loose_box(load, guard, move.axes)
+            if (
+                box
+                and len(box.dimensions) <= roles.bulk.max_dimensions
+                and roles.bulk.piece_rows(move.rows, 1)
+            ):
+                self.bulk = BulkPort(builder, roles.bulk, move, box, self.port.tile)
+                low, high = move.at(0, 0), move.at(move.rows - 1, move.columns - 1)
+                whole = must_hold(guard, {x.var: (low[x.var], high[x.var]) for x in move.axes[1:]})
+                self.whole = builder.simplify(builder.flattened(whole, None))
+        self.fill: Fill | None = None
+        if self.bulk is None or not ir.is_constant(self.whole, 1):
+            source = TileSource(builder, move, self.port.tile, frame.trip)
+            self.fill = shared_fill(source, spread, copier[0], multiply.intrinsic)
+
+    def copy(self, slot: ir.Expr, trip: ir.Expr, wanted: ir.Expr) -> ir.Stmt:
+        """By the threads. With an engine it is only started."""
+        if (fill := self.fill) is None:
+            return ir.sequence([])
+        started = fill.start(slot, trip, wanted, range(fill.passes))
+        return ir.sequence([started, fill.land(), fill.finish(slot, trip)])
+
+
+def make_products(frame: Frame, operands: list[Operand], group: ir.Expr) -> tuple[Product, Product]:
+    a, b, c = (each.port for each in operands)
+    first, second = frame.multiply(0), frame.multiply(1)
+    place, weights = (group, tirx.const(0, "int32")), InRegisters(second.intrinsic.a)
+    return (
+        Product(frame.builder, first, (a, b), place, first.steps, afresh=True),
+        Product(frame.builder, second, (weights, c), place, second.steps),
+    )
+
+
+def _with_widest_copy(frame: Frame, move: Move) -> Move:
+    builder, size = frame.builder, dtypes.size(ir.element_type(move.body.buffer))
+    widest = builder.hardware.vector_bytes // size
+    engines = [x for x in frame.intrinsics[0].copies if x.requires <= builder.hardware.features]
+    for engine, width in ((x, n // size) for x in engines for n in sorted(x.sizes, reverse=True)):
+        code = RunCode(builder, move, width, move.body.buffer)
+        guard, load = peel_zero_guards(code.body.value)
+        if isinstance(load, TensorLoad) and code.runs.uniform(guard) is not None:
+            start = code.runs.start(load.indices[0])
+            if start is not None and code.runs.alignment(start) == width:
+                return replace(move, marks={marks.VECTOR: width, marks.COPY: engine.name})
+    return replace(move, marks={marks.VECTOR: widest})

@@ -1,0 +1,108 @@
+"""The tiles of keys that a block's rows can see, found by each warp from the masks."""
+
+from collections.abc import Callable
+
+from tvm import tirx
+
+from autosched import ir
+from autosched.analysis.masks import may_hold, turning_points
+from autosched.lowering.chains.frame import Frame
+from autosched.lowering.tiles.builder import registers
+from autosched.lowering.tiles.lanes import from_lane_across
+
+
+class Span:
+    def __init__(self, frame: Frame, thread: ir.Expr) -> None:
+        self._frame, self._builder = frame, frame.builder
+        self._lanes = frame.builder.hardware.lanes
+        self._lane, self._rows = thread % self._lanes, frame.row_box(0, frame.rows)
+        self.first = frame.builder.variable("first", frame.trips + 1)
+        self.count = frame.builder.variable("count", frame.trips + 1)
+
+    @property
+    def has_rows(self) -> ir.Expr:
+        """Whether the block may have anything to store."""
+        column = self._frame.chain.column
+        box = self._rows | {column.var: (ir.cast("int32", 0), ir.cast("int32", column.extent - 1))}
+        return self._flat(may_hold(self._frame.guard, box))
+
+    def find(self) -> list[ir.Stmt]:
+        frame, trips = self._frame, self._frame.trips
+        body: list[ir.Stmt] = []
+        first, end = ir.cast("int32", 0), ir.cast("int32", trips)
+        if frame.masks and trips > 1:
+
+            def at_trip(trip: ir.Expr) -> list[ir.Expr]:
+                may = self._flat(may_hold(frame.live, self._rows | frame.key_box(trip)))
+                return [
+                    tirx.Select(may, trip, end),
+                    tirx.Select(may, -1 - trip, ir.cast("int32", 0)),
+                ]
+
+            least, negated = self._least(trips, at_trip, [trips, 0], body)
+            skips = self._all_rows_see_a_key(body) if frame.online.shift else ir.every([])
+            first, end = tirx.Select(skips, least, first), tirx.Select(skips, -negated, end)
+        if frame.plan.parts > 1:
+            share = -(-tirx.max(end - first, 0) // frame.plan.parts)
+            first, end = first + frame.part * share, tirx.min(first + (frame.part + 1) * share, end)
+        ends = tirx.min(first, trips), tirx.max(end - first, 0)
+        roles = frame.intrinsics[0].roles
+        for var, value in zip(
+            (self.first, self.count), map(self._builder.simplify, ends), strict=True
+        ):
+            body.append(
+                tirx.Bind(var, roles.uniform(value) if roles and body and frame.masks else value)
+            )
+        return body
+
+    def _all_rows_see_a_key(self, body: list[ir.Stmt]) -> ir.Expr:
+        """A row that sees none spreads its weight over all keys, so nothing may be skipped."""
+        frame, builder = self._frame, self._builder
+        row, key = frame.chain.row, frame.chain.key
+        candidates = [0, key.extent - 1, *turning_points(frame.live, key.var)]
+        clamped = (tirx.max(tirx.min(ir.cast("int32", x), key.extent - 1), 0) for x in candidates)
+        sees = tirx.any(*(ir.substitute(frame.live, {key.var: x}) for x in clamped))
+        if ir.analyzer_over({row.var: row.extent}).can_prove(sees):
+            return ir.every([])
+
+        def at_row(n: ir.Expr) -> list[ir.Expr]:
+            low, high = self._rows[row.var]
+            return [
+                ir.cast(
+                    "int32",
+                    builder.flattened(
+                        ir.substitute(sees, {row.var: tirx.min(low + n, high)}), None
+                    ),
+                )
+            ]
+
+        return self._least(frame.rows, at_row, [1], body)[0] > 0
+
+    def _least(
+        self,
+        count: int,
+        values: Callable[[ir.Expr], list[ir.Expr]],
+        starts: list[int],
+        body: list[ir.Stmt],
+    ) -> list[ir.Expr]:
+        """The minimum of each value over so many steps, which the lanes share."""
+        held = registers("least", len(starts), "int32")
+
+        def take(news: list[ir.Expr]) -> ir.Stmt:
+            return ir.sequence(
+                tirx.BufferStore(held, tirx.min(held[n], x), [n]) for n, x in enumerate(news)
+            )
+
+        def one_turn(turn: ir.Expr) -> ir.Stmt:
+            return take(values(tirx.min(turn * self._lanes + self._lane, count - 1)))
+
+        body.append(tirx.AllocBuffer(held))
+        body += (tirx.BufferStore(held, ir.cast("int32", x), [n]) for n, x in enumerate(starts))
+        body.append(self._builder.loop("turn", -(-count // self._lanes), one_turn))
+        results = [held[n] for n in range(len(starts))]
+        for bit in range(self._lanes.bit_length() - 1):
+            body.append(take([from_lane_across(x, 1 << bit, self._lanes) for x in results]))
+        return results
+
+    def _flat(self, condition: ir.Expr) -> ir.Expr:
+        return self._builder.simplify(self._builder.flattened(condition, None))

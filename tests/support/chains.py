@@ -1,0 +1,173 @@
+"""Chains of two contractions, each with its answer in NumPy."""
+
+import numpy as np
+from scipy import special
+from tvm import te, tirx
+
+from autosched import dtypes, ir, workloads
+from tests.support.programs import FLOAT, HALF
+
+LOWEST = float(np.finfo(FLOAT).min)
+
+
+class Chained:
+    def __init__(self, func, answer, integers=(), spread=1):
+        """`integers` are the arguments of that kind, and `spread` scales the first."""
+        self.func, self.answer, self.integers, self.spread = func, answer, integers, spread
+
+    def arguments(self):
+        rng, integers, arrays = np.random.default_rng(0), iter(self.integers), []
+        for param in self.func.params:
+            dtype, scale = str(param.dtype), 1 if arrays else self.spread
+            values = (
+                rng.standard_normal(ir.shape_of(param)) * scale
+                if "float" in dtype
+                else next(integers)
+            )
+            arrays.append(np.asarray(values).astype(dtypes.as_numpy(dtype)))
+        return arrays
+
+    def check(self, run, arrays=None):
+        arrays = arrays or self.arguments()
+        expected = self.answer(
+            *(x.astype("float64" if x.dtype.kind != "i" else "int64") for x in arrays)
+        )
+        run(*arrays)
+        # The weights are rounded to the inputs' dtype.
+        close = 2.0 ** (2 - dtypes.precision(str(arrays[0].dtype)))
+        floor = close * np.sqrt(np.nanmean(expected**2))
+        np.testing.assert_allclose(arrays[-1].astype("float64"), expected, rtol=close, atol=floor)
+
+
+def attention(batch, heads, queries, keys, size, dtype=HALF, lengths=None, spread=1, **options):
+    def answer(q, k, v, *rest):
+        turn = (lambda x: x.swapaxes(1, 2)) if options.get("layout") == "bshd" else np.asarray
+        q, (k, v) = (
+            turn(q),
+            (turn(x).repeat(heads // options.get("kv_heads", heads), 1) for x in (k, v)),
+        )
+        scores = q @ k.mT * options.get("scale", size**-0.5)
+        if cap := options.get("softcap"):
+            scores = cap * np.tanh(scores / cap)
+        scores += rest[0] if options.get("bias") else 0
+        back = np.arange(queries)[:, None] + keys - queries - np.arange(keys)
+        seen = (back >= 0 if options.get("causal") else True) & (
+            abs(back) <= options.get("window", np.inf)
+        )
+        seen = (
+            seen
+            if lengths is None
+            else seen & (np.arange(keys) < np.reshape(lengths, (-1, 1, 1, 1)))
+        )
+        return turn(special.softmax(np.where(seen, scores, LOWEST), -1) @ v)
+
+    func = workloads.attention(
+        batch, heads, queries, keys, size, dtype, padded=lengths is not None, **options
+    )
+    return Chained(func, answer, [lengths], spread)
+
+
+def hstu(lengths, targets, longest, size=32, spare=5, window=None, contextual=0):
+    def answer(q, k, v, offsets, targets, out):
+        for start, end, count in zip(offsets, offsets[1:], targets, strict=False):
+            n, (qs, ks, vs) = end - start, (x[start:end].swapaxes(0, 1) for x in (q, k, v))
+            place = np.maximum(np.minimum(np.arange(n), n - count) - max(contextual - 1, 0), 0)
+            back = place[:, None] - place
+            seen = (np.eye(n, dtype=bool) | (back > 0)) & (back <= (window or n))
+            seen[:contextual, : n - count] = True
+            x = qs @ ks.mT / 4
+            out[start:end] = (seen * x * special.expit(x) / longest @ vs).swapaxes(0, 1)
+        return out
+
+    options = {"alpha": 0.25, "window": window, "contextual": contextual}
+    func = workloads.hstu_attention(
+        len(lengths), sum(lengths) + spare, longest, 2, size, HALF, **options
+    )
+    return Chained(func, answer, [np.cumsum([0, *lengths]), targets])
+
+
+def between_products(rows, keys, middle, answer, last=lambda total, i, e: total[i, e], dtype=HALF):
+    """`middle` makes the weights of the scores. The second operand lies transposed."""
+    a, b, c = (te.placeholder(shape, dtype) for shape in ((rows, 40), (40, keys), (24, keys)))
+    d, j = te.reduce_axis((0, 40)), te.reduce_axis((0, keys))
+    scores = te.compute(
+        (rows, keys), lambda i, n: te.sum(a[i, d].astype(FLOAT) * b[d, n].astype(FLOAT), axis=d)
+    )
+    weights, extra = middle(scores)
+    total = te.compute(
+        (rows, 24), lambda i, e: te.sum(weights[i, j].astype(FLOAT) * c[e, j].astype(FLOAT), axis=j)
+    )
+    out = te.compute(
+        (rows, 24), lambda i, e: last(total, i, e) if extra is None else total[i, e] / extra[i]
+    )
+    return Chained(te.create_prim_func([a, b, c, out]), lambda a, b, c, _: answer(a @ b) @ c.T)
+
+
+def _elementwise(function, dtype=HALF):
+    return lambda s: (te.compute(s.shape, lambda i, j: function(s[i, j], i, j).astype(dtype)), None)
+
+
+def _row(reducer, x):
+    j = te.reduce_axis((0, x.shape[1]))
+    return te.compute(x.shape[:1], lambda i: reducer(x[i, j], axis=j))
+
+
+def _late_softmax(scores):
+    """Spelled otherwise: an added mask of minus infinity, a temperature after the shift, and the
+    division after the second product."""
+    x = te.compute(scores.shape, lambda i, j: scores[i, j] + tirx.Select(j > 2 * i, -np.inf, 0.0))
+    top = _row(te.max, x)
+    exp = te.compute(x.shape, lambda i, j: te.exp((x[i, j] - top[i]) * 0.3))
+    return te.compute(x.shape, lambda i, j: exp[i, j].astype(HALF)), _row(te.sum, exp)
+
+
+def _normalised_squares(scores):
+    squares = te.compute(scores.shape, lambda i, j: scores[i, j] * scores[i, j])
+    total = _row(te.sum, squares)
+    return te.compute(
+        scores.shape, lambda i, j: (squares[i, j] / total[i]).astype("bfloat16")
+    ), None
+
+
+ATTENTION = {
+    "plain": attention(1, 2, 128, 192, 64),
+    "causal": attention(1, 1, 200, 200, 32, causal=True),
+    "window_bshd_grouped": attention(
+        1, 4, 70, 230, 16, layout="bshd", kv_heads=2, causal=True, window=40
+    ),
+    "bias_softcap": attention(1, 2, 45, 83, 24, "bfloat16", bias=True, softcap=2.0, value_size=40),
+    "padded_with_an_empty_batch": attention(
+        3, 1, 40, 150, 32, lengths=[70, 0, 150], out_dtype=FLOAT
+    ),
+    "more_queries_than_keys": attention(1, 1, 190, 100, 16, causal=True),
+    "large_logits": attention(1, 1, 64, 160, 32, spread=60),
+    "one_query": attention(2, 2, 1, 300, 128, kv_heads=1),
+    "wide_heads": attention(1, 1, 64, 96, 256),
+}
+HSTU = {
+    "hstu": hstu([70, 0, 150, 1], [3, 0, 20, 1], 160),
+    "hstu_window_contextual": hstu([140, 9], [5, 2], 150, window=30, contextual=4),
+}
+OTHERS = {
+    "sigmoid_attention": between_products(
+        70,
+        130,
+        _elementwise(lambda s, i, j: te.sigmoid(s / 6 - 2)),
+        lambda s: special.expit(s / 6 - 2),
+    ),
+    "two_layers": between_products(
+        90, 200, _elementwise(lambda s, i, j: te.max(s, 0)), lambda s: np.maximum(s, 0)
+    ),
+    "late_softmax": between_products(
+        50,
+        170,
+        _late_softmax,
+        lambda s: special.softmax(
+            np.where(np.arange(170) > 2 * np.arange(50)[:, None], -np.inf, s * 0.3), 1
+        ),
+    ),
+    "normalised_squares": between_products(
+        30, 77, _normalised_squares, lambda s: s * s / (s * s).sum(1)[:, None], dtype="bfloat16"
+    ),
+}
+CHAINS = ATTENTION | HSTU | OTHERS
