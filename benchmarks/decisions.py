@@ -31,6 +31,7 @@ DECISIONS = (
     "band",
     "swap",
     "split_k",
+    "late_a",
 )
 
 

@@ -129,15 +129,14 @@ def _chain(program: Program, second: Stage, weights: ir.Expr, other: ir.Expr) ->
 
     statistics = [x._replace(term=placed(x.term), start=placed(x.start)) for x in statistics]
     summed = Statistic(total, tirx.Add, placed(weights), tirx.const(0, WIDE))
-    online = make_online(statistics, summed, {inflow.score, fused[2].var})
-    *sums, last = online.sums
+    online = make_online(statistics, summed, placed(factor), {inflow.score, fused[2].var})
     return Chain(
         tuple(sorted(stages, key=program.position.__getitem__)),
         second,
         fused[0], fused[1], fused[2], fused[3], fused[4],
         (operand(a, rows, depth), operand(b, keys, depth), operand(other, columns, keys)),
         inflow.score,
-        Online(online.shift, (*sums, last._replace(factor=last.factor * placed(factor)))),
+        online,
         placed(store),
         placed(flow.guard),
     )  # fmt: skip

@@ -8,10 +8,8 @@ from tvm import tirx
 from tvm.ir import Call, Var
 
 from autosched import dtypes, ir
-from autosched.analysis.online import Online, bare
+from autosched.analysis.online import HOPELESS, Online, bare
 
-_HOPELESS = -1e30
-"""Beside any other score, the exponential of this one is zero."""
 _COMPARISONS = (tirx.LT, tirx.LE, tirx.GT, tirx.GE, tirx.EQ, tirx.NE)
 
 Box = Mapping[Var, tuple[ir.Expr, ir.Expr]]
@@ -100,7 +98,7 @@ def _is_hopeless(expr: ir.Expr, rate: float) -> bool:
         return _is_hopeless(expr.a, rate * expr.b.value)
     if choice := _as_choice(expr):
         return all(_is_hopeless(side, rate) for side in choice[1:])
-    return isinstance(expr, tirx.FloatImm) and expr.value * rate <= _HOPELESS
+    return isinstance(expr, tirx.FloatImm) and expr.value * rate <= HOPELESS
 
 
 def _truth(condition: ir.Expr, box: Box, surely: bool) -> ir.Expr:

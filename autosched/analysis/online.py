@@ -16,6 +16,8 @@ from autosched import dtypes, ir
 from autosched.effects import call_name
 
 WIDE = "float32"
+HOPELESS = -1e30
+"""Beside any other score, the exponential of this one is zero."""
 _RATES = {"exp": 1.0, "exp2": log(2)}
 
 
@@ -61,8 +63,10 @@ class Online:
     """Each factor needs only earlier ones. The last one's terms are the second product's."""
 
 
-def make_online(statistics: Sequence[Statistic], weights: Statistic, along: set[Var]) -> Online:
-    """`along` are the variables that change along the row."""
+def make_online(
+    statistics: Sequence[Statistic], weights: Statistic, factor: ir.Expr, along: set[Var]
+) -> Online:
+    """The weights' sum is also multiplied by `factor`. The variables `along` change along the row."""
     tops = [each for each in statistics if each.kind is tirx.Max]
     if len(tops) > 1 or any(each.kind not in (tirx.Add, tirx.Max) for each in statistics):
         raise NotOnline("its row reductions are not sums and one maximum")
@@ -83,7 +87,36 @@ def make_online(statistics: Sequence[Statistic], weights: Statistic, along: set[
         if inner is None or degree not in (0, 1):
             raise NotOnline("a sum is not proportional to its shifted exponential")
         online.append(Sum(each.var, inner, outer, each.start, bool(degree)))
+    online[-1] = online[-1]._replace(factor=online[-1].factor * factor)
+    if shift and not ir.variables([[x.term, x.factor, x.start] for x in online]) & {
+        shift.top,
+        shift.held,
+    }:
+        shift = _with_scale_in_rate(shift)
     return Online(shift, tuple(online))
+
+
+def _with_scale_in_rate(shift: Shift) -> Shift:
+    """A constant factor of every score need not be applied until the exponential."""
+    value, masked = shift.value, ir.is_choice(shift.value)
+    scaled, fills = (
+        (value.args[1], [value.args[2], shift.start]) if masked else (value, [shift.start])
+    )
+    if not (
+        isinstance(scaled, tirx.Mul)
+        and isinstance(scaled.b, tirx.FloatImm)
+        and ir.dtype_of(scaled) == WIDE
+    ):
+        return shift
+    rate = shift.rate * scaled.b.value
+    if not all(
+        isinstance(x, tirx.FloatImm) and x.value * min(rate, shift.rate) <= HOPELESS for x in fills
+    ):
+        return shift
+    return shift._replace(
+        value=tirx.if_then_else(value.args[0], scaled.a, fills[0]) if masked else scaled.a,
+        rate=rate,
+    )
 
 
 def bare(expr: ir.Expr) -> ir.Expr:

@@ -1,0 +1,21 @@
+import pytest
+import tvm
+
+import autosched
+from tests.support import chains, programs
+
+pytestmark = pytest.mark.gpu
+
+LARGER = {
+    "many_tiles": chains.attention(5, 16, 530, 530, 64, causal=True),
+    "decoding": chains.attention(1, 8, 1, 5000, 128, kv_heads=2, lengths=[4321]),
+    "many_sequences": chains.hstu([0, 300, 17, 256] * 20, [0, 9, 17, 1] * 20, 300, size=64),
+}
+
+
+@pytest.mark.parametrize("family", ["nvidia.wgmma", "nvidia.mma"])
+@pytest.mark.parametrize("name", chains.CHAINS | LARGER)
+def test_sampled_schedules_match_float64(name, family):
+    example = (chains.CHAINS | LARGER)[name]
+    for schedule in autosched.sample(example.func, "cuda", 3, intrinsics=[family]):
+        example.check(programs.on_tvm_tensors(autosched.compile(schedule, "cuda"), tvm.cuda(0)))
