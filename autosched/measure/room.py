@@ -7,6 +7,7 @@ from tvm import tirx
 from autosched.errors import WorkloadError
 from autosched.hardware import Hardware, cpu, nvidia
 from autosched.reference.evaluation import Evaluator
+from autosched.reference.sliced import sliced_evaluator
 from autosched.runtime.binary import Parameter
 
 
@@ -16,7 +17,8 @@ def check_room(func: tirx.PrimFunc, parameters: Sequence[Parameter], hardware: H
     # A float has two bounds; an integer is usually exact.
     bounds = sum(each.bytes * (1 + ("float" in each.dtype)) for each in parameters if each.written)
     bench = 2 * arguments + bounds
-    reference = arguments + Evaluator(func, tf32=False).peak_bytes()
+    whole = Evaluator(func, tf32=False)
+    reference = arguments + (sliced_evaluator(whole) or whole).peak_bytes()
     if hardware.is_gpu:
         _require(bench, nvidia.device_memory(), f"of the memory of the {hardware.name}", arguments)
     needed = reference if hardware.is_gpu else max(reference, bench)

@@ -4,16 +4,19 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+import numpy as np
 from tvm import tirx
 
-from autosched import effects, ir
+from autosched import dtypes, effects, ir
 from autosched.errors import ArgumentError, WorkloadError
 from autosched.reference import inputs
 from autosched.reference.bounds import Bounds, Tolerance, bounds_of
 from autosched.reference.estimates import Array, Estimate
 from autosched.reference.evaluation import Evaluator, Results
+from autosched.reference.expressions import Unsupported
 from autosched.reference.flow import element_type
 from autosched.reference.hazards import Hazard
+from autosched.reference.sliced import Sampled, sliced_evaluator
 from autosched.reference.steering import Range, Steering
 
 _ENOUGH_CHECKED = 0.75
@@ -36,7 +39,7 @@ class Case:
     bounds: dict[int, Bounds]
     """By the position of each argument that is written."""
     checked: float
-    """The share of the outputs that have bounds."""
+    """The share of the evaluated outputs that have bounds."""
     in_place: frozenset[int]
     """The written arguments whose earlier contents may matter."""
     is_users: bool = False
@@ -65,6 +68,7 @@ class _Maker:
     def __init__(self, func: tirx.PrimFunc, seed: int, tf32: bool, given: Given) -> None:
         self._func, self._tolerance = func, given.tolerance
         self._evaluator, self._steering = Evaluator(func, tf32), Steering(func)
+        self._sliced, self._seed = sliced_evaluator(self._evaluator), seed
         self._inputs = inputs.Inputs(func, self._evaluator.overwritten, seed)
         outputs = self._evaluator.overwritten
         self._given = {n: each for n, each in given.inputs.items() if func.params[n] not in outputs}
@@ -137,7 +141,7 @@ class _Maker:
         attempts = 0
         while True:
             try:
-                results = self._evaluator.evaluate(arguments, style.whole_numbers)
+                results = self._evaluate(arguments, style.whole_numbers)
                 break
             except Hazard as hazard:
                 changed, attempts = self._steering.avoid(hazard, ranges, kept.keys()), attempts + 1
@@ -149,14 +153,33 @@ class _Maker:
         self._ranges, weak = ranges, self._weaknesses
         weak.hides_a_term |= results.hides_a_term
         weak.saturates_over = max(weak.saturates_over, results.saturates_over)
-        return self._case(arguments, results.written)
+        return self._case(arguments, results)
 
-    def _case(self, arguments: list[Array], written: dict[int, Estimate]) -> Case:
+    def _evaluate(self, arguments: list[Array], whole_numbers: bool) -> Results:
+        if self._sliced is not None:
+            with suppress(Unsupported):
+                return self._sliced.evaluate(arguments, whole_numbers, self._tolerance, self._seed)
+        return self._evaluator.evaluate(arguments, whole_numbers)
+
+    def _case(self, arguments: list[Array], results: Results) -> Case:
+        params, overwritten = self._func.params, self._evaluator.overwritten
+        if isinstance(results, Sampled):
+            bounds, checked = results.bounds, results.checked
+            for position, written in results.footprints.items():
+                before = arguments[position]
+                if params[position] not in overwritten and dtypes.is_float(str(before.dtype)):
+                    # Outside the sample, only NaN shows that a store is missing.
+                    arguments[position] = np.where(written, np.array(np.nan, before.dtype), before)
+        else:
+            bounds, checked = self._bounds(results.written)
+        in_place = frozenset(n for n in bounds if params[n] not in overwritten)
+        return Case(arguments, bounds, checked, in_place)
+
+    def _bounds(self, written: dict[int, Estimate]) -> tuple[dict[int, Bounds], float]:
         params, bounds, unbounded = self._func.params, {}, 0
         for position in sorted(written):
             dtype = ir.element_type(params[position])
             bounds[position], free = bounds_of(written.pop(position), dtype, self._tolerance)
             unbounded += free
         total = sum(each.low.size for each in bounds.values())
-        in_place = frozenset(n for n in bounds if params[n] not in self._evaluator.overwritten)
-        return Case(arguments, bounds, 1 - unbounded / max(total, 1), in_place)
+        return bounds, 1 - unbounded / max(total, 1)

@@ -1,5 +1,6 @@
 """Working through large arrays a cache-sized piece at a time, on every core."""
 
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -14,15 +15,16 @@ Chunk = tuple[slice, ...]
 Result = TypeVar("Result")
 CHUNK_ELEMENTS = 1 << 18
 _MOST_THREADS = 16
+_thread = threading.local()
+"""Each of a pool's threads knows its `share` of the cores, for the work that it starts."""
 
 
 def map_chunks(
     shape: Sequence[int],
     work: Callable[[Chunk], Result],
     elements: int = CHUNK_ELEMENTS,
-    callers: int = 1,
 ) -> list[Result]:
-    """The cores are shared among so many `callers` that may be at work at once."""
+    """Work that maps chunks of its own gets its share of the cores."""
     cuts: list[list[slice]] = []
     for extent in reversed(shape):
         step = max(1, min(extent, elements))
@@ -35,10 +37,13 @@ def map_chunks(
 
     _keep_temporaries_on_the_heap()
     chunks = list(product(*cuts))
-    threads = min(min(_MOST_THREADS, usable_processors()) // max(callers, 1), len(chunks))
+    cores = getattr(_thread, "share", None) or min(_MOST_THREADS, usable_processors())
+    threads = min(cores, len(chunks))
     if threads <= 1:
         return list(map(quietly, chunks))
-    with ThreadPoolExecutor(threads) as pool:
+    with ThreadPoolExecutor(
+        threads, initializer=setattr, initargs=(_thread, "share", cores // threads)
+    ) as pool:
         return list(pool.map(quietly, chunks))
 
 

@@ -49,6 +49,15 @@ _LIBRARY_UNITS = 8
 _DIVISIONS = (tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod)
 
 
+def calls_library(root: ir.Stmt) -> bool:
+    """Whether it calls a function that makes fractions of whole numbers, as exp does."""
+    return any(_name_of(call) in _RELATIVE | _ABSOLUTE for call in ir.find(root, Call))
+
+
+def _name_of(call: Call) -> str:
+    return str(getattr(call.op, "name", "")).rpartition(".")[2]
+
+
 @dataclass(frozen=True)
 class Points:
     """A box of iterations: each loop's range lies along one axis of the arrays."""
@@ -90,7 +99,7 @@ class Points:
         if kind in _ON_INTEGERS:
             a, reached = self.evaluate(expr.a), self
             if kind in (tirx.And, tirx.Or):
-                reached = self._where(a.value if kind is tirx.And else ~a.value)
+                reached = self.where(a.value if kind is tirx.And else ~a.value)
             b = reached.evaluate(expr.b)
             if kind in _DIVISIONS and not dtypes.is_float(dtype) and self._met(b.value == 0).any():
                 raise division_by_zero(expr.b)
@@ -132,10 +141,10 @@ class Points:
 
     def _choose(self, condition: ir.Expr, taken: ir.Expr, other: ir.Expr) -> Estimate:
         holds = self.evaluate(condition)
-        sides = self._where(holds.value).evaluate(taken), self._where(~holds.value).evaluate(other)
+        sides = self.where(holds.value).evaluate(taken), self.where(~holds.value).evaluate(other)
         return estimates.choose(holds, *sides)
 
-    def _where(self, condition: Array) -> "Points":
+    def where(self, condition: Array) -> "Points":
         return replace(self, taken=(*self.taken, condition))
 
     def _met(self, faults: Array) -> Array:
@@ -161,14 +170,14 @@ class Points:
             value, error = held.map(lambda array: self._view(array, indices))
             return Estimate(value.astype(working_type(dtype), copy=False), error)
         places = [self.evaluate(index) for index in indices]
-        at = [self._inside(load, axis, place) for axis, place in enumerate(places)]
+        at = [self.inside(load, axis, place) for axis, place in enumerate(places)]
         if not held.value.size:
             return Estimate(np.zeros((), working_type(dtype)))
         value, error = held.map(lambda array: gather(array, at))
         result = estimates.discrete(value.astype(working_type(dtype), copy=False), *places)
         return result if error is None else Estimate(result.value, error + result.slack)
 
-    def _inside(self, load: TensorLoad, axis: int, place: Estimate) -> Array:
+    def inside(self, load: TensorLoad, axis: int, place: Estimate) -> Array:
         """Both sides of a condition are evaluated, so the side not taken may be out of bounds."""
         index, extent = np.asarray(place.value).astype("int64"), int(load.source.shape[axis])
         if index.min() >= 0 and index.max() < extent:
@@ -190,7 +199,7 @@ class Points:
         return piece[(*(slice(None) if var in position else None for var in self.ranges), ...)]
 
     def _call(self, call: Call, dtype: str) -> Estimate:
-        name = getattr(call.op, "name", "").rpartition(".")[2]
+        name = _name_of(call)
         if name not in {"if_then_else", "likely", *_EXACT, *_RELATIVE, *_ABSOLUTE}:
             raise Unsupported(name)
         if name == "if_then_else":

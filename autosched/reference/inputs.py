@@ -65,6 +65,8 @@ class Inputs:
         if within is not None and within.offsets and array.size:
             array.sort()
             array[..., 0], array[..., -1] = within.low, within.high
+            if within.longest is not None:
+                _limit_segments(array, within.longest)
         return array if is_buffer else array[()]
 
     def _draw(self, position: int, style: Style, within: Range | None) -> Draw:
@@ -84,6 +86,14 @@ class Inputs:
         elif not (dtype == "bool" or is_output or param in self._packed):
             return _small_integers(low, high)
         return lambda rng, count: rng.integers(low, high, count, kind, endpoint=True)
+
+
+def _limit_segments(offsets: Array, longest: int) -> None:
+    """In place. Among enough segments, the shortest becomes empty."""
+    lengths = np.minimum(np.diff(offsets), longest)
+    if lengths.shape[-1] >= 4:
+        np.put_along_axis(lengths, lengths.argmin(-1, keepdims=True), 0, -1)
+    offsets[..., 1:] = offsets[..., :1] + np.cumsum(lengths, -1)
 
 
 def _small_integers(low: int, high: int) -> Draw:

@@ -30,12 +30,16 @@ class Update:
         """That go into each element."""
         return prod(self.extents[var] for var in self.reduced)
 
+    @property
+    def expressions(self) -> list[ir.Expr]:
+        return [self.value] if self.init is None else [self.init, self.value]
+
     def is_own(self, expr: ir.Expr) -> bool:
         return isinstance(expr, TensorLoad) and expr.source.same_as(self.buffer)
 
 
-def read_updates(nest: ir.Stmt) -> list[Update]:
-    """Of plain loops around one block. Raises Unsupported for anything else."""
+def read_block(nest: ir.Stmt) -> tuple[dict[Var, int], ir.Stmt, dict[Var, ir.Expr]]:
+    """The extents of plain loops, the one block inside them, and the values of its axes."""
     extents: dict[Var, int] = {}
     while isinstance(nest, tirx.For):
         counted = isinstance(nest.extent, tirx.IntImm) and nest.extent.value > 0
@@ -49,6 +53,12 @@ def read_updates(nest: ir.Stmt) -> list[Update]:
         axis.var: ir.substitute(value, units)
         for axis, value in zip(block.iter_vars, nest.iter_values, strict=True)
     }
+    return extents, block, values
+
+
+def read_updates(nest: ir.Stmt) -> list[Update]:
+    """Of plain loops around one block. Raises Unsupported for anything else."""
+    extents, block, values = read_block(nest)
     stores = _stores(block.body, dict(values))
     inits = [] if block.init is None else _stores(block.init, dict(values))
     require(not inits or [each.buffer for each in inits] == [each.buffer for each in stores])

@@ -30,8 +30,15 @@ class Nest:
     """One update that reads no other's buffer. Raises Unsupported if arrays cannot express it."""
 
     def __init__(
-        self, update: Update, buffers: Mapping[ir.Buffer, Estimate], whole_numbers: bool, tf32: bool
+        self,
+        update: Update,
+        buffers: Mapping[ir.Buffer, Estimate],
+        whole_numbers: bool,
+        tf32: bool,
+        of_fractions: bool = False,
     ) -> None:
+        self._of_fractions = of_fractions
+        """Whether its terms are inexact on any inputs, so that no exact case backs its bounds."""
         self.update, self.whole_numbers, self.tf32 = update, whole_numbers, tf32
         self.extents, self.spatial, self.reduced = update.extents, update.spatial, update.reduced
         self.dtype = ir.element_type(update.buffer)
@@ -167,9 +174,14 @@ class Nest:
         return table.map(lambda array: array.reshape(shape))
 
     def _product_error(self, a: Estimate, b: Estimate, value: Array, product_unit: float) -> Array:
-        """By Cauchy-Schwarz, from norms of the rows alone, so that it takes no second product."""
-        pairs = [(_norm(a.value, 4), _norm(b.value, 4))]
-        if a.error is not None or b.error is not None:
+        """By Cauchy-Schwarz, from norms of the rows alone, so that it takes no second product.
+        Fractions get one, since masked or peaked weights would make those norms far too wide."""
+        pairs, passed_on = [(_norm(a.value, 4), _norm(b.value, 4))], None
+        if self._of_fractions and a.error is not None and b.error is None:
+            passed_on = a.error @ np.abs(b.value).mT
+        elif self._of_fractions and a.error is None and b.error is not None:
+            passed_on = np.abs(a.value) @ b.error.mT
+        elif a.error is not None or b.error is not None:
             left, right = (0.0 if x.error is None else _norm(x.error, 2) for x in (a, b))
             sizes = _norm(a.value, 2), _norm(b.value, 2)
             pairs += [(left + 0 * sizes[0], sizes[1] + right), (sizes[0], right + 0 * sizes[1])]
@@ -181,6 +193,7 @@ class Nest:
         def work(chunk: Chunk) -> None:
             batch, rows, columns = chunk
             norm, *inherited = (x[batch, rows, None] * y[batch, None, columns] for x, y in pairs)
+            inherited += [] if passed_on is None else [passed_on[chunk]]
             products = 0.0 if whole else product_unit * (8 * norm + np.abs(value[chunk]))
             total = Estimate(value[chunk], sum(inherited) + products)
             error[chunk] = self._rounded_sum(total, norm, whole).error

@@ -27,6 +27,8 @@ class Range(NamedTuple):
     """Whether the values ascend from `low` to `high` along the last axis."""
     narrowed: int = 0
     """How often it has been."""
+    longest: int | None = None
+    """For offsets, the longest segment that the function has room for. They may then end early."""
 
 
 _UNSTEERED = Range(0, 127)
@@ -39,12 +41,13 @@ class Steering:
         """By the argument's position."""
         if self._flow.integers:
             offsets = set(self._offsets())
-            counts = _least(self._compared_with_loops()) | _least(self._indexed())
-            for position, count in counts.items():
+            compared = _least(self._compared_with_loops())
+            for position, count in (compared | _least(self._indexed())).items():
                 high = max(0, count - (position not in offsets))
-                self.first_guess[position] = self._fit(
-                    position, Range(0, high, position in offsets)
-                )
+                wanted = Range(0, high, position in offsets)
+                if wanted.offsets and 1 < compared.get(position, count) < count:
+                    wanted = wanted._replace(longest=compared[position] - 1)
+                self.first_guess[position] = self._fit(position, wanted)
 
     def avoid(self, hazard: Hazard, ranges: dict[int, Range], fixed: Set[int]) -> dict[int, Range]:
         """New ranges for the arguments that may be at fault; none if they are all used up."""
@@ -85,11 +88,15 @@ class Steering:
         body = self._func.body
         extents = {loop.loop_var: loop.extent for loop in ir.find(body, tirx.For)}
         extents |= {axis.var: axis.dom.extent for axis in ir.find(body, tirx.IterVar)}
-        for comparison in ir.find(body, _COMPARISONS):
+        for comparison in ir.find(body, (*_COMPARISONS, tirx.Min, tirx.Max)):
             for counter, other in ((comparison.a, comparison.b), (comparison.b, comparison.a)):
                 counter = counter.value if isinstance(counter, tirx.Cast) else counter
                 if isinstance(counter, Var) and isinstance(extents.get(counter), tirx.IntImm):
-                    yield from self._room(other, int(extents[counter]) + 1)
+                    slopes = self._flow.sources(other)
+                    for position, count in self._room(other, int(extents[counter]) + 1):
+                        # What is taken off a length should mostly leave some of it.
+                        is_taken_off = slopes[position] < 0 < max(slopes.values())
+                        yield position, max(2, count // 4) if is_taken_off else count
 
     def _room(self, expr: ir.Expr, extent: int) -> Iterator[tuple[int, int]]:
         for position, slope in self._flow.sources(expr).items():
@@ -116,7 +123,7 @@ def _least(counts: Iterator[tuple[int, int]]) -> dict[int, int]:
 
 def _narrow(before: Range, move: float, alone: bool) -> Range:
     """Bring the top down, if `move` is negative, or else the bottom up."""
-    low, high, _, narrowed = before
+    low, high, narrowed = before.low, before.high, before.narrowed
     width = high - low
     # The fault that was seen may not be the worst, so each miss makes the next step bolder.
     step = max(math.ceil(abs(move)), width * min(narrowed, 2) // 4)

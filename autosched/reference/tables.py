@@ -4,7 +4,6 @@ import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import reduce
-from math import prod
 
 import numpy as np
 from tvm.ir import Var
@@ -67,8 +66,7 @@ class Tables:
             found = tallies(replace(at, ranges=ranges))
             return [(how, None if each is None else reduced_by(how, each)) for how, each in found]
 
-        outputs = prod(update.extents[var] for var in update.spatial)
-        pieces = map_chunks([update.extents[var] for var in reduced], work, callers=outputs)
+        pieces = map_chunks([update.extents[var] for var in reduced], work)
         return [
             None if first is None else reduce(how, (piece[n][1] for piece in pieces))
             for n, (how, first) in enumerate(pieces[0])

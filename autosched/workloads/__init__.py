@@ -53,5 +53,6 @@ NAMED: dict[str, Callable[[], tirx.PrimFunc]] = {
     "causal": lambda: attention(4, 16, 2048, 2048, 128, causal=True),
     "window": lambda: attention(4, 16, 2048, 2048, 128, causal=True, window=512),
     "softcap": lambda: attention(4, 16, 2048, 2048, 128, softcap=50.0),
+    "hstu": lambda: hstu_attention(128, 143_932, 2048, 4, 128),
 }
 """The instances that the command line and the benchmarks know by name."""

@@ -1,0 +1,189 @@
+"""Chains with large intermediates: their bounds, their slices and their inputs."""
+
+import numpy as np
+import pytest
+from tvm import te
+
+from autosched import ArgumentError
+from autosched.analysis import accept
+from autosched.hardware import cpu, describe
+from autosched.lowering.entry import parameters_of
+from autosched.measure.room import check_room
+from autosched.reference import Given, make_cases, sliced, slices
+from autosched.reference.evaluation import Evaluator
+from autosched.workloads import NAMED, attention, hstu_attention
+from tests.reference.fused_models import jagged_attention, online_attention
+
+VARIANTS = {
+    "plain": {},
+    "causal": {"causal": True},
+    "window": {"causal": True, "window": 100},
+    "softcap": {"softcap": 50.0},
+    "bias": {"bias": True},
+    "padded": {"padded": True},
+    "grouped bshd": {"kv_heads": 1, "layout": "bshd", "causal": True},
+    "large logits": {"scale": 4.0, "causal": True},
+    "large capped logits": {"scale": 4.0, "softcap": 30.0},
+}
+LONGEST = 192
+OFFSETS, TARGETS = np.int32([5, 105, 105, 297, 298, 448, 508]), np.int32([3, 0, 20, 1, 7, 2])
+
+
+@pytest.fixture
+def small_slices(monkeypatch):
+    monkeypatch.setattr(slices, "LARGE_ELEMENTS", 1)
+    monkeypatch.setattr(slices, "SLICE_ELEMENTS", 1 << 14)
+
+
+@pytest.fixture
+def small_sample(monkeypatch, small_slices):
+    monkeypatch.setattr(sliced, "SAMPLE_ELEMENTS", 1 << 16)
+
+
+def first_case(func, **inputs):
+    given = {n: inputs[p.name] for n, p in enumerate(func.params) if p.name in inputs}
+    return make_cases(accept(func), 0, given=Given(given))[0]
+
+
+def bounds_in(case):
+    return case.bounds[len(case.arguments) - 1]
+
+
+def passes(case, out):
+    return bounds_in(case).first_miss(out) is None
+
+
+def evaluated(case):
+    """Which rows have bounds of their own."""
+    low, high = (each[..., 0].astype("float64") for each in bounds_in(case))
+    return (low < high) & (high < 1e4)
+
+
+def jagged_case(offsets=OFFSETS):
+    return first_case(hstu_attention(6, 520, LONGEST, 2, 32), Offsets=offsets, Targets=TARGETS)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_a_sample_admits_an_online_softmax_and_catches_its_faults(variant, dtype, small_sample):
+    options = VARIANTS[variant]
+    func = attention(3, 2, 200, 256, 32, dtype, **options)
+    case = first_case(func, Lengths=np.int32([0, 256, 150]))
+    assert case.checked == 1
+    assert 0.1 < evaluated(case).mean() < 0.5
+    assert passes(case, online_attention(case.arguments, **options))
+    masks = options.keys() & {"causal", "padded"}
+    for fault in ["dropped tile", "missed rescale", *["mask off by one"] * bool(masks)]:
+        assert not passes(case, online_attention(case.arguments, fault, **options)), fault
+
+
+def test_fully_masked_rows_are_held_to_the_mean_of_the_values():
+    case = first_case(attention(1, 1, 8, 256, 32, padded=True), Lengths=np.int32([0]))
+    mean = case.arguments[2].astype("float64").mean(2, keepdims=True)
+    for end in bounds_in(case):
+        assert np.abs(end - mean).max() < 1e-3
+
+
+@pytest.mark.parametrize("sampled", [False, True])
+def test_hstu_bounds_admit_a_fused_kernel_and_catch_its_faults(sampled, request):
+    if sampled:
+        request.getfixturevalue("small_sample")
+    case = jagged_case()
+    right = jagged_attention(case.arguments, LONGEST)
+    assert passes(case, right)
+    for fault in ("dropped tile", "mask off by one"):
+        assert not passes(case, jagged_attention(case.arguments, LONGEST, fault)), fault
+    for row in (4, 508):
+        stray = right.copy()
+        stray[row, 1, 3] *= 1.02
+        assert not passes(case, stray)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: first_case(attention(2, 4, 150, 256, 16, kv_heads=2, layout="bshd", window=9)),
+        lambda: first_case(attention(1, 1, 300, 256, 16, padded=True)),
+        lambda: first_case(attention(9, 5, 64, 64, 8, causal=True)),
+        jagged_case,
+    ],
+)
+def test_slices_add_up_to_the_whole(make, request, monkeypatch):
+    whole = make()
+    request.getfixturevalue("small_slices")
+    monkeypatch.delattr(Evaluator, "evaluate")
+    for ours, theirs in zip(bounds_in(make()), bounds_in(whole), strict=True):
+        np.testing.assert_allclose(ours.astype("float64"), theirs.astype("float64"), 1e-2, 1e-7)
+
+
+def test_a_jagged_sample_holds_the_ends_of_the_edge_sequences(small_sample):
+    rows = evaluated(jagged_case()).any(1)
+    assert rows[[5, 104, 105, 296, 297, 448, 507]].all()
+    assert not rows[5:508].all()
+
+
+def test_an_element_outside_the_sample_must_still_be_written(small_sample):
+    case = jagged_case()
+    out = jagged_attention(case.arguments, LONGEST)
+    row, head = np.argwhere(~evaluated(case)[5:508])[0]
+    out[row + 5, head] = case.arguments[-1][row + 5, head]
+    assert not passes(case, out)
+
+
+def test_a_nan_in_the_inputs_may_spread_outside_the_sample(small_sample):
+    q = np.ones((3, 2, 200, 32), "float16")
+    func = attention(3, 2, 200, 256, 32)
+    q[tuple(np.argwhere(~evaluated(first_case(func, Q=q)))[0])] = np.nan
+    case = first_case(func, Q=q)
+    assert passes(case, online_attention(case.arguments))
+
+
+@pytest.mark.parametrize("sampled", [False, True])
+@pytest.mark.parametrize(
+    ("offsets", "message"),
+    [
+        ([5, 105, 50, 200, 298, 448, 508], "Offsets does not ascend"),
+        ([5, 105, 105, 297, 298, 448, 521], r"out of bounds at Q\[520"),
+    ],
+)
+def test_bad_offsets_are_refused(offsets, message, sampled, request):
+    if sampled:
+        request.getfixturevalue("small_sample")
+    with pytest.raises(ArgumentError, match=message):
+        jagged_case(np.int32(offsets))
+
+
+def test_generated_sequences_are_varied_and_fit():
+    (case,) = make_cases(accept(hstu_attention(24, 800, 64, 1, 8)), 0)
+    lengths, targets = np.diff(case.arguments[3]), case.arguments[4]
+    assert (lengths.min(), lengths.max()) == (0, 64)
+    assert len(set(lengths)) > 10 and len(set(targets)) > 5
+    assert np.mean(targets < lengths) > 0.5
+
+
+def test_attention_gets_no_case_of_signs():
+    assert len(make_cases(accept(attention(1, 1, 16, 2048, 64, "bfloat16")), 0)) == 1
+
+
+def test_an_axis_that_a_stage_mixes_is_not_cut(request, monkeypatch):
+    x, y = te.placeholder((200,), "float32", "X"), te.placeholder((300,), "float32", "Y")
+    outer = te.compute((200, 300), lambda i, j: x[i] * y[j], "Outer")
+    r = te.reduce_axis((0, 200), "r")
+    out = te.compute((300,), lambda j: te.max(outer[199 - r, j], axis=r), "Out")
+    request.getfixturevalue("small_slices")
+    monkeypatch.delattr(Evaluator, "evaluate")
+    case = first_case(te.create_prim_func([x, y, out]))
+    assert evaluated_everywhere(case)
+    assert passes(case, np.outer(*case.arguments[:2]).max(0))
+
+
+def evaluated_everywhere(case):
+    low, high = bounds_in(case)
+    return (high - low).max() < 1e-4
+
+
+def test_the_scores_of_the_hstu_benchmark_need_no_room(monkeypatch):
+    monkeypatch.setattr(cpu, "available_memory", lambda: 3e9)
+    func = accept(NAMED["hstu"]())
+    assert Evaluator(func, False).peak_bytes() > 3e10
+    check_room(func, parameters_of(func), describe("cpu"))
