@@ -28,15 +28,18 @@ def add_options(parser, time_limit: float = 60) -> None:
     parser.add_argument("--together", type=int, default=1, help="searches that run at once")
 
 
-def tune_all(jobs: dict[Path, tirx.PrimFunc], options, **arguments) -> dict[Path, Search]:
-    """Each function into its log, which is emptied first."""
+def tune_all(
+    jobs: dict[Path, tirx.PrimFunc], options, own: dict[Path, dict] | None = None, **arguments
+) -> dict[Path, Search]:
+    """Each function into its log, which is emptied first. `own` has more arguments for some."""
+    own = own or {}
     context, cores = multiprocessing.get_context("spawn"), sorted(os.sched_getaffinity(0))
     shares, each = context.Queue(), max(1, len(cores) // options.together)
     for number in range(options.together):
         shares.put(cores[number * each % len(cores) :][:each])
     with ProcessPoolExecutor(options.together, context, _take_share, (shares,)) as pool:
         futures = {
-            log: pool.submit(_tune, func, log, options.time_limit, arguments)
+            log: pool.submit(_tune, func, log, options.time_limit, arguments | own.get(log, {}))
             for log, func in jobs.items()
         }
         return {log: future.result() for log, future in futures.items()}

@@ -1,0 +1,165 @@
+"""Tune attention and HSTU attention, check them against float64, and time them beside PyTorch.
+
+python -m benchmarks.attention [WORKLOAD ...]
+"""
+
+import argparse
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+from tvm import tirx
+
+import autosched
+from autosched.workloads import NAMED
+from benchmarks import attention_peers, searches
+from benchmarks.gpu import SEARCH, log_of, search_cells
+from benchmarks.tables import ROOT, read_table, write_table
+from benchmarks.timing import time_in_turns
+
+NAMES = ("attention", "causal", "window", "softcap", "hstu", "hstu_no_tma")
+TIMES = ("ours, µs", "useful TFLOP/s", "PyTorch, µs", "ratio", "workspace, bytes")
+WINDOW, CAP, LONGEST = 512, 50.0, 2048
+DEVICE = "cuda"
+_LARGE_LOGITS = 30
+"""Their standard deviation, at which a plain exp overflows float32."""
+
+
+def problem(name: str) -> tuple[tirx.PrimFunc, list[np.ndarray | None] | None, dict[str, object]]:
+    """The function, and the `inputs` and pins to tune it with."""
+    if not _is_jagged(name):
+        return NAMED[name](), None, {}
+    func, (offsets, targets) = NAMED["hstu"](), jagged_batch()
+    assert offsets[-1] == int(func.params[0].shape[0]), "the workload has another token count"
+    return func, [None, None, None, offsets, targets], {"tma": False} if name != "hstu" else {}
+
+
+def jagged_batch() -> tuple[np.ndarray, np.ndarray]:
+    """Offsets and targets, from the generator whose stream NumPy promises to keep."""
+    rng = np.random.RandomState(0)
+    lengths, targets = rng.randint(256, LONGEST + 1, 128), rng.randint(1, 21, 128)
+    return np.append(0, lengths.cumsum()).astype("int32"), targets.astype("int32")
+
+
+def arguments(name: str, large_logits: bool = False) -> list[Tensor]:
+    """Random inputs, and a poisoned output last."""
+    func, given, _ = problem(name)
+    dtype = getattr(torch, str(func.params[0].dtype))
+    shape = [int(extent) for extent in func.params[0].shape]
+    q, k, v = (torch.randn(shape, device=DEVICE) for _ in range(3))
+    if large_logits:
+        q *= _LARGE_LOGITS * (shape[-1] ** 0.5 if _is_jagged(name) else 1)
+    integers = [torch.from_numpy(each).to(DEVICE) for each in given or () if each is not None]
+    out = torch.full(shape, torch.nan, dtype=dtype, device=DEVICE)
+    return [q.to(dtype), k.to(dtype), v.to(dtype), *integers, out]
+
+
+def check(name: str, arguments: list[Tensor]) -> float:
+    """That the output is right. Returns its worst error, as a share of what is allowed."""
+    if _is_jagged(name):
+        pieces = attention_peers.hstu_pieces(arguments, LONGEST)
+    else:
+        cap = CAP if name == "softcap" else None
+        pieces = attention_peers.softmax_pieces(arguments, _seen(name, arguments[0]), cap)
+    unit, worst = torch.finfo(arguments[-1].dtype).eps / 2, 0.0
+    for number, (weights, values, got) in enumerate(pieces):
+        if not got.numel():
+            continue
+        expected = weights @ values
+        # The weights are rounded to 16 bits, and their errors add up like a random walk.
+        walk = (weights.square() @ values.square()).sqrt()
+        allowed = unit * (2 * expected.abs() + 6 * walk) + 1e-3 * expected.square().mean().sqrt()
+        shares = ((got.double() - expected).abs() / allowed).nan_to_num(torch.inf)
+        worst = max(worst, shares.max().item())
+        if worst > 1:
+            at = tuple(map(int, np.unravel_index(shares.argmax().item(), shares.shape)))
+            raise AssertionError(
+                f"{name}: in sequence {number}, {(shares > 1).sum().item()} elements are wrong. "
+                f"(head, token, feature) = {at} is {got[at].item()}, not {expected[at].item()}."
+            )
+    return worst
+
+
+def peers(name: str, arguments: list[Tensor]) -> dict[str, attention_peers.Call]:
+    """Nothing is compiled until one is called."""
+    q, k, v, *integers, _ = arguments
+    if _is_jagged(name):
+        return {"padded": attention_peers.padded_hstu(q, k, v, *integers, LONGEST)}
+    if name in ("attention", "causal"):
+        return attention_peers.sdpa(q, k, v, causal=name == "causal")
+    window, cap = (WINDOW, None) if name == "window" else (None, CAP)
+    return {"FlexAttention": attention_peers.flex(q, k, v, window, cap)}
+
+
+def useful_flops(name: str, arguments: list[Tensor]) -> int:
+    """Two products, for each pair that the mask lets through."""
+    q = arguments[0]
+    if not _is_jagged(name):
+        return 4 * q[:, :, 0].numel() * int(_seen(name, q).sum())
+    targets = arguments[4].long()
+    history = arguments[3].long().diff() - targets
+    pairs = history * (history + 1) // 2 + targets * (history + 1)
+    return 4 * q[0].numel() * int(pairs.sum())
+
+
+def compare(name: str, log: Path) -> list[str]:
+    kernel = autosched.build(problem(name)[0], DEVICE, log=log)
+    for large_logits in (True, False):
+        tensors = arguments(name, large_logits)
+        kernel(*tensors)
+        check(name, tensors)
+    calls = peers(name, tensors)
+    for call in calls.values():
+        # They round their scores too, so this only shows that they compute the same thing.
+        difference = (call().float() - tensors[-1].float()).norm() / tensors[-1].float().norm()
+        assert difference < 0.02, f"{name}: PyTorch's result differs by {difference:.1%}"
+    ours, *theirs = time_in_turns(partial(kernel, *tensors), *calls.values())
+    return [
+        f"{ours:.1f}",
+        f"{useful_flops(name, tensors) / ours / 1e6:.0f}",
+        ", ".join(f"{peer} {time:.1f}" for peer, time in zip(calls, theirs, strict=True)),
+        f"**{min(theirs) / ours:.2f}×**",
+        f"{kernel._binary.workspace_bytes:,}",
+    ]
+
+
+def _is_jagged(name: str) -> bool:
+    return name.startswith("hstu")
+
+
+def _seen(name: str, q: Tensor) -> Tensor:
+    at = torch.arange(q.shape[2], device=q.device)
+    seen = attention_peers.sees(at[:, None], at, WINDOW if name == "window" else len(at))
+    return seen if name in ("causal", "window") else torch.ones_like(seen)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", default=list(NAMES), help=", ".join(NAMES))
+    searches.add_options(parser, time_limit=120)
+    parser.add_argument("--logs", type=Path, default=ROOT / "tuning_logs")
+    parser.add_argument("--keep-logs", action="store_true", help="time the logged winners again")
+    options = parser.parse_args()
+    if unknown := set(options.workloads) - set(NAMES):
+        parser.error(f"unknown workloads: {', '.join(sorted(unknown))}")
+
+    logs = {name: log_of(options.logs, name) for name in options.workloads}
+    cells = {name: row[len(TIMES) :] for name, row in read_table("attention").items()}
+    if not options.keep_logs:
+        jobs, own = {}, {}
+        for name, log in logs.items():
+            jobs[log], inputs, pins = problem(name)
+            own[log] = {"inputs": inputs, **pins}
+        done = searches.tune_all(jobs, options, own)
+        cells |= {name: search_cells(done[log]) for name, log in logs.items()}
+    for name, log in logs.items():
+        row = compare(name, log) + cells.get(name, [""] * len(SEARCH))
+        write_table("attention", ("workload", *TIMES, *SEARCH), {name: row})
+        torch.cuda.empty_cache()
+    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
+
+
+if __name__ == "__main__":
+    main()
