@@ -6,10 +6,10 @@ from math import prod
 from typing import Any, NamedTuple
 
 from tvm import tirx
-from tvm.ir import Var
+from tvm.ir import Call, TensorLoad, Var
 
 from autosched import dtypes, ir
-from autosched.analysis.boxes import find_box
+from autosched.analysis.boxes import find_box, find_loose_box
 from autosched.analysis.contraction import find_factors, stride_along, unfuse
 from autosched.analysis.inflow import Inflow
 from autosched.analysis.masks import find_masks
@@ -57,8 +57,22 @@ class Chain:
         box = find_box(
             self.store.buffer, self.store.indices, self.guard, (self.batch, self.row, self.column)
         )
+        if box is None:
+            corner = ir.rewrite(
+                list(self.store.indices), TensorLoad, lambda x: Var("start", ir.dtype_of(x))
+            )
+            access = tirx.BufferLoad(self.store.buffer, corner)
+            box, _ = find_loose_box(access, self.guard, (self.batch, self.row, self.column))
         whole = self.column.extent * dtypes.size(ir.element_type(self.store.buffer)) % 16 == 0
         return box is not None and len(box.dimensions) <= 5 and whole
+
+    @cached_property
+    def divides(self) -> bool:
+        """Whether the work on each score may."""
+        shift = self.online.shift
+        work = [each.term for each in self.online.sums] + ([shift.value] if shift else [])
+        slow = (each for each in ir.find(work, (Call, tirx.Div)) if not ir.is_choice(each))
+        return any(dtypes.is_float(ir.dtype_of(each)) for each in slow)
 
     @property
     def weight_type(self) -> str:

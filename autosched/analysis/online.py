@@ -66,7 +66,7 @@ class Online:
 def make_online(
     statistics: Sequence[Statistic], weights: Statistic, factor: ir.Expr, along: set[Var]
 ) -> Online:
-    """The weights' sum is also multiplied by `factor`. The variables `along` change along the row."""
+    """The weights' sum is also multiplied by `factor`. `along` is what changes along the row."""
     tops = [each for each in statistics if each.kind is tirx.Max]
     if len(tops) > 1 or any(each.kind not in (tirx.Add, tirx.Max) for each in statistics):
         raise NotOnline("its row reductions are not sums and one maximum")

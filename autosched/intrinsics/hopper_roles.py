@@ -140,6 +140,7 @@ ROLES = Roles(
         "barrier.cluster.wait; fence.acquire.sync_restrict::shared::cluster.cluster;",
     ),
     read_in_block=_read_in_block,
+    draw=lambda counter: ptx.function("draw", "void*", "atomicAdd((int*)x, 1)", counter),
     publish=lambda: instruction("publish", "fence.proxy.async.shared::cta;"),
     set_registers=_set_registers,
     uniform=lambda value: ptx.function("uniform", "int", "__shfl_sync(~0u, x, 0)", value),

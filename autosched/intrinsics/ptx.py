@@ -99,15 +99,22 @@ def pair_fma(dtype: str, a: ir.Expr, b: ir.Expr, c: ir.Expr) -> ir.Expr:
     return cuda_func_call(f"fma_{kind}", a, b, c, source_code=source, return_type="uint32")
 
 
-def _approximately(name: str, x: ir.Expr) -> ir.Expr:
-    source = (
-        f"__forceinline__ __device__ float quick_{name}(float x) {{\n"
-        f'  asm("{name}.approx.ftz.f32 %0, %0;" : "+f"(x));\n  return x;\n}}\n'
+def _on_floats(text: str, *values: ir.Expr) -> ir.Expr:
+    name, numbers = f"quick_{text.partition('.')[0]}", range(len(values))
+    parameters, inputs = (
+        ", ".join(form.format(n) for n in numbers) for form in ("float x{}", '"f"(x{})')
     )
-    return cuda_func_call(f"quick_{name}", x, source_code=source, return_type="float32")
+    operands = ", ".join(f"%{n + 1}" for n in numbers)
+    source = (
+        f"__forceinline__ __device__ float {name}({parameters}) {{\n  float y;\n"
+        f'  asm("{text}.f32 %0, {operands};" : "=f"(y) : {inputs});\n  return y;\n}}\n'
+    )
+    return cuda_func_call(name, *values, source_code=source, return_type="float32")
 
 
-QUICK = QuickMath(partial(_approximately, "ex2"), partial(_approximately, "rcp"))
+QUICK = QuickMath(
+    *(partial(_on_floats, each) for each in ("ex2.approx.ftz", "rcp.approx.ftz", "min.NaN"))
+)
 
 
 def warp_barrier() -> ir.Stmt:

@@ -150,6 +150,8 @@ class QuickMath:
 
     exp2: Callable[[ir.Expr], ir.Expr]
     reciprocal: Callable[[ir.Expr], ir.Expr]
+    minimum: Callable[[ir.Expr, ir.Expr], ir.Expr]
+    """Exact, and NaN if either is."""
 
 
 def block_barrier() -> ir.Stmt:

@@ -71,6 +71,8 @@ class Roles:
     """Orders accesses to the blocks' fast memory."""
     read_in_block: Callable[[ir.Expr, ir.Expr], ir.Expr]
     """What a load of 4 or 8 bytes from fast memory gives in the given block of the cluster."""
+    draw: Callable[[ir.Expr], ir.Expr]
+    """Adds one to an int32 in global memory, atomically, and gives its old value."""
     publish: Callable[[], ir.Stmt]
     """Makes ordinary stores to fast memory visible to asynchronous instructions."""
     set_registers: Callable[[int, bool], ir.Stmt]

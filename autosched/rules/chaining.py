@@ -107,7 +107,9 @@ def _choose_tiles(draft: Draft, chain: Chain, first: Intrinsic, second: Intrinsi
         quick=draft.choose("quick_math", [True, False] if first.quick else [False], [True]),
         store="direct",
         parts=parts,
-        band=draft.choose("band", bands if chain.masks and blocks > chain.batch.extent else [1]),
+        band=draft.choose(
+            "band", bands if chain.masks and blocks > chain.batch.extent else [1], [8, 16]
+        ),
     )
 
 
@@ -150,7 +152,10 @@ def _choose_roles(draft: Draft, chain: Chain, plan: ChainPlan, first: Intrinsic)
     assert first.roles is not None
     usage, hardware, stage_bytes = draft.usage, draft.hardware, _stage_bytes(plan, first)
     bulk = draft.choose("tma", [True, False], [True])
-    overlap = draft.choose("overlap", [False, True], [True])
+    # Exact division is a subroutine, across which no instruction stays in the background.
+    overlap = draft.choose(
+        "overlap", [False, True] if plan.quick or not chain.divides else [False], [True]
+    )
     ping_pong = draft.choose("ping_pong", [False, True] if overlap and plan.groups > 1 else [False])
     usage.threads += first.lanes
     usage.registers += plan.repeats * plan.keys // 4 * overlap
@@ -168,6 +173,9 @@ def _choose_roles(draft: Draft, chain: Chain, plan: ChainPlan, first: Intrinsic)
     persistent = draft.choose(
         "persistent", [False, True] if usage.blocks > slots else [False], [True]
     )
+    is_uneven = persistent and bool(chain.masks)
+    on_demand = draft.choose("on_demand", [False, True] if is_uneven else [False], [True])
+    usage.math_cycles *= 1.15 if is_uneven and not on_demand else 1
     ways = ["direct"] if plan.parts > 1 else ["direct", "staged"]
     ways += [first.roles.bulk.name] * (bulk and plan.parts == 1 and chain.stores_a_box)
     store = draft.choose("store", ways, ways[-1:])
@@ -184,6 +192,7 @@ def _choose_roles(draft: Draft, chain: Chain, plan: ChainPlan, first: Intrinsic)
     usage.math_cycles += usage.notes["between"] * (1 - hidden) + usage.notes["trips"] * (
         100 if bulk else 300
     )
+    usage.math_cycles *= 1 + 0.01 * abs(plan.band.bit_length() - 5) * bool(chain.masks)
     usage.waits, usage.registers = (0.5 if persistent else 4) + (store == "direct"), alike
     return replace(
         plan,
@@ -193,6 +202,7 @@ def _choose_roles(draft: Draft, chain: Chain, plan: ChainPlan, first: Intrinsic)
         overlap=overlap,
         ping_pong=ping_pong,
         grid=slots if persistent else 0,
+        on_demand=on_demand,
         resident=resident,
         producer_registers=_PRODUCER_REGISTERS if alike < gained else 0,
     )

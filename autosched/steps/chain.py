@@ -44,13 +44,15 @@ class ChainPlan:
     ping_pong: bool = False
     grid: int = 0
     """Blocks that stay for many tiles; 0 for one a tile."""
+    on_demand: bool = False
+    """Whether those draw their next tile from a counter, rather than take tiles in turns."""
     resident: int = 1
     producer_registers: int = 0
 
 
 def fuse_chain(edit: Edit, name: str, others: Sequence[str], **how: Any) -> dict[str, str]:
     """`name` is the second contraction. The stages keep their loops, and `how`, a `ChainPlan`, is
-    noted on the block around them. With several parts, a workspace takes their partial results."""
+    noted on the block around them. The workspace gains any partial results and counter."""
     program, plan = edit.program, ChainPlan(**how)
     chain = find_chain(program, program.stage(name))
     if not isinstance(chain, Chain):
@@ -65,13 +67,17 @@ def fuse_chain(edit: Edit, name: str, others: Sequence[str], **how: Any) -> dict
     notes |= {marks.TILES: marks.CHAIN, marks.SECOND: name}
     nests = ir.sequence(program.nests[program.position[stage]] for stage in chain.stages)
     fused = scope(edit.new_name(f"{name}_chain"), nests, private, notes)
+    workspace = []
     if plan.parts > 1:
         # Each row's totals are followed by its maximum and its sums.
         length = -(-(plan.columns + len(chain.online.sums)) // 4) * 4
         shape = chain.batch.extent * plan.parts, chain.row.extent, length
-        edit.allocated.append(partial := ir.new_buffer(f"{name}_parts", shape, "float32"))
-        writes = [*fused.block.writes, whole_region(partial)]
-        fused = s_tir.SBlockRealize([], True, ir.with_fields(fused.block, writes=writes))
+        workspace.append(ir.new_buffer(f"{name}_parts", shape, "float32"))
+    if plan.on_demand:
+        workspace.append(ir.new_buffer(f"{name}_counter", [1], "int32"))
+    edit.allocated += workspace
+    writes = [*fused.block.writes, *map(whole_region, workspace)]
+    fused = s_tir.SBlockRealize([], True, ir.with_fields(fused.block, writes=writes))
     for stage in chain.stages:
         edit.replace(stage, [fused] if stage is chain.stages[-1] else [])
     return {"chain": fused.block.name_hint}

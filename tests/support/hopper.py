@@ -168,7 +168,15 @@ def read_in_block(bits, warp, pointer, rank):
     return pointer._replace(memory=memory).read(f"uint{bits}", 1, warp.active)[:, 0]
 
 
+def draw(warp, pointer):
+    assert warp.active.sum() == 1
+    old = pointer.read("int32", 1, warp.active)
+    pointer.write(old + 1, warp.active)
+    return old[:, 0]
+
+
 INSTRUCTIONS = {
+    r"draw": draw,
     r"read_in_block_(\d+)": read_in_block,
     r"publish|tma_warm|wgmma_fence|hold_\w+|setmaxnreg_\w+": lambda warp, *_: None,
     r"uniform": scalar,

@@ -93,6 +93,7 @@ def fma_pairs(kind, warp, *words):
 
 INSTRUCTIONS = {
     r"fma_(b?f16)x2": fma_pairs,
+    r"quick_min": lambda warp, x, y: np.minimum(x, y),
     r"quick_ex2": lambda warp, x: np.exp2(x),
     r"quick_rcp": lambda warp, x: np.float32(1) / x,
     **hopper.INSTRUCTIONS,

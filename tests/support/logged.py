@@ -7,4 +7,4 @@ H100_LOGS = sorted((ROOT / "tuning_logs").glob("h100*.jsonl"))
 
 
 def workload_of(log):
-    return log.stem.partition("-")[2]
+    return log.stem.partition("-")[2].removesuffix("_no_tma")

@@ -41,10 +41,18 @@ class Channel:
             body += [engine.signal(full)] if engine else [roles.publish(), roles.arrive(full)]
         return ir.sequence(body)
 
-    def wait(self, position: ir.Expr) -> ir.Stmt:
-        fill = self.operand.fill
-        unpublished = self._builder.when(bool(fill and fill.engine), self._roles.publish())
-        return ir.sequence([self._full.wait(position), unpublished])
+    def wait(self, position: ir.Expr, trip: ir.Expr) -> ir.Stmt:
+        """What the threads' copy engine wrote is not yet visible to the instructions."""
+        operand, when = self.operand, self._builder.when
+        by_threads = (
+            tirx.Not(ir.substitute(operand.whole, {self._frame.trip: trip}))
+            if operand.bulk
+            else True
+        )
+        publish = when(
+            bool(operand.fill and operand.fill.engine), when(by_threads, self._roles.publish())
+        )
+        return ir.sequence([self._full.wait(position), publish])
 
     def release(self, position: ir.Expr, lane: ir.Expr) -> ir.Stmt:
         leads = lane % self._builder.hardware.lanes < 1

@@ -39,13 +39,19 @@ def lower_chain(nest: ir.Stmt, hardware: Hardware, intrinsics: Mapping[str, Intr
     chain = find_chain(program, program.stage(str(notes[marks.SECOND])))
     if not isinstance(chain, Chain) or len(chain.stages) != len(program.stages):
         raise ScheduleError(f"Block {scope.name_hint} is marked as a chain, but is not one.")
-    partial = scope.writes[-1].source if plan.parts > 1 else None
+    _, *workspace = (region.source for region in scope.writes)
+    partial = workspace[0] if plan.parts > 1 else None
+    counter = workspace[-1] if plan.on_demand else None
     first, second, builder = intrinsics[plan.first], intrinsics[plan.second], Builder(hardware)
     frame, arena = (
         Frame(builder, chain, plan, first, second, partial),
         Arena(first.a.scope, SWIZZLE_PERIOD_BYTES),
     )
-    body = Specialised(frame, arena).emit() if first.roles else lower_cooperative(frame, arena)
+    body = (
+        Specialised(frame, arena, counter).emit()
+        if first.roles
+        else lower_cooperative(frame, arena)
+    )
     arena.check(hardware)
     finish = [] if partial is None else [lower_finish(builder, chain, plan, partial)]
     return ir.sequence([*builder.declarations(), body, *finish])

@@ -1,6 +1,7 @@
 """The work between the two products, on the sums of the first where its lanes hold them."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from math import inf
 from typing import Any
 
@@ -12,7 +13,7 @@ from autosched.analysis.masks import assuming, must_hold
 from autosched.analysis.online import WIDE, Online, Shift, bare
 from autosched.layout import Layout
 from autosched.lowering.chains.frame import Frame
-from autosched.lowering.chains.quick import with_quick_functions
+from autosched.lowering.chains.quick import Pair, with_quick_functions
 from autosched.lowering.tiles.builder import registers
 from autosched.lowering.tiles.lanes import from_lane_across, without_branches
 from autosched.lowering.tiles.product import Product
@@ -179,25 +180,48 @@ class Middle:
                 tirx.if_then_else(key.var < key.extent, x, tirx.const(padding, WIDE)) for x in exprs
             ]
 
-        def everywhere(values: Sequence[ir.Expr]) -> ir.Stmt:
-            def one_element(i: ir.Expr, j: ir.Expr, number: int) -> ir.Stmt:
-                down, across = self._layout(self._lane, number)
-                score, slot = self._first.sums(i, j)[number], self._slot(i, number)
-                column = frame.trip * frame.plan.keys + j * frame.intrinsics[0].shape[1] + across
-                known = {frame.chain.score: score, key.var: column}
-                known |= {self._shift.top: self._top[slot]} if self._shift else {}
-                binds, placed = _evaluated(
-                    self._at(self._quickly(list(values)), self._row(i, down), known)
-                )
-                return ir.sequence([*binds, *use(score, slot, placed)])
-
-            return self._first.each_sum(
-                lambda i, j: ir.sequence(one_element(i, j, n) for n in range(self._layout.values))
-            )
-
+        # A masked neighbour may be a NaN, which must not spread.
+        plain = self._everywhere([ir.cast(WIDE, x) for x in unmasked], use, in_pairs=True)
         condition = self._builder.simplify(self._builder.flattened(ir.every(whole), None))
-        return self._builder.when(
-            condition, everywhere([ir.cast(WIDE, x) for x in unmasked]), everywhere(exprs)
+        return self._builder.when(condition, plain, self._everywhere(exprs, use, in_pairs=False))
+
+    def _everywhere(
+        self, exprs: Sequence[ir.Expr], use: Callable[..., list[ir.Stmt]], in_pairs: bool
+    ) -> ir.Stmt:
+        frame, score, key = self._frame, self._frame.chain.score, self._frame.chain.key.var
+
+        def one_run(i: ir.Expr, j: ir.Expr, numbers: Sequence[int]) -> ir.Stmt:
+            row, first = (
+                self._row(i, self._layout(self._lane, numbers[0])[0]),
+                frame.trip * frame.plan.keys,
+            )
+            slot, first = self._slot(i, numbers[0]), first + j * frame.intrinsics[0].shape[1]
+            scores = [self._first.sums(i, j)[n] for n in numbers]
+            places = [
+                {score: x, key: first + self._layout(self._lane, n)[1]}
+                for x, n in zip(scores, numbers, strict=True)
+            ]
+            top = {self._shift.top: self._top[slot]} if self._shift else {}
+
+            def pair(mine: int, expr: ir.Expr) -> tuple[list[ir.Expr], int] | None:
+                shares = in_pairs and len(places) == 2 and not ir.find(expr, Call)
+                return ([ir.substitute(expr, place) for place in places], mine) if shares else None
+
+            binds, values = _evaluated(
+                [
+                    self._at(self._quickly(expr, partial(pair, n)), row, place | top)
+                    for n, place in enumerate(places)
+                    for expr in exprs
+                ]
+            )
+            used = (
+                use(x, slot, values[n * len(exprs) :][: len(exprs)]) for n, x in enumerate(scores)
+            )
+            return ir.sequence([*binds, *map(ir.sequence, used)])
+
+        runs = self._layout.runs(self._layout.run_length(2))
+        return self._first.each_sum(
+            lambda i, j: ir.sequence(one_run(i, j, run.values) for run in runs)
         )
 
     def _each_row(self, body: Callable[[ir.Expr, ir.Expr], list[ir.Stmt]]) -> ir.Stmt:
@@ -237,9 +261,9 @@ class Middle:
         flat = self._builder.flattened(root, None)
         return ir.substitute(flat, {frame.chain.row.var: row} | (known or {}))
 
-    def _quickly(self, root: Any) -> Any:
+    def _quickly(self, root: Any, pair: Pair = lambda _: None) -> Any:
         quick = self._frame.intrinsics[0].quick
-        return with_quick_functions(root, quick) if quick and self._frame.plan.quick else root
+        return with_quick_functions(root, quick, pair) if quick and self._frame.plan.quick else root
 
 
 def final_factor(online: Online, results: Sequence[ir.Expr]) -> ir.Expr:

@@ -1,6 +1,8 @@
 """Common functions in terms of the hardware's approximate power of two and reciprocal."""
 
-from math import e, log2
+from collections.abc import Callable
+from functools import reduce
+from math import e, log2, prod
 
 from tvm import tirx
 from tvm.ir import Call
@@ -9,18 +11,28 @@ from autosched import ir
 from autosched.effects import call_name
 from autosched.intrinsics.records import QuickMath
 
+_LARGEST_POWER = 63.0
+"""Two such denominators still have a product, and its reciprocal is no denormal."""
 
-def with_quick_functions(expr: ir.Expr, quick: QuickMath) -> ir.Expr:
-    def exp(x: ir.Expr, rate: float = 1) -> ir.Expr:
-        while isinstance(x, tirx.Mul) and isinstance(x.b, tirx.FloatImm):
-            x, rate = x.a, rate * x.b.value
-        return quick.exp2(x * (rate * log2(e)))
+Pair = Callable[[ir.Expr], tuple[list[ir.Expr], int] | None]
+"""An expression at both of two neighbours, in a fixed order, and which of them this one is."""
 
-    functions = {
-        "exp": exp,
+
+def with_quick_functions(expr: ir.Expr, quick: QuickMath, pair: Pair = lambda _: None) -> ir.Expr:
+    def logistic(x: ir.Expr) -> ir.Expr:
+        power = _product(x * -log2(e))
+        if (both := pair(power)) is None:
+            return quick.reciprocal(quick.exp2(power) + 1)
+        # These two instructions share a slow unit, so neighbours share one reciprocal.
+        largest, (powers, mine) = tirx.const(_LARGEST_POWER, "float32"), both
+        below = [quick.exp2(quick.minimum(each, largest)) + 1 for each in powers]
+        return quick.reciprocal(below[0] * below[1]) * below[1 - mine]
+
+    functions: dict[str, Callable[[ir.Expr], ir.Expr]] = {
+        "exp": lambda x: quick.exp2(_product(x * log2(e))),
         "exp2": quick.exp2,
-        "sigmoid": lambda x: quick.reciprocal(exp(x, -1) + 1),
-        "tanh": lambda x: 1 - quick.reciprocal(exp(x, 2) + 1) * 2,
+        "sigmoid": logistic,
+        "tanh": lambda x: 1 - logistic(x * -2) * 2,
     }
 
     def replace(node: ir.Expr) -> ir.Expr:
@@ -28,8 +40,19 @@ def with_quick_functions(expr: ir.Expr, quick: QuickMath) -> ir.Expr:
             return node
         if isinstance(node, tirx.Div):
             is_known = isinstance(node.b, tirx.FloatImm) and node.b.value
-            return node.a * (1 / node.b.value if is_known else quick.reciprocal(node.b))
+            return _product(node.a * (1 / node.b.value if is_known else quick.reciprocal(node.b)))
         function = functions.get(call_name(node))
         return function(node.args[0]) if function else node
 
     return ir.rewrite(expr, (Call, tirx.Div), replace)
+
+
+def _product(expr: ir.Expr) -> ir.Expr:
+    """With its constant factors multiplied into one."""
+
+    def factors(part: ir.Expr) -> list[ir.Expr]:
+        return factors(part.a) + factors(part.b) if isinstance(part, tirx.Mul) else [part]
+
+    others = [each for each in factors(expr) if not isinstance(each, tirx.FloatImm)]
+    constant = prod(each.value for each in factors(expr) if isinstance(each, tirx.FloatImm))
+    return reduce(tirx.Mul, others) * constant if others else expr

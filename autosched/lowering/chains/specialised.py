@@ -11,9 +11,10 @@ from autosched.lowering.chains.channel import Channel
 from autosched.lowering.chains.frame import Frame
 from autosched.lowering.chains.middle import Middle
 from autosched.lowering.chains.operands import Operand, make_products
+from autosched.lowering.chains.results import Results
 from autosched.lowering.chains.span import Span
-from autosched.lowering.tiles.builder import registers
-from autosched.lowering.tiles.drain import BulkDrain, drain_registers, drain_staged
+from autosched.lowering.chains.tickets import Tickets
+from autosched.lowering.tiles.builder import registers, zero
 from autosched.lowering.tiles.launch import launch_resident
 from autosched.lowering.tiles.product import Turn
 from autosched.lowering.tiles.ring import Barriers
@@ -21,7 +22,7 @@ from autosched.lowering.tiles.storage import Arena
 
 
 class Specialised:
-    def __init__(self, frame: Frame, arena: Arena) -> None:
+    def __init__(self, frame: Frame, arena: Arena, counter: ir.Buffer | None) -> None:
         builder, plan, intrinsic = frame.builder, frame.plan, frame.intrinsics[0]
         if plan.stages < 2 or intrinsic.roles is None:
             raise ScheduleError("Roles need two stages.")
@@ -44,6 +45,7 @@ class Specialised:
         barriers = [
             [Barriers(builder, self.roles, arena, count) for _ in range(2)] for count in counts
         ]
+        self.tickets = None if counter is None else Tickets(builder, self.roles, arena, counter)
         self.order = Barriers(builder, self.roles, arena, plan.groups)
         operands = [
             Operand(frame, n, arena, (self.copier, self.lanes), self.lane) for n in range(3)
@@ -63,6 +65,8 @@ class Specialised:
         builder, warps = self.builder, self.lanes // self.builder.hardware.lanes
         producer, consumer = self._producer(), self._consumer()
         setup = [each.init(self.lanes, self.plan.groups * warps) for each in self.channels]
+        copying = warps if any(each.operand.fill for each in self.channels) else 1
+        setup += [self.tickets.init(copying + self.plan.groups * warps)] if self.tickets else []
         setup += [self.order.init(warps), self.roles.publish()]
         body = [
             self.arena.allocate(),
@@ -71,32 +75,31 @@ class Specialised:
             builder.when(self.thread < self.lanes, producer, consumer),
         ]
         grid, threads = (self.block, self.grid), (self.thread, self.threads)
-        return launch_resident(grid, threads, ir.sequence(body), self.plan.resident)
+        kernel = launch_resident(grid, threads, ir.sequence(body), self.plan.resident)
+        return ir.sequence([self.tickets.reset(), kernel]) if self.tickets else kernel
 
-    def _each_tile(self, body: Callable[[ir.Expr], list[ir.Stmt]]) -> list[ir.Stmt]:
+    def _each_tile(self, body: Callable[[], list[ir.Stmt]], draws: bool = False) -> list[ir.Stmt]:
         builder, frame, span = self.builder, self.frame, self.span
         counts = registers("counts", 2, "int32")
 
-        def one_tile(turn: ir.Expr) -> ir.Stmt:
+        def one_tile(tile: ir.Expr) -> ir.Stmt:
             before = (tirx.Bind(var, counts[n]) for n, var in enumerate(self.loaded))
             more = tirx.min(span.count, 1), span.count
             after = (tirx.BufferStore(counts, self.loaded[n] + x, [n]) for n, x in enumerate(more))
-            work = ir.sequence([*span.find(), *before, *body(turn), *after])
-            # Every other round runs backwards, which evens out tiles of falling length.
-            is_back = tirx.all(turn % 2 > 0, (turn + 1) * self.grid <= frame.tiles)
-            tile = builder.variable("tile", frame.tiles)
-            place = turn * self.grid + tirx.Select(is_back, self.grid - 1 - self.block, self.block)
-            return ir.sequence(
-                [tirx.Bind(tile, place), *frame.enter(tile), builder.when(span.has_rows, work)]
-            )
+            work = ir.sequence([*span.find(), *before, *body(), *after])
+            return ir.sequence([*frame.enter(tile), builder.when(span.has_rows, work)])
 
-        turns = builder.simplify((frame.tiles - self.block + self.grid - 1) // self.grid)
-        cleared = (tirx.BufferStore(counts, ir.cast("int32", 0), [n]) for n in range(2))
-        return [
-            tirx.AllocBuffer(counts),
-            *cleared,
-            builder.counted("turn", turns, -(-frame.tiles // self.grid), one_tile),
-        ]
+        if self.tickets is not None:
+            loop = self.tickets.each_tile(
+                (self.block, self.grid), frame.tiles, self.thread, draws, one_tile
+            )
+        else:
+            turns = builder.simplify((frame.tiles - self.block + self.grid - 1) // self.grid)
+            most = -(-frame.tiles // self.grid)
+            loop = builder.counted(
+                "turn", turns, most, lambda n: one_tile(n * self.grid + self.block)
+            )
+        return [tirx.AllocBuffer(counts), zero(counts, 0), zero(counts, 1), loop]
 
     def _share_registers(self, consuming: bool) -> ir.Stmt:
         if not (kept := self.plan.producer_registers):
@@ -121,7 +124,7 @@ class Specialised:
 
         fills = [each.operand.fill for each in self.channels if each.operand.fill]
         tiles = self._each_tile(
-            lambda _: [builder.counted("n", span.count, self.frame.trips, one_trip)]
+            lambda: [builder.counted("n", span.count, self.frame.trips, one_trip)], draws=True
         )
         needed = ir.every([] if fills else [self.thread < builder.hardware.lanes])
         return ir.sequence(
@@ -135,17 +138,11 @@ class Specialised:
         )
 
     def _consumer(self) -> ir.Stmt:
-        second, move, groups = self.second, self.frame.drain, (self.group, self.plan.groups)
-        is_bulk = self.plan.store == self.roles.bulk.name
-        bulk = BulkDrain(second, move, self.arena, groups, self.lane) if is_bulk else None
+        second = self.second
+        results = Results(self.frame, second, self.arena, self.group, self.lane)
 
-        def one_tile(turn: ir.Expr) -> list[ir.Stmt]:
-            if bulk is not None:
-                drained = bulk.emit(turn)
-            elif self.plan.store == "staged":
-                drained = drain_staged(second, move, self.arena, groups, self.lane)
-            else:
-                drained = drain_registers(second, move, self.lane)
+        def one_tile() -> list[ir.Stmt]:
+            drained = results.store()
             summed = ir.sequence(self._overlapped() if self.plan.overlap else self._in_turn())
             start = [second.clear(), self.middle.start(), second.hold()]
             return [
@@ -160,9 +157,10 @@ class Specialised:
                 self._share_registers(consuming=True),
                 tirx.Bind(self.group, self.roles.uniform(self.thread // self.lanes - 1)),
                 *(each.allocate() for each in (self.first, second, self.middle)),
+                results.start(),
                 self.first.clear(),
                 *self._each_tile(one_tile),
-                *([] if bulk is None else [bulk.finish()]),
+                results.finish(),
             ]
         )
 
@@ -172,7 +170,7 @@ class Specialised:
             return ir.sequence([*scored, *self._prepare(), *self._mix(n), *self._mixed(n)])
 
         trips = self.builder.counted("n", self.span.count, self.frame.trips, one_trip)
-        return [self.channels[0].wait(self.loaded[0]), trips]
+        return [self.channels[0].wait(self.loaded[0], 0), trips]
 
     def _overlapped(self) -> list[ir.Stmt]:
         """A tile is weighed while the one before it is mixed."""
@@ -193,7 +191,7 @@ class Specialised:
 
         zero, last = ir.cast("int32", 0), self.span.count - 1
         return [
-            self.channels[0].wait(self.loaded[0]),
+            self.channels[0].wait(self.loaded[0], 0),
             *in_order(zero, self._score(zero)),
             *self._weigh(zero, running=0),
             self.middle.hand_over(),
@@ -205,7 +203,7 @@ class Specialised:
     def _score(self, n: ir.Expr) -> list[ir.Stmt]:
         position, first = self.loaded[1] + n, self.first
         started = first.start_tile(Turn(position % self.plan.stages, 0), first.multiply.steps)
-        return [self.channels[1].wait(position), started]
+        return [self.channels[1].wait(position, self.span.first + n), started]
 
     def _weigh(self, n: ir.Expr, running: int) -> list[ir.Stmt]:
         a, b, _ = self.channels
@@ -224,7 +222,7 @@ class Specialised:
     def _mix(self, n: ir.Expr) -> list[ir.Stmt]:
         position, second = self.loaded[1] + n, self.second
         started = second.start_tile(Turn(position % self.plan.stages, 0), second.multiply.steps)
-        return [self.channels[2].wait(position), started]
+        return [self.channels[2].wait(position, self.span.first + n), started]
 
     def _mixed(self, n: ir.Expr) -> list[ir.Stmt]:
         return [

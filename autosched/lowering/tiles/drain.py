@@ -5,7 +5,7 @@ from collections.abc import Callable
 from tvm import tirx
 
 from autosched import dtypes, ir
-from autosched.analysis.boxes import find_box
+from autosched.analysis.boxes import Box, find_box
 from autosched.errors import ScheduleError
 from autosched.intrinsics.reading import place_tile, plan_reading
 from autosched.layout import Layout, Spread
@@ -61,9 +61,15 @@ class BulkDrain:
     """Each group writes its results to fast memory, a panel at a time, for an engine to store."""
 
     def __init__(
-        self, product: Product, move: Move, arena: Arena, group: tuple[ir.Expr, int], lane: ir.Expr
+        self,
+        product: Product,
+        move: Move,
+        arena: Arena,
+        group: tuple[ir.Expr, int],
+        lane: ir.Expr,
+        box: Box | None = None,
     ) -> None:
-        """`group` is this group's number, and how many there are."""
+        """`group` is this one's number, and how many there are. A `box` replaces the move's."""
         multiply = product.multiply
         assert multiply.intrinsic.roles is not None
         self._product, self._roles, self._lane = product, multiply.intrinsic.roles, lane
@@ -75,7 +81,7 @@ class BulkDrain:
         if others or memory is None:
             raise ScheduleError(f"Block {move.name} is not a copy that {engine.name} can do.")
         self._tile = arena.reserve(dtype, memory, group[1] * self._slots)
-        box = find_box(store.buffer, store.indices, guard, move.axes)
+        box = box or find_box(store.buffer, store.indices, guard, move.axes)
         self._port = BulkPort(product.builder, engine, move, box, self._tile)
         self._results = _InRegisters(product, move, lane)
 

@@ -1,0 +1,61 @@
+"""How the groups of a block with roles store a chain's results."""
+
+from tvm import tirx
+
+from autosched import ir
+from autosched.analysis.boxes import find_box, find_loose_box
+from autosched.analysis.masks import must_hold
+from autosched.lowering.chains.frame import Frame
+from autosched.lowering.tiles.builder import registers, zero
+from autosched.lowering.tiles.drain import BulkDrain, drain_registers, drain_staged
+from autosched.lowering.tiles.epilogue import guard_and_stores
+from autosched.lowering.tiles.product import Product
+from autosched.lowering.tiles.storage import Arena
+
+
+class Results:
+    """A bulk copy cannot stop at a length that is known only at run time, so the lanes store the
+    rows of a group that reaches past one."""
+
+    def __init__(
+        self, frame: Frame, product: Product, arena: Arena, group: ir.Expr, lane: ir.Expr
+    ) -> None:
+        self._frame, self._product, self._arena, self._lane = frame, product, arena, lane
+        self._groups, self._sent = (group, frame.plan.groups), registers("sent", 1, "int32")
+        self._bulk, self._whole = None, ir.every([])
+        move, roles = frame.drain, frame.intrinsics[0].roles
+        if roles is None or frame.plan.store != roles.bulk.name:
+            return
+        guard, (store,) = guard_and_stores(move.body)
+        box = find_box(store.buffer, store.indices, guard, move.axes)
+        if box is None:
+            box, guard = find_loose_box(
+                tirx.BufferLoad(store.buffer, store.indices), guard, move.axes
+            )
+            low = move.at(product.corner[0], 0)
+            high = move.at(product.corner[0] + (product.multiply.strip(0) - 1), move.columns - 1)
+            whole = must_hold(guard, {x.var: (low[x.var], high[x.var]) for x in move.axes[1:]})
+            self._whole = frame.builder.simplify(frame.builder.flattened(whole, None))
+        if box is not None:
+            self._bulk = BulkDrain(product, move, arena, self._groups, lane, box)
+
+    def start(self) -> ir.Stmt:
+        return ir.sequence([tirx.AllocBuffer(self._sent), zero(self._sent, 0)])
+
+    def store(self) -> ir.Stmt:
+        frame, product = self._frame, self._product
+        if frame.plan.store == "staged":
+            return drain_staged(product, frame.drain, self._arena, self._groups, self._lane)
+        direct = drain_registers(product, frame.drain, self._lane)
+        if self._bulk is None:
+            return direct
+        before = frame.builder.variable("sent", frame.tiles + 1)
+        sent = [
+            tirx.Bind(before, self._sent[0]),
+            self._bulk.emit(before),
+            tirx.BufferStore(self._sent, before + 1, [0]),
+        ]
+        return frame.builder.when(self._whole, ir.sequence(sent), direct)
+
+    def finish(self) -> ir.Stmt:
+        return ir.sequence([] if self._bulk is None else [self._bulk.finish()])

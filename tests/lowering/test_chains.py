@@ -1,0 +1,135 @@
+"""Fused chains of two contractions, emulated and compiled without a GPU."""
+
+import re
+from dataclasses import replace
+from random import Random
+
+import numpy as np
+import pytest
+from tvm import te
+
+import autosched
+from autosched import ir, workloads
+from autosched.analysis import accept
+from autosched.building import make_space
+from autosched.hardware import describe
+from autosched.intrinsics.catalog import select
+from autosched.steps import apply_steps
+from tests.support import chains, hopper, instructions, programs
+from tests.support.emulator import emulate
+
+H100, WGMMA, MMA = "nvidia/nvidia-h100", "nvidia.wgmma", "nvidia.mma"
+TILE = {"repeat_rows": 1, "group_rows": 1, "keys": 64, "split_k": 1}
+
+
+def schedule_of(func, family=WGMMA, cores=2, **pins):
+    """With few cores, small functions already need persistent blocks."""
+    space = make_space(
+        accept(func), replace(describe(H100), cores=cores), None, select([family]), pins
+    )
+    return apply_steps(space.func, space.sample(Random(0)).steps)
+
+
+def check(example, *arguments, **pins):
+    schedule = schedule_of(example.func, *arguments, **pins)
+    example.check(lambda *arrays: emulate(schedule, arrays))
+    return autosched.compile(schedule, H100)
+
+
+@pytest.mark.parametrize("name", chains.CHAINS)
+def test_a_chain_is_fused_and_matches_float64(name):
+    family = MMA if list(chains.CHAINS).index(name) % 3 == 0 else WGMMA
+    kernel = check(chains.CHAINS[name], family, split_k=1, persistent=False)
+    assert len(set(re.findall(r"main_kernel\w*", kernel.source))) == 1
+    assert kernel._binary.workspace_bytes == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "pins", "expected"),
+    [
+        (
+            "causal",
+            {"overlap": True, "ping_pong": True, "group_rows": 2, "store": "tma"},
+            "tma_store",
+        ),
+        (
+            "causal",
+            {"overlap": False, "tma": False, "persistent": True, "on_demand": False},
+            "cp_async",
+        ),
+        ("hstu", {"overlap": True, "on_demand": True, "tma": True, "store": "tma"}, "atomicAdd"),
+        ("sigmoid_attention", {"quick_math": False, "store": "staged"}, "expf"),
+    ],
+)
+def test_each_way_of_running_a_block(name, pins, expected):
+    source = check(chains.CHAINS[name], **TILE | pins).source
+    assert expected in source and ("approx" in source) <= pins.get("quick_math", True)
+
+
+@pytest.mark.parametrize(
+    ("name", "family"),
+    [("padded_with_an_empty_batch", WGMMA), ("late_softmax", MMA), ("two_layers", MMA)],
+)
+def test_keys_can_be_split_among_blocks(name, family):
+    assert (
+        "main_kernel_1" in check(chains.CHAINS[name], family, cores=132, keys=16, split_k=3).source
+    )
+
+
+@pytest.mark.parametrize(
+    ("example", "tiles"),
+    [
+        (chains.attention(1, 1, 256, 256, 16, causal=True), 1 + 2 + 3 + 4),
+        (chains.attention(1, 1, 256, 256, 16, causal=True, window=10), 1 + 2 + 2 + 2),
+        (chains.attention(2, 1, 64, 256, 16, lengths=[65, 0]), 2 + 4),
+        (chains.hstu([130, 0], [4, 0], 256, size=16), 2 * (1 + 2 + 3)),
+    ],
+)
+def test_tiles_that_a_mask_empties_are_skipped(example, tiles, monkeypatch):
+    pattern, issued = (
+        next(p for p, run in instructions.INSTRUCTIONS.items() if run is hopper.wgmma),
+        [],
+    )
+    counted = lambda *given: (issued.append(given[0]), hopper.wgmma(*given))[1]  # noqa: E731
+    monkeypatch.setitem(instructions.INSTRUCTIONS, pattern, counted)
+    check(example, **TILE)
+    assert issued.count("64") == 4 * tiles  # Each warp issues the first product of a tile once.
+
+
+def test_a_nan_in_one_sequence_stays_out_of_the_others():
+    example = chains.hstu([70, 30], [1, 1], 128)
+    schedule, arrays = schedule_of(example.func, **TILE, tma=True), example.arguments()
+    for operand in arrays[:3]:
+        operand[70:] = np.nan
+    example.check(lambda *given: emulate(schedule, given), arrays)
+    assert np.isfinite(arrays[-1][:70]).all()
+
+
+def test_a_fused_schedule_is_still_plain_tensorir():
+    example = chains.CHAINS["bias_softcap"]
+    example.check(programs.without_threads(schedule_of(example.func)))
+
+
+def test_no_memory_grows_with_the_square_of_the_length():
+    for schedule in autosched.sample(
+        workloads.attention(1, 8, 16384, 16384, 64, causal=True), H100, 20
+    ):
+        assert sum(map(ir.bytes_of, schedule.mod["main"].body.block.alloc_buffers)) < 16384**2
+
+
+def test_what_cannot_be_made_online_is_left_unfused_and_right():
+    def centred(scores):
+        j = te.reduce_axis((0, 48))
+        total = te.compute((20,), lambda i: te.sum(scores[i, j], axis=j))
+        return te.compute(
+            scores.shape, lambda i, n: (scores[i, n] - total[i] / 48).astype("float16")
+        ), None
+
+    example = chains.between_products(20, 48, centred, lambda s: s - s.mean(1)[:, None])
+    assert check(example, MMA)._binary.workspace_bytes >= 20 * 48 * 4
+
+
+def test_attention_tunes_unfused_on_the_cpu(log):
+    example = chains.attention(1, 2, 20, 24, 16, causal=True)
+    autosched.tune(example.func, "cpu", trials=2, log=log)
+    example.check(autosched.build(example.func, "cpu", log=log))
