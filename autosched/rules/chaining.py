@@ -20,6 +20,7 @@ _WIDEST = 256
 _KEYS = (16, 32, 64, 80, 96, 128, 160, 192, 256)
 _PRODUCER_REGISTERS = 40
 _CYCLES_A_SCORE = 1 / 14
+_TRIP_CYCLES = 120
 
 
 @dataclass(frozen=True)
@@ -189,11 +190,11 @@ def _choose_roles(draft: Draft, chain: Chain, plan: ChainPlan, first: Intrinsic)
     )
     usage.tile_bytes += stages * stage_bytes
     hidden = 1 - 0.5 ** (plan.groups * resident - 1 + overlap + ping_pong / 2)
-    usage.math_cycles += usage.notes["between"] * (1 - hidden) + usage.notes["trips"] * (
-        100 if bulk else 300
-    )
+    each_trip = _TRIP_CYCLES * (plan.groups * plan.repeats + 2 * (not bulk))
+    usage.math_cycles += usage.notes["between"] * (1 - hidden) + usage.notes["trips"] * each_trip
+    # Blocks that run together should share keys, yet end on short tiles.
     usage.math_cycles *= 1 + 0.01 * abs(plan.band.bit_length() - 5) * bool(chain.masks)
-    usage.waits, usage.registers = (0.5 if persistent else 4) + (store == "direct"), alike
+    usage.waits, usage.registers = (0.5 if persistent else 4) + 4 * (store == "direct"), alike
     return replace(
         plan,
         stages=stages,
