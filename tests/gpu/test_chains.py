@@ -17,5 +17,7 @@ LARGER = {
 @pytest.mark.parametrize("name", chains.CHAINS | LARGER)
 def test_sampled_schedules_match_float64(name, family):
     example = (chains.CHAINS | LARGER)[name]
-    for schedule in autosched.sample(example.func, "cuda", 3, intrinsics=[family]):
-        example.check(programs.on_tvm_tensors(autosched.compile(schedule, "cuda"), tvm.cuda(0)))
+    for schedule in autosched.sample(example.func, "cuda", 2, intrinsics=[family]):
+        run = programs.on_tvm_tensors(autosched.compile(schedule, "cuda"), tvm.cuda(0))
+        for spread in (1, 40):
+            example.check(run, example.arguments(spread))

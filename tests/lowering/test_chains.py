@@ -58,6 +58,7 @@ def test_a_chain_is_fused_and_matches_float64(name):
             "cp_async",
         ),
         ("hstu", {"overlap": True, "on_demand": True, "tma": True, "store": "tma"}, "atomicAdd"),
+        ("hstu", {"overlap": True, "ping_pong": True, "group_rows": 3, "keys": 32}, "wgmma"),
         ("sigmoid_attention", {"quick_math": False, "store": "staged"}, "expf"),
     ],
 )

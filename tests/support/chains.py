@@ -15,10 +15,10 @@ class Chained:
         """`integers` are the arguments of that kind, and `spread` scales the first."""
         self.func, self.answer, self.integers, self.spread = func, answer, integers, spread
 
-    def arguments(self):
+    def arguments(self, spread=1):
         rng, integers, arrays = np.random.default_rng(0), iter(self.integers), []
         for param in self.func.params:
-            dtype, scale = str(param.dtype), 1 if arrays else self.spread
+            dtype, scale = str(param.dtype), 1 if arrays else max(spread, self.spread)
             values = (
                 rng.standard_normal(ir.shape_of(param)) * scale
                 if "float" in dtype

@@ -65,7 +65,7 @@ def lower_cooperative(frame: Frame, arena: Arena) -> ir.Stmt:
         arena.allocate(),
         *held,
         *frame.enter(block),
-        builder.when(span.has_rows, ir.sequence(work)),
+        builder.when(span.has_rows(0, frame.rows), ir.sequence(work)),
     ]
     return launch_resident(
         (block, frame.tiles), (thread, threads), ir.sequence(body), plan.resident

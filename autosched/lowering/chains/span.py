@@ -19,12 +19,14 @@ class Span:
         self.first = frame.builder.variable("first", frame.trips + 1)
         self.count = frame.builder.variable("count", frame.trips + 1)
 
-    @property
-    def has_rows(self) -> ir.Expr:
-        """Whether the block may have anything to store."""
-        column = self._frame.chain.column
-        box = self._rows | {column.var: (ir.cast("int32", 0), ir.cast("int32", column.extent - 1))}
-        return self._flat(may_hold(self._frame.guard, box))
+    def has_rows(self, first: ir.Expr, count: int) -> ir.Expr:
+        """Whether so many rows, from a place in the block's tile, may have anything to store."""
+        frame, column = self._frame, self._frame.chain.column
+        columns = {column.var: (ir.cast("int32", 0), ir.cast("int32", column.extent - 1))}
+        exist = frame.row_tile * frame.rows + first < frame.chain.row.extent
+        return self._flat(
+            ir.every([exist, may_hold(frame.guard, frame.row_box(first, count) | columns)])
+        )
 
     def find(self) -> list[ir.Stmt]:
         frame, trips = self._frame, self._frame.trips

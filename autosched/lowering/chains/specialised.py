@@ -87,7 +87,9 @@ class Specialised:
             more = tirx.min(span.count, 1), span.count
             after = (tirx.BufferStore(counts, self.loaded[n] + x, [n]) for n, x in enumerate(more))
             work = ir.sequence([*span.find(), *before, *body(), *after])
-            return ir.sequence([*frame.enter(tile), builder.when(span.has_rows, work)])
+            return ir.sequence(
+                [*frame.enter(tile), builder.when(span.has_rows(0, frame.rows), work)]
+            )
 
         if self.tickets is not None:
             loop = self.tickets.each_tile(
@@ -144,6 +146,10 @@ class Specialised:
         def one_tile() -> list[ir.Stmt]:
             drained = results.store()
             summed = ir.sequence(self._overlapped() if self.plan.overlap else self._in_turn())
+            busy = self.span.has_rows(second.corner[0], second.multiply.strip(0))
+            summed = self.builder.when(
+                busy if self.plan.groups > 1 else True, summed, ir.sequence(self._idle())
+            )
             start = [second.clear(), self.middle.start(), second.hold()]
             return [
                 *start,
@@ -175,16 +181,8 @@ class Specialised:
     def _overlapped(self) -> list[ir.Stmt]:
         """A tile is weighed while the one before it is mixed."""
 
-        def in_order(n: ir.Expr, issuing: list[ir.Stmt]) -> list[ir.Stmt]:
-            if not self.plan.ping_pong:
-                return issuing
-            turn = (self.loaded[1] + n) * self.plan.groups + self.group
-            leads = self.lane % self.builder.hardware.lanes < 1
-            passed = self.builder.when(leads, self.roles.arrive(self.order.at(turn)))
-            return [self.order.wait(turn + self.plan.groups - 1, laps_before=1), *issuing, passed]
-
         def one_trip(n: ir.Expr) -> ir.Stmt:
-            issued = in_order(n + 1, [*self._score(n + 1), *self._mix(n)])
+            issued = self._in_order(n + 1, [*self._score(n + 1), *self._mix(n)])
             return ir.sequence(
                 [*issued, *self._weigh(n + 1, running=1), *self._mixed(n), *self._prepare()]
             )
@@ -192,13 +190,36 @@ class Specialised:
         zero, last = ir.cast("int32", 0), self.span.count - 1
         return [
             self.channels[0].wait(self.loaded[0], 0),
-            *in_order(zero, self._score(zero)),
+            *self._in_order(zero, self._score(zero)),
             *self._weigh(zero, running=0),
             self.middle.hand_over(),
             self.builder.counted("n", last, self.frame.trips, one_trip),
             *self._mix(last),
             *self._mixed(last),
         ]
+
+    def _idle(self) -> list[ir.Stmt]:
+        """A group with no rows leaves the matrix cores to the others, but keeps the rings going."""
+        a, b, c = self.channels
+
+        def passed(channel: Channel, position: ir.Expr) -> list[ir.Stmt]:
+            return [channel.wait(position, self.span.first), channel.release(position, self.lane)]
+
+        def one_trip(n: ir.Expr) -> ir.Stmt:
+            position = self.loaded[1] + n
+            return ir.sequence([*self._in_order(n, []), *passed(b, position), *passed(c, position)])
+
+        trips = self.builder.counted("n", self.span.count, self.frame.trips, one_trip)
+        return [*passed(a, self.loaded[0]), trips]
+
+    def _in_order(self, n: ir.Expr, issuing: list[ir.Stmt]) -> list[ir.Stmt]:
+        """In ping-pong, the groups issue their products strictly in turns."""
+        if not self.plan.ping_pong:
+            return issuing
+        turn = (self.loaded[1] + n) * self.plan.groups + self.group
+        leads = self.lane % self.builder.hardware.lanes < 1
+        passed = self.builder.when(leads, self.roles.arrive(self.order.at(turn)))
+        return [self.order.wait(turn + self.plan.groups - 1, laps_before=1), *issuing, passed]
 
     def _score(self, n: ir.Expr) -> list[ir.Stmt]:
         position, first = self.loaded[1] + n, self.first
