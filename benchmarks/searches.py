@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import re
 import resource
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -56,7 +57,7 @@ def _tune(func: tirx.PrimFunc, log: Path, time_limit: float, arguments: dict) ->
     seconds, trials = time.monotonic() - started, result.trials
     script = result.schedule.mod.script()
     search = Search(
-        script.partition('"autosched.intrinsic": "')[2].partition('"')[0],
+        next(iter(re.findall(r'"autosched.(?:intrinsic|first)": "(.*?)"', script)), ""),
         seconds,
         len(os.sched_getaffinity(0)),
         len(trials),

@@ -159,7 +159,10 @@ def _choose_roles(draft: Draft, chain: Chain, plan: ChainPlan, first: Intrinsic)
     )
     ping_pong = draft.choose("ping_pong", [False, True] if overlap and plan.groups > 1 else [False])
     usage.threads += first.lanes
-    usage.registers += plan.repeats * plan.keys // 4 * overlap
+    # The last tile's weights stay while the next one's scores are masked.
+    usage.registers += (
+        overlap * plan.repeats * (plan.keys // 4 + plan.keys // 16 * bool(chain.masks))
+    )
     resident = draft.choose(
         "resident", [1, 2] if plan.groups == 1 and usage.blocks > hardware.cores else [1]
     )

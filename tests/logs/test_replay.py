@@ -12,7 +12,7 @@ from autosched.analysis import accept
 from autosched.hardware import describe
 from autosched.logs import Device, LogWriter, Record, Trial, Workload, read_log
 from autosched.steps import apply_steps
-from tests.support import programs
+from tests.support import chains, irregular, programs, streaming
 from tests.support.emulator import emulate
 from tests.support.logged import H100_LOGS, workload_of
 
@@ -75,6 +75,13 @@ def test_packed_and_split_hopper_records_of_format_1_replay_unchanged(name):
     assert (
         key(schedule.mod) == json.loads((FORMAT_1 / "schedules.json").read_text())[f"{name} hopper"]
     )
+    example.check(lambda *arrays: emulate(schedule, arrays))
+
+
+@pytest.mark.parametrize("name", ["softmax", "first_argmin", "transpose", "scan", "late_softmax"])
+def test_fused_and_shared_records_of_format_1_still_give_right_kernels(name):
+    example = (streaming.STREAMING | irregular.PARALLEL | chains.CHAINS)[name]
+    schedule = autosched.replay(example.func, "nvidia/nvidia-h100", log=FORMAT_1 / "fused.jsonl")
     example.check(lambda *arrays: emulate(schedule, arrays))
 
 

@@ -44,8 +44,8 @@ def part_times(trace):
     return {part: 1 + sum(misses(part)) for part in trace.usages}
 
 
-def search(space, batches, fails=lambda trace: False):
-    searcher, measured = make_search(space, seed=0), []
+def search(space, batches, fails=lambda trace: False, seed=0):
+    searcher, measured = make_search(space, seed), []
     for _ in range(batches):
         for trace in searcher.propose(10):
             times = None if fails(trace) else part_times(trace)
@@ -55,12 +55,12 @@ def search(space, batches, fails=lambda trace: False):
 
 
 def test_three_parts_need_about_the_trials_of_one():
-    alone, _ = search(layers(1), 5)
+    alone = [search(layers(1), 5, seed=seed)[0] for seed in range(3)]
     measured, combined = search(layers(3), 5)
-    one = min(part_times(trace)["0"] for trace in alone)
+    ones = [min(part_times(trace)["0"] for trace in each) for each in alone]
     best = min(sum(part_times(trace).values()) for trace in [*measured, combined] if trace)
-    assert len({trace.key for trace in measured}) == len(alone) == 50
-    assert one < 1.3 and best < 3 * 1.3
+    assert len({trace.key for trace in measured}) == len(alone[0]) == 50
+    assert min(ones) < 1.3 and best < min(3 * 1.3, 1.2 * sum(ones))
 
 
 def test_what_shared_a_trial_with_a_fault_gets_another():

@@ -2,7 +2,7 @@
 
 import numpy as np
 from scipy import special
-from tvm import te, tirx
+from tvm import te, tirx, topi
 
 from autosched import dtypes, ir, workloads
 from tests.support.programs import FLOAT, HALF
@@ -129,6 +129,36 @@ def _normalised_squares(scores):
     ), None
 
 
+def perceptron():
+    """Two layers with biases, in 64-bit indices, as a model's importer would write them."""
+    rows, inputs, hidden, outputs = (tirx.const(size, "int64") for size in (70, 32, 150, 48))
+    shapes = (rows, inputs), (hidden, inputs), (hidden,), (outputs, hidden), (outputs,)
+    x, w, b, v, c = (te.placeholder(shape, HALF) for shape in shapes)
+    inner = topi.cast(topi.tanh(topi.nn.dense(x, w, b, FLOAT)), HALF)
+    func = te.create_prim_func([x, w, b, v, c, topi.cast(topi.nn.dense(inner, v, c, FLOAT), HALF)])
+    return Chained(func, lambda x, w, b, v, c, _: np.tanh(x @ w.T + b) @ v.T + c)
+
+
+def from_library_operators():
+    """With the library's own softmax, and a mask that is an argument."""
+    shapes = (3, 40, 32), (3, 90, 32), (3, 90, 32)
+    (q, k, v), mask = (
+        (te.placeholder(shape, HALF) for shape in shapes),
+        te.placeholder((90,), "int8"),
+    )
+    scores = topi.nn.batch_matmul(q, k, out_dtype=FLOAT)
+    scores = te.compute(
+        scores.shape, lambda b, i, j: tirx.Select(mask[j] > 0, scores[b, i, j] / 5, -1e9)
+    )
+    weights = topi.cast(topi.nn.softmax(scores), HALF)
+    out = topi.nn.batch_matmul(weights, v, out_dtype=FLOAT, transpose_b=False)
+
+    def answer(q, k, v, mask, _):
+        return special.softmax(np.where(mask > 0, q @ k.mT / 5, -1e9), -1) @ v
+
+    return Chained(te.create_prim_func([q, k, v, mask, out]), answer, [np.arange(90) % 3])
+
+
 ATTENTION = {
     "plain": attention(1, 2, 128, 192, 64),
     "causal": attention(1, 1, 200, 200, 32, causal=True),
@@ -149,6 +179,8 @@ HSTU = {
     "hstu_window_contextual": hstu([140, 9], [5, 2], 150, window=30, contextual=4),
 }
 OTHERS = {
+    "perceptron": perceptron(),
+    "from_library_operators": from_library_operators(),
     "sigmoid_attention": between_products(
         70,
         130,

@@ -106,7 +106,24 @@ def large_scratch(X: T.Buffer((2, 5000), FLOAT), Y: T.Buffer((2, 5000), FLOAT)):
                 Y[v, j] = row[j]
 
 
+@T.prim_func(s_tir=True)
+def _growing_windows(X: T.Buffer((8, 21), FLOAT), Y: T.Buffer((8, 6), FLOAT)):
+    """Window w has w + 1 elements, and its reduction is a block of its own."""
+    for i, w in T.grid(8, 6):
+        with T.sblock("window"):
+            vi, vw = T.axis.remap("SS", [i, w])
+            for k in range(vw + 1):
+                with T.sblock("sum"):
+                    vk = T.axis.reduce(vw + 1, k)
+                    with T.init():
+                        Y[vi, vw] = T.float32(0)
+                    Y[vi, vw] += X[vi, vw * (vw + 1) // 2 + vk]
+
+
 PARALLEL = {
+    "uneven_windows": Example(
+        _growing_windows, lambda x: np.add.reduceat(x, [0, 1, 3, 6, 10, 15], 1), 1
+    ),
     "scan": Example(_decaying_sums, _decayed, 1),
     "while": Example(_halvings, lambda n: np.ceil(np.log2(n + 1)), 1),
     "data_dependent_extent": Example(

@@ -201,6 +201,20 @@ def two_layers():
     return Example(te.create_prim_func([x, w, v, y]), lambda x, w, v: np.maximum(x @ w, 0) @ v, 3)
 
 
+def padded_gram_matrix():
+    """Both operands are one buffer, and the result is read under a condition."""
+    x = te.placeholder((40, 24), HALF, "X")
+    gram = _sum_of_products(
+        (24, 24), 40, lambda i, j, k: x[k, i].astype(FLOAT) * x[k, j].astype(FLOAT)
+    )
+    framed = te.compute((24, 27), lambda i, j: tirx.if_then_else(j >= 3, gram[i, j - 3], 7.0))
+    return Example(
+        te.create_prim_func([x, framed]),
+        lambda x: np.pad(x.T @ x, [(0, 0), (3, 0)], constant_values=7),
+        1,
+    )
+
+
 def wide_indices():
     m, n, depth, zero = (tirx.const(each, "int64") for each in (40, 24, 48, 0))
     a, b = te.placeholder((m, depth), "int8", "A"), te.placeholder((n, depth), "int8", "B")
@@ -280,6 +294,7 @@ CONTRACTIONS = {
     "int4_weights": int4_weights(9, 40, 128),
     "float8": matmul(40, 48, 288, "float8_e4m3fn", "nt"),
     "two_layers": two_layers(),
+    "padded_gram_matrix": padded_gram_matrix(),
     "wide_indices": wide_indices(),
     "accumulate": accumulate(),
 }

@@ -104,6 +104,15 @@ def gather():
     )
 
 
+def rolled_by_data():
+    x, by = te.placeholder((7, 40), FLOAT), te.placeholder((7,), "int32")
+    rolled = te.compute(x.shape, lambda i, j: x[i, (j - by[i]) % 40])
+    return Example(
+        te.create_prim_func([x, by, rolled]),
+        lambda x, by: np.stack(list(map(np.roll, x, by.astype(int)))),
+    )
+
+
 def picked_by_argmax():
     """An index that the kernel itself computes."""
 
@@ -181,4 +190,8 @@ STREAMING = ROW_CHAINS | {
     "odd_transpose": transpose(37, 67, FLOAT),
     "reversed": unary((5, 64), lambda x: topi.flip(x, 1), lambda x: x[:, ::-1], HALF),
     "gather": gather(),
+    "rolled_by_data": rolled_by_data(),
+    "negative_maximum": unary(
+        (9, 70), lambda x: topi.max(topi.negative(topi.abs(x) + 1)), lambda x: -1 - abs(x).min()
+    ),
 }
