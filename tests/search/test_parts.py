@@ -55,11 +55,11 @@ def search(space, batches, fails=lambda trace: False, seed=0):
 
 
 def test_three_parts_need_about_the_trials_of_one():
-    alone = [search(layers(1), 5, seed=seed)[0] for seed in range(3)]
-    measured, combined = search(layers(3), 5)
+    alone = [search(layers(1), 7, seed=seed)[0] for seed in range(3)]
+    measured, combined = search(layers(3), 7)
     ones = [min(part_times(trace)["0"] for trace in each) for each in alone]
     best = min(sum(part_times(trace).values()) for trace in [*measured, combined] if trace)
-    assert len({trace.key for trace in measured}) == len(alone[0]) == 50
+    assert len({trace.key for trace in measured}) == len(alone[0]) == 70
     assert min(ones) < 1.3 and best < min(3 * 1.3, 1.2 * sum(ones))
 
 

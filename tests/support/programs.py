@@ -215,6 +215,21 @@ def padded_gram_matrix():
     )
 
 
+def gathered_rows():
+    """The last tile reaches past the indices, which may not be read there either."""
+    x, ids, w = (
+        te.placeholder((13, 64), HALF, "X"),
+        te.placeholder((21,), "int32", "Ids"),
+        te.placeholder((24, 64), HALF, "W"),
+    )
+    c = _sum_of_products(
+        (21, 24), 64, lambda i, j, k: x[ids[i] % 13, k].astype(FLOAT) * w[j, k].astype(FLOAT)
+    )
+    return Example(
+        te.create_prim_func([x, ids, w, c]), lambda x, ids, w: x[ids.astype(int) % 13] @ w.T, 3
+    )
+
+
 def wide_indices():
     m, n, depth, zero = (tirx.const(each, "int64") for each in (40, 24, 48, 0))
     a, b = te.placeholder((m, depth), "int8", "A"), te.placeholder((n, depth), "int8", "B")
@@ -295,6 +310,7 @@ CONTRACTIONS = {
     "float8": matmul(40, 48, 288, "float8_e4m3fn", "nt"),
     "two_layers": two_layers(),
     "padded_gram_matrix": padded_gram_matrix(),
+    "gathered_rows": gathered_rows(),
     "wide_indices": wide_indices(),
     "accumulate": accumulate(),
 }

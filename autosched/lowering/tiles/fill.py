@@ -178,11 +178,15 @@ class AsyncFill(_SharedFill):
             row, run, has_run = self.position(turns.start + number)
             place = source.at(row, run, trip)
             offset = self.builder.simplify(tile.offset(slot, row, run * self.spread.width))
+            reads, start = ir.every([wanted, place(source.condition)]), place(self.offset)
+            if ir.loads(start):
+                # An address that is not read from must not be looked up either.
+                start = tirx.if_then_else(reads, start, ir.cast(ir.dtype_of(start), 0))
             copy = self._emit(
                 self.builder.pointer(tile.buffer, offset),
-                self.builder.pointer(source.value.source, place(self.offset)),
+                self.builder.pointer(source.value.source, start),
                 self.size,
-                ir.every([wanted, place(source.condition)]),
+                reads,
             )
             return self.builder.when(has_run, copy)
 
