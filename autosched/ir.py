@@ -60,10 +60,20 @@ def every(conditions: Iterable[Expr]) -> Expr:
     return reduce(tirx.And, needed) if needed else tirx.const(True, "bool")
 
 
+def choice_parts(expr: Expr) -> list[Expr] | None:
+    """The condition and both sides of a Select or an if_then_else."""
+    if isinstance(expr, tirx.Select):
+        return [expr.condition, expr.true_value, expr.false_value]
+    return list(expr.args) if is_choice(expr) else None
+
+
+def operands(expr: Expr, kind: Any) -> list[Expr]:
+    """What a tree of one binary operator joins, in order."""
+    return operands(expr.a, kind) + operands(expr.b, kind) if type(expr) is kind else [expr]
+
+
 def conjuncts(condition: Expr) -> list[Expr]:
-    if isinstance(condition, tirx.And):
-        return conjuncts(condition.a) + conjuncts(condition.b)
-    return [] if is_constant(condition, 1) else [condition]
+    return [each for each in operands(condition, tirx.And) if not is_constant(each, 1)]
 
 
 def same(left: Any, right: Any) -> bool:

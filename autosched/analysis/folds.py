@@ -71,8 +71,8 @@ class Selection:
         def rebuilt(expr: ir.Expr) -> ir.Expr:
             if isinstance(expr, Var):
                 return values[expr]
-            if isinstance(expr, tirx.Select) or ir.is_choice(expr):
-                return tirx.Select(*map(rebuilt, _parts(expr)))
+            if parts := ir.choice_parts(expr):
+                return tirx.Select(*map(rebuilt, parts))
             if isinstance(expr, tirx.Not):
                 return tirx.Not(rebuilt(expr.a))
             return type(expr)(rebuilt(expr.a), rebuilt(expr.b))
@@ -92,7 +92,7 @@ def _commutative(stores: Sequence[ir.Stmt]) -> Commutative | None:
     totals, terms, kinds = {store.buffer for store in stores}, [], []
     for store in stores:
         kind = type(store.value)
-        operands = _operands(store.value, kind) if kind in _COMMUTATIVE else []
+        operands = ir.operands(store.value, kind) if kind in _COMMUTATIVE else []
         own = [x for x in operands if isinstance(x, TensorLoad) and x.source.same_as(store.buffer)]
         others = [x for x in operands if not ir.variables(x) & totals]
         wraps_oddly = ir.element_type(store.buffer) == "bool" and kind in (tirx.Add, tirx.Mul)
@@ -101,10 +101,6 @@ def _commutative(stores: Sequence[ir.Stmt]) -> Commutative | None:
         terms.append(reduce(kind, others))
         kinds.append(kind)
     return Commutative(tuple(terms), tuple(kinds))
-
-
-def _operands(expr: ir.Expr, kind: Any) -> list[ir.Expr]:
-    return _operands(expr.a, kind) + _operands(expr.b, kind) if type(expr) is kind else [expr]
 
 
 def _selection(stores: Sequence[ir.Stmt]) -> Selection | None:
@@ -124,23 +120,17 @@ def _selection(stores: Sequence[ir.Stmt]) -> Selection | None:
 
     updates = [tvm_ffi.structural_mutate(store.value, (Expr, abstract)) for store in stores]
     for update, total in zip(updates, places, strict=False):
-        if isinstance(update, tirx.Select) or ir.is_choice(update):
-            condition, taken = _parts(update)[:2]
+        if parts := ir.choice_parts(update):
+            condition, taken = parts[:2]
             keeps = condition if taken.same_as(total) else tirx.Not(condition)
             if _selects_by_order(keeps, updates, places):
                 return Selection(tuple(terms), keeps, tuple(places))
     return None
 
 
-def _parts(choice: ir.Expr) -> list[ir.Expr]:
-    if isinstance(choice, tirx.Select):
-        return [choice.condition, choice.true_value, choice.false_value]
-    return list(choice.args)
-
-
 def _sides(expr: ir.Expr) -> list[ir.Expr]:
-    if isinstance(expr, tirx.Select) or ir.is_choice(expr):
-        return _parts(expr)[1:]
+    if parts := ir.choice_parts(expr):
+        return parts[1:]
     return [expr.a, expr.b] if isinstance(expr, tirx.Min | tirx.Max) else []
 
 
@@ -150,8 +140,8 @@ def _selects_by_order(keeps: ir.Expr, updates: list[ir.Expr], places: list[Var])
     x, y, z = np.array(list(product(range(3), repeat=3 * count))).T.reshape(3, count, -1)
 
     def evaluate(expr: ir.Expr, values: dict[Var, Any]) -> Any:
-        if isinstance(expr, tirx.Select) or ir.is_choice(expr):
-            return np.where(*(evaluate(part, values) for part in _parts(expr)))
+        if parts := ir.choice_parts(expr):
+            return np.where(*(evaluate(part, values) for part in parts))
         if isinstance(expr, tirx.Not):
             return ~evaluate(expr.a, values)
         if isinstance(expr, Var):

@@ -65,11 +65,9 @@ def turning_points(condition: ir.Expr, var: Var) -> Iterator[ir.Expr]:
 
 
 def _as_choice(node: ir.Expr) -> list[ir.Expr] | None:
-    if isinstance(node, tirx.Select):
-        return [node.condition, node.true_value, node.false_value]
     if isinstance(node, tirx.Cast) and ir.dtype_of(node.value) == "bool":
         return [node.value, *(tirx.const(n, ir.dtype_of(node)) for n in (1, 0))]
-    return list(node.args) if ir.is_choice(node) else None
+    return ir.choice_parts(node)
 
 
 def _conditions(roots: list[ir.Expr]) -> list[ir.Expr]:

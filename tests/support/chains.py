@@ -86,7 +86,7 @@ def hstu(lengths, targets, longest, size=32, spare=5, window=None, contextual=0)
     return Chained(func, answer, [np.cumsum([0, *lengths]), targets])
 
 
-def between_products(rows, keys, middle, answer, last=lambda total, i, e: total[i, e], dtype=HALF):
+def between_products(rows, keys, middle, answer, dtype=HALF):
     """`middle` makes the weights of the scores. The second operand lies transposed."""
     a, b, c = (te.placeholder(shape, dtype) for shape in ((rows, 40), (40, keys), (24, keys)))
     d, j = te.reduce_axis((0, 40)), te.reduce_axis((0, keys))
@@ -98,7 +98,7 @@ def between_products(rows, keys, middle, answer, last=lambda total, i, e: total[
         (rows, 24), lambda i, e: te.sum(weights[i, j].astype(FLOAT) * c[e, j].astype(FLOAT), axis=j)
     )
     out = te.compute(
-        (rows, 24), lambda i, e: last(total, i, e) if extra is None else total[i, e] / extra[i]
+        (rows, 24), lambda i, e: total[i, e] if extra is None else total[i, e] / extra[i]
     )
     return Chained(te.create_prim_func([a, b, c, out]), lambda a, b, c, _: answer(a @ b) @ c.T)
 

@@ -52,7 +52,7 @@ def lower_finish(builder: Builder, chain: Chain, plan: ChainPlan, partial: ir.Bu
         ir.substitute(chain.store, {online.sums[-1].var: total}),
     ]
     position = block * _THREADS + thread
-    work = builder.flattened(builder.when(chain.guard, ir.sequence(body)), None)
+    work = builder.flattened(builder.when(chain.guard, ir.sequence(body)))
     work = builder.when(position < count, ir.substitute(work, unfuse(position, axes)))
     return launch_grid(
         (block, blocks), (thread, _THREADS), ir.sequence([tirx.AllocBuffer(held), work]), 1

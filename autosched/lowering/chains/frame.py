@@ -9,7 +9,7 @@ from tvm.ir import TensorLoad, Var
 from autosched import dtypes, ir
 from autosched.analysis import Axis
 from autosched.analysis.chain import Chain
-from autosched.analysis.masks import find_masks
+from autosched.analysis.masks import find_masks, must_hold
 from autosched.analysis.online import WIDE, Online
 from autosched.errors import ScheduleError
 from autosched.intrinsics import Intrinsic
@@ -117,7 +117,7 @@ class Frame:
                 )
             ):
                 return load
-            load = self.builder.flattened(load, None)
+            load = self.builder.flattened(load)
             var = next((var for var, each in self._scalars.items() if ir.same(each, load)), None)
             if var is None:
                 self._scalars[var := Var("scalar", ir.dtype_of(load))] = load
@@ -172,6 +172,12 @@ class Frame:
     def piece(self) -> ir.Expr:
         """Of the partial results."""
         return self.batch * self.plan.parts + self.part
+
+    def throughout(self, guard: ir.Expr, move: Move, first: ir.Expr, rows: int) -> ir.Expr:
+        """Whether a move's guard surely holds in so many rows of its tile."""
+        low, high = move.at(first, 0), move.at(first + (rows - 1), move.columns - 1)
+        box = {axis.var: (low[axis.var], high[axis.var]) for axis in move.axes[1:]}
+        return self.builder.condition(must_hold(guard, box))
 
     def row_box(self, first: ir.Expr, count: int) -> dict[Var, tuple[ir.Expr, ir.Expr]]:
         """So many rows from a place in the block's tile, as far as they exist."""

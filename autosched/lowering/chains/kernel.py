@@ -17,6 +17,7 @@ from autosched.lowering.chains.finish import lower_finish
 from autosched.lowering.chains.frame import Frame
 from autosched.lowering.chains.specialised import Specialised
 from autosched.lowering.tiles.builder import Builder
+from autosched.lowering.tiles.program import named_intrinsic, require_features
 from autosched.lowering.tiles.storage import Arena
 from autosched.steps import marks
 from autosched.steps.chain import ChainPlan
@@ -26,13 +27,9 @@ def lower_chain(nest: ir.Stmt, hardware: Hardware, intrinsics: Mapping[str, Intr
     scope, notes = nest.block, nest.block.annotations
     noted = {each.name: notes[marks.PREFIX + each.name] for each in fields(ChainPlan)}
     plan = ChainPlan(**{n: str(x) if isinstance(x, str) else int(x) for n, x in noted.items()})  # type: ignore[arg-type]
-    for name in (plan.first, plan.second):
-        if name not in intrinsics:
-            raise ScheduleError(
-                f"The schedule uses the intrinsic {name!r}. Pass it in intrinsics=."
-            )
-        if missing := intrinsics[name].requires - hardware.features:
-            raise ScheduleError(f"{name} needs {sorted(missing)}; {hardware.name} lacks it.")
+    first, second = (named_intrinsic(name, intrinsics) for name in (plan.first, plan.second))
+    for intrinsic in (first, second):
+        require_features(intrinsic, hardware)
     outside = dict.fromkeys(region.source for region in (*scope.reads, *scope.writes))
     root = s_tir.SBlock([], [], [], "root", scope.body, alloc_buffers=scope.alloc_buffers)
     program = Program(tirx.PrimFunc(list(outside), s_tir.SBlockRealize([], True, root)))
@@ -42,11 +39,8 @@ def lower_chain(nest: ir.Stmt, hardware: Hardware, intrinsics: Mapping[str, Intr
     _, *workspace = (region.source for region in scope.writes)
     partial = workspace[0] if plan.parts > 1 else None
     counter = workspace[-1] if plan.on_demand else None
-    first, second, builder = intrinsics[plan.first], intrinsics[plan.second], Builder(hardware)
-    frame, arena = (
-        Frame(builder, chain, plan, first, second, partial),
-        Arena(first.a.scope, SWIZZLE_PERIOD_BYTES),
-    )
+    builder, arena = Builder(hardware), Arena(first.a.scope, SWIZZLE_PERIOD_BYTES)
+    frame = Frame(builder, chain, plan, first, second, partial)
     body = (
         Specialised(frame, arena, counter).emit()
         if first.roles

@@ -145,7 +145,7 @@ class Middle:
                 for n, x in enumerate(results)
                 if n or self._shift
             ]
-            stored = self._builder.flattened(ir.sequence(stores), None)
+            stored = self._builder.flattened(ir.sequence(stores))
             return [*body, self._builder.when(row < frame.chain.row.extent, stored)]
 
         scales = frame.partial is None and not ir.is_constant(frame.online.sums[-1].factor, 1)
@@ -182,7 +182,7 @@ class Middle:
 
         # A masked neighbour may be a NaN, which must not spread.
         plain = self._everywhere([ir.cast(WIDE, x) for x in unmasked], use, in_pairs=True)
-        condition = self._builder.simplify(self._builder.flattened(ir.every(whole), None))
+        condition = self._builder.condition(ir.every(whole))
         return self._builder.when(condition, plain, self._everywhere(exprs, use, in_pairs=False))
 
     def _everywhere(
@@ -258,7 +258,7 @@ class Middle:
             if frame.chain.row.extent % frame.rows
             else row
         )
-        flat = self._builder.flattened(root, None)
+        flat = self._builder.flattened(root)
         return ir.substitute(flat, {frame.chain.row.var: row} | (known or {}))
 
     def _quickly(self, root: Any, pair: Pair = lambda _: None) -> Any:

@@ -8,7 +8,6 @@ from tvm.ir import TensorLoad, Var
 from autosched import dtypes, ir
 from autosched.analysis.access import peel_zero_guards
 from autosched.analysis.boxes import find_box, find_loose_box
-from autosched.analysis.masks import must_hold
 from autosched.lowering.chains.frame import Frame
 from autosched.lowering.tiles.bulk import BulkPort
 from autosched.lowering.tiles.fill import Fill, shared_fill
@@ -48,9 +47,7 @@ class Operand:
                 and roles.bulk.piece_rows(move.rows, 1)
             ):
                 self.bulk = BulkPort(builder, roles.bulk, move, box, self.port.tile)
-                low, high = move.at(0, 0), move.at(move.rows - 1, move.columns - 1)
-                whole = must_hold(guard, {x.var: (low[x.var], high[x.var]) for x in move.axes[1:]})
-                self.whole = builder.simplify(builder.flattened(whole, None))
+                self.whole = frame.throughout(guard, move, 0, move.rows)
         self.fill: Fill | None = None
         if self.bulk is None or not ir.is_constant(self.whole, 1):
             source = TileSource(builder, move, self.port.tile, frame.trip)

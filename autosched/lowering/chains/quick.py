@@ -49,10 +49,7 @@ def with_quick_functions(expr: ir.Expr, quick: QuickMath, pair: Pair = lambda _:
 
 def _product(expr: ir.Expr) -> ir.Expr:
     """With its constant factors multiplied into one."""
-
-    def factors(part: ir.Expr) -> list[ir.Expr]:
-        return factors(part.a) + factors(part.b) if isinstance(part, tirx.Mul) else [part]
-
-    others = [each for each in factors(expr) if not isinstance(each, tirx.FloatImm)]
-    constant = prod(each.value for each in factors(expr) if isinstance(each, tirx.FloatImm))
+    factors = ir.operands(expr, tirx.Mul)
+    others = [each for each in factors if not isinstance(each, tirx.FloatImm)]
+    constant = prod(each.value for each in factors if isinstance(each, tirx.FloatImm))
     return reduce(tirx.Mul, others) * constant if others else expr

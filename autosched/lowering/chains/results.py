@@ -4,7 +4,6 @@ from tvm import tirx
 
 from autosched import ir
 from autosched.analysis.boxes import find_box, find_loose_box
-from autosched.analysis.masks import must_hold
 from autosched.lowering.chains.frame import Frame
 from autosched.lowering.tiles.builder import registers, zero
 from autosched.lowering.tiles.drain import BulkDrain, drain_registers, drain_staged
@@ -32,10 +31,9 @@ class Results:
             box, guard = find_loose_box(
                 tirx.BufferLoad(store.buffer, store.indices), guard, move.axes
             )
-            low = move.at(product.corner[0], 0)
-            high = move.at(product.corner[0] + (product.multiply.strip(0) - 1), move.columns - 1)
-            whole = must_hold(guard, {x.var: (low[x.var], high[x.var]) for x in move.axes[1:]})
-            self._whole = frame.builder.simplify(frame.builder.flattened(whole, None))
+            self._whole = frame.throughout(
+                guard, move, product.corner[0], product.multiply.strip(0)
+            )
         if box is not None:
             self._bulk = BulkDrain(product, move, arena, self._groups, lane, box)
 

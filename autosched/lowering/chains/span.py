@@ -24,7 +24,7 @@ class Span:
         frame, column = self._frame, self._frame.chain.column
         columns = {column.var: (ir.cast("int32", 0), ir.cast("int32", column.extent - 1))}
         exist = frame.row_tile * frame.rows + first < frame.chain.row.extent
-        return self._flat(
+        return self._builder.condition(
             ir.every([exist, may_hold(frame.guard, frame.row_box(first, count) | columns)])
         )
 
@@ -35,7 +35,9 @@ class Span:
         if frame.masks and trips > 1:
 
             def at_trip(trip: ir.Expr) -> list[ir.Expr]:
-                may = self._flat(may_hold(frame.live, self._rows | frame.key_box(trip)))
+                may = self._builder.condition(
+                    may_hold(frame.live, self._rows | frame.key_box(trip))
+                )
                 return [
                     tirx.Select(may, trip, end),
                     tirx.Select(may, -1 - trip, ir.cast("int32", 0)),
@@ -105,6 +107,3 @@ class Span:
         for bit in range(self._lanes.bit_length() - 1):
             body.append(take([from_lane_across(x, 1 << bit, self._lanes) for x in results]))
         return results
-
-    def _flat(self, condition: ir.Expr) -> ir.Expr:
-        return self._builder.simplify(self._builder.flattened(condition, None))

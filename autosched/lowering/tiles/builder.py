@@ -71,7 +71,7 @@ class Builder:
         views = (tirx.DeclBuffer(view, data=buffer.data) for buffer, view in self.views.items())
         return [*views, *self.on_host]
 
-    def flattened(self, root: Any, keep: ir.Buffer | None) -> Any:
+    def flattened(self, root: Any, keep: ir.Buffer | None = None) -> Any:
         """With every access, except to `keep` and to registers, made through a flat view."""
 
         def flatten(access: Any) -> Any:
@@ -92,6 +92,10 @@ class Builder:
             return tirx.BufferStore(view, access.value, offset)
 
         return ir.rewrite(root, (TensorLoad, tirx.BufferStore), flatten)
+
+    def condition(self, expr: ir.Expr) -> ir.Expr:
+        """One that may load, made ready for `when`."""
+        return self.simplify(self.flattened(expr))
 
     def longest_vector(self, dtype: str) -> int:
         return 1 if dtype == "bool" else max(1, self.hardware.vector_bytes // dtypes.size(dtype))

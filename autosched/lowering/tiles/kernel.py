@@ -3,13 +3,12 @@
 from collections.abc import Mapping
 
 from autosched import ir
-from autosched.errors import ScheduleError
 from autosched.hardware import Hardware
 from autosched.intrinsics import Intrinsic
 from autosched.layout.banks import LINE_BYTES, SWIZZLE_PERIOD_BYTES
 from autosched.lowering.tiles.builder import Builder
 from autosched.lowering.tiles.cooperative import lower_cooperative
-from autosched.lowering.tiles.program import read_tile_program
+from autosched.lowering.tiles.program import read_tile_program, require_features
 from autosched.lowering.tiles.serial import lower_serial
 from autosched.lowering.tiles.specialised import Specialised
 from autosched.lowering.tiles.storage import Arena
@@ -19,8 +18,7 @@ def lower_tiles(nest: ir.Stmt, hardware: Hardware, intrinsics: Mapping[str, Intr
     """A tile program as plain statements over flat buffers."""
     program = read_tile_program(nest, intrinsics)
     intrinsic = program.multiply.intrinsic
-    if missing := intrinsic.requires - hardware.features:
-        raise ScheduleError(f"{intrinsic.name} needs {sorted(missing)}; {hardware.name} lacks it.")
+    require_features(intrinsic, hardware)
     builder = Builder(hardware)
     for loop in (*program.block_loops, program.depth_loop):
         builder.know(loop.loop_var, int(loop.extent))

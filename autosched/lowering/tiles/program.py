@@ -11,6 +11,7 @@ from autosched import ir
 from autosched.analysis import Axis
 from autosched.analysis.access import peel_zero_guards
 from autosched.errors import ScheduleError
+from autosched.hardware import Hardware
 from autosched.intrinsics import Intrinsic
 from autosched.steps import marks
 
@@ -94,6 +95,17 @@ def read_tile_program(nest: ir.Stmt, intrinsics: Mapping[str, Intrinsic]) -> Til
     return TileProgram(block_loops, depth_loop, multiply, drain)
 
 
+def named_intrinsic(name: str, intrinsics: Mapping[str, Intrinsic]) -> Intrinsic:
+    if name not in intrinsics:
+        raise ScheduleError(f"The schedule uses the intrinsic {name!r}. Pass it in intrinsics=.")
+    return intrinsics[name]
+
+
+def require_features(intrinsic: Intrinsic, hardware: Hardware) -> None:
+    if missing := intrinsic.requires - hardware.features:
+        raise ScheduleError(f"{intrinsic.name} needs {sorted(missing)}; {hardware.name} lacks it.")
+
+
 def _expect(holds: bool, block: str, what: str) -> None:
     if not holds:
         raise ScheduleError(f"Block {block} is marked as a tile program, but lacks {what}.")
@@ -143,9 +155,7 @@ def _read_multiply(
     loops, block, values = _open_block(nest, 8)
     store = ir.substitute(block.body, values)
     name = str(block.annotations.get(marks.INTRINSIC))
-    if name not in intrinsics:
-        raise ScheduleError(f"The schedule uses the intrinsic {name!r}. Pass it in intrinsics=.")
-    intrinsic = intrinsics[name]
+    intrinsic = named_intrinsic(name, intrinsics)
     group_column, group_row, step, repeat_row, repeat_column, *atom = loops
     inner = tuple(int(loop.extent) for loop in atom)
     _expect(inner == intrinsic.shape, block.name_hint, f"inner loops of {intrinsic.shape}")
