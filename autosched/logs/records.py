@@ -78,14 +78,26 @@ def record_to_json(record: Record) -> dict[str, Any]:
 
 
 def workload_to_json(workload: Workload) -> dict[str, Any]:
-    return {"version": FORMAT_VERSION, "kind": "workload", **vars(workload)}
+    optional = {"size_names": workload.size_names, "owners": workload.owners}
+    return {
+        "version": FORMAT_VERSION,
+        "kind": "workload",
+        "key": workload.key,
+        "signature": workload.signature,
+        **{name: value for name, value in optional.items() if value},
+        "program": workload.program,
+    }
 
 
 def from_json(line: dict[str, Any]) -> Record | Workload:
     kind = _field(line, "kind", str)
     if kind == "workload":
         return Workload(
-            _field(line, "key", str), _field(line, "signature", str), line.get("program")
+            _field(line, "key", str),
+            _field(line, "signature", str),
+            line.get("program"),
+            tuple(map(str, _optional(line, "size_names", list) or ())),
+            _optional(line, "owners", dict) or {},
         )
     if kind not in ("trial", "finalist"):
         raise Damaged(f"its kind is {kind!r}")
@@ -110,7 +122,7 @@ def _trial(line: dict[str, Any]) -> Trial:
     if not all(isinstance(step, list) and step and isinstance(step[0], str) for step in steps):
         raise Damaged("its steps are not a list of steps")
     decisions, elapsed = _field(line, "decisions", dict), _field(line, "elapsed", int | float)
-    parts = _field(line, "parts", dict) if "parts" in line else None
+    parts = _optional(line, "parts", dict)
     if not all(isinstance(s, int | float) and 0 < s < math.inf for s in (parts or {}).values()):
         raise Damaged("its parts are not times")
     approximate = bool(line.get("approximate"))
@@ -121,3 +133,7 @@ def _field(line: dict[str, Any], name: str, kind: Any) -> Any:
     if not isinstance(line.get(name), kind):
         raise Damaged(f"its {name} is missing or of the wrong type")
     return line[name]
+
+
+def _optional(line: dict[str, Any], name: str, kind: Any) -> Any:
+    return None if line.get(name) is None else _field(line, name, kind)

@@ -1,50 +1,18 @@
-"""A function as JSON that has no names in it, and the key by which records find it.
+"""A function as a log knows it."""
 
-Keys are stored in logs, so the form of an existing kind of node must never change.
-"""
-
-import hashlib
-import json
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from tvm import s_tir, tirx
-from tvm.ir import Call, StringImm, TensorLoad, Var
+from tvm.ir import Var
 
 from autosched import ir
-from autosched.errors import WorkloadError
-
-# Each kind of node that needs no special care: its tag, and its fields in order.
-_BINARY = (
-    "Add", "Sub", "Mul", "Div", "Mod", "FloorDiv", "FloorMod", "Min", "Max", "EQ", "NE", "LT", "LE",
-    "GT", "GE", "And", "Or", "BitwiseAnd", "BitwiseOr", "BitwiseXor", "LShift", "RShift",
-)  # fmt: skip
-_NODES: dict[type, tuple[str, tuple[str, ...]]] = {
-    **{getattr(tirx, name): (name.lower(), ("a", "b")) for name in _BINARY},
-    tirx.Not: ("not", ("a",)),
-    tirx.BitwiseNot: ("bitwisenot", ("a",)),
-    tirx.Select: ("select", ("condition", "true_value", "false_value")),
-    tirx.Let: ("let", ("var", "value", "body")),
-    tirx.Ramp: ("ramp", ("base", "stride", "lanes")),
-    tirx.Broadcast: ("broadcast", ("value", "lanes")),
-    tirx.Shuffle: ("shuffle", ("vectors", "indices")),
-    TensorLoad: ("load", ("source", "indices")),
-    tirx.BufferStore: ("store", ("buffer", "indices", "value")),
-    tirx.For: ("for", ("loop_var", "min", "extent", "step", "kind", "body")),
-    tirx.While: ("while", ("condition", "body")),
-    tirx.IfThenElse: ("if", ("condition", "then_case", "else_case")),
-    tirx.SeqStmt: ("seq", ("seq",)),
-    tirx.Bind: ("bind", ("var", "value")),
-    tirx.Evaluate: ("evaluate", ("value",)),
-    tirx.AllocBuffer: ("allocate", ("buffer",)),
-    tirx.DeclBuffer: ("declare", ("buffer", "data")),
-    tirx.AssertStmt: ("assert", ("condition",)),
-    tirx.AttrStmt: ("attribute", ("attr_key", "value", "body")),
-    tirx.Break: ("break", ()),
-    tirx.Continue: ("continue", ()),
-    s_tir.SBlockRealize: ("realize", ("iter_values", "predicate", "block")),
-    s_tir.SBlock: ("block", ("iter_vars", "match_buffers", "init", "body")),
-}
+from autosched.errors import LogError, summary
+from autosched.logs import likeness
+from autosched.logs.decoding import decode
+from autosched.logs.encoding import Encoder, key_of
 
 
 @dataclass(frozen=True)
@@ -52,70 +20,63 @@ class Workload:
     key: str
     signature: str
     """For people to read."""
-    program: Any
+    program: Any = field(repr=False)
+    size_names: tuple[str, ...] = ()
+    """Of the symbolic sizes, in the order in which the arguments' shapes first have them."""
+    owners: dict[str, int] = field(default_factory=dict)
+    """For each buffer that an inner block allocates, by its number, the number of that block."""
+
+    def __hash__(self) -> int:
+        return hash(self.key)
 
     @classmethod
     def of(cls, func: tirx.PrimFunc) -> "Workload":
-        encoder = _Encoder()
+        encoder = Encoder()
         program = [encoder.encode(func.params), encoder.encode(func.body)]
-        text = json.dumps(_without_index_types(program), separators=(",", ":"))
-        listed = (
-            f"{p.name}: {p.dtype}{list(ir.shape_of(p))}"
-            if tirx.is_buffer_var(p)
-            else f"{p.name}: {ir.dtype_of(p)}"
-            for p in func.params
-        )
         name = func.attrs.get("global_symbol", "main") if func.attrs else "main"
-        key = hashlib.sha256(text.encode()).hexdigest()[:32]
-        return cls(key, f"{name}({', '.join(listed)})", program)
+        signature = f"{name}({', '.join(map(_described, func.params))})"
+        shapes = [param.shape for param in func.params if tirx.is_buffer_var(param)]
+        sizes = tuple(size.name for size in dict.fromkeys(ir.find(shapes, Var)))
+        owners = {
+            str(encoder.numbers[buffer]): number
+            for number, block in enumerate(ir.find(func.body, s_tir.SBlock))
+            for buffer in block.alloc_buffers
+            if number and buffer in encoder.numbers
+        }
+        return cls(key_of(program), signature, program, sizes, owners)
+
+    def function(self) -> tirx.PrimFunc:
+        """A function with this key. Only its arguments and symbolic sizes have their old names."""
+        names = re.findall(r"(?:\(|, )([^:,()]*): ", self.signature)
+        try:
+            func = decode(self.program, names, self.size_names, self.owners)
+            if Workload.of(func).key != self.key:
+                raise ValueError("its program is not the one that its key was made from")
+        except Exception as error:  # TVM's constructors refuse bad nodes with errors of any kind.
+            raise LogError(
+                f"Workload {self.key!r} cannot be rebuilt from the log: {summary(error)}."
+            ) from error
+        return func
+
+    @cached_property
+    def family(self) -> str:
+        """The same for functions that differ only in their sizes and constants."""
+        return likeness.family(self.program) or self.key
+
+    @cached_property
+    def extents(self) -> tuple[int | None, ...]:
+        """Of every loop, in order. None stands for one that is not a constant."""
+        return likeness.extents(self.program)
 
 
-class _Encoder:
-    def __init__(self) -> None:
-        self._numbers: dict[Var, int] = {}
-
-    def encode(self, node: Any) -> Any:
-        if node is None or isinstance(node, int | str):
-            return int(node) if isinstance(node, int) else node and str(node)
-        if type(node) in _NODES:
-            tag, fields = _NODES[type(node)]
-            return [tag, *(self.encode(getattr(node, name)) for name in fields)]
-        if isinstance(node, Var):
-            return self._variable(node)
-        if isinstance(node, tirx.IntImm):
-            return ["int", ir.dtype_of(node), int(node.value)]
-        if isinstance(node, tirx.FloatImm):
-            return ["float", ir.dtype_of(node), float(node.value).hex()]
-        if isinstance(node, StringImm):
-            return ["string", str(node.value)]
-        if isinstance(node, tirx.Cast):
-            return ["cast", ir.dtype_of(node), self.encode(node.value)]
-        if isinstance(node, Call):
-            name = getattr(node.op, "name", "").rpartition(".")[2]
-            return ["call", ir.dtype_of(node), name, self.encode(node.args)]
-        if isinstance(node, tirx.IterVar):
-            return ["axis", *self.encode([node.var, node.iter_type, node.dom.min, node.dom.extent])]
-        if isinstance(node, s_tir.MatchBufferRegion):
-            spans = [[each.min, each.extent] for each in node.source.region]
-            return ["match", *self.encode([node.buffer, node.source.source, spans])]
-        if hasattr(node, "__len__"):
-            return [self.encode(each) for each in node]
-        raise WorkloadError(f"The function holds a {type(node).__name__}, which is not supported.")
-
-    def _variable(self, var: Var) -> Any:
-        """Numbered in order of appearance, and described the first time."""
-        if var in self._numbers:
-            return ["var", self._numbers[var]]
-        self._numbers[var] = len(self._numbers)
-        if tirx.is_buffer_var(var):
-            return ["buffer", ir.element_type(var), self.encode(var.shape), str(var.scope())]
-        return ["new", ir.dtype_of(var)]
+def _described(param: Var) -> str:
+    if not tirx.is_buffer_var(param):
+        return f"{param.name}: {ir.dtype_of(param)}"
+    return f"{param.name}: {param.dtype}[{', '.join(map(_spelt, param.shape))}]"
 
 
-def _without_index_types(node: Any) -> Any:
-    """A schedule suits a function whether it counts in 32 or in 64 bits."""
-    if not isinstance(node, list):
-        return node
-    if node[:2] in (["int", "int64"], ["new", "int64"]):
-        return [node[0], "int32", *node[2:]]
-    return [_without_index_types(each) for each in node]
+def _spelt(size: ir.Expr) -> str:
+    if isinstance(size, tirx.IntImm):
+        return str(size.value)
+    last_line = str(size).splitlines()[-1]
+    return re.sub(r"T\.u?int\d+\((-?\d+)\)", r"\1", last_line).replace("T.", "")
