@@ -1,3 +1,5 @@
+import os
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -11,6 +13,7 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+os.environ["AUTOSCHED_CACHE"] = "off"  # For fixtures that outlive a test.
 
 
 def pytest_collection_modifyitems(items):
@@ -18,6 +21,14 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+
+
+@pytest.fixture(autouse=True)
+def kernel_cache(tmp_path_factory, monkeypatch):
+    """Each test starts with an empty cache of its own, which its subprocesses share."""
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("AUTOSCHED_CACHE", str(folder))
+    return folder
 
 
 @pytest.fixture

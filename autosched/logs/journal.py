@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from autosched.errors import LogError
 from autosched.logs.files import LogWriter, as_lines
-from autosched.logs.records import Record
+from autosched.logs.records import Entry
 
 
 class Journal:
@@ -16,7 +16,7 @@ class Journal:
         self._writer = writer
         self._waiting: list[str] = []
 
-    def add(self, *records: Record) -> None:
+    def add(self, *records: Entry) -> None:
         self._waiting += as_lines(records)
         with suppress(LogError):
             self._flush()

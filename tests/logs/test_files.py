@@ -8,7 +8,16 @@ from dataclasses import replace
 import pytest
 
 from autosched import AutoschedWarning, LogError
-from autosched.logs import Device, LogWriter, Record, Trial, best_first, read_log, records_for
+from autosched.logs import (
+    Device,
+    LogWriter,
+    Record,
+    Trial,
+    best_first,
+    best_record,
+    read_log,
+    records_for,
+)
 
 H100 = Device("cuda", "sm_90", "NVIDIA H100", 132)
 
@@ -28,7 +37,9 @@ def text(log):
 
 
 def read_quietly(log):
+    """Whole, and through the index."""
     with warnings.catch_warnings(action="error"):
+        assert read_log(log, ["key"]) == read_log(log)
         return read_log(log).records
 
 
@@ -77,12 +88,17 @@ def test_a_damaged_line_is_skipped_and_named(log, text, damage):
     log.write_bytes(b"\n".join([lines[0], damage(lines[1]), *lines[2:]]))
     with pytest.warns(AutoschedWarning, match="line 2 is damaged"):
         assert read_log(log).records == [RECORDS[0], *RECORDS[2:]]
+    with pytest.warns(AutoschedWarning, match="line 2 is damaged"):
+        assert best_record(log, "key", H100) == RECORDS[3]
 
 
 def test_a_newer_format_is_an_error(log, text):
     log.write_bytes(text + json.dumps({"version": 2}).encode())
     with pytest.raises(LogError, match=r"line 5 has format version 2.*Upgrade"):
         read_log(log)
+    for _ in range(2):
+        with pytest.raises(LogError, match="line 5 has format version 2"):
+            best_record(log, "another key", H100)
 
 
 def test_a_file_that_is_no_log_is_left_alone(log):
