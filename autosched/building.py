@@ -2,28 +2,29 @@
 
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from numbers import Integral
 from random import Random
 
 from tvm import s_tir, tirx
 
 from autosched.analysis import FunctionLike, accept
-from autosched.cost_model import BoostedRanker
-from autosched.errors import ArgumentError, AutoschedWarning
+from autosched.errors import ArgumentError, AutoschedWarning, ScheduleError
 from autosched.hardware import Hardware, TargetLike, describe
 from autosched.intrinsics import Intrinsic
 from autosched.intrinsics.catalog import IntrinsicsLike, by_name, permitted, select
-from autosched.logs import DEFAULT_LOG, Device, LogPath, Workload, best_first, read_log, records_for
+from autosched.logs import DEFAULT_LOG, Device, LogPath, Workload, best_record
 from autosched.lowering import compile_function
-from autosched.rules import GraphRule, Rule, default_rules
+from autosched.lowering.cache import cached, intrinsics_in
+from autosched.runtime.binary import Binary
 from autosched.runtime.kernel import Kernel
-from autosched.search import PartSearch
-from autosched.space import Space, Trace
-from autosched.space.pins import Pins
-from autosched.steps import apply_steps
+from autosched.searching import RulesLike, check_seed, make_search, make_space
+from autosched.space import Trace
+from autosched.steps import Step, apply_steps
+from autosched.transfer import Library
 
-RulesLike = Sequence[Rule | GraphRule] | None
+_GUESSES = 4
+"""The assembler refuses a few schedules that pass every static check."""
 
 
 def build(
@@ -34,27 +35,33 @@ def build(
     tf32: bool = False,
     intrinsics: IntrinsicsLike = None,
 ) -> Kernel:
-    """The best kernel in the log; or, with a warning, one from a default schedule."""
+    """The best kernel in the log; or, with a warning, the one that is expected to be fastest."""
     func, hardware, chosen = accept(func), describe(target), permitted(select(intrinsics), tf32)
-    schedule = _replay(func, hardware, log, tf32)
-    tuned = schedule is not None
-    if schedule is None:
-        missing = "" if os.path.exists(os.path.expanduser(log)) else " (it does not exist)"
-        warnings.warn(
-            f"The log {os.fspath(log)}{missing} has no record of {Workload.of(func).signature} on "
-            f"{hardware.name}, so the kernel is not tuned. Run autosched.tune first.",
-            AutoschedWarning,
-            stacklevel=2,
-        )
-        schedule = apply_steps(func, default_trace(make_space(func, hardware, None, chosen)).steps)
-    return Kernel(compile_function(schedule.mod["main"], hardware, by_name(chosen)), tuned)
+    if (steps := _best_steps(func, hardware, log, tf32)) is not None:
+        return Kernel(_compiled(func, steps, hardware, chosen), tuned=True)
+    missing = "" if os.path.exists(os.path.expanduser(log)) else " (it does not exist)"
+    warnings.warn(
+        f"The log {os.fspath(log)}{missing} has no record of {Workload.of(func).signature} on "
+        f"{hardware.name}, so the kernel is not tuned. Run autosched.tune first.",
+        AutoschedWarning,
+        stacklevel=2,
+    )
+    space = make_space(func, hardware, None, chosen)
+    experience = Library(log, Device.of(hardware), tf32).experience(space)
+    *guesses, last = make_search(space, 0, experience).propose(_GUESSES)
+    for guess in guesses:
+        with suppress(ScheduleError):
+            return Kernel(_compiled(func, guess.steps, hardware, chosen))
+    return Kernel(_compiled(func, last.steps, hardware, chosen))
 
 
 def replay(
     func: FunctionLike, target: TargetLike, *, log: LogPath = DEFAULT_LOG, tf32: bool = False
 ) -> s_tir.Schedule | None:
     """The best schedule in the log for this function and target, if there is one."""
-    return _replay(accept(func), describe(target), log, tf32)
+    func = accept(func)
+    steps = _best_steps(func, describe(target), log, tf32)
+    return None if steps is None else apply_steps(func, steps)
 
 
 def sample(
@@ -97,37 +104,18 @@ def compile(
     return Kernel(compile_function(accept(schedule.mod, scheduled=True), describe(target), known))
 
 
-def make_space(
-    func: tirx.PrimFunc,
-    hardware: Hardware,
-    rules: RulesLike,
-    intrinsics: tuple[Intrinsic, ...],
-    pins: Mapping[str, object] | None = None,
-) -> Space:
-    if rules is not None and not isinstance(rules, Sequence):
-        raise ArgumentError(f"rules must be a list of rules, not a {type(rules).__name__}.")
-    return Space(
-        func, hardware, default_rules() if rules is None else rules, intrinsics, Pins(pins or {})
-    )
-
-
-def default_trace(space: Space) -> Trace:
-    """The cost model's first pick before any measurement."""
-    return make_search(space, seed=0).propose(1)[0]
-
-
-def make_search(space: Space, seed: int) -> PartSearch:
-    return PartSearch(space, lambda: BoostedRanker(space.hardware, seed), seed)
-
-
-def check_seed(seed: object) -> None:
-    if not isinstance(seed, Integral) or int(seed) < 0:
-        raise ArgumentError(f"seed must be a whole number from 0 up, not {seed!r}.")
-
-
-def _replay(
+def _best_steps(
     func: tirx.PrimFunc, hardware: Hardware, log: LogPath, tf32: bool
-) -> s_tir.Schedule | None:
-    records = records_for(read_log(log).records, Workload.of(func).key, Device.of(hardware), tf32)
-    ranking = best_first(records)
-    return apply_steps(func, ranking[0].trial.steps) if ranking else None
+) -> list[Step] | None:
+    record = best_record(log, Workload.of(func).key, Device.of(hardware), tf32)
+    return None if record is None else record.trial.steps
+
+
+def _compiled(
+    func: tirx.PrimFunc, steps: list[Step], hardware: Hardware, intrinsics: tuple[Intrinsic, ...]
+) -> Binary:
+    known = by_name(intrinsics)
+    return cached(
+        [func, steps, hardware, intrinsics_in(steps, known)],
+        lambda: compile_function(apply_steps(func, steps).mod["main"], hardware, known),
+    )

@@ -28,7 +28,10 @@ def format_rate(program: Program, seconds: float) -> str:
 class Progress:
     """Writes to standard error, and only if that is a terminal."""
 
-    def __init__(self, program: Program, time_limit: float | None, trials: int | None) -> None:
+    def __init__(
+        self, program: Program | None, time_limit: float | None, trials: int | None
+    ) -> None:
+        """Without a program, the trials are of several, and none is the best."""
         self._program, self._time_limit, self._trials = program, time_limit, trials
         self._count, self._best = 0, float("inf")
         self._failures: Counter[str] = Counter()
@@ -41,7 +44,7 @@ class Progress:
         if trial.latency is None:
             self._failures[trial.status] += 1
         self._best = min(self._best, trial.latency or self._best)
-        if self._count > self._failures.total():
+        if self._program and self._count > self._failures.total():
             parts += [f"best {format_time(self._best)}", format_rate(self._program, self._best)]
         parts += (f"{count} {status}" for status, count in sorted(self._failures.items()))
         self._bar.set_description_str(", ".join(parts), refresh=False)

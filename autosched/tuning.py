@@ -2,33 +2,29 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from numbers import Integral, Real
 from typing import Any
 
 from autosched.analysis import FunctionLike, accept
-from autosched.building import RulesLike, check_seed, make_space
-from autosched.errors import ArgumentError
+from autosched.campaign import Budget
+from autosched.errors import ArgumentError, AutoschedError
 from autosched.hardware import TargetLike, describe_local
-from autosched.hardware.cpu import usable_processors
-from autosched.intrinsics.catalog import IntrinsicsLike, by_name, permitted, select
-from autosched.logs import DEFAULT_LOG, LogPath
-from autosched.lowering.entry import parameters_of
-from autosched.lowering.nests import check_host_calls
+from autosched.intrinsics.catalog import IntrinsicsLike, permitted, select
+from autosched.logs import DEFAULT_LOG, LogPath, Workload
 from autosched.lowering.nvrtc import require_compiler
-from autosched.measure import Measurer
-from autosched.measure.given import ask_reference, read_given
-from autosched.measure.room import check_room
-from autosched.measure.services import Job
-from autosched.progress import Progress
-from autosched.run import Run, TuningResult
+from autosched.searching import RulesLike, check_seed
+from autosched.tuner import Options, Task, Tuner
 
-DEFAULT_TIME_LIMIT = 60.0
+LONGEST_BY_DEFAULT = 60.0
+"""Seconds for each workload."""
+
+Weighted = Sequence[FunctionLike | tuple[FunctionLike, float]]
 
 
 def tune(
-    func: FunctionLike,
+    func: FunctionLike | Weighted,
     target: TargetLike,
     *,
     time_limit: float | None = None,
@@ -43,11 +39,13 @@ def tune(
     rules: RulesLike = None,
     intrinsics: IntrinsicsLike = None,
     **pins: object,
-) -> TuningResult:
+) -> Any:
     """Search for the fastest correct schedule of `func` on this machine's `target`.
 
     The search ends after `time_limit` seconds or `trials` new trials, whichever is given and
-    comes first, after 60 s if neither is, or at Ctrl-C. It resumes from what `log` holds.
+    comes first; with neither, once it has converged; or at Ctrl-C. It resumes from what `log`
+    holds, and returns a `TuningResult`. A list of functions, or of pairs of a function and its
+    weight, shares the budget and gives a list of results.
     Kernels are timed on `inputs`, in the order of the arguments; those left out are generated.
     `reference` maps the inputs to the written arguments, and `rtol` and `atol` apply to floats.
     Any other keyword pins a decision to a value or a list of them, as in `tma=False`.
@@ -55,38 +53,72 @@ def tune(
     started = time.monotonic()
     _check_budget(time_limit, trials)
     check_seed(seed)
-    if time_limit is None and trials is None:
-        time_limit = DEFAULT_TIME_LIMIT
-    func, hardware = accept(func), describe_local(target)
-    chosen = permitted(select(intrinsics), tf32)
+    is_list = isinstance(func, list | tuple)
+    listed = _read_list(func) if is_list else [Task(accept(func))]
+    hardware, chosen = describe_local(target), permitted(select(intrinsics), tf32)
     if hardware.is_gpu:
         require_compiler()
-    check_host_calls(func.body, hardware)
-    parameters = parameters_of(func)
-    check_room(func, parameters, hardware)
-    given = read_given(parameters, inputs, rtol, atol)
     if reference is not None and not callable(reference):
         raise ArgumentError(
             f"reference must be a function of the inputs, not a {type(reference).__name__}."
         )
-    builders = max(1, usable_processors() - hardware.is_gpu)
-    job = Job(func, hardware, by_name(chosen), int(seed), tf32)
-    # The log is closed after the workers, which may still be adding to it.
-    with ExitStack() as last, closing(Measurer(job, builders, given)) as measurer:
-        space = make_space(func, hardware, rules, chosen, pins)
-        if reference is not None:
-            measurer.wait_for_cases()
-            read, written = measurer.holder.question()
-            measurer.holder.adopt(ask_reference(reference, parameters, read, written, inputs or ()))
-        run = last.enter_context(closing(Run(space, measurer, log, int(seed), started)))
-        with closing(Progress(space.program, time_limit, trials)) as progress:
-            try:
-                run.search(time_limit, trials, batch_size=max(8, builders), progress=progress)
-                run.time_finalists(time_limit)
-            except KeyboardInterrupt:
-                if not run.ranking():
-                    raise
-    return run.result()
+    if is_list and not (inputs is None and reference is None):
+        raise ArgumentError("inputs and reference belong to one function, not to a list of them.")
+    options = Options(
+        hardware, log, int(seed), tf32, rules, chosen, pins, rtol, atol, inputs, reference
+    )
+    keys = [Workload.of(task.func).key for task in listed]
+    tasks: dict[str, Task] = {}
+    for key, task in zip(keys, listed, strict=True):
+        first = tasks.get(key, task._replace(weight=0))
+        tasks[key] = first._replace(weight=first.weight + task.weight)
+    if trials is not None and trials < len(tasks):
+        raise ArgumentError(f"trials is {trials}, but {len(tasks)} workloads need one each.")
+    is_open = time_limit is None and trials is None
+    seconds = LONGEST_BY_DEFAULT * len(tasks) if is_open else time_limit
+    tuner = Tuner(list(tasks.values()), options, Budget(started, seconds, trials, is_open))
+
+    def results() -> Any:
+        runs = dict(zip(tasks, tuner.runs, strict=True))
+        found = []
+        for number, (key, task) in enumerate(zip(keys, listed, strict=True)):
+            with _naming(number if is_list else None, "The others were tuned, and are in the log."):
+                if runs[key] in tuner.errors:
+                    raise tuner.errors[runs[key]]
+                found.append(runs[key].result(task.func))
+        return found if is_list else found[0]
+
+    with tuner.started(salvage=results):
+        try:
+            tuner.search()
+        except KeyboardInterrupt:
+            if not tuner.has_results:
+                raise
+    return results()
+
+
+def _read_list(entries: Weighted) -> list[Task]:
+    if not entries:
+        raise ArgumentError("The list of functions is empty.")
+    tasks = []
+    for number, entry in enumerate(entries):
+        is_pair = isinstance(entry, tuple | list) and len(entry) == 2
+        func, weight = entry if is_pair else (entry, 1)
+        with _naming(number):
+            if not (isinstance(weight, Real) and 0 < float(weight) < math.inf):
+                raise ArgumentError(f"A weight must be a positive number, not {weight!r}.")
+            tasks.append(Task(accept(func), float(weight)))
+    return tasks
+
+
+@contextmanager
+def _naming(number: int | None, comfort: str = "") -> Iterator[None]:
+    try:
+        yield
+    except AutoschedError as error:
+        if number is None:
+            raise
+        raise type(error)(f"Workload {number} of the list: {error} {comfort}".strip()) from error
 
 
 def _check_budget(time_limit: object, trials: object) -> None:

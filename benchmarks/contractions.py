@@ -6,16 +6,17 @@ python -m benchmarks.contractions [NUMBER ...]     (0 to 19)
 import argparse
 import statistics
 import tempfile
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from functools import partial
 from pathlib import Path
 from random import Random
 
 import torch
-from tvm import te, tirx
+from tvm import tirx
 
 import autosched
 from benchmarks import searches
+from benchmarks.operators import contraction
 from benchmarks.tables import read_table, write_table
 from benchmarks.timing import check, make_arguments, time_in_turns
 
@@ -51,29 +52,7 @@ class Problem:
         return f"{sizes}, {self.dtype}, {self.layout}, {self.epilogue}".removesuffix(", none")
 
     def func(self) -> tirx.PrimFunc:
-        a_order, b_order = (-1 if letter == "t" else 1 for letter in self.layout)
-        a = te.placeholder((self.batch, *(self.m, self.k)[::a_order]), self.dtype, "A")
-        b = te.placeholder((self.batch, *(self.k, self.n)[::b_order]), self.dtype, "B")
-        shape, k = (self.batch, self.m, self.n), te.reduce_axis((0, self.k))
-        wide = "int32" if self.dtype == "int8" else "float32"
-
-        def product(x, i, j):
-            left, right = a[(x, *(i, k)[::a_order])], b[(x, *(k, j)[::b_order])]
-            return te.sum(left.astype(wide) * right.astype(wide), axis=k)
-
-        total = te.compute(shape, product, "Sum")
-        if self.dtype == "int8":
-            return te.create_prim_func([a, b, total])
-        extra = te.placeholder(shape if self.epilogue == "residual" else (self.n,), self.dtype, "C")
-
-        def result(*at):
-            value = total[at]
-            if self.epilogue != "none":
-                value += extra[at[-extra.ndim :]].astype(wide)
-            return (te.max(value, 0) if "relu" in self.epilogue else value).astype(self.dtype)
-
-        extras = [] if self.epilogue == "none" else [extra]
-        return te.create_prim_func([a, b, *extras, te.compute(shape, result, "Out")])
+        return contraction(*astuple(self))
 
     def peer(self, a: torch.Tensor, b: torch.Tensor, *extra: torch.Tensor) -> torch.Tensor:
         """With the addition fused, where PyTorch can."""

@@ -10,43 +10,16 @@ from pathlib import Path
 
 import torch
 from torch.nn import functional
-from tvm import te, topi
+from tvm import topi
 
 import autosched
 from autosched import workloads
 from benchmarks import searches
+from benchmarks.operators import laplacian, layer_norm, log_sum_exp, unary, widened
 from benchmarks.tables import write_table
 from benchmarks.timing import check, copy_of_as_many_bytes, make_arguments, time_in_turns
 
 HEADER = ("kind", "shape", "ours, µs", "PyTorch, µs", "ratio", "of a copy's bandwidth", "kernels")
-
-
-def unary(shape, operator, dtype="float16"):
-    x = te.placeholder(shape, dtype, "X")
-    return te.create_prim_func([x, operator(x)])
-
-
-def widened(operator):
-    return lambda x: topi.cast(operator(topi.cast(x, "float32")), x.dtype)
-
-
-def layer_norm(x):
-    centred = x - topi.sum(x, 1, keepdims=True) / int(x.shape[1])
-    return centred * topi.rsqrt(
-        topi.sum(centred * centred, 1, keepdims=True) / int(x.shape[1]) + 1e-5
-    )
-
-
-def log_sum_exp(x):
-    top = topi.max(x, 1, keepdims=True)
-    return topi.log(topi.sum(topi.exp(x - top), 1, keepdims=True)) + top
-
-
-def laplacian(x):
-    def element(i, j):
-        return x[i, j + 1] + x[i + 2, j + 1] + x[i + 1, j] + x[i + 1, j + 2] - 4 * x[i + 1, j + 1]
-
-    return te.compute([size - 2 for size in x.shape], element)
 
 
 KINDS = {

@@ -33,27 +33,31 @@ def tune_all(
     jobs: dict[Path, tirx.PrimFunc], options, own: dict[Path, dict] | None = None, **arguments
 ) -> dict[Path, Search]:
     """Each function into its log, which is emptied first. `own` has more arguments for some."""
-    own = own or {}
+    own, arguments = own or {}, {"time_limit": options.time_limit} | arguments
     context, cores = multiprocessing.get_context("spawn"), sorted(os.sched_getaffinity(0))
     shares, each = context.Queue(), max(1, len(cores) // options.together)
     for number in range(options.together):
         shares.put(cores[number * each % len(cores) :][:each])
     with ProcessPoolExecutor(options.together, context, _take_share, (shares,)) as pool:
         futures = {
-            log: pool.submit(_tune, func, log, options.time_limit, arguments | own.get(log, {}))
+            log: pool.submit(_tune, func, log, arguments | own.get(log, {}))
             for log, func in jobs.items()
         }
         return {log: future.result() for log, future in futures.items()}
+
+
+def processes() -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(len(os.sched_getaffinity(0)), multiprocessing.get_context("spawn"))
 
 
 def _take_share(shares) -> None:
     os.sched_setaffinity(0, shares.get())
 
 
-def _tune(func: tirx.PrimFunc, log: Path, time_limit: float, arguments: dict) -> Search:
+def _tune(func: tirx.PrimFunc, log: Path, arguments: dict) -> Search:
     log.unlink(missing_ok=True)
     started = time.monotonic()
-    result = autosched.tune(func, "cuda", time_limit=time_limit, log=log, **arguments)
+    result = autosched.tune(func, "cuda", log=log, **arguments)
     seconds, trials = time.monotonic() - started, result.trials
     script = result.schedule.mod.script()
     search = Search(

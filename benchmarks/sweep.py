@@ -9,12 +9,12 @@ from contextlib import ExitStack, closing
 from random import Random
 
 from autosched import workloads
-from autosched.building import make_space
 from autosched.hardware import describe_local
 from autosched.hardware.cpu import usable_processors
 from autosched.intrinsics.catalog import SHIPPED, select
 from autosched.measure import Measurer
 from autosched.measure.services import Job
+from autosched.searching import make_space
 
 # Large enough for persistent blocks and clusters, and odd enough for every kind of copy.
 FUNCTIONS = {

@@ -10,7 +10,6 @@ from tvm import tirx
 
 import autosched
 from autosched.analysis import Program
-from autosched.building import default_trace, make_space
 from autosched.cli.loading import load_workload
 from autosched.errors import LogError
 from autosched.hardware import describe, describe_local
@@ -20,6 +19,7 @@ from autosched.measure import Measurer
 from autosched.measure.services import Job
 from autosched.progress import format_rate, format_time
 from autosched.rules import Inline, Parallel, ThreadBinding
+from autosched.searching import default_trace, make_space
 from autosched.steps import apply_steps
 
 

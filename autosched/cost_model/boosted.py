@@ -1,84 +1,67 @@
-"""Gradient-boosted trees that learn to correct the roofline's ranking."""
+"""The model of one search: the prior, corrected by trees that learn from its measurements."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from autosched.cost_model.features import CYCLES, features
-from autosched.hardware import Hardware
-from autosched.space import Trace
+from autosched.cost_model.features import Features, kernels_of
+from autosched.cost_model.prior import Prior
+from autosched.cost_model.trees import Group, Trees
+from autosched.space import Space, Trace
 
-_PARAMETERS = {
-    "objective": "rank:pairwise",
-    "lambdarank_pair_method": "mean",
-    "lambdarank_num_pair_per_sample": 8,
-    "lambdarank_normalization": False,
-    "max_depth": 5,
-    "eta": 0.15,
-    "min_child_weight": 0.5,
-    "colsample_bynode": 0.6,
-    "max_bin": 64,
-    "nthread": 1,
-}
-_ROUNDS = 60
-_TRUST_IN_ROOFLINE = 3.0
-"""Score for each factor of e in estimated time."""
+_SETTINGS = {"max_depth": 5, "eta": 0.12, "min_child_weight": 0.1, "colsample_bynode": 0.3}
+_ROUNDS = 40
 _MOST_EXAMPLES = 2048
+_MOST_REMEMBERED = 8000
 
 
-class BoostedRanker:
-    def __init__(self, hardware: Hardware, seed: int) -> None:
-        self._hardware, self._seed = hardware, seed
-        self._columns: dict[str, int] = {CYCLES: 0}
-        self._rows: dict[str, Any] = {}
-        self._examples: list[tuple[Any, float]] = []
-        self._booster: Any = None
+class BoostedModel:
+    def __init__(self, space: Space, prior: Prior, seed: int) -> None:
+        self._space, self._prior, self._seed = space, prior, seed
+        self._seen: dict[str, tuple[Features, float]] = {}
+        """With the prior's estimate."""
+        self._examples: list[tuple[Features, float, float]] = []
+        self._trees: Trees | None = None
+        self._level = 0.0
+        self._scores: dict[str, float] = {}
         self._stale = False
 
     def update(self, traces: Sequence[Trace], latencies: Sequence[float | None]) -> None:
-        for trace, latency in zip(traces, latencies, strict=True):
-            self._examples.append((self._row(trace), 1 / latency if latency else 0.0))
+        for seen, latency in zip(self._look_at(traces), latencies, strict=True):
+            self._examples.append((*seen, np.log(latency or np.nan)))
             self._stale = True
 
     def scores(self, traces: Sequence[Trace]) -> list[float]:
         if self._stale:
             self._train()
-        width = self._booster.num_features() if self._booster else 1
-        matrix = _matrix([self._row(trace) for trace in traces], width)
-        scores = _prior(matrix)
-        if self._booster and traces:
-            scores = self._booster.inplace_predict(matrix, base_margin=scores)
-        return list(scores.tolist())
+        if new := [trace for trace in traces if trace.key not in self._scores]:
+            rows, estimates = zip(*self._look_at(new), strict=True)
+            times = np.add(estimates, self._level)
+            times += self._trees.corrections(rows) if self._trees else 0
+            self._scores.update(zip((trace.key for trace in new), (-times).tolist(), strict=True))
+        return [self._scores[trace.key] for trace in traces]
 
     def _train(self) -> None:
-        import xgboost  # Slow to import, and building from a log never needs it.
-
-        rows, speeds = zip(*self._examples[-_MOST_EXAMPLES:], strict=True)
+        rows, *columns = zip(*self._examples[-_MOST_EXAMPLES:], strict=True)
+        estimated, measured = map(np.array, columns)
         self._stale = False
-        if len(set(speeds)) < 2:
+        if np.isnan(measured).all():
             return
-        matrix = _matrix(rows, len(self._columns))
-        data = xgboost.DMatrix(matrix, np.array(speeds) / max(speeds), nthread=1)
-        data.set_info(base_margin=_prior(matrix), group=[len(rows)])
-        self._booster = xgboost.train(_PARAMETERS | {"seed": self._seed % 2**31}, data, _ROUNDS)
+        self._level = float(np.nanmedian(measured - estimated))
+        group = Group(rows, estimated + self._level, measured)
+        self._trees = Trees.fit([group], _ROUNDS, _SETTINGS | {"seed": self._seed % 2**31})
+        self._scores.clear()
 
-    def _row(self, trace: Trace) -> Any:
-        if trace.key not in self._rows:
-            named = features(trace, self._hardware)
-            columns = [self._columns.setdefault(name, len(self._columns)) for name in named]
-            self._rows[trace.key] = row = np.zeros(len(self._columns), "float32")
-            row[columns] = list(named.values())
-        return self._rows[trace.key]
-
-
-def _matrix(rows: Sequence[Any], width: int) -> Any:
-    """Rows made before a feature was first seen are shorter."""
-    matrix = np.zeros((len(rows), width), "float32")
-    for target, row in zip(matrix, rows, strict=True):
-        target[: len(row)] = row[:width]
-    return matrix
-
-
-def _prior(matrix: Any) -> Any:
-    return -_TRUST_IN_ROOFLINE * np.log(matrix[:, 0])
+    def _look_at(self, traces: Sequence[Trace]) -> list[tuple[Features, float]]:
+        if len(self._seen) > _MOST_REMEMBERED:
+            self._seen.clear()
+        new = {t.key: kernels_of(t, self._space) for t in traces if t.key not in self._seen}
+        each: Any = iter(np.exp(self._prior.log_seconds([k for ks in new.values() for k in ks])))
+        for key, kernels in new.items():
+            estimate = float(np.log(sum(next(each) for _ in kernels)))
+            row = kernels[0].features | {"estimate": estimate}
+            for number, kernel in enumerate(kernels[1:], 1):
+                row |= {f"{number}:{name}": value for name, value in kernel.features.items()}
+            self._seen[key] = row, estimate
+        return [self._seen[trace.key] for trace in traces]

@@ -11,4 +11,4 @@ class CostModel(Protocol):
         """Learn from new measurements; None is a failure."""
 
     def scores(self, traces: Sequence[Trace]) -> list[float]:
-        """Higher is faster. Only their order means anything."""
+        """Minus the logarithm of the seconds that each is expected to take."""

@@ -6,6 +6,8 @@ from autosched.hardware import Hardware
 from autosched.rules.usage import LATENCY_CYCLES, Usage
 
 _SCHEDULERS = 4
+_GPU_HERTZ, _CPU_HERTZ = 1.75e9, 3e9
+_GPU_CALL_SECONDS, _CPU_CALL_SECONDS = 4e-6, 1e-6
 
 
 class Roofline(NamedTuple):
@@ -20,6 +22,12 @@ class Roofline(NamedTuple):
     memory: float
     waiting: float
     cycles: float
+
+
+def seconds_of(cycles: float, hardware: Hardware) -> float:
+    if hardware.is_gpu:
+        return _GPU_CALL_SECONDS + cycles / _GPU_HERTZ
+    return _CPU_CALL_SECONDS + cycles / _CPU_HERTZ
 
 
 def roofline(usage: Usage, hardware: Hardware) -> Roofline:

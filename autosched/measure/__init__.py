@@ -1,5 +1,6 @@
 """Building, checking and timing candidates, in processes that can be killed."""
 
 from autosched.measure.measurer import Cancelled, Measurer, Outcome
+from autosched.measure.pool import Pool
 
-__all__ = ["Cancelled", "Measurer", "Outcome"]
+__all__ = ["Cancelled", "Measurer", "Outcome", "Pool"]

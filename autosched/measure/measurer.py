@@ -1,27 +1,19 @@
-"""Taking candidates through a pool of builders and one runner."""
+"""Taking one function's candidates through the builders and its runner."""
 
-import signal
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, wait
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from autosched.errors import AutoschedError, TuningError
 from autosched.lowering.entry import parameters_of
 from autosched.measure.bench import Inexact
 from autosched.measure.holder import Holder
-from autosched.measure.services import Builder, Job, Runner, Timing
-from autosched.measure.turns import gpu_turn
-from autosched.measure.workers import (
-    Cancelled,
-    RemoteError,
-    Worker,
-    WorkerDied,
-    WorkerTimedOut,
-    WorkerTree,
-)
+from autosched.measure.pool import Pool
+from autosched.measure.services import Job, Runner, Timing
+from autosched.measure.workers import Cancelled, RemoteError, Worker, WorkerDied, WorkerTimedOut
 from autosched.reference import Given
 from autosched.runtime.binary import Binary
 from autosched.steps import Step
@@ -47,31 +39,34 @@ class Outcome(NamedTuple):
 
 
 class Measurer:
-    """Each candidate has a thread here that sees it through; the threads mostly wait."""
-
-    def __init__(self, job: Job, builders: int, given: Given | None = None) -> None:
-        self._job = job
-        self._tree = WorkerTree()
-        self._threads = ThreadPoolExecutor(4 * builders + 1)
-        self._build_slots = threading.Semaphore(builders)
-        self._idle: list[Worker] = []
-        self._busy: set[Worker] = set()
-        self._device = threading.RLock()
+    def __init__(self, job: Job, builders: int | Pool, given: Given | None = None) -> None:
+        """With a number of builders it has a pool of its own, and starts on the cases at once."""
+        self._job, self._owns_pool = job, isinstance(builders, int)
+        self.pool = Pool(job.hardware, builders) if isinstance(builders, int) else builders
+        self._starting = threading.RLock()
         self._runner: Worker | None = None
         self._best = float("inf")
         self._cancelled_at: float | None = None
-        self._checking_seconds = (
-            sum(each.bytes for each in parameters_of(job.func)) / _CHECKED_BYTES_A_SECOND
-        )
-        self.holder = Holder(self._tree, job, given or Given())
-        self._cases = self._threads.submit(self.holder.start)
+        self.argument_bytes = sum(each.bytes for each in parameters_of(job.func))
+        self.holder = Holder(self.pool, job, given or Given())
+        self._ready: Future[Any] | None = None
         self.build_seconds = 0.0
         """How long the latest build took."""
         self._pending: list[Future[Any]] = []
+        if self._owns_pool:
+            self.wake()
 
-    def wait_for_cases(self) -> None:
-        """Raises whatever kept them from being made."""
-        self._cases.result()
+    def wake(self) -> Future[Any]:
+        """Begin to compute the cases and to start the runner, if that has not been done."""
+        self._ready = self._ready or self.pool.threads.submit(self._ready_runner)
+        return self._ready
+
+    def rest(self, forget_cases: bool) -> None:
+        """Free the device's memory until it is next needed. Nothing may be in flight."""
+        self._ready = None
+        self._drop_runner()
+        if forget_cases:
+            self.holder.forget()
 
     def submit(
         self,
@@ -89,17 +84,19 @@ class Measurer:
             done(outcome)
             return outcome
 
+        self.wake()
         self._pending = [
             *(each for each in self._pending if not each.done()),
-            self._threads.submit(trial),
+            self.pool.threads.submit(trial),
         ]
         return self._pending[-1]
 
-    def cancel(self) -> None:
-        """Give up every candidate that has not finished."""
+    def give_up(self) -> None:
+        """On every candidate that has not finished. `settle` must follow."""
         self._cancelled_at = time.monotonic()
-        for future in self._pending:
-            future.exception()
+
+    def settle(self) -> None:
+        wait(self._pending)
         self._cancelled_at = None
 
     def compare(
@@ -110,14 +107,16 @@ class Measurer:
         def built(each: Binary | Sequence[Step]) -> Outcome:
             return Outcome("ok", binary=each) if isinstance(each, Binary) else self._build(each)
 
-        outcomes = list(self._threads.map(built, finalists))
+        ready = self.wake()
+        outcomes = list(self.pool.threads.map(built, finalists))
         binaries = [each.binary for each in outcomes if each.binary is not None]
-        with self._device:
-            self._ready_runner()
+        ready.result()
+        self._ready_runner()
+        with self.pool.device:
             try:
                 runner = self._loaded(binaries)
                 timeout = seconds + len(binaries) * self._run_timeout()
-                with self._quiet():
+                with self.pool.quiet():
                     timed = runner.call("compare", seconds, timeout=timeout) if binaries else []
                 results = iter(timed)
             except _FAILURES:
@@ -128,66 +127,54 @@ class Measurer:
             for each in outcomes
         ]
 
-    def undisturbed(self) -> AbstractContextManager[Any]:
-        """For work of the caller's that would slow a kernel that was being timed."""
-        return nullcontext() if self._job.hardware.is_gpu else self._device
-
     def close(self) -> None:
-        self._cancelled_at = float("-inf")
-        self._tree.kill()
-        self._threads.shutdown(cancel_futures=True)
-        for worker in (*self._idle, self._runner, self.holder, self._tree):
+        """A shared pool must be closed first."""
+        if self._owns_pool:
+            self.pool.close()
+        for worker in (self._runner, self.holder):
             if worker is not None:
                 worker.disconnect()
 
     def _is_cancelled(self, grace: float = 0) -> bool:
         since = self._cancelled_at
-        return since is not None and time.monotonic() >= since + grace
+        return self.pool.tree.is_killed or (since is not None and time.monotonic() >= since + grace)
 
     def _is_past_grace(self) -> bool:
         return self._is_cancelled(_GRACE_SECONDS)
 
     def _build(self, steps: Sequence[Step], parts: Mapping[str, int] | None = None) -> Outcome:
-        with self._build_slots:
+        with self.pool.build_slots:
             self._check_cancelled()
-            try:
-                worker = self._idle.pop()
-            except IndexError:
-                worker = self._start(self._tree.fork, Builder)
-            outcome = self._build_on(worker, steps, parts)
+            outcome = self._build_once(steps, parts, fresh=False)
             if outcome.status == "crash":
                 # It may have been killed from outside, which is not the candidate's fault.
-                outcome = self._build_on(self._start(self._tree.fork, Builder), steps, parts)
+                outcome = self._build_once(steps, parts, fresh=True)
             return outcome
 
-    def _build_on(
-        self, worker: Worker, steps: Sequence[Step], parts: Mapping[str, int] | None
+    def _build_once(
+        self, steps: Sequence[Step], parts: Mapping[str, int] | None, fresh: bool
     ) -> Outcome:
-        self._busy.add(worker)
-        try:
+        with self.pool.builder(self._job, fresh) as worker:
             waiting = {"timeout": BUILD_TIMEOUT, "cancelled": self._is_cancelled}
             started = time.monotonic()
-            outcome = Outcome("ok", binary=worker.call("build", steps, parts or {}, **waiting))
+            try:
+                binary = worker.call("build", steps, parts or {}, **waiting)
+            except _FAILURES as error:
+                return self._failed("build_error", error)
             self.build_seconds = time.monotonic() - started
-        except _FAILURES as error:
-            outcome = self._failed("build_error", error)
-        finally:
-            self._busy.discard(worker)
-        if worker.is_connected:
-            self._idle.append(worker)
-        return outcome
+            return Outcome("ok", binary=binary)
 
     def _run(self, binary: Binary) -> Outcome:
-        while not self._cases.done():
+        while wait([ready := self.wake()], timeout=0.02).not_done:
             self._check_cancelled()
-            time.sleep(0.01)
-        with self._device:
+        ready.result()
+        with self.pool.device:
             self._check_cancelled()
             self._ready_runner()  # Outside the try: failing to start is no candidate's fault.
             try:
                 runner = self._loaded([binary])
                 waiting = {"timeout": self._run_timeout(), "cancelled": self._is_past_grace}
-                with self._quiet():
+                with self.pool.quiet():
                     outcome = _judged(runner.call("measure", self._best, **waiting), binary)
             except TuningError:
                 raise
@@ -200,9 +187,10 @@ class Measurer:
             return outcome
 
     def _run_timeout(self) -> float:
+        checking = self.argument_bytes / _CHECKED_BYTES_A_SECOND
         if self._best == float("inf"):
-            return FIRST_RUN_TIMEOUT + self._checking_seconds
-        return LEAST_RUN_TIMEOUT + 30 * self._best + self._checking_seconds
+            return FIRST_RUN_TIMEOUT + checking
+        return LEAST_RUN_TIMEOUT + 30 * self._best + checking
 
     def _loaded(self, binaries: Sequence[Binary]) -> Worker:
         """A runner that is ready to run them. The last may have been killed while it was idle."""
@@ -214,21 +202,10 @@ class Measurer:
         return runner
 
     def _ready_runner(self) -> Worker:
-        if self._runner is None or not self._runner.is_connected:
-            self.wait_for_cases()
-            self._runner = self._start(lambda: self.holder.fork(self._is_past_grace), Runner)
-        return self._runner
-
-    def _start(self, fork: Callable[[], Worker], service: type) -> Worker:
-        for _ in range(2):
-            try:
-                worker = fork()
-                worker.hold(service, self._job)
-                return worker
-            except (RemoteError, WorkerDied) as error:
-                self._check_cancelled()
-                failure = error
-        raise TuningError(f"A worker process could not start: {failure}") from failure
+        with self._starting:
+            if self._runner is None or not self._runner.is_connected:
+                self._runner = self.pool.start(self.holder.fork, Runner, self._job)
+            return self._runner
 
     def _drop_runner(self) -> None:
         if self._runner is not None:
@@ -243,21 +220,6 @@ class Measurer:
             self._check_cancelled()
         special = {WorkerDied: "crash", WorkerTimedOut: "timeout"}
         return Outcome(special.get(type(error), status), error=str(error))
-
-    def _quiet(self) -> AbstractContextManager[None]:
-        return gpu_turn() if self._job.hardware.is_gpu else self._builders_paused()
-
-    @contextmanager
-    def _builders_paused(self) -> Iterator[None]:
-        """A CPU kernel is timed on the cores that the builders use."""
-        paused = list(self._busy)
-        for worker in paused:
-            worker.signal(signal.SIGSTOP)
-        try:
-            yield
-        finally:
-            for worker in paused:
-                worker.signal(signal.SIGCONT)
 
 
 def _judged(result: Timing | str, binary: Binary) -> Outcome:

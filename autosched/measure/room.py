@@ -10,6 +10,8 @@ from autosched.reference.evaluation import Evaluator
 from autosched.reference.sliced import sliced_evaluator
 from autosched.runtime.binary import Parameter
 
+_CONTEXT_BYTES = 1 << 30
+
 
 def check_room(func: tirx.PrimFunc, parameters: Sequence[Parameter], hardware: Hardware) -> None:
     """What it counts is the least that a search needs: one case, and no workspace."""
@@ -23,6 +25,13 @@ def check_room(func: tirx.PrimFunc, parameters: Sequence[Parameter], hardware: H
         _require(bench, nvidia.device_memory(), f"of the memory of the {hardware.name}", arguments)
     needed = reference if hardware.is_gpu else max(reference, bench)
     _require(needed, cpu.available_memory(), "of this machine's free memory", arguments)
+
+
+def runners_that_fit(argument_bytes: int, hardware: Hardware) -> int:
+    """In half the device's memory, each with two cases and a context of its own."""
+    memory = nvidia.device_memory() if hardware.is_gpu else cpu.available_memory()
+    each = 6 * argument_bytes + _CONTEXT_BYTES
+    return max(1, min(memory // 2 // each, cpu.available_memory() // 2 // _CONTEXT_BYTES, 24))
 
 
 def _require(needed: int, present: int, of_what: str, arguments: int) -> None:

@@ -42,9 +42,10 @@ class Timing(NamedTuple):
 
 
 class Builder:
-    def __init__(self, _: None, job: Job) -> None:
+    def __init__(self, earlier: "Builder | None", job: Job) -> None:
         self._job = job
-        os.nice(10)  # The runner and the search must not queue behind compilers.
+        if earlier is None:
+            os.nice(10)  # The runner and the search must not queue behind compilers.
 
     def build(self, steps: Sequence[Step], parts: Mapping[str, int]) -> Binary:
         """`parts` numbers the stages, by handle, that are to be timed apart."""

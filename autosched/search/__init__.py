@@ -1,6 +1,7 @@
 """Choosing what to measure next."""
 
+from autosched.search.allotment import Curve
 from autosched.search.evolution import Evolution
 from autosched.search.parts import PartSearch
 
-__all__ = ["Evolution", "PartSearch"]
+__all__ = ["Curve", "Evolution", "PartSearch"]

@@ -1,6 +1,8 @@
 """Evolutionary search, in which a cost model stands in for most measurements."""
 
-from collections.abc import Iterable, Sequence
+import heapq
+from collections import Counter
+from collections.abc import Hashable, Iterable, Sequence
 from math import ceil
 from random import Random
 
@@ -14,6 +16,11 @@ _OFFSPRING = 160
 _PARENTS = 24
 _POPULATION = 1500
 _EXPLORATION = 0.15
+_TRIALS_BEFORE_EXPLORING = 16
+_CROWDING = 0.03
+"""What a candidate's score loses for each one taken before it that cuts the work up alike."""
+_BENEFIT_OF_DOUBT = 0.1
+"""What a hint's score gains, since it has been fast on a similar function."""
 
 
 class Evolution:
@@ -26,38 +33,58 @@ class Evolution:
         self._taken: set[str] = set()
         self._population: dict[str, Trace] = {}
         self._measured: list[tuple[float, Trace]] = []
+        self._awaited: dict[str, Hashable] = {}
+        self._hints: dict[str, Trace] = {}
 
     def exclude(self, keys: Iterable[str]) -> None:
         """Never propose these."""
         self._taken.update(keys)
 
+    def hint(self, decisions: Iterable[Decisions]) -> None:
+        """Start from the candidates that come nearest to these."""
+        for wishes in decisions:
+            if (trace := self._space.generate(wishes, self._rng)) is not None:
+                self._hints.setdefault(trace.key, trace)
+
     def observe(self, traces: Sequence[Trace], latencies: Sequence[float | None]) -> None:
         self._model.update(traces, latencies)
+        for trace in traces:
+            self._awaited.pop(trace.key, None)
         pairs = zip(latencies, traces, strict=True)
         self._measured += [(latency, trace) for latency, trace in pairs if latency is not None]
         self._measured = sorted(self._measured, key=lambda pair: pair[0])[:_PARENTS]
 
+    def expected(self, trace: Trace) -> float:
+        """The model's score of it."""
+        return self._model.scores([trace])[0]
+
     def propose(self, count: int) -> list[Trace]:
         """The most promising first. Fewer than asked for means that the space is used up."""
-        is_first = len(self._population) <= count
-        samples = _FIRST_SAMPLES if is_first else _FRESH_SAMPLES
-        self._admit(self._space.sample(self._rng) for _ in range(ceil(samples * self._effort)))
-        for _ in range(_GENERATIONS * (1 + is_first)):
-            parents = _distinct(self._ranked(), _PARENTS) + [trace for _, trace in self._measured]
-            offspring = ceil(_OFFSPRING * self._effort) if parents else 0
-            children = (self._child(parents) for _ in range(offspring))
-            self._admit(self._space.generate(wishes, self._rng) for wishes in children)
-
+        self._breed(is_first=len(self._population) <= count)
         ranked = self._ranked()
-        explored = sum(self._rng.random() < _EXPLORATION for _ in range(count - 1))
-        chosen = {trace.key: trace for trace in _distinct(ranked, count - explored)}
+        may_explore = count - max(1, _TRIALS_BEFORE_EXPLORING - len(self._taken))
+        explored = sum(self._rng.random() < _EXPLORATION for _ in range(may_explore))
+        best = _varied(ranked, count - explored, Counter(self._awaited.values()))
+        chosen = {trace.key: trace for trace in best}
         others = [trace for _, trace in ranked if trace.key not in chosen]
         for trace in self._rng.sample(others, min(len(others), count - len(chosen))):
             chosen[trace.key] = trace
         self.exclude(chosen)
+        self._awaited |= {key: _shape(trace) for key, trace in chosen.items()}
         kept = [trace for trace in others if trace.key not in chosen][:_POPULATION]
         self._population = {trace.key: trace for trace in kept}
         return list(chosen.values())
+
+    def _breed(self, is_first: bool) -> None:
+        samples = _FIRST_SAMPLES if is_first else _FRESH_SAMPLES
+        self._admit(self._hints.values())
+        self._admit(self._space.sample(self._rng) for _ in range(ceil(samples * self._effort)))
+        for _ in range(_GENERATIONS * (1 + is_first)):
+            parents = _varied(self._ranked(), _PARENTS, Counter())
+            parents += [trace for _, trace in self._measured]
+            offspring = ceil(_OFFSPRING * self._effort) if parents else 0
+            children = (self._child(parents) for _ in range(offspring))
+            self._admit(self._space.generate(wishes, self._rng) for wishes in children)
 
     def _child(self, parents: list[Trace]) -> Decisions:
         parent = self._rng.choice(parents)
@@ -72,14 +99,26 @@ class Evolution:
 
     def _ranked(self) -> list[tuple[float, Trace]]:
         traces = list(self._population.values())
-        return sorted(zip(self._model.scores(traces), traces, strict=True), key=lambda p: -p[0])
+        scored = (
+            (score + _BENEFIT_OF_DOUBT * (trace.key in self._hints), trace)
+            for score, trace in zip(self._model.scores(traces), traces, strict=True)
+        )
+        return sorted(scored, key=lambda pair: -pair[0])
 
 
-def _distinct(ranked: list[tuple[float, Trace]], count: int) -> list[Trace]:
-    """The best, but only one of those that the model cannot tell apart."""
+def _shape(trace: Trace) -> Hashable:
+    return tuple((usage.blocks, usage.threads) for usage in trace.usages.values())
+
+
+def _varied(
+    ranked: list[tuple[float, Trace]], count: int, crowds: Counter[Hashable]
+) -> list[Trace]:
+    """The best, but only one of those that the model cannot tell apart, and few of one shape."""
     by_score: dict[float, Trace] = {}
     for score, trace in ranked:
-        if len(by_score) == count:
-            break
         by_score.setdefault(score, trace)
-    return list(by_score.values())
+    discounted = []
+    for score, trace in by_score.items():
+        discounted.append((score - _CROWDING * crowds[shape := _shape(trace)], trace))
+        crowds[shape] += 1
+    return [trace for _, trace in heapq.nlargest(count, discounted, key=lambda pair: pair[0])]

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
+from math import exp
 from random import Random
 
 from autosched.cost_model import CostModel
@@ -41,11 +42,11 @@ class _Part:
 class PartSearch:
     """Each part has an evolution of its own. A trial carries a proposal from every one."""
 
-    def __init__(self, space: Space, new_model: Callable[[], CostModel], seed: int) -> None:
+    def __init__(self, space: Space, new_model: Callable[[Space], CostModel], seed: int) -> None:
         self._space, spaces = space, space.parts()
         effort = max(_LEAST_EFFORT, min(1, _FULL_EFFORT_PARTS / max(len(spaces), 1)))
         self._parts = {
-            name: _Part(each, Evolution(each, new_model(), seed + number, effort))
+            name: _Part(each, Evolution(each, new_model(each), seed + number, effort))
             for number, (name, each) in enumerate(spaces.items())
         }
         self._pieces: dict[str, dict[str, Trace]] = {}
@@ -57,6 +58,14 @@ class PartSearch:
     def exclude(self, keys: Iterable[str]) -> None:
         """Never propose these."""
         self._taken.update(keys)
+
+    def hint(self, part: str, decisions: Iterable[Decisions]) -> None:
+        self._parts[part].evolution.hint(decisions)
+
+    def expected_seconds(self, trace: Trace) -> float:
+        """Of a trace that was proposed or recalled."""
+        pieces = self._pieces[trace.key].items()
+        return sum(exp(-self._parts[name].evolution.expected(piece)) for name, piece in pieces)
 
     def recall(self, key: str, decisions: Decisions) -> Trace | None:
         """An earlier run's trace. Under changed rules its decisions may mean another: then None."""

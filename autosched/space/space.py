@@ -11,7 +11,7 @@ from autosched.errors import ArgumentError, ScheduleError
 from autosched.hardware import Hardware
 from autosched.intrinsics import Intrinsic
 from autosched.rules import DECISIONS, Draft, GraphRule, Rule
-from autosched.rules.draft import Infeasible
+from autosched.rules.draft import Infeasible, Site
 from autosched.rules.protocol import apply_rule
 from autosched.rules.sites import find_parts
 from autosched.rules.tiling import UNTILED
@@ -41,6 +41,7 @@ class Space:
             if isinstance(rule, type) or not isinstance(rule, Rule | GraphRule):
                 raise ArgumentError(f"{rule!r} is not a rule: an object with apply(draft).")
         self.func, self.hardware, self.pins = func, hardware, pins
+        self._all_rules, self._intrinsics = rules, intrinsics
         self._rules = [rule for rule in rules if isinstance(rule, Rule)]
         self._intrinsic_names = {UNTILED, *(intrinsic.name for intrinsic in intrinsics)}
         self._prelude: list[Step] = []
@@ -55,6 +56,7 @@ class Space:
         parts = find_parts(self.program, handles, hardware, intrinsics)
         self._parts = {part[0].handle: part for part in parts}
         self._sites = [site for part in parts for site in part]
+        self._by_handle = {site.handle: site for site in self._sites}
         if unknown := pins.names - DECISIONS:
             rng = Random(0)
             made = {name for _ in range(100) for name in self._decisions_made(rng)}
@@ -73,6 +75,13 @@ class Space:
             space._prelude, space._sites = [], self._parts[name]
             space._parts = {name: space._sites}
         return spaces
+
+    def of_another(self, func: tirx.PrimFunc) -> "Space":
+        """By the same rules and intrinsics, without the pins."""
+        return Space(func, self.hardware, self._all_rules, self._intrinsics, Pins({}))
+
+    def site(self, handle: str) -> Site:
+        return self._by_handle[handle]
 
     def stage_parts(self) -> dict[str, str]:
         """The part of each stage, by its handle."""
@@ -97,6 +106,11 @@ class Space:
         """The trace nearest to the wishes, or None if it breaks a limit of the hardware."""
         trace = self._draft(wishes, rng, attempts=1)
         return trace if isinstance(trace, Trace) else None
+
+    def recall(self, decisions: Decisions) -> Trace | None:
+        """The trace of an earlier trial, if the rules would still decide as they did."""
+        trace = self.generate(decisions, Random(0))
+        return trace if trace and trace.decisions.items() <= decisions.items() else None
 
     def sample(self, rng: Random) -> Trace:
         trace = self._draft({}, rng, _ATTEMPTS)

@@ -11,9 +11,9 @@ from tvm import te
 import autosched
 from autosched import ir, workloads
 from autosched.analysis import accept
-from autosched.building import make_space
 from autosched.hardware import describe
 from autosched.intrinsics.catalog import select
+from autosched.searching import make_space
 from autosched.steps import apply_steps
 from tests.support import chains, hopper, instructions, programs
 from tests.support.emulator import emulate

@@ -9,9 +9,9 @@ from tvm.target import Target
 
 import autosched
 from autosched import workloads
-from autosched.building import make_space
 from autosched.hardware import describe
 from autosched.intrinsics.catalog import select
+from autosched.searching import make_space
 from autosched.steps import apply_steps
 from tests.support import programs
 from tests.support.emulator import emulate

@@ -82,12 +82,12 @@ def check_killed_workers_cost_no_trial(target, log):
     run, victims, turns = Measurer._run, [], iter(range(100))
 
     def after_killing(self, binary):
-        with self._device:
-            turn, doomed = next(turns), []
+        with self.pool.device:
+            turn, doomed, pool = next(turns), [], self.pool
             if turn == 1:
-                doomed = [worker.pid for worker in (self._runner, *self._idle, *self._busy)]
+                doomed = [worker.pid for worker in (self._runner, *pool._idle, *pool._busy)]
             elif turn == 4:
-                while self._busy:  # A build whose builder dies twice counts as a crash.
+                while pool._busy:  # A build whose builder dies twice counts as a crash.
                     time.sleep(0.01)
                 doomed = [each.pid for each in psutil.Process().children(recursive=True)]
             for pid in doomed:

@@ -1,9 +1,9 @@
 from random import Random
 
 from autosched.analysis import accept
-from autosched.building import make_space
 from autosched.hardware import describe
 from autosched.intrinsics.catalog import select
+from autosched.searching import make_space
 from autosched.steps import apply_steps
 
 

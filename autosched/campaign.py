@@ -1,0 +1,160 @@
+"""The loop in which proposing, building and measuring overlap, for searches with one budget."""
+
+import math
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import FIRST_COMPLETED, wait
+from functools import partial
+from typing import NamedTuple
+
+from autosched.errors import AutoschedError
+from autosched.hardware.cpu import available_memory
+from autosched.measure.room import runners_that_fit
+from autosched.run import Run
+
+_BATCHES_IN_FLIGHT = 3
+_ROUNDS_OF_FEW_TRIALS = 4
+_SHARED_BATCH = 8
+_SPARE_BYTES = 4 << 30
+
+
+class Budget(NamedTuple):
+    started: float
+    seconds: float | None
+    trials: int | None
+    until_converged: bool = False
+
+
+class Campaign:
+    """A search proposes each batch knowing exactly the batches some way before it, however fast
+    the later ones finish. So, alone, the same measurements always give the same proposals."""
+
+    def __init__(self, weights: Mapping[Run, float], budget: Budget, builders: int) -> None:
+        self._weights, self._budget, self._runs = weights, budget, list(weights)
+        self.errors: dict[Run, AutoschedError] = {}
+        """What ended some searches early. The others go on."""
+        self._batch = max(_SHARED_BATCH, builders) if len(weights) == 1 else _SHARED_BATCH
+        self._most_awaited = _BATCHES_IN_FLIGHT * max(_SHARED_BATCH, builders)
+        self._depth = _BATCHES_IN_FLIGHT
+        if budget.trials:
+            # Few trials are worth more when each round of them learns from the last.
+            share = budget.trials // len(weights)
+            each_round = share if share <= _SHARED_BATCH else share // _ROUNDS_OF_FEW_TRIALS
+            self._batch = max(1, min(self._batch, each_round))
+            self._depth = max(1, min(self._depth, each_round // self._batch))
+        largest = max(run.measurer.argument_bytes for run in weights)
+        self._most_awake = runners_that_fit(largest, self._runs[0].space.hardware)
+        self._awake: list[Run] = []
+
+    def run(self) -> None:
+        budget, count = self._budget, len(self._runs)
+        limit = budget.seconds or math.inf
+        for_finalists = min(limit / 8, 1.5 + count)
+        deadline = budget.started + limit - for_finalists
+        # A last trial is kept for the fastest of each part, together.
+        with_parts = [run for run in self._runs if run.has_parts]
+        self._explore(deadline, (budget.trials or math.inf) - len(with_parts))
+        for run in with_parts:
+            if run not in self.errors and self._proposed() < (budget.trials or math.inf):
+                self._guarded(run, Run.combine_parts)
+        futures = [future for run in with_parts for batch in run.in_flight for _, future in batch]
+        left = deadline + for_finalists / 2 - time.monotonic()
+        wait(futures, max(0, left) if budget.seconds else None)
+        self._cancel()
+        if with_parts and budget.trials:
+            self._explore(deadline, budget.trials)
+        self._time_finalists(budget.started + limit, limit / 20 / count)
+
+    def _explore(self, deadline: float, trials: float) -> None:
+        while wanting := self._wanting(late := time.monotonic() > deadline - self._last_build()):
+            if run := self._next(wanting, trials, late):
+                self._wake(run)
+                count = int(min(self._batch, trials - self._proposed()))
+                self._guarded(run, partial(Run.propose, count=count))
+            elif not any(run.in_flight for run in wanting):
+                break
+            else:
+                self._learn()
+        self._cancel()
+
+    def _last_build(self) -> float:
+        return max((run.measurer.build_seconds for run in self._runs if run.has_parts), default=0)
+
+    def _wanting(self, late: bool) -> list[Run]:
+        """A search goes on past its time until it has something to return."""
+        return [
+            run
+            for run in self._runs
+            if run not in self.errors
+            and not run.is_hopeless(late)
+            and not (late and (run.leaders or run.ranking()))
+            and not (self._budget.until_converged and run.leaders and run.curve.has_converged)
+        ]
+
+    def _next(self, wanting: list[Run], trials: float, late: bool) -> Run | None:
+        awaited = sum(run.awaited for run in self._runs)
+        if self._proposed() >= trials or awaited + self._batch > self._most_awaited:
+            return None
+        busy = sum(bool(run.in_flight) for run in self._runs)
+        open_ = [
+            run
+            for run in wanting
+            if not run.is_used_up and (run.in_flight or busy < self._most_awake)
+        ]
+        if new := [run for run in open_ if not run.proposed and not run.ranking()]:
+            return max(new, key=self._weights.__getitem__)
+
+        def gain(run: Run) -> float:
+            return self._weights[run] * run.curve.expected_gain(run.awaited)
+
+        # One that has no time yet waits for its first batch, unless there is nothing else to do.
+        unknown = [run for run in open_ if run.curve.best == math.inf and not run.in_flight]
+        best = next(iter(unknown), None) or max(open_, key=gain, default=None)
+        if best is not None and len(best.in_flight) >= self._depth and self._budget.seconds:
+            others = (run for run in open_ if len(run.in_flight) < self._depth)
+            best = None if late else max(others, key=gain, default=None)
+        return best if best is not None and len(best.in_flight) < self._depth else None
+
+    def _learn(self) -> None:
+        oldest = {run: [f for _, f in run.in_flight[0]] for run in self._runs if run.in_flight}
+        unfinished = {run: [f for f in futures if not f.done()] for run, futures in oldest.items()}
+        if ended := [run for run, futures in unfinished.items() if not futures]:
+            self._guarded(ended[0], Run.learn)
+        else:
+            wait([f for futures in unfinished.values() for f in futures], 0.05, FIRST_COMPLETED)
+
+    def _cancel(self) -> None:
+        for run in self._runs:
+            run.measurer.give_up()
+        for run in self._runs:
+            run.measurer.settle()
+            while run.in_flight:
+                self._guarded(run, Run.learn)
+
+    def _time_finalists(self, end: float, seconds: float) -> None:
+        """Those that matter most come first, since time may run out."""
+        timed = [run for run in self._runs if run.leaders and run not in self.errors]
+        timed.sort(key=lambda run: -self._weights[run] * run.curve.best)
+        for number, run in enumerate(timed):
+            if number and time.monotonic() + seconds > end:
+                break
+            for soon in timed[number : number + min(4, self._most_awake)]:
+                self._wake(soon)
+            self._guarded(run, partial(Run.time_finalists, seconds=seconds))
+
+    def _wake(self, run: Run) -> None:
+        self._awake = [*(each for each in self._awake if each is not run), run]
+        idle = (each for each in self._awake[:-1] if not each.in_flight)
+        if len(self._awake) > self._most_awake and (longest_idle := next(idle, None)):
+            self._awake.remove(longest_idle)
+            longest_idle.measurer.rest(forget_cases=available_memory() < _SPARE_BYTES)
+        run.measurer.wake()
+
+    def _proposed(self) -> int:
+        return sum(run.proposed for run in self._runs)
+
+    def _guarded(self, run: Run, action: Callable[[Run], object]) -> None:
+        try:
+            action(run)
+        except AutoschedError as error:
+            self.errors.setdefault(run, error)

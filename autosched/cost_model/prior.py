@@ -1,0 +1,58 @@
+"""What is known of a device before a search measures anything."""
+
+from collections.abc import Iterable, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from autosched.cost_model.features import KernelView, kernels_of
+from autosched.cost_model.trees import Group, Trees
+from autosched.hardware import Hardware
+from autosched.space import Space, Trace
+
+FOLDER = Path(__file__).parent / "priors"
+_LESSON_ROUNDS = 60
+_LESSON_SETTINGS = {"max_depth": 5, "eta": 0.1, "min_child_weight": 2, "colsample_bynode": 0.5}
+
+Measured = Sequence[tuple[Trace, float | None]]
+
+
+class Prior(NamedTuple):
+    """Each layer corrects those before it, and the first the roofline."""
+
+    layers: tuple[Trees, ...] = ()
+
+    @classmethod
+    def shipped(cls, hardware: Hardware) -> "Prior":
+        """Trees speak only for the architecture that they were trained on."""
+        trees = _load(hardware.arch) if hardware.is_gpu else None
+        return cls((trees,) if trees else ())
+
+    def log_seconds(self, kernels: Sequence[KernelView]) -> Any:
+        rows = [kernel.features for kernel in kernels]
+        start = np.log([kernel.seconds for kernel in kernels])
+        return sum((layer.corrections(rows) for layer in self.layers), start)
+
+    def taught(self, lessons: Iterable[tuple[Space, Measured]]) -> "Prior":
+        """With one more layer, from measurements of other functions on the same device."""
+        groups = [group for lesson in lessons if (group := self.group(*lesson))]
+        if not groups:
+            return self
+        return Prior((*self.layers, Trees.fit(groups, _LESSON_ROUNDS, _LESSON_SETTINGS)))
+
+    def group(self, space: Space, measured: Measured) -> Group | None:
+        """A candidate of several kernels does not say how its time divides, and is left out."""
+        alone = [(trace, seconds) for trace, seconds in measured if len(trace.usages) == 1]
+        if sum(seconds is not None for _, seconds in alone) < 2:
+            return None
+        kernels = [kernels_of(trace, space)[0] for trace, _ in alone]
+        times = np.log([seconds or np.nan for _, seconds in alone])
+        return Group([kernel.features for kernel in kernels], self.log_seconds(kernels), times)
+
+
+@cache
+def _load(arch: str) -> Trees | None:
+    path = FOLDER / f"{arch}.ubj.gz"
+    return Trees.load(path) if path.is_file() else None

@@ -1,0 +1,58 @@
+"""Putting a function's space and its search together."""
+
+from collections.abc import Mapping, Sequence
+from numbers import Integral
+from typing import NamedTuple
+
+from tvm import tirx
+
+from autosched.cost_model import BoostedModel, Prior
+from autosched.errors import ArgumentError
+from autosched.hardware import Hardware
+from autosched.intrinsics import Intrinsic
+from autosched.rules import GraphRule, Rule, default_rules
+from autosched.search import PartSearch
+from autosched.space import Decisions, Space, Trace
+from autosched.space.pins import Pins
+
+RulesLike = Sequence[Rule | GraphRule] | None
+
+
+class Experience(NamedTuple):
+    """What a search knows before it starts."""
+
+    prior: Prior
+    hints: Mapping[str, Sequence[Decisions]]
+    """For each part, decisions that were fast on similar ones, the most similar first."""
+
+
+def make_space(
+    func: tirx.PrimFunc,
+    hardware: Hardware,
+    rules: RulesLike,
+    intrinsics: tuple[Intrinsic, ...],
+    pins: Mapping[str, object] | None = None,
+) -> Space:
+    if rules is not None and not isinstance(rules, Sequence):
+        raise ArgumentError(f"rules must be a list of rules, not a {type(rules).__name__}.")
+    return Space(
+        func, hardware, default_rules() if rules is None else rules, intrinsics, Pins(pins or {})
+    )
+
+
+def default_trace(space: Space) -> Trace:
+    """The cost model's first pick before any measurement."""
+    return make_search(space, seed=0).propose(1)[0]
+
+
+def make_search(space: Space, seed: int, experience: Experience | None = None) -> PartSearch:
+    prior, hints = experience or (Prior.shipped(space.hardware), {})
+    search = PartSearch(space, lambda part: BoostedModel(part, prior, seed), seed)
+    for part, decisions in hints.items():
+        search.hint(part, decisions)
+    return search
+
+
+def check_seed(seed: object) -> None:
+    if not isinstance(seed, Integral) or int(seed) < 0:
+        raise ArgumentError(f"seed must be a whole number from 0 up, not {seed!r}.")

@@ -1,0 +1,108 @@
+"""What the log's records of similar workloads teach a search, or a build that has no record."""
+
+from collections.abc import Iterator, Sequence
+from heapq import nsmallest
+from math import inf, log
+from typing import NamedTuple
+
+from autosched.analysis import accept
+from autosched.cost_model import Prior
+from autosched.cost_model.features import unlikeness
+from autosched.cost_model.prior import Measured
+from autosched.errors import AutoschedError
+from autosched.logs import (
+    Device,
+    LogPath,
+    Record,
+    Workload,
+    best_first,
+    read_log,
+    records_for,
+    tuned_workloads,
+)
+from autosched.searching import Experience
+from autosched.space import Decisions, Space
+
+_SHORTLIST = 24
+_NEIGHBOURS = 6
+_RECORDS_EACH = 160
+_HINTS_EACH = 3
+_TOO_UNLIKE = 12.0
+
+
+class _Lesson(NamedTuple):
+    """One part of a logged workload, with its fastest candidates first."""
+
+    space: Space
+    measured: Measured
+
+
+class Library:
+    def __init__(self, log: LogPath, device: Device, tf32: bool) -> None:
+        self._log, self._device, self._tf32 = log, device, tf32
+        self._workloads = [
+            workload
+            for workload, devices in tuned_workloads(log).items()
+            if any(each[:2] == device[:2] and not each.is_imported for each in devices)
+            and not workload.size_names
+        ]
+        self._lessons: dict[str, list[_Lesson]] = {}
+
+    def experience(self, space: Space) -> Experience:
+        own = Workload.of(space.func)
+        others = (each for each in self._workloads if each.key != own.key)
+        shortlist = nsmallest(_SHORTLIST, others, key=lambda each: (_gap(own, each), each.key))
+        nearest = sorted(shortlist, key=lambda each: each.family != own.family)[:_NEIGHBOURS]
+        lessons = [lesson for each in nearest for lesson in self._lessons_of(each, space)]
+        hints: dict[str, list[Decisions]] = {}
+        useful: dict[int, _Lesson] = {}
+        for handle, part in space.parts().items():
+            apart = sorted((unlikeness(part, each.space), n) for n, each in enumerate(lessons))
+            similar = {n: lessons[n] for distance, n in apart if distance < _TOO_UNLIKE}
+            hints[handle] = [x for each in similar.values() for x in _fastest(each, part)]
+            useful |= similar
+        return Experience(Prior.shipped(space.hardware).taught(useful.values()), hints)
+
+    def _lessons_of(self, workload: Workload, like: Space) -> list[_Lesson]:
+        if workload.key not in self._lessons:
+            logged = read_log(self._log, [workload.key]).records
+            records = records_for(logged, workload.key, self._device, self._tf32)
+            try:
+                space = like.of_another(accept(workload.function()))
+                self._lessons[workload.key] = list(_lessons(space, records))
+            except AutoschedError:  # What cannot be rebuilt teaches nothing, and stops nothing.
+                self._lessons[workload.key] = []
+        return self._lessons[workload.key]
+
+
+def _lessons(space: Space, records: Sequence[Record]) -> Iterator[_Lesson]:
+    trials = [record.trial for record in best_first(records)]
+    half = _RECORDS_EACH // 2
+    trials = trials[:half] + trials[half :: 1 + len(trials) // _RECORDS_EACH][:half]
+    parts = space.parts()
+    for handle, part in parts.items():
+        timed = [
+            (trial, trial.latency if len(parts) == 1 else (trial.parts or {}).get(handle))
+            for trial in trials
+        ]
+        if len(parts) > 1:
+            timed.sort(key=lambda pair: pair[1] or inf)
+        traces = ((part.recall(trial.decisions), seconds) for trial, seconds in timed if seconds)
+        yield _Lesson(part, [(trace, seconds) for trace, seconds in traces if trace])
+
+
+def _fastest(lesson: _Lesson, part: Space) -> Iterator[Decisions]:
+    """As decisions of the other part, stage for stage."""
+    renamed = dict(zip(lesson.space.stage_parts(), part.stage_parts(), strict=False))
+    for trace, _ in lesson.measured[:_HINTS_EACH]:
+        split = ((*name.partition(".")[::2], value) for name, value in trace.decisions.items())
+        yield {f"{renamed[stage]}.{name}": x for stage, name, x in split if stage in renamed}
+
+
+def _gap(one: Workload, other: Workload) -> float:
+    """Between their loops' extents. It is a first guess, which needs neither to be rebuilt."""
+    mine, theirs = ({log(max(n or 1, 1)) for n in each.extents} for each in (one, other))
+    if not (mine and theirs):
+        return inf
+    gaps = [min(abs(a - b) for b in y) for x, y in ((mine, theirs), (theirs, mine)) for a in x]
+    return sum(gaps) / len(gaps)

@@ -1,0 +1,145 @@
+"""What the searches of one call share, from starting its workers to closing its log."""
+
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from tvm import tirx
+
+from autosched.campaign import Budget, Campaign
+from autosched.errors import AutoschedError, LogError
+from autosched.hardware import Hardware
+from autosched.hardware.cpu import usable_processors
+from autosched.intrinsics import Intrinsic
+from autosched.intrinsics.catalog import by_name
+from autosched.logs import Device, LogPath, LogWriter, Workload, read_log
+from autosched.logs.journal import Journal
+from autosched.lowering.entry import parameters_of
+from autosched.lowering.nests import check_host_calls
+from autosched.measure import Measurer, Pool
+from autosched.measure.given import ask_reference, read_given
+from autosched.measure.room import check_room
+from autosched.measure.services import Job
+from autosched.progress import Progress
+from autosched.run import Ledger, Run, Subject
+from autosched.searching import RulesLike, make_search, make_space
+from autosched.transfer import Library
+
+
+@dataclass(frozen=True)
+class Options:
+    hardware: Hardware
+    log: LogPath
+    seed: int
+    tf32: bool
+    rules: RulesLike
+    intrinsics: tuple[Intrinsic, ...]
+    pins: Mapping[str, object]
+    rtol: float | None = None
+    atol: float | None = None
+    inputs: Sequence[Any] | None = None
+    reference: Callable[..., Any] | None = None
+
+
+class Task(NamedTuple):
+    func: tirx.PrimFunc
+    weight: float = 1
+    symbolic: tirx.PrimFunc | None = None
+    sizes: Mapping[str, int] | None = None
+    """At which `symbolic` is `func`. Its candidates are then built for any size."""
+
+
+class Tuner:
+    """Leaving it ends every worker, and raises a LogError if records could not be written."""
+
+    def __init__(self, tasks: Sequence[Task], options: Options, budget: Budget) -> None:
+        self._tasks, self.options, self._budget = tasks, options, budget
+        self._givens = []
+        for task in tasks:
+            check_host_calls(task.func.body, options.hardware)
+            parameters = parameters_of(task.func)
+            check_room(task.func, parameters, options.hardware)
+            self._givens.append(read_given(parameters, options.inputs, options.rtol, options.atol))
+        self.runs: list[Run] = []
+        self.errors: dict[Run, AutoschedError] = {}
+        self._measurers: list[Measurer] = []
+
+    @contextmanager
+    def started(self, salvage: Callable[[], object]) -> Iterator[None]:
+        """`salvage` gives the result that a LogError carries."""
+        hardware = self.options.hardware
+        # The log is closed after the workers, which may still be adding to it.
+        with ExitStack() as last, ExitStack() as workers:
+            self.pool = Pool(hardware, max(1, usable_processors() - hardware.is_gpu))
+            workers.callback(self._end_workers)
+            self._prepare(last, salvage)
+            yield
+
+    def search(self) -> None:
+        weights = {run: task.weight for run, task in zip(self.runs, self._tasks, strict=True)}
+        campaign = Campaign(weights, self._budget, self.pool.builders)
+        self.errors = campaign.errors
+        campaign.run()
+
+    def measurer_for(self, task: Task, given: Any = None) -> Measurer:
+        options = self.options
+        known = by_name(options.intrinsics)
+        job = Job(task.func, options.hardware, known, options.seed, options.tf32)
+        self._measurers.append(Measurer(job, self.pool, given))
+        return self._measurers[-1]
+
+    def _prepare(self, last: ExitStack, salvage: Callable[[], object]) -> None:
+        options, budget = self.options, self._budget
+        measurers = list(map(self.measurer_for, self._tasks, self._givens))
+        if options.reference is None:
+            measurers[0].wake()
+        spaces = [
+            make_space(task.func, options.hardware, options.rules, options.intrinsics, options.pins)
+            for task in self._tasks
+        ]
+        if options.reference is not None:
+            self._adopt_reference(options.reference, self._tasks[0].func, measurers[0])
+        device = Device.of(options.hardware)
+        workloads = [Workload.of(task.symbolic or task.func) for task in self._tasks]
+        log = read_log(options.log, [each.key for each in workloads])
+        library = Library(options.log, device, options.tf32)
+        writer = LogWriter(options.log, device)
+        writer.append(*{each.key: each for each in workloads}.values())
+        self.journal = Journal(writer)
+        last.callback(self._close_journal, salvage)
+        alone = spaces[0].program if len(spaces) == 1 else None
+        progress = last.enter_context(closing(Progress(alone, budget.seconds, budget.trials)))
+        ledger = Ledger(self.journal, device, budget.started, progress.add, threading.Lock())
+        for task, space, workload, measurer in zip(
+            self._tasks, spaces, workloads, measurers, strict=True
+        ):
+            mine = workload.key, device, task.sizes
+            known = [r for r in log.records if (r.workload, r.device, r.trial.sizes) == mine]
+            search = make_search(space, options.seed, library.experience(space))
+            subject = Subject(workload.key, known, task.sizes)
+            self.runs.append(Run(space, search, measurer, subject, ledger))
+
+    def _adopt_reference(
+        self, reference: Callable[..., Any], func: tirx.PrimFunc, measurer: Measurer
+    ) -> None:
+        read, written = measurer.holder.question()
+        given = self.options.inputs or ()
+        measurer.holder.adopt(ask_reference(reference, parameters_of(func), read, written, given))
+
+    def _end_workers(self) -> None:
+        self.pool.close()
+        for measurer in self._measurers:
+            measurer.close()
+
+    def _close_journal(self, salvage: Callable[[], object]) -> None:
+        try:
+            self.journal.close()
+        except LogError as error:
+            error.result = salvage() if self.has_results else None
+            raise
+
+    @property
+    def has_results(self) -> bool:
+        return len(self.runs) == len(self._tasks) and all(run.ranking() for run in self.runs)

@@ -1,0 +1,122 @@
+"""The workloads that the prior is trained on: seeded, with sizes as models have them, or odd."""
+
+from collections.abc import Callable
+from functools import partial
+from random import Random
+
+from tvm import tirx, topi
+
+from autosched import workloads
+from benchmarks.operators import contraction, laplacian, layer_norm, log_sum_exp, unary, widened
+
+_MOST_PRODUCTS = 2**35.5
+_MOST_ELEMENTS = 2**24.5
+
+
+def workload(number: int) -> tirx.PrimFunc:
+    return _KINDS[number % len(_KINDS)](Random(number))
+
+
+def _size(rng: Random, least: float, most: float, units=(1, 8, 8, 64, 64, 64, 256, 256)) -> int:
+    size = 2 ** rng.uniform(least, most)
+    unit = rng.choice([unit for unit in units if unit <= size] or [1])
+    return round(size / unit) * unit
+
+
+def _sides(rng: Random, rows=(7, 14), batch: int = 1) -> tuple[int, int, int]:
+    while True:
+        aligned = (1, 2, 8) if rng.random() < 0.12 else (16, 64, 64, 128, 256, 256)
+        m, n, k = _size(rng, *rows), _size(rng, 6, 14, aligned), _size(rng, 6, 13.5, aligned)
+        largest = batch * max(m * n, m * k / 2, n * k / 2)
+        if 2**25 < batch * m * n * k < _MOST_PRODUCTS and largest < _MOST_ELEMENTS:
+            return m, n, k
+
+
+def _product(rng: Random, rows=(7, 14), batches=(1,)) -> tirx.PrimFunc:
+    batch, dtype = rng.choice(batches), rng.choice(["float16", "bfloat16"])
+    layout = rng.choice(["nt", "nt", "nt", "nn", "nn", "tn", "tt"])
+    epilogue = rng.choice(["none", "none", "bias", "bias, relu", "residual"])
+    return contraction(batch, *_sides(rng, rows, batch), dtype, layout, epilogue)
+
+
+def _other_types(rng: Random) -> tirx.PrimFunc:
+    dtype = rng.choice(["int8", "float8_e4m3fn", "float32", "int4"])
+    if dtype == "int4":
+        sides = _size(rng, 0, 8), _size(rng, 11, 13, [256]), _size(rng, 10, 12, [256])
+        return workloads.quantized_linear(*sides, bits=rng.choice([4, 4, 8]))
+    layout = rng.choice(["nt", "nt", "nn"])
+    return workloads.matmul(*_sides(rng, (5, 12)), dtype, layout)
+
+
+def _gelu(rng: Random) -> tirx.PrimFunc:
+    return workloads.linear_gelu(*_sides(rng, (5, 13)))
+
+
+def _convolution(rng: Random) -> tirx.PrimFunc:
+    side, channels = rng.choice([(112, 32), (56, 64), (28, 128), (17, 192), (14, 256), (7, 512)])
+    size, stride = rng.choice([(3, 1), (3, 1), (3, 2), (1, 1), (1, 2), (5, 1)])
+    filters = channels * rng.choice([1, 1, 2, 4 if size == 1 else 1])
+    if rng.random() < 0.1:
+        side, channels, filters, size, stride = 128, rng.choice([3, 4]), 64, 7, 2
+    batch = rng.choice([1, 4, 8, 24, 32])
+    return workloads.conv2d(batch, side, side, channels, filters, size, stride, size // 2)
+
+
+def _attention(rng: Random) -> tirx.PrimFunc:
+    keys = _size(rng, 7.5, 12, [1, 64, 128, 256])
+    queries = keys if rng.random() < 0.8 else _size(rng, 0, 8)
+    heads = rng.choice([8, 12, 16, 32])
+    batch = max(1, min(16, int(2 ** rng.uniform(24, 27.5) / (heads * keys * max(queries, 256)))))
+    mask = rng.choice([{}, {}, {"causal": True}, {"causal": True}, {"padded": True}])
+    layout = rng.choice(["bhsd", "bshd"])
+    head = rng.choice([64, 64, 128, 128, 80, 32])
+    return workloads.attention(batch, heads, queries, keys, head, layout=layout, **mask)
+
+
+def _plane(rng: Random, columns=(6, 15.5)) -> tuple[int, int]:
+    length = _size(rng, *columns)
+    return max(1, _size(rng, 19.5, 24.5) // length), length
+
+
+def _norm(rng: Random) -> tirx.PrimFunc:
+    shape, dtype = _plane(rng), rng.choice(["float16", "bfloat16", "float32"])
+    return rng.choice(
+        [
+            partial(workloads.softmax, *shape, dtype),
+            partial(workloads.rms_norm, *shape, dtype),
+            partial(unary, shape, widened(layer_norm), dtype),
+        ]
+    )()
+
+
+def _reduction(rng: Random) -> tirx.PrimFunc:
+    shape, axis = _plane(rng, (5, 19)), rng.choice([0, 1, 1])
+    sums = widened(partial(topi.sum, axis=axis))
+    operator = rng.choice([sums, sums, widened(log_sum_exp), partial(topi.argmax, axis=axis)])
+    if rng.random() < 0.25:
+        return workloads.matmul(1, *_plane(rng, (10, 13)), layout=rng.choice(["nt", "nn"]))
+    return unary(shape, operator)
+
+
+def _map(rng: Random) -> tirx.PrimFunc:
+    operator = rng.choice([lambda x: x * 2 + 1, widened(topi.tanh), topi.transpose, laplacian])
+    return unary(_plane(rng, (8, 13)), operator, rng.choice(["float16", "float32"]))
+
+
+def _window(rng: Random) -> tirx.PrimFunc:
+    side, channels = rng.choice([(112, 32), (56, 96), (28, 192), (14, 576), (7, 960)])
+    batch, size, stride = rng.choice([2, 8, 32]), rng.choice([3, 3, 5]), rng.choice([1, 1, 2])
+    if rng.random() < 0.6:
+        return workloads.depthwise_conv2d(batch, side, side, channels, size, stride, size // 2)
+    layout = rng.choice(["NHWC", "NCHW"])
+    shape = [{"N": batch, "C": channels}.get(letter, side) for letter in layout]
+    window = (3, 3), (2, 2), (1, 1), (1,) * 4
+    return unary(shape, lambda x: topi.nn.pool2d(x, *window, "max", layout=layout))
+
+
+_few_rows = partial(_product, rows=(1, 8))
+_KINDS: list[Callable[[Random], tirx.PrimFunc]] = [
+    _product, _few_rows, _norm, _convolution, _attention, _product, _reduction, _other_types,
+    partial(_product, rows=(5, 10), batches=(4, 12, 32, 128)), _map, _product, _few_rows, _norm,
+    _convolution, _window, _gelu, _attention,
+]  # fmt: skip

@@ -1,0 +1,57 @@
+"""Train the shipped prior on logs. It needs no GPU, and the same logs give the same trees.
+
+python -m training.fit [LOG ...]     (by default, training/data/*)
+"""
+
+import argparse
+from collections import defaultdict
+from pathlib import Path
+
+from autosched.analysis import accept
+from autosched.cost_model import Prior, prior
+from autosched.cost_model.trees import Group, Trees
+from autosched.hardware import describe
+from autosched.intrinsics.catalog import select
+from autosched.logs import Log
+from autosched.searching import make_space
+from training import data
+
+ROUNDS = 250
+SETTINGS = {
+    "max_depth": 7,
+    "eta": 0.08,
+    "min_child_weight": 4,
+    "colsample_bynode": 0.2,
+    "subsample": 0.8,
+}
+
+
+def groups_of(log: Log, target: str) -> dict[str, Group]:
+    """By workload. Trials that today's rules would not make are left out."""
+    hardware, trials, groups = describe(target), defaultdict(list), {}
+    for record in log.records:
+        if not record.supersedes and record.device.arch == hardware.arch:
+            trials[record.workload].append(record.trial)
+    for key, each in trials.items():
+        space = make_space(accept(log.workloads[key].function()), hardware, None, select(None))
+        measured = [(trace, t.latency) for t in each if (trace := space.recall(t.decisions))]
+        if group := Prior().group(space, measured):
+            groups[key] = group
+    return groups
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("logs", nargs="*", type=Path, default=sorted(data.FOLDER.iterdir()))
+    parser.add_argument("--target", default="nvidia/nvidia-h100")
+    parser.add_argument("--threads", type=int, default=1)
+    options = parser.parse_args()
+    groups = list(groups_of(data.read(options.logs), options.target).values())
+    path = prior.FOLDER / f"{describe(options.target).arch}.ubj.gz"
+    Trees.fit(groups, ROUNDS, SETTINGS | {"nthread": options.threads}).save(path)
+    count = sum(len(group.features) for group in groups)
+    print(f"{path}: {count} trials in {len(groups)} groups, {path.stat().st_size // 1024} KiB")
+
+
+if __name__ == "__main__":
+    main()
