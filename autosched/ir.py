@@ -10,7 +10,7 @@ import tvm_ffi
 from tvm import tirx
 from tvm.ir import Call, TensorLoad, Var
 
-from autosched import dtypes
+from autosched import dtypes, symbolic
 
 Expr = Any
 Stmt = Any
@@ -33,7 +33,19 @@ def element_type(buffer: Buffer) -> str:
 
 
 def shape_of(buffer: Buffer) -> tuple[int, ...]:
-    return tuple(int(extent) for extent in buffer.shape)
+    return tuple(map(extent_of, buffer.shape))
+
+
+def as_extent(expr: Expr) -> Any:
+    """A number; a `Size`, while a kernel for many sizes is compiled; or else None."""
+    if domain := symbolic.active():
+        return symbolic.read_size(expr, domain.known)
+    return int(expr) if isinstance(expr, int | tirx.IntImm) else None
+
+
+def extent_of(expr: Expr) -> int:
+    extent: int | None = as_extent(expr)
+    return int(expr) if extent is None else extent
 
 
 def bytes_of(buffer: Buffer) -> int:
@@ -41,8 +53,8 @@ def bytes_of(buffer: Buffer) -> int:
 
 
 def cast(dtype: str, expr: Expr) -> Expr:
-    if isinstance(expr, int | float):
-        return tirx.const(expr, dtype)
+    if isinstance(expr, int | float | symbolic.Size):
+        return symbolic.as_expr(expr, dtype)
     return expr if dtype_of(expr) == dtype else expr.astype(dtype)
 
 
@@ -88,7 +100,9 @@ def find(root: Any, kind: Any) -> list[Any]:
 
 
 def variables(root: Any) -> set[Var]:
-    return set(find(root, Var))
+    """Without the sizes, which are constants to a kernel."""
+    found, domain = set(find(root, Var)), symbolic.active()
+    return found - domain.known.keys() if domain else found
 
 
 def rewrite(root: Any, kind: Any, replace: Callable[[Any], Any]) -> Any:
@@ -120,10 +134,16 @@ def terms(expr: Expr) -> list[Expr]:
     return [expr]
 
 
+def index_type(count: int) -> str:
+    if symbolic.is_symbolic(count) and (domain := symbolic.active()) and domain.dtype == "int64":
+        return "int64"
+    return "int32" if count < INT32_LIMIT else "int64"
+
+
 def flat_offset(buffer: Buffer, indices: Iterable[Expr]) -> Expr:
     """The element offset of an access to a row-major buffer."""
     shape = shape_of(buffer)
-    dtype = "int32" if prod(shape) < INT32_LIMIT else "int64"
+    dtype = index_type(prod(shape))
     offset = tirx.const(0, dtype)
     for extent, index in zip(shape, indices, strict=True):
         offset = offset * extent + cast(dtype, index)
@@ -161,14 +181,18 @@ def merged_offset(buffer: Buffer, indices: Iterable[Expr], analyzer: tvm.sym.Ana
 def analyzer_over(extents: Mapping[Var, int]) -> tvm.sym.Analyzer:
     """An analyzer that knows each variable to lie in [0, extent)."""
     analyzer = tvm.sym.Analyzer()
+    if domain := symbolic.active():
+        for var, size in domain.known.items():
+            low, high = domain.bounds(size)
+            analyzer.bind(var, tvm.ir.Range(cast(domain.dtype, low), cast(domain.dtype, high + 1)))
     for var, extent in extents.items():
         bind_extent(analyzer, var, extent)
     return analyzer
 
 
 def bind_extent(analyzer: tvm.sym.Analyzer, var: Var, extent: int) -> None:
-    dtype = dtype_of(var)
-    analyzer.bind(var, tvm.ir.Range(tirx.const(0, dtype), tirx.const(extent, dtype)))
+    dtype, end = dtype_of(var), symbolic.most(extent)
+    analyzer.bind(var, tvm.ir.Range(tirx.const(0, dtype), tirx.const(end, dtype)))
 
 
 def narrow_indices(root: Any, analyzer: tvm.sym.Analyzer) -> Any:
@@ -240,8 +264,9 @@ def top_level_nests(body: Stmt) -> list[Stmt]:
 def new_buffer(
     name: str, shape: Iterable[int], dtype: str, scope: str = "global", alignment: int = 16
 ) -> Buffer:
+    extents = (cast(index_type(x), x) if symbolic.is_symbolic(x) else x for x in shape)
     return tirx.decl_buffer(
-        tuple(shape), dtype, name, scope=scope, data_alignment=alignment, layout=None
+        tuple(extents), dtype, name, scope=scope, data_alignment=alignment, layout=None
     )
 
 

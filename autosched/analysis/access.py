@@ -8,7 +8,7 @@ import tvm
 from tvm import tirx
 from tvm.ir import Call, TensorLoad, Var
 
-from autosched import ir
+from autosched import ir, symbolic
 
 
 class Guarded(NamedTuple):
@@ -39,7 +39,7 @@ def main_load(expr: ir.Expr) -> TensorLoad | None:
     lazy = any(map(ir.is_choice, ir.find(expr, Call)))
     if not loads or lazy or any(ir.loads(load.indices) for load in loads):
         return None
-    return max(loads, key=lambda load: ir.bytes_of(load.source))
+    return max(loads, key=lambda load: symbolic.sampled(ir.bytes_of(load.source)))
 
 
 def steps_sharing(load: TensorLoad, var: Var, extents: Mapping[Var, int]) -> int:
@@ -73,6 +73,18 @@ class Runs:
         simple = self.simplified(expr)
         return None if self.step in ir.variables(simple) else simple
 
+    def throughout(self, guard: ir.Expr) -> ir.Expr | None:
+        """Whether a guard holds for a whole run, if only symbolic edges can cut one short."""
+        tests = []
+        for each in ir.conjuncts(guard):
+            is_edge = isinstance(each, tirx.LT) and symbolic.is_symbolic(ir.as_extent(each.b))
+            if is_edge and self.start(each.a) is not None:
+                each = ir.substitute(each, {self.step: self.width - 1})
+            if (test := self.uniform(each)) is None:
+                return None
+            tests.append(test)
+        return ir.every(tests)
+
     def simplified(self, expr: ir.Expr) -> ir.Expr:
         kinds = tirx.FloorDiv, tirx.FloorMod, tirx.LT
         return self.analyzer.simplify(ir.rewrite(expr, kinds, self._without_carry))
@@ -89,7 +101,7 @@ class Runs:
     def _without_carry(self, node: ir.Expr) -> ir.Expr:
         """A step never carries an aligned run past a multiple of the width. TVM sees that only
         when the other terms' factors divide each other."""
-        whole = isinstance(node.b, tirx.IntImm) and node.b.value % self.width == 0
+        whole = (limit := ir.as_extent(node.b)) is not None and limit % self.width == 0
         if (
             not whole
             or not ir.dtype_of(node.a).startswith("int")

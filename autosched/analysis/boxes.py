@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import tvm
+import tvm_ffi
 from tvm import tirx
 from tvm.ir import TensorLoad
 
-from autosched import dtypes, ir
+from autosched import dtypes, ir, symbolic
 from autosched.analysis.stage import Axis
 
 _ALIGNMENT = 16
@@ -43,34 +44,32 @@ def find_box(
     offset = analyzer.simplify(ir.merged_offset(buffer, indices, analyzer))
     if ir.dtype_of(offset) != "int32":
         return None
+    summands = _Summands(offset, analyzer)
     in_line = _ALIGNMENT // dtypes.size(ir.element_type(buffer))
     conditions = ir.conjuncts(guard)
     dimensions = []
     for axis in (column, row):
         own = [each for each in conditions if axis.var in ir.variables(each)]
         conditions = [each for each in conditions if axis.var not in ir.variables(each)]
-        bounded, stride = _bounded_coordinate(axis, own), _coefficient(offset, axis)
+        bounded, stride = _bounded_coordinate(axis, own), summands.stride(axis)
         if bounded is None or stride is None or (stride <= 0 and bounded[1] > 1):
             return None
-        offset = analyzer.simplify(offset - bounded[0] * stride)
+        summands.remove(bounded[0], stride)
         dimensions.append(Dimension(*bounded, stride or (in_line if axis is row else 1)))
-    if conditions or ir.variables(offset) - {batch.var}:
+    if conditions:
         return None
 
     start = 0
-    for term in ir.terms(offset):
-        term = analyzer.simplify(term)
-        if isinstance(term, tirx.IntImm):
-            start += int(term.value)
+    for coordinate, stride in summands.left():
+        if coordinate is None:
+            start += stride
             continue
-        scaled = isinstance(term, tirx.Mul) and isinstance(term.b, tirx.IntImm)
-        coordinate, stride = (term.a, int(term.b)) if scaled else (term, 1)
         bound = analyzer.const_int_bound(coordinate)
-        if bound.min_value < 0 or stride <= 0:
+        if ir.variables(coordinate) - {batch.var} or bound.min_value < 0 or stride <= 0:
             return None
-        dimensions.append(Dimension(coordinate, int(bound.max_value) + 1, stride))
+        dimensions.append(Dimension(coordinate, _count(coordinate, batch, bound), stride))
     steps = [start, *(dimension.stride for dimension in dimensions[1:])]
-    if dimensions[0].stride != 1 or start < 0 or any(step % in_line for step in steps):
+    if dimensions[0].stride != 1 or start < 0 or any(step % in_line != 0 for step in steps):
         return None
     return Box(buffer, start, tuple(dimensions))
 
@@ -85,7 +84,7 @@ def find_loose_box(
         [n for n, x in enumerate(indices) if axis.var in ir.variables(x)] for axis in (column, row)
     ]
     in_line = _ALIGNMENT // dtypes.size(ir.dtype_of(load))
-    if ir.loads(indices) or not indices[-1].same_as(column.var) or shape[-1] % in_line:
+    if ir.loads(indices) or not indices[-1].same_as(column.var) or shape[-1] % in_line != 0:
         return None, guard
     if list(map(len, places)) != [1, 1] or _coefficient(indices[places[1][0]], row) != 1:
         return None, guard
@@ -94,6 +93,61 @@ def find_loose_box(
     edges = [each.coordinate < each.extent for each in dimensions]
     left = (x for x in ir.conjuncts(guard) if not any(ir.same(x, edge) for edge in edges))
     return Box(load.source, 0, dimensions), ir.every(left)
+
+
+class _Summands:
+    """An offset as coordinates times strides. TVM does not multiply symbolic strides out."""
+
+    def __init__(self, offset: ir.Expr, analyzer: tvm.sym.Analyzer) -> None:
+        self._analyzer, self._offset = analyzer, offset
+        self._symbolic = symbolic.active() is not None
+        self._removed: list[tuple[ir.Expr, int]] = []
+
+    def stride(self, axis: Axis) -> int | None:
+        if not self._symbolic:
+            return _coefficient(self._offset, axis)
+        return sum(stride for each, stride in self.left() if axis.var.same_as(each))
+
+    def remove(self, coordinate: ir.Expr, stride: int) -> None:
+        if self._symbolic:
+            self._removed += _spread(self._analyzer.simplify(coordinate), -stride)
+        else:
+            self._offset = self._analyzer.simplify(self._offset - coordinate * stride)
+
+    def left(self) -> list[tuple[ir.Expr, int]]:
+        """The constant has None for its coordinate."""
+        terms = (self._analyzer.simplify(term) for term in ir.terms(self._offset))
+        totals: dict[Any, tuple[ir.Expr, int]] = {}
+        for each, stride in (*(x for term in terms for x in _spread(term, 1)), *self._removed):
+            key = tvm_ffi.StructuralKey(each)
+            totals[key] = each, stride + totals.get(key, (None, 0))[1]
+        return [pair for pair in totals.values() if pair[1] != 0]
+
+
+def _spread(expr: ir.Expr, scale: int) -> list[tuple[ir.Expr, int]]:
+    if (constant := ir.as_extent(expr)) is not None:
+        return [(None, constant * scale)]
+    if isinstance(expr, tirx.Add | tirx.Sub):
+        sign = 1 if isinstance(expr, tirx.Add) else -1
+        return _spread(expr.a, scale) + _spread(expr.b, sign * scale)
+    for factor, other in ((expr.b, expr.a), (expr.a, expr.b)) if type(expr) is tirx.Mul else ():
+        if (constant := ir.as_extent(factor)) is not None:
+            return _spread(other, constant * scale)
+    return [(expr, scale)]
+
+
+def _count(coordinate: ir.Expr, batch: Axis, bound: Any) -> int:
+    """Of the values that a digit of the batch takes, or more."""
+    if symbolic.is_symbolic(batch.extent) and coordinate.same_as(batch.var):
+        return batch.extent
+    if isinstance(coordinate, tirx.FloorDiv | tirx.FloorMod):
+        base = ir.as_extent(coordinate.b)
+        if isinstance(coordinate, tirx.FloorMod) and symbolic.is_symbolic(base):
+            return ir.extent_of(base)
+        is_leading = isinstance(coordinate, tirx.FloorDiv) and coordinate.a.same_as(batch.var)
+        if is_leading and base is not None and symbolic.is_symbolic(batch.extent):
+            return (batch.extent - 1) // ir.extent_of(base) + 1
+    return int(bound.max_value) + 1
 
 
 def _coefficient(expr: ir.Expr, axis: Axis) -> int | None:
@@ -105,7 +159,7 @@ def _bounded_coordinate(axis: Axis, conditions: list[ir.Expr]) -> tuple[ir.Expr,
     if not conditions:
         return axis.var, axis.extent
     first = conditions[0]
-    bounds = isinstance(first, tirx.LT) and isinstance(first.b, tirx.IntImm)
+    bounds = isinstance(first, tirx.LT) and ir.as_extent(first.b) is not None
     if len(conditions) > 1 or not bounds or _coefficient(first.a, axis) != 1:
         return None
-    return first.a, int(first.b)
+    return first.a, ir.extent_of(first.b)

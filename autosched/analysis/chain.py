@@ -94,7 +94,7 @@ def find_chain(program: Program, second: Stage) -> Chain | str:
 
 
 def _chain(program: Program, second: Stage, weights: ir.Expr, other: ir.Expr) -> Chain | None:
-    keys = [axis for axis in second.axes if axis.reduction and axis.extent > 1]
+    keys = [axis for axis in second.axes if axis.reduction and axis.extent != 1]
     inflow, total = Inflow(program, keys), Var("total", WIDE)
     units = {axis.var: 0 for axis in second.axes if axis.extent == 1}
     weights = inflow.expanded(ir.substitute(weights, units))
@@ -114,11 +114,11 @@ def _chain(program: Program, second: Stage, weights: ir.Expr, other: ir.Expr) ->
     in_row = ir.variables(
         [weights, inflow.scores.indices, [[x.term, x.start] for x in statistics], factor]
     )
-    spatial = [axis for axis in second.spatial if axis.extent > 1]
+    spatial = [axis for axis in second.spatial if axis.extent != 1]
     columns = [axis for axis in spatial if axis.var not in in_row]
     rows = [x for x in spatial if x.var in in_row and x.var not in ir.variables([b, other])]
     batch = [axis for axis in spatial if axis.var not in {x.var for x in (*columns, *rows)}]
-    depth = [axis for axis in first.axes if axis.reduction and axis.extent > 1]
+    depth = [axis for axis in first.axes if axis.reduction and axis.extent != 1]
     if not columns or not depth or ir.variables(a) & {axis.var for axis in keys}:
         raise NotOnline("its products are not matrix products")
     groups = {"batch": batch, "row": rows, "key": keys, "depth": depth, "column": columns}

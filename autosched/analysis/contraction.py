@@ -12,6 +12,7 @@ from autosched import dtypes, ir
 from autosched.analysis.access import Runs, main_load, peel_zero_guards, steps_sharing
 from autosched.analysis.boxes import find_box
 from autosched.analysis.stage import Axis, Stage
+from autosched.symbolic import is_symbolic, sampled
 
 _WIDEST_BYTES = 16
 
@@ -107,7 +108,7 @@ def find_contraction(stage: Stage) -> Contraction | None:
     if factors is None:
         return None
     stored = (stage.position_of(index) for index in stage.store.indices)
-    spatial = list(dict.fromkeys(n for n in stored if n is not None and stage.axes[n].extent > 1))
+    spatial = list(dict.fromkeys(n for n in stored if n is not None and stage.axes[n].extent != 1))
     in_a, in_b = (_axes_used(stage, factor) for factor in factors)
     batch = [n for n in spatial if n in in_a and n in in_b]
     free = [n for n in spatial if n not in batch]
@@ -139,9 +140,17 @@ def unfuse(fused: ir.Expr, axes: Sequence[Axis]) -> dict[Var, ir.Expr]:
     """The value of each axis, given their row-major position."""
     values, inner = {}, 1
     for place, axis in reversed(list(enumerate(axes))):
-        values[axis.var] = fused // inner % axis.extent if place else fused // inner
+        values[axis.var] = _digit(fused, inner, axis.extent if place else None)
         inner *= axis.extent
     return values
+
+
+def _digit(position: ir.Expr, unit: int, base: int | None) -> ir.Expr:
+    def beside(extent: int) -> ir.Expr:
+        return ir.cast(ir.dtype_of(position), extent) if is_symbolic(extent) else extent
+
+    digit = position // beside(unit)
+    return digit if base is None else digit % beside(base)
 
 
 def _is_load_of(expr: ir.Expr, buffer: ir.Buffer) -> bool:
@@ -165,18 +174,18 @@ def _axes_used(stage: Stage, expr: ir.Expr) -> set[int]:
 
 def stride_along(stage: Stage, factor: ir.Expr, position: int) -> float:
     """Mean elements between two steps along an axis, in the factor's largest buffer."""
-    load = max(ir.loads(factor), key=lambda each: prod(ir.shape_of(each.source)))
+    load = max(ir.loads(factor), key=lambda x: sampled(prod(ir.shape_of(x.source))))
     offset = ir.flat_offset(load.source, load.indices)
     origin, axis = {each.var: 0 for each in stage.axes}, stage.axes[position]
-    moved = ir.substitute(offset, origin | {axis.var: axis.extent - 1})
-    distance = ir.analyzer_over({}).simplify(moved - ir.substitute(offset, origin))
-    known = isinstance(distance, tirx.IntImm) and distance.value != 0
-    return abs(distance.value) / (axis.extent - 1) if known else float("inf")
+    steps = max(1, sampled(axis.extent) - 1)
+    moved = ir.substitute(offset, origin | {axis.var: steps})
+    distance = ir.as_extent(ir.analyzer_over({}).simplify(moved - ir.substitute(offset, origin)))
+    return abs(sampled(distance)) / steps if distance not in (None, 0) else float("inf")
 
 
 def _order_depth(stage: Stage, factors: tuple[ir.Expr, ir.Expr]) -> list[int]:
     """Reduction axes, with those along which memory is closest innermost."""
-    depth = [n for n, axis in enumerate(stage.axes) if axis.reduction and axis.extent > 1]
+    depth = [n for n, axis in enumerate(stage.axes) if axis.reduction and axis.extent != 1]
     return sorted(
         depth, key=lambda n: sorted(stride_along(stage, f, n) for f in factors), reverse=True
     )

@@ -8,6 +8,7 @@ from tvm.ir import Call, Var
 
 from autosched import dtypes, effects, ir
 from autosched.analysis.limits import check_size
+from autosched.analysis.sizes import check_sizes
 from autosched.errors import WorkloadError
 
 FunctionLike: TypeAlias = tirx.PrimFunc | tvm.IRModule
@@ -15,7 +16,7 @@ FunctionLike: TypeAlias = tirx.PrimFunc | tvm.IRModule
 _HOW = "Write it with @T.prim_func(s_tir=True) or make it with te.create_prim_func."
 
 
-def accept(func: FunctionLike, scheduled: bool = False) -> tirx.PrimFunc:
+def accept(func: FunctionLike, scheduled: bool = False, symbolic: bool = False) -> tirx.PrimFunc:
     """The PrimFunc in `func`, checked, with a name of its own for every block.
 
     Scheduling adds blocks, so the limits on size are for unscheduled functions alone.
@@ -42,7 +43,8 @@ def accept(func: FunctionLike, scheduled: bool = False) -> tirx.PrimFunc:
         check_size(func)
     func = _without_offsets(_with_plain_root(func))
     for buffer in filter(tirx.is_buffer_var, (*func.params, *func.body.block.alloc_buffers)):
-        _check_buffer(buffer)
+        _check_buffer(buffer, symbolic)
+    check_sizes(func)
     for param in func.params:
         if not tirx.is_buffer_var(param) and not _is_supported(ir.dtype_of(param)):
             raise WorkloadError(
@@ -54,11 +56,13 @@ def accept(func: FunctionLike, scheduled: bool = False) -> tirx.PrimFunc:
     return _with_distinct_block_names(_with_declared_effects(_with_unaligned_views(func)))
 
 
-def _check_buffer(buffer: ir.Buffer) -> None:
+def _check_buffer(buffer: ir.Buffer, symbolic: bool) -> None:
     for extent in buffer.shape:
-        if not isinstance(extent, tirx.IntImm):
+        if not symbolic and not isinstance(extent, tirx.IntImm):
+            name = next((var.name for var in ir.find(extent, Var)), extent)
             raise WorkloadError(
-                f"Buffer {buffer.name} has the symbolic size {extent}. Give it a number."
+                f"Buffer {buffer.name} has the symbolic size {name}. Give it a number, or pass "
+                f'its range to tune and build, as in shapes={{"{name}": (1, 4096)}}.'
             )
     if len(buffer.strides) or not ir.is_constant(buffer.elem_offset, 0):
         raise WorkloadError(

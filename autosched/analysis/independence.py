@@ -8,7 +8,7 @@ import tvm_ffi
 from tvm import s_tir, tirx
 from tvm.ir import TensorLoad, Var
 
-from autosched import ir
+from autosched import ir, symbolic
 from autosched.analysis.stage import has_hidden_effects
 
 _SCRATCH_BYTES = 16 << 10
@@ -48,16 +48,17 @@ def find_independence(nest: ir.Stmt) -> Independence:
     obstacles = []
     for number, loop in enumerate(loops):
         name, fixed = loop.loop_var.name, {loops[n].loop_var for n in chosen}
-        if not _is_counted(loop):
+        extent = ir.as_extent(loop.extent)
+        if extent is None or not isinstance(loop.min, tirx.IntImm) or loop.step is not None:
             obstacles.append(f"loop {name} has no constant range")
-        elif int(loop.extent) > 1:
+        elif symbolic.is_symbolic(extent) or extent > 1:
             shared = (
                 b
                 for b, each in accesses.items()
                 if not _separates(loop.loop_var, fixed, each, analyzer)
             )
             if (buffer := next(shared, None)) is None:
-                chosen[number] = int(loop.extent)
+                chosen[number] = extent
             else:
                 obstacles.append(
                     f"iterations of loop {name} may touch the same element of {buffer.name}"
@@ -66,8 +67,10 @@ def find_independence(nest: ir.Stmt) -> Independence:
 
 
 def is_large_scratch(buffer: ir.Buffer) -> bool:
-    is_sized = all(isinstance(extent, tirx.IntImm) for extent in buffer.shape)
-    return is_sized and ir.bytes_of(buffer) > _SCRATCH_BYTES
+    shape = list(map(ir.as_extent, buffer.shape))
+    return None not in shape and (
+        symbolic.is_symbolic(*shape) or ir.bytes_of(buffer) > _SCRATCH_BYTES
+    )
 
 
 def _is_counted(loop: ir.Stmt) -> bool:

@@ -23,6 +23,12 @@ class Scores(NamedTuple):
     """In the second contraction's axes, and the first one's own reduction axes."""
 
 
+def _has_rows_or_columns(stage: Stage) -> bool:
+    """Whether it is a contraction, and not one of dot products alone."""
+    used = [ir.variables(factor) for factor in find_factors(stage) or ()]
+    return any(axis.var not in each for each in used for axis in stage.spatial if axis.extent != 1)
+
+
 class Inflow:
     """Expressions come out in terms of `score`, the statistics of its rows, and other buffers."""
 
@@ -52,10 +58,9 @@ class Inflow:
         if stage is None or not steps:
             return False
         extents = [axis.extent for axis in stage.spatial]
-        contraction = self._program.contraction(stage)
         if stage is first:
             return True
-        if first is None and contraction and max(contraction.shape[:2]) > 1:
+        if first is None and _has_rows_or_columns(stage):
             return all(key.extent in extents for key in self._keys)
         return any(
             self._follows_a_product(each, first, steps - 1) for each in stage.reads - stage.writes
@@ -94,7 +99,7 @@ class Inflow:
     def _statistic(self, stage: Stage, load: TensorLoad, values: dict[Var, ir.Expr]) -> Var:
         if stage not in self.statistics:
             fold = find_fold(stage.stores)
-            reduced = [axis for axis in stage.axes if axis.reduction and axis.extent > 1]
+            reduced = [axis for axis in stage.axes if axis.reduction and axis.extent != 1]
             if not isinstance(fold, Commutative) or [x.extent for x in reduced] != [
                 x.extent for x in self._keys
             ]:

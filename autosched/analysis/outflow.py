@@ -51,8 +51,8 @@ def _through(program: Program, first: Stage, flow: Outflow, later: Stage) -> Out
             list(load.indices), stored, extent, paired
         ):
             return None
-    wanted = {axis.var for axis in first.spatial if axis.extent > 1}
-    if set(paired.values()) != wanted or len(paired) != sum(axis.extent > 1 for axis in axes):
+    wanted = {axis.var for axis in first.spatial if axis.extent != 1}
+    if set(paired.values()) != wanted or len(paired) != sum(axis.extent != 1 for axis in axes):
         return None
 
     def known(load: TensorLoad) -> ir.Expr:
@@ -81,7 +81,7 @@ def _jagged_store(nest: ir.Stmt) -> tuple[tuple[Axis, ...], ir.Stmt, ir.Expr] | 
         return None
     computed = [index for index in store.indices if not isinstance(index, Var | tirx.IntImm)]
     others = [
-        axis.var for axis in axes if axis.extent > 1 and axis.var not in ir.variables(computed)
+        axis.var for axis in axes if axis.extent != 1 and axis.var not in ir.variables(computed)
     ]
     plain = {index for index in store.indices if isinstance(index, Var)}
     if len(computed) != 1 or any(axis.reduction for axis in axes) or not set(others) <= plain:

@@ -127,8 +127,8 @@ class Program:
                     load.indices, stored, extent, axes
                 ):
                     return None
-        matched = {value for var, value in axes.items() if extent[var] > 1}
-        wanted = {axis.var for axis in first.spatial if axis.extent > 1}
+        matched = {value for var, value in axes.items() if extent[var] != 1}
+        wanted = {axis.var for axis in first.spatial if axis.extent != 1}
         as_many = later.iterations == prod(axis.extent for axis in first.spatial)
         return axes if as_many and len(axes) == len(later.axes) and matched == wanted else None
 

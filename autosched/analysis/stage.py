@@ -192,14 +192,14 @@ def _read_axes(
     axes = []
     for loop in loops:
         plain = loop.kind == tirx.ForKind.SERIAL and not loop.annotations and loop.step is None
-        counted = isinstance(loop.extent, tirx.IntImm) and loop.extent.value > 0
+        counted = (extent := ir.as_extent(loop.extent)) is not None and extent > 0
         if not (plain and counted and ir.is_constant(loop.min, 0)):
             raise _Irregular(f"loop {loop.loop_var.name} does not count from 0 to a constant")
         iter_var = bound.get(loop.loop_var)
-        if iter_var is None or not ir.is_constant(iter_var.dom.extent, loop.extent.value):
+        if iter_var is None or ir.as_extent(iter_var.dom.extent) != extent:
             raise _Irregular(f"loop {loop.loop_var.name} is not an axis of its block")
         reduction = iter_var.iter_type == tirx.IterVar.CommReduce
-        axes.append(Axis(iter_var.var, int(loop.extent), reduction))
+        axes.append(Axis(iter_var.var, extent, reduction))
     return tuple(axes), unlooped
 
 
@@ -208,7 +208,7 @@ def _check_independent(store: ir.Stmt, axes: tuple[Axis, ...], values: list[ir.E
     if not all(isinstance(index, Var | tirx.IntImm) for index in store.indices):
         raise _Irregular("it stores at computed indices")
     for axis in axes:
-        if axis.extent > 1 and (axis.var in indexing) == axis.reduction:
+        if axis.extent != 1 and (axis.var in indexing) == axis.reduction:
             raise _Irregular(f"axis {axis.var.name} is declared one way and used the other")
     for load in ir.loads(values):
         if load.source.same_as(store.buffer) and not ir.same(load.indices, store.indices):

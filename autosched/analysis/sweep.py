@@ -41,7 +41,7 @@ class Sweep:
     def of(cls, stage: Stage) -> "Sweep | None":
         if not _covers_its_buffers(stage):
             return None
-        places = [n if axis.extent > 1 else None for n, axis in enumerate(stage.axes)]
+        places = [n if axis.extent != 1 else None for n, axis in enumerate(stage.axes)]
         member = _member(stage, stage.axes, places)
         return cls((member,), _reduced(member))
 
@@ -127,7 +127,7 @@ class Sweep:
         first = self.members[0].stage
         places = [first.position_of(paired.get(axis.var)) for axis in later.axes]
         for n, axis in enumerate(later.axes):
-            if places[n] is None and axis.extent > 1:
+            if places[n] is None and axis.extent != 1:
                 free = [
                     p
                     for p, x in enumerate(self.axes)

@@ -5,20 +5,23 @@ import struct
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 
 import tvm
 from tvm import tirx
 from tvm.tirx.build import codegen_build, split_host_device_mods
 
+from autosched import symbolic
 from autosched.errors import AutoschedError, ScheduleError, summary
 from autosched.hardware import Hardware
 from autosched.intrinsics import Intrinsic
 from autosched.lowering.checks import resolve_addresses
-from autosched.lowering.entry import lower_entry, parameters_of
+from autosched.lowering.entry import lower_entry
 from autosched.lowering.nests import full_target
 from autosched.lowering.nvrtc import compile_cuda
 from autosched.lowering.probes import SWITCH, probes_of
-from autosched.runtime.binary import Binary
+from autosched.lowering.signature import Signature, parameters_of
+from autosched.runtime.binary import Binary, Parameter
 
 _SOURCE_ONLY = "TVM_COMPILE_FORCE_FALLBACK"
 _environment_lock = threading.Lock()
@@ -29,42 +32,47 @@ def compile_function(
     hardware: Hardware,
     intrinsics: Mapping[str, Intrinsic],
     parts: Mapping[str, int] | None = None,
+    signature: Signature | None = None,
+    name: str = "main",
 ) -> Binary:
     """Needs no device. Given the part of each block, by name, it makes a probed binary."""
     try:
         with full_target(hardware):
-            return _compile(func, hardware, intrinsics, probes_of(func, parts) if parts else {})
+            probes = probes_of(func, parts) if parts else {}
+            signature, domain = signature or Signature(parameters_of(func), []), symbolic.active()
+            entry, size = lower_entry(func, hardware, intrinsics, probes, signature, False)
+            parameters = (*signature.parameters, *([SWITCH] if probes else []))
+            return replace(
+                generate(entry.with_attr("global_symbol", name), parameters, hardware),
+                workspace_bytes=size,
+                probes=tuple(probes.values()),
+                coverage=domain.coverage() if domain else None,
+            )
     except AutoschedError:
         raise
     except (RuntimeError, ValueError, TypeError, LookupError) as error:
         raise ScheduleError(f"The schedule does not compile: {summary(error)}") from error
 
 
-def _compile(
-    func: tirx.PrimFunc,
-    hardware: Hardware,
-    intrinsics: Mapping[str, Intrinsic],
-    probes: Mapping[int, int],
-) -> Binary:
-    entry, workspace_bytes = lower_entry(func, hardware, intrinsics, probes)
-    transform = tirx.transform
+def generate(entry: tirx.PrimFunc, parameters: tuple[Parameter, ...], hardware: Hardware) -> Binary:
+    """The code of a lowered entry function."""
+    transform, name = tirx.transform, str(entry.attrs["global_symbol"])
     passes = [
         transform.ConvertSSA(),
-        transform.AnnotateEntryFunc(),
+        *([transform.AnnotateEntryFunc()] if name == "main" else []),
         transform.SplitHostDevice(),
         transform.MakePackedAPI(),
     ]
-    module = tvm.transform.Sequential(passes)(tvm.IRModule({"main": entry}))
+    module = tvm.transform.Sequential(passes)(tvm.IRModule({name: entry}))
     host, devices = split_host_device_mods(module)
     host = transform.BF16StorageLegalize()(transform.FP8StorageLegalize()(host))
-    host["main"] = resolve_addresses(host["main"])
+    host[name] = resolve_addresses(host[name])
     host = transform.LowerIntrin()(transform.LowerTVMBuiltin()(host))
     host_module = codegen_build(host, full_target(hardware).host)
     host_code = host_module.inspect_source("ll")
-    parameters = (*parameters_of(func), *([SWITCH] if probes else []))
-    common = parameters, hardware, workspace_bytes, host_code
+    common = parameters, hardware, 0, host_code
     if not devices:
-        return Binary(*common, source=host_code, probes=tuple(probes.values()))
+        return Binary(*common, source=host_code, entry=name)
 
     ((target, device),) = devices.items()
     with _source_only():
@@ -74,7 +82,7 @@ def _compile(
     host_module.import_module(device_module)
     packed = tvm.get_global_func("runtime.ModulePackImportsToTensor")(host_module).numpy().tobytes()
     device_code = _sized(b"cubin") + _launch_table(packed, source) + _sized(cubin.code)
-    return Binary(*common, source, device_code, cubin.registers, tuple(probes.values()))
+    return Binary(*common, source, device_code, cubin.registers, entry=name)
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 """What TVM's own argument checks leave out: alignment and overlap."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import tvm
@@ -9,9 +9,11 @@ from tvm.ir import Call, StringImm, Var
 
 from autosched import ir
 from autosched.runtime.binary import ALIGNMENT, Parameter
+from autosched.symbolic import evaluate
 
 _ADDRESS = "autosched_address"
 """Stands for a pointer's integer value while passes run that cannot reinterpret a pointer."""
+_DEVICE = "autosched_device"
 _MOST_PAIRS_SPELLED_OUT = 128
 
 
@@ -21,16 +23,18 @@ class _Span(NamedTuple):
     end: ir.Expr
 
 
-def argument_checks(params: Sequence[Var], described: Sequence[Parameter]) -> Iterator[ir.Stmt]:
+def argument_checks(
+    params: Sequence[Var], described: Sequence[Parameter], sizes: Mapping[str, Var]
+) -> Iterator[ir.Stmt]:
     written: list[_Span] = []
     read: list[_Span] = []
     for param, about in zip(params, described, strict=True):
-        if about.bytes:
+        if not (about.is_scalar or about.is_empty):
             start = tirx.call_extern("uint64", _ADDRESS, param.data)
-            span = _Span(about.name, start, start + tirx.const(about.bytes, "uint64"))
+            span = _Span(about.name, start, start + ir.cast("uint64", evaluate(about.bytes, sizes)))
             (written if about.written else read).append(span)
             low_bits = start & tirx.const(ALIGNMENT - 1, "uint64")
-            yield _check(
+            yield check(
                 tirx.EQ(low_bits, tirx.const(0, "uint64")),
                 f"argument {about.name} is not aligned to {ALIGNMENT} bytes",
             )
@@ -42,11 +46,20 @@ def argument_checks(params: Sequence[Var], described: Sequence[Parameter]) -> It
         yield from (_apart(one, other) for other in spans[number + 1 :])
 
 
+def device_number() -> ir.Expr:
+    """Of the arguments' device. It has a variable only once they have been unpacked."""
+    return tirx.call_extern("int32", _DEVICE)
+
+
 def resolve_addresses(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    notes = ir.find(func.body, tirx.AttrStmt)
+    device = next((x.value for x in notes if x.attr_key == "device_id"), tirx.const(0, "int32"))
+
     def resolve(call: Call) -> ir.Expr:
-        named = len(call.args) == 2 and isinstance(call.args[0], StringImm)
-        stands_in = named and call.args[0].value == _ADDRESS
-        return tirx.reinterpret("uint64", call.args[1]) if stands_in else call
+        name = call.args[0].value if call.args and isinstance(call.args[0], StringImm) else None
+        if name == _ADDRESS:
+            return tirx.reinterpret("uint64", call.args[1])
+        return device if name == _DEVICE else call
 
     return func.with_body(ir.rewrite(func.body, Call, resolve))
 
@@ -70,10 +83,10 @@ def _apart_in_a_loop(spans: list[_Span], written: int) -> Iterator[ir.Stmt]:
 
 def _apart(one: _Span, other: _Span) -> ir.Stmt:
     apart = tirx.Or(one.end <= other.start, other.end <= one.start)
-    return _check(apart, f"arguments {one.name} and {other.name} overlap")
+    return check(apart, f"arguments {one.name} and {other.name} overlap")
 
 
-def _check(condition: ir.Expr, message: str) -> ir.Stmt:
+def check(condition: ir.Expr, message: str, kind: str = "ValueError") -> ir.Stmt:
     # The Python class passes its arguments on in the wrong order.
     make = tvm.get_global_func("tirx.AssertStmt")
-    return make(condition, StringImm("ValueError"), [StringImm(message)], None)
+    return make(condition, StringImm(kind), [StringImm(message)], None)

@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from tvm import tirx
 from tvm.ir import Call, Var
 
-from autosched import dtypes, ir
-from autosched.analysis.stage import read_stage
+from autosched import ir, symbolic
 from autosched.hardware import Hardware
 from autosched.intrinsics import Intrinsic
 from autosched.lowering.checks import argument_checks
@@ -15,19 +14,10 @@ from autosched.lowering.names import c_name, with_c_names
 from autosched.lowering.nests import full_target, lower_nest
 from autosched.lowering.probes import SWITCH, probe
 from autosched.lowering.scratch import with_scratch_placed
+from autosched.lowering.signature import Signature, parameters_of
 from autosched.lowering.tiles import is_tile_program
-from autosched.lowering.workspace import plan_workspace
+from autosched.lowering.workspace import held_natively, plan_workspace
 from autosched.runtime.binary import Parameter
-
-
-def parameters_of(func: tirx.PrimFunc) -> tuple[Parameter, ...]:
-    written = read_stage(func.body).writes
-    return tuple(
-        Parameter(param.name, ir.shape_of(param), ir.element_type(param), param in written)
-        if tirx.is_buffer_var(param)
-        else Parameter(param.name, (), ir.dtype_of(param), written=False, is_scalar=True)
-        for param in func.params
-    )
 
 
 def lower_entry(
@@ -35,10 +25,15 @@ def lower_entry(
     hardware: Hardware,
     intrinsics: Mapping[str, Intrinsic],
     probes: Mapping[int, int] | None = None,
+    signature: Signature | None = None,
+    takes_workspace: bool = True,
 ) -> tuple[tirx.PrimFunc, int]:
-    """The whole function lowered, and the bytes of workspace that it takes as a last argument."""
-    described, probes = parameters_of(func), probes or {}
-    params = list(map(_declare, func.params, described))
+    """The whole function lowered, and the bytes of its workspace. If it `takes_workspace`, that is
+    its last argument. With symbolic sizes, the `signature` is that of the function as written."""
+    signature, domain = signature or Signature(parameters_of(func), []), symbolic.active()
+    described, probes = signature.parameters, probes or {}
+    declared = list(map(signature.declare, described))
+    params = list(map(_inside, func.params, described, declared))
     root = with_c_names(ir.substitute(func.body, dict(zip(func.params, params, strict=True)))).block
     root = with_scratch_placed(root) if hardware.is_gpu else root
     nests = ir.top_level_nests(root.body)
@@ -52,33 +47,37 @@ def lower_entry(
     plan = plan_workspace([[each for each in seen if each in shared] for seen in mentioned])
 
     workspace, switch = Var("workspace", "handle"), Var(SWITCH.name, SWITCH.dtype)
-    body = list(argument_checks(params, described))
+    body = []
     for buffer, start in plan.starts.items():
         body.append(tirx.DeclBuffer(buffer, data=_pointer_into(workspace, start, buffer)))
-    for position, about in enumerate(described):
-        if not (about.is_scalar or about.bytes):
-            buffer, params[position] = params[position], Var(c_name(about.name), "handle")
-            body.append(tirx.DeclBuffer(buffer, data=_pointer_into(params[position], 0, buffer)))
+    for buffer, given, about in zip(params, declared, described, strict=True):
+        if not buffer.same_as(given):
+            data = _pointer_into(given, 0, buffer) if about.is_empty else given.data
+            body.append(tirx.DeclBuffer(buffer, data=data))
+    sizes = list(domain.known) if domain else []
     for position, (nest, seen) in enumerate(zip(nests, mentioned, strict=True)):
-        outside = [each for each in seen if each not in private]
+        outside = [*sizes, *(each for each in seen if each not in private)]
         own = [each for each in seen if each in private]
         lowered = lower_nest(nest, outside, own, hardware, intrinsics)
         if plan.reuses and not hardware.is_gpu:
             body.append(_fence(workspace))
         body += [probe(switch, probes[position]), lowered] if position in probes else [lowered]
 
-    params += [switch] * bool(probes) + [workspace] * bool(plan.size)
+    if plan.starts and not takes_workspace:
+        body = held_natively(workspace, ir.cast("int64", plan.size), body, hardware)
+    checks = argument_checks(declared, described, signature.sizes)
+    body = [*checks, *(signature.enter(domain) if domain else []), *body]
+    declared += [switch] * bool(probes) + [workspace] * bool(plan.starts and takes_workspace)
     attrs = {"global_symbol": "main", "tirx.noalias": True, "target": full_target(hardware)}
-    return tirx.PrimFunc(params, ir.sequence(body)).with_attr(attrs), plan.size
+    size = domain.outside(plan.size) if domain else plan.size
+    return tirx.PrimFunc(declared, ir.sequence(body)).with_attr(attrs), size
 
 
-def _declare(param: Var, about: Parameter) -> Var:
-    if not about.is_scalar:
-        # Declared as aligned, an argument would have its alignment check optimised away.
-        return ir.new_buffer(c_name(about.name), param.shape, about.dtype, alignment=1)
-    # A launch takes few types, so the others travel in a wider one.
-    carriers = ("float32", "float64") if dtypes.is_float(about.dtype) else ("int32", "int64")
-    return Var(c_name(about.name), carriers[not dtypes.holds(carriers[0], about.dtype)])
+def _inside(param: Var, about: Parameter, outside: Var) -> Var:
+    """A parameter as the nests see it: in terms of the kernel's own variables for the sizes."""
+    if about.is_scalar or not (about.is_empty or symbolic.is_symbolic(*about.shape)):
+        return outside
+    return ir.new_buffer(c_name(about.name), param.shape, about.dtype, alignment=1)
 
 
 def _private(
@@ -102,6 +101,6 @@ def _fence(memory: Var) -> ir.Stmt:
 
 
 def _pointer_into(memory: Var, start: int, buffer: ir.Buffer) -> ir.Expr:
-    arguments = [memory, tirx.const(start, "int64")]
+    arguments = [memory, ir.cast("int64", start)]
     pointer_type = tirx.buffer_data_pointer_type(buffer)
     return Call("tirx.handle_add_byte_offset", arguments, ret_ty=pointer_type)

@@ -7,7 +7,7 @@ import tvm
 from tvm import s_tir, tirx
 from tvm.ir import Var
 
-from autosched import cpu_floats, effects, ir
+from autosched import cpu_floats, effects, ir, symbolic
 from autosched.errors import WorkloadError
 from autosched.hardware import Hardware
 from autosched.intrinsics import Intrinsic
@@ -34,6 +34,7 @@ def lower_nest(
         lower = kinds.get(str(nest.block.annotations[marks.TILES]), lower_tiles)
         body, passes = lower(nest, hardware, intrinsics), _tile_passes(hardware)
     else:
+        _require_countable(nest)
         root = s_tir.SBlock([], [], [], "root", nest, alloc_buffers=list(private))
         body, passes = s_tir.SBlockRealize([], True, root), _loop_passes(hardware)
     if not hardware.is_gpu:
@@ -42,6 +43,8 @@ def lower_nest(
     func = tirx.PrimFunc(outside, body).with_attr(attrs).with_attr("target", full_target(hardware))
     lowered = tvm.transform.Sequential(passes)(tvm.IRModule({"main": func}))["main"]
     body = ir.substitute(lowered.body, dict(zip(lowered.params, outside, strict=True)))
+    if symbolic.active():
+        body = ir.rewrite(body, (tirx.FloorDiv, tirx.FloorMod), _with_positive_divisor)
     if not hardware.is_gpu:
         return ir.rewrite(body, tirx.AllocBuffer, _on_stack)
     if any(each.attr_key == "thread_extent" for each in ir.find(body, tirx.AttrStmt)):
@@ -55,6 +58,25 @@ def check_host_calls(body: ir.Stmt, hardware: Hardware) -> None:
             f"The function calls the packed function {called[0]}, which a GPU kernel cannot. "
             'Use target "cpu", or move that call out of the function.'
         )
+
+
+def _require_countable(nest: ir.Stmt) -> None:
+    """TVM's passes count in 32 bits if the function does, however large a size may be."""
+    if (domain := symbolic.active()) and domain.dtype == "int32":
+        for loop in ir.find(nest, tirx.For):
+            if (extent := ir.as_extent(loop.extent)) is not None:
+                symbolic.most(extent)
+        for buffer in filter(tirx.is_buffer_var, ir.variables(nest)):
+            if symbolic.is_symbolic(*(shape := list(map(ir.as_extent, buffer.shape)))):
+                symbolic.require(prod(shape) < ir.INT32_LIMIT, f"{buffer.name} is too large")
+
+
+def _with_positive_divisor(division: ir.Expr) -> ir.Expr:
+    """The code generator does not know the sizes' signs, and would round for either."""
+    domain, divisor = symbolic.active(), ir.as_extent(division.b)
+    if domain is None or not symbolic.is_symbolic(divisor) or domain.bounds(divisor)[0] < 1:
+        return division
+    return type(division)(division.a, tirx.Max(division.b, ir.cast(ir.dtype_of(division), 1)))
 
 
 def _on_stack(allocation: ir.Stmt) -> ir.Stmt:

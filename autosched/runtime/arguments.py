@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import combinations
 from numbers import Integral, Real
 from typing import Any, cast
@@ -12,7 +13,8 @@ import tvm_ffi
 
 from autosched import dtypes
 from autosched.errors import ArgumentError, summary
-from autosched.runtime.binary import ALIGNMENT, Parameter
+from autosched.runtime.binary import ALIGNMENT, Binary, Parameter
+from autosched.symbolic import Size, evaluate, is_symbolic
 
 
 def as_argument(given: Any, parameter: Parameter) -> Any:
@@ -81,14 +83,29 @@ def check_count(parameters: Sequence[Parameter], arrays: Sequence[Any]) -> None:
         )
 
 
-def diagnose(parameters: Sequence[Parameter], arrays: Sequence[Any], kind: str) -> None:
+def diagnose(binary: Binary, arrays: Sequence[Any]) -> None:
     """Raise for the first argument that the kernel cannot take."""
-    check_count(parameters, arrays)
-    viewed = zip(parameters, map(as_argument, arrays, parameters), strict=True)
+    check_count(binary.parameters, arrays)
+    given = list(map(as_argument, arrays, binary.parameters))
+    viewed = list(zip(binary.parameters, given, strict=True))
+    sizes, sources = _read_sizes(viewed)
     tensors = [(parameter, tensor) for parameter, tensor in viewed if not parameter.is_scalar]
     for parameter, tensor in tensors:
-        if problem := _problem(parameter, tensor, kind, tensors[0][1].device):
+        if len(tensor.shape) != len(parameter.shape) and is_symbolic(*parameter.shape):
+            raise ArgumentError(f"Argument {parameter.name} {_other_shape(parameter, tensor)}.")
+    for n, (parameter, tensor) in enumerate(tensors):
+        expected = replace(parameter, shape=tuple(evaluate(x, sizes) for x in parameter.shape))
+        if expected != parameter and tuple(tensor.shape) != expected.shape:
+            known = ", ".join(f"{name} = {sizes[name]} (from {sources[name]})" for name in sizes)
+            problem = f"{_other_shape(parameter, tensor)}, which is {expected.shape} for {known}."
+        else:
+            problem = _problem(expected, tensor, binary.hardware.kind, tensors[0][1].device) or ""
+        if problem:
             raise ArgumentError(f"Argument {parameter.name} {problem}") from None
+        tensors[n] = expected, tensor
+    if not binary.serves(sizes):
+        served = (binary.rows[-1][1] if binary.rows else binary).coverage
+        raise ArgumentError(f"The sizes are {sizes}, but this kernel serves {served}.") from None
     spans = [
         (parameter, tensor.data_ptr(), tensor.data_ptr() + parameter.bytes)
         for parameter, tensor in tensors
@@ -102,6 +119,21 @@ def diagnose(parameters: Sequence[Parameter], arrays: Sequence[Any], kind: str) 
             ) from None
 
 
+def _read_sizes(viewed: list[tuple[Parameter, Any]]) -> tuple[dict[str, int], dict[str, str]]:
+    """Each size, and the first argument that tells it."""
+    sizes = {parameter.name: int(given) for parameter, given in viewed if parameter.is_size}
+    sources = dict.fromkeys(sizes, "its own argument")
+    for parameter, tensor in viewed:
+        for extent, value in zip(parameter.shape, getattr(tensor, "shape", ()), strict=False):
+            if extent == Size.named(name := str(extent)) and name not in sizes:
+                sizes[name], sources[name] = int(value), parameter.name
+    return sizes, sources
+
+
+def _other_shape(parameter: Parameter, tensor: Any) -> str:
+    return f"has shape {tuple(tensor.shape)}, but this kernel was built for {parameter.shape}"
+
+
 def _problem(parameter: Parameter, tensor: Any, kind: str, first_device: Any) -> str | None:
     device = tensor.device
     if device.type != kind:
@@ -111,7 +143,7 @@ def _problem(parameter: Parameter, tensor: Any, kind: str, first_device: Any) ->
     if str(tensor.dtype) != parameter.dtype:
         return f"has dtype {tensor.dtype}, but this kernel was built for {parameter.dtype}."
     if tuple(tensor.shape) != parameter.shape:
-        return f"has shape {tuple(tensor.shape)}, but this kernel was built for {parameter.shape}."
+        return f"{_other_shape(parameter, tensor)}."
     if parameter.bytes and not tensor.is_contiguous():
         return f"has strides {tuple(tensor.strides)}, but must be contiguous. Pass a copy of it."
     if parameter.bytes and tensor.data_ptr() % ALIGNMENT:

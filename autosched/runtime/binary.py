@@ -2,9 +2,10 @@
 
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -12,10 +13,12 @@ from typing import Any
 import tvm
 
 from autosched import dtypes
-from autosched.errors import TargetError
+from autosched.errors import ArgumentError, TargetError
 from autosched.hardware import Hardware, nvidia
 from autosched.hardware.targets import missing_here
 from autosched.runtime import cuda, threads
+from autosched.runtime.workspace import GIVE_BACK, TAKE, workspace_code
+from autosched.symbolic import Coverage
 
 ALIGNMENT = 16
 """Bytes that every argument must be aligned to."""
@@ -23,14 +26,21 @@ PROBE = "autosched.probe"
 """The packed function that a probed binary calls with a part's number as it comes to the part."""
 
 
+Box = dict[str, tuple[int, int]]
+"""The least and the greatest value of some sizes."""
+
+
 @dataclass(frozen=True)
 class Parameter:
     name: str
-    shape: tuple[int, ...]
+    shape: tuple[Any, ...]
+    """Numbers, or `Size`s."""
     dtype: str
     written: bool
     is_scalar: bool = False
     """Whether it is passed as a number."""
+    is_size: bool = False
+    """Whether that number is the size of its name."""
 
     def __str__(self) -> str:
         return f"{self.name}: {self.dtype}{'' if self.is_scalar else list(self.shape)}"
@@ -39,13 +49,24 @@ class Parameter:
     def bytes(self) -> int:
         return 0 if self.is_scalar else prod(self.shape) * dtypes.size(self.dtype)
 
+    @property
+    def is_empty(self) -> bool:
+        """Whatever the sizes."""
+        return 0 in self.shape
+
+    @property
+    def carrier(self) -> str:
+        """A launch takes few types of scalar, so the others travel in a wider one."""
+        carriers = ("float32", "float64") if dtypes.is_float(self.dtype) else ("int32", "int64")
+        return carriers[not dtypes.holds(carriers[0], self.dtype)]
+
 
 @dataclass(frozen=True)
 class Binary:
     parameters: tuple[Parameter, ...]
     hardware: Hardware
     workspace_bytes: int
-    """If not zero, the function takes a pointer to so much memory after its parameters."""
+    """What a call takes while it runs; perhaps a `Size`. A linked binary's are its rows'."""
     host_code: str
     """LLVM IR."""
     source: str
@@ -54,6 +75,29 @@ class Binary:
     registers: int = 0
     probes: tuple[int, ...] = ()
     """What it passes to `PROBE`, in order, if its last parameter, a switch, is not zero."""
+    entry: str = "main"
+    coverage: Coverage | None = None
+    """The sizes that it serves, if it has any and is not linked."""
+    rows: tuple[tuple[Box, "Binary"], ...] = ()
+    """If it is linked: it calls the first of these that is in its box and serves."""
+
+    @property
+    def sizes(self) -> list[str]:
+        last = self.rows[-1][1] if self.rows else self
+        return list(last.coverage.ranges) if last.coverage else []
+
+    def serves(self, sizes: Mapping[str, int]) -> bool:
+        return self.chosen(sizes) is not None
+
+    def chosen(self, sizes: Mapping[str, int]) -> "Binary | None":
+        """The binary, linked no further, whose kernels run for these sizes."""
+        if missing := [name for name in self.sizes if name not in sizes]:
+            raise ArgumentError(f"The size {missing[0]} has no value in {dict(sizes)}.")
+        for box, each in self.rows or [({}, self)]:
+            inside = all(low <= sizes[name] <= high for name, (low, high) in box.items())
+            if inside and (each.coverage is None or each.coverage.holds(sizes)):
+                return each
+        return None
 
     def load(self) -> Any:
         """The entry function. This is the first point at which the device is needed."""
@@ -64,18 +108,51 @@ class Binary:
             raise TargetError(f"The kernel is for {self.hardware.name}; this CPU lacks {missing}.")
         else:
             threads.configure()
-        try:
-            with _scratch_file() as path:
-                Path(path).write_text(self.host_code)
-                module = tvm.get_global_func("ffi.Module.load_from_file.ll")(path, "ll")
-        except OSError as error:
-            raise TargetError(
-                f"The kernel cannot be loaded, as no temporary file can be written: {error}."
-            ) from error
+        return self.module()[self.entry]
+
+    def module(self, for_export: bool = False) -> Any:
+        """A TVM module that imports all that it calls. One `for_export` runs only once its
+        `export_library` has made one library of it."""
+        called = {each.entry: each for _, each in self.rows}
+        has_workspace = self.hardware.is_gpu and self.workspace_bytes != 0
+        siblings = [*called, *(TAKE, GIVE_BACK) * has_workspace] if for_export else []
+        module = load_llvm(_calling_siblings(self.host_code, siblings))
         if self.device_code:
             load_device = tvm.get_global_func("ffi.Module.load_from_bytes.cuda")
             module.import_module(load_device(self.device_code))
-        return module["main"]
+        if has_workspace:
+            module.import_module(_shared_module(workspace_code(self.host_code)))
+        for each in called.values():
+            module.import_module(each.module(for_export))
+        return module
+
+
+def _calling_siblings(code: str, names: list[str]) -> str:
+    """TVM looks a packed function up in a library's imports, but never in the library itself."""
+    added = ["declare i32 @TVMFFIFunctionCreate(ptr, ptr, ptr, ptr)"] * bool(names)
+    for name in names:
+        finder = f"define internal i32 @__tvm_func_handle_init.{name}"
+        code = code.replace(f"{finder}(", f"{finder}.unused(")
+        added.append(
+            f"declare i32 @__tvm_ffi_{name}(ptr, ptr, i32, ptr)\n{finder}(ptr %found) {{\n"
+            f"  %status = call i32 @TVMFFIFunctionCreate(ptr null, ptr @__tvm_ffi_{name}, "
+            "ptr null, ptr %found)\n  ret i32 %status\n}"
+        )
+    return "\n".join([code, *added])
+
+
+def load_llvm(code: str) -> Any:
+    try:
+        with _scratch_file() as path:
+            Path(path).write_text(code)
+            return tvm.get_global_func("ffi.Module.load_from_file.ll")(path, "ll")
+    except OSError as error:
+        raise TargetError(
+            f"The kernel cannot be loaded, as no temporary file can be written: {error}."
+        ) from error
+
+
+_shared_module = cache(load_llvm)
 
 
 @contextmanager

@@ -1,12 +1,11 @@
 """The callable that a user gets."""
 
-import ctypes
 from typing import Any
 
-import numpy as np
+import tvm
 import tvm_ffi
 
-from autosched.runtime import arguments, cuda
+from autosched.runtime import arguments
 from autosched.runtime.binary import Binary
 
 _PASSED_AS_THEY_ARE = ("float32", "float64", "int64")
@@ -23,10 +22,12 @@ class Kernel:
         """Types of array that TVM takes as they are, with the right stream."""
         parameters = list(enumerate(binary.parameters))
         self._first_tensor = next(n for n, each in parameters if not each.is_scalar)
-        self._empty = [n for n, each in parameters if not (each.is_scalar or each.bytes)]
+        self._empty = [n for n, each in parameters if each.is_empty]
         """TVM would refuse the strides that libraries give these, so they are checked here."""
-        self._needs_no_help = not (binary.workspace_bytes or self._empty) and all(
-            each.dtype in _PASSED_AS_THEY_ARE for each in binary.parameters if each.is_scalar
+        self._needs_no_help = not self._empty and all(
+            each.dtype in _PASSED_AS_THEY_ARE or each.is_size
+            for each in binary.parameters
+            if each.is_scalar
         )
 
     @property
@@ -51,43 +52,35 @@ class Kernel:
             else:
                 self._call_viewed(arrays)
         except (TypeError, ValueError, BufferError, RuntimeError, OverflowError):
-            arguments.diagnose(self._binary.parameters, arrays, self._binary.hardware.kind)
-            raise
+            arguments.diagnose(self._binary, arrays)
+            if not (self._binary.sizes and any(0 in getattr(x, "shape", ()) for x in arrays)):
+                raise
+            self._call_viewed(arrays, replacing_empty=True)
 
     def _load(self) -> None:
         self._entry = self._binary.load()
 
-    def _call_viewed(self, arrays: tuple[Any, ...]) -> None:
+    def _call_viewed(self, arrays: tuple[Any, ...], replacing_empty: bool = False) -> None:
         binary = self._binary
         arguments.check_count(binary.parameters, arrays)
         tensors = list(map(arguments.as_argument, arrays, binary.parameters))
         if self._entry is None or self._empty:
-            arguments.diagnose(binary.parameters, arrays, binary.hardware.kind)
+            arguments.diagnose(binary, arrays)
         if self._entry is None:
             self._load()
-        size, device = binary.workspace_bytes, tensors[self._first_tensor].device
+        device = tensors[self._first_tensor].device
+        for n, each in enumerate(tensors if replacing_empty else ()):
+            if 0 in getattr(each, "shape", ()):
+                tensors[n] = tvm.runtime.empty(each.shape, str(each.dtype), device)
         for position in self._empty:
             tensors[position] = None
         if self._needs_no_help:
             self._direct.update(filter(_is_native, map(type, arrays)))
         if device.type == "cpu":
-            workspace = np.empty(size + _HOST_ALIGNMENT, np.uint8) if size else None
-            self._entry(*tensors, *([] if workspace is None else [_aligned(workspace)]))
+            self._entry(*tensors)
             return
-        stream = arguments.current_stream(arrays, device)
-        with tvm_ffi.use_raw_stream(device, stream):
-            if not size:
-                self._entry(*tensors)
-                return
-            with cuda.workspace(size, device.index, stream) as pointer:
-                self._entry(*tensors, ctypes.c_void_p(pointer))
-
-
-_HOST_ALIGNMENT = 256
-
-
-def _aligned(memory: Any) -> ctypes.c_void_p:
-    return ctypes.c_void_p(-(-memory.ctypes.data // _HOST_ALIGNMENT) * _HOST_ALIGNMENT)
+        with tvm_ffi.use_raw_stream(device, arguments.current_stream(arrays, device)):
+            self._entry(*tensors)
 
 
 def _is_native(kind: type) -> bool:

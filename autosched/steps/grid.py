@@ -12,6 +12,8 @@ from autosched import ir
 from autosched.analysis import Stage
 from autosched.analysis.contraction import unfuse
 from autosched.errors import ScheduleError
+from autosched.steps import marks
+from autosched.symbolic import is_symbolic, sampled
 
 BATCH, ROWS, COLUMNS, DEPTH = range(4)
 RESULT = BATCH, ROWS, COLUMNS
@@ -29,21 +31,40 @@ class Grid:
         self.sizes = [prod(axis.extent for axis in group) for group in self.groups]
         self.covered = [self.sizes[BATCH], *padded]
         self.extents = [self.sizes[BATCH] * parts, *padded[:2], padded[2] // parts]
+        self.part_depth: ir.Expr = self.extents[DEPTH]
+        self._loops, self._ragged = self.extents, set[int]()
         listed = sorted(n for group in axes for n in group)
         if (
-            listed != [n for n, axis in enumerate(stage.axes) if axis.extent > 1]
+            listed != [n for n, axis in enumerate(stage.axes) if axis.extent != 1]
             or any(
                 axis.reduction != (role == DEPTH)
                 for role, group in enumerate(self.groups)
                 for axis in group
             )
-            or any(size > extent for size, extent in zip(self.sizes, self.covered, strict=True))
+            or any(sampled(x) > sampled(y) for x, y in zip(self.sizes, self.covered, strict=True))
             or padded[2] % parts
         ):
             raise ScheduleError(f"the given axes and sizes do not fit block {stage.name}")
 
+    def over_a_sample(self) -> list[ir.Expr]:
+        """Keep the loops of the sampled sizes, for TVM's primitives to tile, but let the blocks'
+        bodies hold for any. The result is `marks.SIZES`, from which the lowering counts tiles."""
+        self._loops = list(map(sampled, self.extents))
+        self._ragged = {role for role in (ROWS, COLUMNS, DEPTH) if is_symbolic(self.sizes[role])}
+        self.extents = [
+            extent + self.sizes[role] if role in self._ragged else extent
+            for role, extent in enumerate(self.extents)
+        ]
+        if DEPTH in self._ragged:
+            self.part_depth = Var("part_depth", "int32")
+        return [ir.cast("int32", each) for each in (*self.sizes, self.parts)]
+
+    def reaches_past(self, role: int, limit: int) -> bool:
+        covered = self.covered[role]
+        return role in self._ragged or (limit != covered if is_symbolic(limit) else limit < covered)
+
     def buffer(self, name: str, roles: Sequence[int], dtype: str) -> ir.Buffer:
-        return ir.new_buffer(name, (self.extents[role] for role in roles), dtype)
+        return ir.new_buffer(name, (self._loops[role] for role in roles), dtype)
 
     def positions(self, at: dict[int, Var]) -> dict[int, ir.Expr]:
         """Along the fused axes, as they were before the depth was cut into parts."""
@@ -51,14 +72,14 @@ class Grid:
         if self.parts > 1:
             positions[BATCH] = at[BATCH] // self.parts
             if DEPTH in at:
-                positions[DEPTH] = at[BATCH] % self.parts * self.extents[DEPTH] + at[DEPTH]
+                positions[DEPTH] = at[BATCH] % self.parts * self.part_depth + at[DEPTH]
         return positions
 
     def inside(self, at: dict[int, Var]) -> ir.Expr:
         return ir.every(
             position < self.sizes[role]
             for role, position in self.positions(at).items()
-            if self.sizes[role] < self.covered[role]
+            if self.reaches_past(role, self.sizes[role])
         )
 
     def guarded(self, at: dict[int, Var], body: ir.Stmt) -> ir.Stmt:
@@ -74,6 +95,8 @@ class Grid:
         if ir.variables(placed) & {axis.var for axis in self.stage.axes}:
             raise ScheduleError(f"the given axes do not fit the factors of {self.stage.name}")
         analyzer = ir.analyzer_over({var: self.extents[role] for role, var in at.items()})
+        if isinstance(self.part_depth, Var):
+            ir.bind_extent(analyzer, self.part_depth, self.extents[DEPTH] + 1)
         return ir.narrow_indices(placed, analyzer)
 
     def fill(self, name: str, tile: ir.Buffer, roles: Sequence[int], factor: ir.Expr) -> ir.Stmt:
@@ -92,7 +115,7 @@ class Grid:
             positions = self.positions(at)
             limits = zip(positions.items(), ir.shape_of(source), strict=True)
             inside = ir.every(
-                x < limit for (role, x), limit in limits if limit < self.covered[role]
+                x < limit for (role, x), limit in limits if self.reaches_past(role, limit)
             )
             value = _zero_outside(inside, tirx.BufferLoad(source, list(positions.values())))
             return tirx.BufferStore(tile, value, list(at.values()))
@@ -127,6 +150,9 @@ class Grid:
     ) -> ir.Stmt:
         at = {role: Var(f"v_{_AXIS_NAMES[role]}", "int32") for role in roles}
         body = make_body(at)
+        if isinstance(self.part_depth, Var):
+            unknown = tirx.call_pure_extern("int32", marks.PART_DEPTH)
+            body = ir.substitute(body, {self.part_depth: unknown})
         stores = ir.find(body, tirx.BufferStore)
         written = {store.buffer for store in stores}
         # An element that is read only to be replaced is no dependence between iterations.
@@ -136,7 +162,7 @@ class Grid:
             init = tirx.BufferStore(body.buffer, tirx.const(0, body.buffer.dtype), body.indices)
         iter_vars = [
             tirx.IterVar(
-                tvm.ir.Range(0, self.extents[role]),
+                tvm.ir.Range(0, ir.cast("int32", self._loops[role])),
                 var,
                 tirx.IterVar.CommReduce if reduces and role == DEPTH else tirx.IterVar.DataPar,
             )
@@ -148,7 +174,7 @@ class Grid:
         loop_vars = [Var(_AXIS_NAMES[role], "int32") for role in at]
         nest = s_tir.SBlockRealize(loop_vars, True, block)
         for role, var in reversed(list(zip(at, loop_vars, strict=True))):
-            nest = tirx.For(var, 0, self.extents[role], tirx.ForKind.SERIAL, nest)
+            nest = tirx.For(var, 0, self._loops[role], tirx.ForKind.SERIAL, nest)
         return nest
 
 

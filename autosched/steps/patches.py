@@ -72,7 +72,7 @@ class Patches:
             counts if is_flat else [-(-n // size) for n, size in zip(counts, teams, strict=True)]
         )
         self._blocks = -(-prod(tiles) // (teams[0] if is_flat else 1))
-        if max(self._blocks * sharing.cluster, columns + HEADROOM) >= ir.INT32_LIMIT:
+        if self._blocks * sharing.cluster >= ir.INT32_LIMIT or columns + HEADROOM >= ir.INT32_LIMIT:
             raise ScheduleError("there are too many blocks or columns to count in 32 bits")
         if not extents and teams != [1]:
             raise ScheduleError("a single row has work for one team only")

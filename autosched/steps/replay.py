@@ -13,7 +13,7 @@ from typing import Any
 import tvm
 from tvm import s_tir, tirx
 
-from autosched import ir
+from autosched import ir, symbolic
 from autosched.errors import ScheduleError, summary
 from autosched.steps import marks
 from autosched.steps.chain import fuse_chain
@@ -78,7 +78,9 @@ class _Replay:
     def sch(self) -> s_tir.Schedule:
         if not isinstance(self._state, s_tir.Schedule):
             # A schedule changes a shared body in place, so it gets a deep copy.
-            func = s_tir.renew_defs(self.func).with_attr("global_symbol", "main")
+            # A function with its sizes replaced is a copy already, whose variables must stay.
+            func = self.func if symbolic.active() else s_tir.renew_defs(self.func)
+            func = func.with_attr("global_symbol", "main")
             self._state = s_tir.Schedule(tvm.IRModule({"main": func}), seed=1)
         return self._state
 

@@ -25,21 +25,24 @@ def share_loops(edit: Edit, name: str, *, loops: Sequence[int], threads: int) ->
     # That a loop is independent may rest on those before it.
     if not loops or list(loops) != list(independent)[: len(loops)]:
         raise ScheduleError(f"the given loops of block {name} are not independent")
+    edit.replace(stage, [shared_nest(nest, loops, threads)])
+
+
+def shared_nest(nest: ir.Stmt, loops: Sequence[int], threads: int) -> ir.Stmt:
     chosen = [outer_loops(nest)[n] for n in loops]
-    axes = [Axis(each.loop_var, int(each.extent), False) for each in chosen]
+    axes = [Axis(each.loop_var, ir.extent_of(each.extent), False) for each in chosen]
     count = prod(axis.extent for axis in axes)
-    dtype = "int32" if count + threads < ir.INT32_LIMIT else "int64"
+    dtype = ir.index_type(count + threads)
     outer, thread = Var("block" if threads else "task", dtype), Var("thread", dtype)
     position = outer * threads + thread if threads else outer
     values = unfuse(position, axes)
     values = {x.loop_var: values[x.loop_var] + ir.cast(dtype, x.min) for x in chosen}
     body = ir.substitute(_without(nest, set(values)), values)
     if not threads:
-        edit.replace(stage, [loop(outer, count, body, "parallel")])
-        return
-    body = tirx.IfThenElse(position < count, body, None) if count % threads else body
+        return loop(outer, count, body, "parallel")
+    body = tirx.IfThenElse(position < count, body, None) if count % threads != 0 else body
     body = loop(thread, threads, body, "threadIdx.x")
-    edit.replace(stage, [loop(outer, -(-count // threads), body, "blockIdx.x")])
+    return loop(outer, -(-count // threads), body, "blockIdx.x")
 
 
 def _without(nest: ir.Stmt, loops: set[Var]) -> ir.Stmt:

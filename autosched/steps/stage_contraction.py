@@ -5,7 +5,7 @@ Logs name this rewrite, so what it does for given arguments must never change.
 
 from collections.abc import Sequence
 from functools import reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tvm import s_tir, tirx
 from tvm.ir import TensorLoad, Var
@@ -19,6 +19,7 @@ from autosched.errors import ScheduleError
 from autosched.steps import marks
 from autosched.steps.editing import scope
 from autosched.steps.grid import BATCH, COLUMNS, DEPTH, RESULT, ROWS, Grid
+from autosched.symbolic import is_symbolic
 
 
 class Staged(NamedTuple):
@@ -64,7 +65,10 @@ def stage_contraction(
     if factors is None:
         raise ScheduleError(f"block {name} is not a contraction")
     factors = factors[::-1] if swapped else factors
-    grid = Grid(stage, axes, padded, parts)
+    axes = _with_symbolic_axes(stage, axes, factors)
+    grid, notes = Grid(stage, axes, padded, parts), dict[str, Any]({marks.TILES: 1})
+    if is_symbolic(*grid.sizes):
+        notes[marks.SIZES] = grid.over_a_sample()
     _check_types(stage, factors, types)
     fused: Fused = {stage: {}}
     for later in map(program.stage, epilogue):
@@ -88,12 +92,18 @@ def stage_contraction(
         value = tirx.BufferLoad(total, list(at.values()))
         if parts == 1:
             return _drain(grid, at, value, fused, stored)
-        return grid.guarded(at, tirx.BufferStore(kept[-1], value, list(at.values())))
+        store = tirx.BufferStore(kept[-1], value, list(at.values()))
+        if not is_symbolic(grid.sizes[COLUMNS]):
+            return grid.guarded(at, store)
+        # The padding is stored too, so that vectors are guarded as a whole.
+        edges = zip((ROWS, COLUMNS), ir.shape_of(kept[-1])[1:], strict=True)
+        inside = ir.every(at[role] < edge for role, edge in edges if grid.reaches_past(role, edge))
+        return tirx.IfThenElse(inside, store, None)
 
     after = []
     if parts > 1:
         whole = Grid(stage, axes, grid.sizes[1:])
-        shape = grid.extents[BATCH], grid.sizes[ROWS], -(-grid.sizes[COLUMNS] // 4) * 4
+        shape = grid.sizes[BATCH] * parts, grid.sizes[ROWS], -(-grid.sizes[COLUMNS] // 4) * 4
         kept.append(ir.new_buffer(f"{name}_parts", shape, types[2]))
 
         def finish(at: dict[int, Var]) -> ir.Stmt:
@@ -121,7 +131,7 @@ def stage_contraction(
     ]
     staged = [
         *before,
-        scope(names["tiles"], ir.sequence(nests), [a, b, total], {marks.TILES: 1}),
+        scope(names["tiles"], ir.sequence(nests), [a, b, total], notes),
         *after,
     ]
     body = [
@@ -134,6 +144,21 @@ def stage_contraction(
 
 def packed_row(elements: int) -> int:
     return -(-elements // 16) * 16
+
+
+def _with_symbolic_axes(
+    stage: Stage, axes: Sequence[Sequence[int]], factors: Sequence[ir.Expr]
+) -> list[list[int]]:
+    """A schedule that was made where a size is 1 leaves that axis out."""
+    groups, used = [list(group) for group in axes], [ir.variables(each) for each in factors]
+    for n, axis in enumerate(stage.axes):
+        if is_symbolic(axis.extent) and not any(n in group for group in groups):
+            in_a, in_b = (axis.var in each for each in used)
+            role = (
+                DEPTH if axis.reduction else BATCH if in_a and in_b else COLUMNS if in_b else ROWS
+            )
+            groups[role].insert(sum(other < n for other in groups[role]), n)
+    return groups
 
 
 def _check_types(stage: Stage, factors: Sequence[ir.Expr], types: Sequence[str]) -> None:

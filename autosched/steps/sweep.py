@@ -18,6 +18,7 @@ from autosched.analysis.sweep import Member, Sweep, can_move_up
 from autosched.errors import ScheduleError
 from autosched.steps.editing import Edit
 from autosched.steps.patches import HEADROOM, Formula, Patches, Sharing
+from autosched.symbolic import is_symbolic
 
 
 def sweep(
@@ -44,6 +45,13 @@ def sweep(
     second nest, shared out as `finish` says, combines them in order and runs what follows.
     """
     whole = _joined(edit, name, followers, axes)
+    # A schedule that was made where a size is 1 leaves that axis out.
+    given = {n for group in (*rows, columns) for n in group}
+    missing = {n for n, x in enumerate(whole.axes) if is_symbolic(x.extent) and n not in given}
+    columns = [*sorted(missing & whole.columns), *columns]
+    if added := [[n] for n in sorted(missing - whole.columns)]:
+        rows, sharing = [*added, *rows], _with_outer_rows(sharing, len(added))
+        finish = finish and _with_outer_rows(finish, len(added))
     listed = sorted(n for group in rows for n in group), sorted(columns)
     any_order = all(isinstance(member.fold, Commutative) for member in whole.reductions)
     in_order = any_order or list(columns) == listed[1]
@@ -53,7 +61,7 @@ def sweep(
     *extents, length = (prod(axis.extent for axis in group) for group in groups)
     # One variable stands for each group, and the last for the column.
     parts = -(-length // stretch) if stretch else 1
-    dtype = "int32" if max(prod(extents) * parts, length) + HEADROOM < ir.INT32_LIMIT else "int64"
+    dtype = max(ir.index_type(count + HEADROOM) for count in (prod(extents) * parts, length))
     at = [Var("at", dtype) for _ in groups]
     values = {
         var: x for v, group in zip(at, groups, strict=True) for var, x in unfuse(v, group).items()
@@ -73,7 +81,7 @@ def sweep(
         part = Var("part", dtype)
         before, after = _split(edit, whole, formulas, [part, *at[:-1]], [parts, *extents])
         position = part * stretch + at[-1]
-        inside = ir.every([position < length] * bool(length % stretch))
+        inside = ir.every([position < length] * (length % stretch != 0))
         before = [replace(x.substituted({at[-1]: position}), valid=inside) for x in before]
         first = Patches(
             [part, *at], [parts, *extents], stretch, replace(shared, patch=[1, *shared.patch])
@@ -88,12 +96,22 @@ def sweep(
     return names
 
 
+def _with_outer_rows(sharing: dict[str, Any], count: int) -> dict[str, Any]:
+    ones, teams = [1] * count, list(sharing["teams"])
+    teams = teams if len(teams) == 1 else [*ones, *teams]
+    return sharing | {"patch": [*ones, *sharing["patch"]], "teams": teams}
+
+
 def _joined(
     edit: Edit, name: str, followers: Sequence[str], axes: Sequence[Sequence[int | None]]
 ) -> Sweep:
     whole = Sweep.of(edit.program.stage(name))
     for follower, places in zip(followers, axes, strict=True):
-        whole = whole and whole.joined(edit.program.stage(follower), places)
+        later = edit.program.stage(follower)
+        pairs = zip(later.axes, places, strict=True)
+        if whole and any(is_symbolic(axis.extent) and place is None for axis, place in pairs):
+            places = whole.matched(later) or places
+        whole = whole and whole.joined(later, places)
         if whole is None or not can_move_up(edit.program, whole):
             raise ScheduleError(f"block {follower} cannot be fused with {name}")
     if whole is None:

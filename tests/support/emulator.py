@@ -12,10 +12,12 @@ from scipy import special
 from tvm import tirx
 from tvm.ir import Call, StringImm, TensorLoad, Var
 
-from autosched import dtypes, ir
+from autosched import dtypes, ir, symbolic
 from autosched.hardware import describe
 from autosched.intrinsics.catalog import SHIPPED
 from autosched.lowering.entry import lower_entry
+from autosched.lowering.plain import with_every_size
+from autosched.lowering.variants import with_widest_domain
 from tests.support import instructions
 from tests.support.machine import LANES, Block, Pointer, Warp, run_together
 
@@ -36,9 +38,32 @@ FUNCTIONS = {
 
 def emulate(schedule, arrays, target="nvidia/nvidia-h100"):
     entry, workspace_bytes = lower_entry(schedule.mod["main"], describe(target), SHIPPED)
+    run_entry(entry, workspace_bytes, arrays)
+
+
+def emulator_of(func, steps, at, target="nvidia/nvidia-h100"):
+    """A variant's coverage and a function that runs it; with no steps, the plain kernel's."""
+    hardware = describe(target)
+
+    def lower(scheduled, signature):
+        entry, size = lower_entry(scheduled, hardware, SHIPPED, None, signature)
+
+        def run(sizes, arrays):
+            known = {signature.sizes[name]: value for name, value in sizes.items()}
+            run_entry(entry, symbolic.evaluate(size, sizes), arrays, known)
+
+        return symbolic.active().coverage(), run
+
+    if steps is None:
+        return with_every_size(func, hardware, lower)
+    return with_widest_domain(func, steps, at, hardware, lower)
+
+
+def run_entry(entry, workspace_bytes, arrays, sizes=None):
     memories = [array.reshape(-1).view("uint8") for array in arrays]
     memories += [rubbish(workspace_bytes)] * bool(workspace_bytes)
     values = {p: Pointer(memory, 0) for p, memory in zip(entry.params, memories, strict=True)}
+    values |= sizes or {}
     with np.errstate(all="ignore"):
         for _ in statement(entry.body)(Warp(values, LANES >= 0)):
             raise AssertionError("a barrier outside a kernel")
@@ -225,14 +250,17 @@ def action(node):
 def launch(node):
     axes = {}
     while isinstance(node, tirx.AttrStmt) and node.attr_key == "thread_extent":
-        axes[node.node.thread_tag] = node.node.var, int(node.value)
+        axes[node.node.thread_tag] = node.node.var, expression(node.value)
         node = node.body
     body = statement(node)
-    (block_id, blocks), (thread_id, threads), (_, size) = (
-        axes.get(tag, (None, 1)) for tag in ("blockIdx.x", "threadIdx.x", "clusterCtaIdx.x")
+    (block_id, grid), (thread_id, crew), (_, together) = (
+        axes.get(tag, (None, lambda host: 1))
+        for tag in ("blockIdx.x", "threadIdx.x", "clusterCtaIdx.x")
     )
 
     def run(host):
+        blocks, threads, size = (int(extent(host)) for extent in (grid, crew, together))
+        assert blocks > 0 and blocks % size == 0, "an invalid grid"
         for first in range(0, blocks, size):
             cluster, background, programs = [], [], []
             for number in range(first, first + size):

@@ -133,7 +133,7 @@ class Frame:
         inside = ir.every(
             own.var < axis.extent
             for own, (axis, *_) in zip(axes, spans, strict=True)
-            if axis.extent < own.extent
+            if axis.extent != own.extent
         )
         batch = Axis(self.batch, self.chain.batch.extent, False)
         origin = self.batch, spans[0][1], spans[1][1]

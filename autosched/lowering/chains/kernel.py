@@ -1,7 +1,8 @@
 """Reading a chain back out of its block, and choosing how its groups are put to work."""
 
 from collections.abc import Mapping
-from dataclasses import fields
+from dataclasses import fields, replace
+from math import gcd
 
 from tvm import s_tir, tirx
 
@@ -21,6 +22,7 @@ from autosched.lowering.tiles.program import named_intrinsic, require_features
 from autosched.lowering.tiles.storage import Arena
 from autosched.steps import marks
 from autosched.steps.chain import ChainPlan
+from autosched.symbolic import divisor, is_symbolic
 
 
 def lower_chain(nest: ir.Stmt, hardware: Hardware, intrinsics: Mapping[str, Intrinsic]) -> ir.Stmt:
@@ -39,6 +41,8 @@ def lower_chain(nest: ir.Stmt, hardware: Hardware, intrinsics: Mapping[str, Intr
     _, *workspace = (region.source for region in scope.writes)
     partial = workspace[0] if plan.parts > 1 else None
     counter = workspace[-1] if plan.on_demand else None
+    if is_symbolic(chain.batch.extent):
+        plan = replace(plan, band=gcd(plan.band, divisor(chain.batch.extent * plan.parts)))
     builder, arena = Builder(hardware), Arena(first.a.scope, SWIZZLE_PERIOD_BYTES)
     frame = Frame(builder, chain, plan, first, second, partial)
     body = (

@@ -40,7 +40,7 @@ class Middle:
             registers(n, self._slots, WIDE) for n in ("top", "old", "scale")
         )
         self._sums = [registers("row_sum", self._slots, WIDE) for _ in frame.online.sums[:-1]]
-        self._is_ragged = bool(frame.chain.key.extent % frame.plan.keys)
+        self._is_ragged = frame.chain.key.extent % frame.plan.keys != 0
 
     def allocate(self) -> ir.Stmt:
         return ir.sequence(map(tirx.AllocBuffer, (self._top, self._old, self._scale, *self._sums)))
@@ -255,7 +255,7 @@ class Middle:
         frame = self._frame
         row = (
             tirx.min(row, frame.chain.row.extent - 1)
-            if frame.chain.row.extent % frame.rows
+            if frame.chain.row.extent % frame.rows != 0
             else row
         )
         flat = self._builder.flattened(root)

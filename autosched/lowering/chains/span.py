@@ -32,7 +32,7 @@ class Span:
         frame, trips = self._frame, self._frame.trips
         body: list[ir.Stmt] = []
         first, end = ir.cast("int32", 0), ir.cast("int32", trips)
-        if frame.masks and trips > 1:
+        if frame.masks and trips != 1:
 
             def at_trip(trip: ir.Expr) -> list[ir.Expr]:
                 may = self._builder.condition(

@@ -19,6 +19,7 @@ from autosched.lowering.tiles.launch import launch_resident
 from autosched.lowering.tiles.product import Turn
 from autosched.lowering.tiles.ring import Barriers
 from autosched.lowering.tiles.storage import Arena
+from autosched.symbolic import is_symbolic
 
 
 class Specialised:
@@ -28,10 +29,9 @@ class Specialised:
             raise ScheduleError("Roles need two stages.")
         self.frame, self.builder, self.plan, self.arena = frame, builder, plan, arena
         self.roles, self.lanes = intrinsic.roles, intrinsic.lanes
-        self.grid, self.threads = (
-            min(plan.grid or frame.tiles, frame.tiles),
-            (plan.groups + 1) * self.lanes,
-        )
+        self.grid, self.threads = plan.grid or frame.tiles, (plan.groups + 1) * self.lanes
+        if plan.grid:
+            self.grid = ir.extent_of(tirx.min(ir.cast("int32", plan.grid), frame.tiles))
         self.block, self.thread = (
             builder.variable("block", self.grid),
             builder.variable("thread", self.threads),
@@ -96,11 +96,13 @@ class Specialised:
                 (self.block, self.grid), frame.tiles, self.thread, draws, one_tile
             )
         else:
-            turns = builder.simplify((frame.tiles - self.block + self.grid - 1) // self.grid)
-            most = -(-frame.tiles // self.grid)
-            loop = builder.counted(
-                "turn", turns, most, lambda n: one_tile(n * self.grid + self.block)
-            )
+            grid, turns, most = self.grid, ir.cast("int32", 1), 1
+            if is_symbolic(grid):
+                grid = self.plan.grid
+            if grid:
+                turns = builder.simplify((frame.tiles - self.block + grid - 1) // grid)
+                most = -(-frame.tiles // grid)
+            loop = builder.counted("turn", turns, most, lambda n: one_tile(n * grid + self.block))
         return [tirx.AllocBuffer(counts), zero(counts, 0), zero(counts, 1), loop]
 
     def _share_registers(self, consuming: bool) -> ir.Stmt:

@@ -8,7 +8,7 @@ import tvm_ffi
 from tvm import tirx
 from tvm.ir import Call, TensorLoad, Var
 
-from autosched import ir
+from autosched import ir, symbolic
 from autosched.analysis import Axis
 from autosched.analysis.access import Runs
 from autosched.analysis.contraction import unfuse
@@ -60,6 +60,10 @@ class _Thread:
         self.axes = {var: self._with_named_digits(value) for var, value in program.axes.items()}
         in_trip = sharing.lanes * sharing.passes * sharing.width
         self.trips = -(-program.columns // in_trip)
+        # A row that is held from pass to pass sets a limit to the sizes that are served.
+        is_held = symbolic.sampled(self.trips) == 1 and _is_read_again(program.formulas)
+        if is_held and program.columns <= in_trip:
+            self.trips = 1
         self.runs = Runs(builder.analyzer, self.trips * in_trip, sharing.width)
         self.trip, turn = (
             builder.variable("trip", self.trips),
@@ -128,7 +132,7 @@ class _Thread:
 
         def place(expr: ir.Expr, own: Known) -> ir.Expr:
             placed = self._place(expr, known | own)
-            return placed if own or self.trips > 1 else self._with_calls_kept(placed, point)
+            return placed if own or self.trips != 1 else self._with_calls_kept(placed, point)
 
         totals = {
             x.name: Totals(x, self.row, prod(self.patch.values())) for x in formulas if x.reduces
@@ -144,7 +148,7 @@ class _Thread:
             if any(formula is each for each in formulas):
                 point += self._stores(formula, known)
         trip = unrolled(self.points, ir.sequence(point))
-        if self.trips > 1:
+        if self.trips != 1:
             notes = {"disable_unroll": True}
             trip = tirx.For(
                 self.trip,
@@ -193,7 +197,7 @@ class _Thread:
     def _needed(self, formulas: list[Formula], earlier: list[Formula]) -> list[Formula]:
         """The maps to compute again, since they are neither in registers nor in memory."""
         needed: list[Formula] = []
-        for formula in reversed(earlier if self.trips > 1 else []):
+        for formula in reversed(earlier if self.trips != 1 else []):
             wanted = {
                 x.source
                 for x in ir.loads([[s.value for s in f.stores] for f in (*formulas, *needed)])
@@ -252,6 +256,10 @@ class _Thread:
             ir.substitute(index, {self.program.column: self.runs.position})
         )
         return ir.substitute(index, {self.runs.run: self.run})
+
+
+def _is_read_again(formulas: list[Formula]) -> bool:
+    return any(each.wide and n for each, n in zip(formulas, _levels(formulas), strict=True))
 
 
 def _levels(formulas: list[Formula]) -> list[int]:

@@ -49,7 +49,7 @@ def read_sweep(nest: ir.Stmt) -> SweepProgram:
         renamed = dict(zip((loop.loop_var for loop in inner), shared, strict=False))
         values = ir.substitute(list(realize.iter_values), renamed)
         axes |= dict(zip((axis.var for axis in block.iter_vars), values, strict=True))
-        columns = int(inner[-1].extent) if wide else columns
+        columns = ir.extent_of(inner[-1].extent) if wide else columns
         inits = simultaneous_stores(block.init) if block.init is not None else None
         reduces = wide and block.iter_vars[-1].iter_type == tirx.IterVar.CommReduce
         valid = ir.substitute(realize.predicate, renamed)
@@ -68,7 +68,7 @@ def read_sweep(nest: ir.Stmt) -> SweepProgram:
     return SweepProgram(
         sharing,
         loops[0].loop_var,
-        int(loops[0].extent),
+        ir.extent_of(loops[0].extent),
         [loop.loop_var for loop in loops[1:outer]],
         shared[:-1],
         shared[-1],

@@ -49,7 +49,7 @@ class Held:
         flat, _, beyond = views.backing[view]
         ends = (self.buffer, held), (flat, views.offset(view, at))
         whole = builder.move(*ends[not loading], *ends[loading], length)
-        if ir.shape_of(view)[-1] % length:
+        if ir.shape_of(view)[-1] % length != 0:
             inside = ir.every(
                 [builder.simplify(at[-1] >= 0), views.inside(view, [at[-1] + (length - 1)])]
             )

@@ -5,7 +5,6 @@ from contextlib import ExitStack
 from math import prod
 from typing import Any, NamedTuple
 
-import tvm
 import tvm_ffi
 from tvm import tirx
 from tvm.ir import Call, TensorLoad
@@ -38,7 +37,7 @@ class Views:
             beyond = tirx.const(int(not dtypes.is_float(dtype)), dtype)
         key = flat, start, tuple(shape), repr(beyond.value)
         if key not in self._made:
-            extents = [tirx.const(n, "int32" if n < ir.INT32_LIMIT else "int64") for n in shape]
+            extents = [ir.cast(ir.index_type(n), n) for n in shape]
             self._made[key] = ir.new_buffer(flat.name, extents, dtype)
             self.backing[self._made[key]] = Backing(flat, start, beyond)
         return self._made[key]
@@ -88,7 +87,7 @@ def _as_padding(choice: Call) -> tuple[TensorLoad, ir.Expr] | None:
         condition, load, constant = tirx.Not(condition), constant, load
     if not (isinstance(load, TensorLoad) and isinstance(constant, tirx.IntImm | tirx.FloatImm)):
         return None
-    analyzer = tvm.sym.Analyzer()
+    analyzer = ir.analyzer_over({})
     condition, *bounds = map(analyzer.simplify, (condition, *_bounds(load.source, load.indices)))
     with ExitStack() as assumptions:
         for bound in bounds:
@@ -108,7 +107,7 @@ def _merged(shape: Sequence[int], indices: Sequence[ir.Expr]) -> tuple[list[int]
             outer, outer_unit, outer_base = _as_digit(merged[-1])
             if outer_unit == unit * size and ir.same(outer, position):
                 whole = position // unit
-                merged[-1] = whole % (outer_base * size) if outer_base else whole
+                merged[-1] = whole % (outer_base * size) if outer_base != 0 else whole
                 sizes[-1] *= size
                 continue
         sizes.append(size)
@@ -124,8 +123,8 @@ def _as_digit(index: ir.Expr) -> tuple[ir.Expr, int, int]:
         if ir.dtype_of(index) not in ("int32", "int64"):
             break
         index = index.value
-    if isinstance(index, tirx.FloorMod) and isinstance(index.b, tirx.IntImm):
-        index, base = index.a, int(index.b)
-    if isinstance(index, tirx.FloorDiv) and isinstance(index.b, tirx.IntImm):
-        index, unit = index.a, int(index.b)
+    if isinstance(index, tirx.FloorMod) and ir.as_extent(index.b) is not None:
+        index, base = index.a, ir.extent_of(index.b)
+    if isinstance(index, tirx.FloorDiv) and ir.as_extent(index.b) is not None:
+        index, unit = index.a, ir.extent_of(index.b)
     return index, unit, base

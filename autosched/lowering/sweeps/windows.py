@@ -9,6 +9,7 @@ from tvm.ir import Var
 
 from autosched import ir
 from autosched.lowering.tiles.builder import Builder
+from autosched.symbolic import divisor
 
 _SPARSEST = 4
 """Elements for each one used. The compiler drops the others' loads, but slowly."""
@@ -45,7 +46,9 @@ class Window:
         longest = min(
             builder.longest_vector(ir.element_type(self.view)), 1 << len(span).bit_length() - 1
         )
-        vector = gcd(longest, multiples.coeff, multiples.base, shape[-1] * (len(shape) > 1))
+        vector = gcd(
+            longest, multiples.coeff, multiples.base, divisor(shape[-1] * (len(shape) > 1))
+        )
         vector = gcd(vector, span.start, span.stop) if exact else vector
         whole = range(span.start // vector * vector, -(-span.stop // vector) * vector)
         return replace(self, spans=[*self.spans[:-1], whole]), vector
@@ -67,7 +70,7 @@ def find_reach(
 ) -> Reach:
     """The window is repeated for the given loops, and for any that would make it sparse."""
     terms = [ir.terms(index) for index in indices]
-    seen = [ir.variables(term) for each in terms for term in each]
+    seen = [set(ir.find(term, Var)) for each in terms for term in each]
     used = [var for var in unrolled if any(var in each for each in seen)]
 
     def attempt(apart: set[Var]) -> tuple[float, Reach]:
@@ -77,7 +80,7 @@ def find_reach(
         bases, offsets, spans = [], [], []
         for each in terms:
             zero = ir.cast(ir.dtype_of(each[0]), 0)
-            moving = [ir.variables(term) <= free for term in each]
+            moving = [set(ir.find(term, Var)) <= free for term in each]
             base, offset = (
                 sum((x for x, moves in zip(each, moving, strict=True) if moves == side), zero)
                 for side in (False, True)

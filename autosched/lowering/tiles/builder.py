@@ -4,18 +4,18 @@ from collections.abc import Callable
 from math import prod
 from typing import Any
 
-import tvm
 from tvm import tirx
 from tvm.ir import TensorLoad, Var
 
 from autosched import dtypes, ir
 from autosched.hardware import Hardware
+from autosched.symbolic import Size, is_symbolic
 
 
 class Builder:
     def __init__(self, hardware: Hardware) -> None:
         self.hardware = hardware
-        self.analyzer = tvm.sym.Analyzer()
+        self.analyzer = ir.analyzer_over({})
         self.views: dict[ir.Buffer, ir.Buffer] = {}
         """A flat view of each global buffer that the kernel touches."""
         self._unrolled: set[Var] = set()
@@ -32,7 +32,9 @@ class Builder:
         ir.bind_extent(self.analyzer, var, extent)
 
     def simplify(self, expr: ir.Expr) -> ir.Expr:
-        return self.analyzer.simplify(ir.cast("int32", expr) if isinstance(expr, int) else expr)
+        return self.analyzer.simplify(
+            ir.cast("int32", expr) if isinstance(expr, int | Size) else expr
+        )
 
     def loop(self, name: str, extent: int, body: Callable[[Any], ir.Stmt]) -> ir.Stmt:
         return self._loop(name, extent, body, tirx.ForKind.SERIAL)
@@ -62,7 +64,7 @@ class Builder:
     def view(self, buffer: ir.Buffer) -> ir.Buffer:
         if buffer not in self.views:
             size, dtype = prod(ir.shape_of(buffer)), ir.element_type(buffer)
-            shape = [tirx.const(size, "int32" if size < ir.INT32_LIMIT else "int64")]
+            shape = [ir.cast(ir.index_type(size), size)]
             self.views[buffer] = ir.new_buffer(buffer.name, shape, dtype, alignment=1)
         return self.views[buffer]
 
@@ -144,7 +146,7 @@ class Builder:
     def _loop(
         self, name: str, extent: int, body: Callable[[Any], ir.Stmt], kind: int, notes: Any = None
     ) -> ir.Stmt:
-        if extent <= 1:
+        if not is_symbolic(extent) and extent <= 1:
             return ir.sequence(body(tirx.const(0, "int32")) for _ in range(extent))
         var = self.variable(name, extent)
         (self._unrolled if kind == tirx.ForKind.UNROLLED else self._iterating).add(var)

@@ -38,7 +38,7 @@ class BulkPort:
             raise ScheduleError(f"Block {move.name} is not a copy that {engine.name} can do.")
         self._box = box
         window = Window(
-            tirx.address_of(builder.view(box.buffer)[box.start]),
+            tirx.address_of(builder.view(box.buffer)[ir.cast("int32", box.start)]),
             [each.extent for each in box.dimensions],
             [each.stride * memory.element_bytes for each in box.dimensions[1:]],
             memory,

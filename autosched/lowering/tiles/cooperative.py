@@ -45,5 +45,6 @@ def lower_cooperative(builder: Builder, program: TileProgram, arena: Arena) -> i
         ]
     else:
         body.append(drain_registers(product, program.drain, lane))
-    grid = blocks.loop_var, int(blocks.extent)
-    return launch_blocks(blocks, grid, (thread, threads), ir.sequence([arena.allocate(), *body]))
+    grid = blocks.loop_var, ir.extent_of(blocks.extent)
+    body = [arena.allocate(), *program.enter(), *body]
+    return launch_blocks(blocks, grid, (thread, threads), ir.sequence(body))

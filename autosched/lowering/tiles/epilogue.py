@@ -5,7 +5,7 @@ from collections.abc import Callable
 from tvm import tirx
 from tvm.ir import TensorLoad
 
-from autosched import ir
+from autosched import ir, symbolic
 from autosched.lowering.tiles.builder import Builder, registers
 from autosched.lowering.tiles.program import Move
 from autosched.lowering.tiles.runs import Place, RunCode
@@ -49,7 +49,11 @@ class Epilogue:
         condition = code.runs.uniform(self._condition)
         if condition is None:
             assert put is None
-            return ir.sequence([*fetched, self._one_by_one(place, stores)])
+            body = self._one_by_one(place, stores)
+            has_vectors = symbolic.active() and not builder.hardware.is_gpu
+            if has_vectors and (whole := code.runs.throughout(self._condition)) is not None:
+                body = builder.when(place(whole), self._at_once(place, stores, None), body)
+            return ir.sequence([*fetched, body])
         reads = any(not load.source.same_as(held) for load in ir.loads([s.value for s in stores]))
         guard = place(condition) if reads or put is None else True
         return ir.sequence([*fetched, builder.when(guard, self._at_once(place, stores, put))])

@@ -12,6 +12,8 @@ from autosched.lowering.tiles.program import read_tile_program, require_features
 from autosched.lowering.tiles.serial import lower_serial
 from autosched.lowering.tiles.specialised import Specialised
 from autosched.lowering.tiles.storage import Arena
+from autosched.lowering.tiles.stretching import stretched
+from autosched.steps import marks
 
 
 def lower_tiles(nest: ir.Stmt, hardware: Hardware, intrinsics: Mapping[str, Intrinsic]) -> ir.Stmt:
@@ -20,8 +22,10 @@ def lower_tiles(nest: ir.Stmt, hardware: Hardware, intrinsics: Mapping[str, Intr
     intrinsic = program.multiply.intrinsic
     require_features(intrinsic, hardware)
     builder = Builder(hardware)
+    if marks.SIZES in nest.block.annotations:
+        program = stretched(builder, program, nest.block.annotations[marks.SIZES])
     for loop in (*program.block_loops, program.depth_loop):
-        builder.know(loop.loop_var, int(loop.extent))
+        builder.know(loop.loop_var, ir.extent_of(loop.extent))
     if intrinsic.roles is not None:
         arena = Arena(intrinsic.a.scope, SWIZZLE_PERIOD_BYTES)
         body = Specialised(builder, program, arena).emit()

@@ -9,8 +9,9 @@ from autosched.steps import marks
 
 
 def launch(axis: str, var: Var, extent: int, body: ir.Stmt) -> ir.Stmt:
-    threads = tirx.IterVar(tvm.ir.Range(0, extent), var, tirx.IterVar.ThreadIndex, axis)
-    return tirx.AttrStmt(threads, "thread_extent", tirx.const(extent, "int32"), body)
+    count = ir.cast("int32", extent)
+    threads = tirx.IterVar(tvm.ir.Range(0, count), var, tirx.IterVar.ThreadIndex, axis)
+    return tirx.AttrStmt(threads, "thread_extent", count, body)
 
 
 def launch_blocks(

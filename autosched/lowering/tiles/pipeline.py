@@ -21,7 +21,7 @@ class Pipeline:
         self, builder: Builder, loop: ir.Stmt, fills: Sequence[Fill], product: Product
     ) -> None:
         self.builder, self.fills, self.product = builder, fills, product
-        self.trips, self.steps = int(loop.extent), product.multiply.steps
+        self.trips, self.steps = ir.extent_of(loop.extent), product.multiply.steps
         self.stages = int(loop.annotations.get(marks.STAGES, 1))
         self.prefetch = bool(loop.annotations.get(marks.PREFETCH, 0))
         interleave = bool(loop.annotations.get(marks.INTERLEAVE, 0))
@@ -51,7 +51,7 @@ class Pipeline:
         multiply = (
             self.product.read_and_issue(self._turn(trip), step) for step in range(self.steps)
         )
-        free = self.builder.when(self.trips > 1, block_barrier())
+        free = self.builder.when(self.trips != 1, block_barrier())
         return ir.sequence([self._fetch(0, trip), self._wait(0), block_barrier(), *multiply, free])
 
     def _staged_trip(self, trip: ir.Expr) -> ir.Stmt:

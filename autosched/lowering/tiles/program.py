@@ -69,6 +69,14 @@ class TileProgram:
     depth_loop: ir.Stmt
     multiply: Multiply
     drain: Move
+    entering: tuple[tuple[Var, ir.Expr], ...] = ()
+    """With symbolic sizes: the tile's place along each axis, from its number."""
+    apart: Var | None = None
+    """Which of those differs within a cluster."""
+
+    def enter(self) -> list[ir.Stmt]:
+        """What comes first in a tile."""
+        return [tirx.Bind(var, value) for var, value in self.entering]
 
     def bound_block_loop(self) -> ir.Stmt:
         if len(self.block_loops) != 1 or self.block_loops[0].kind != tirx.ForKind.THREAD_BINDING:

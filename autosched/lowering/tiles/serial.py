@@ -67,7 +67,7 @@ def lower_serial(builder: Builder, program: TileProgram, arena: Arena) -> ir.Stm
         depth.loop_var, 0, depth.extent, tirx.ForKind.SERIAL, ir.sequence([*fills, groups])
     )
     drained = drain_alone(builder, drain, multiply.sums, tile)
-    body = ir.sequence([arena.allocate(), clear, trips, drained])
+    body = ir.sequence([arena.allocate(), *program.enter(), clear, trips, drained])
     for loop in reversed(program.block_loops):
         body = tirx.For(loop.loop_var, 0, loop.extent, loop.kind, body)
     return body

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from tvm import tirx
 from tvm.ir import TensorLoad, Var
 
-from autosched import ir
-from autosched.analysis.access import peel_zero_guards
+from autosched import ir, symbolic
+from autosched.analysis.access import Guarded, peel_zero_guards
 from autosched.errors import ScheduleError
 from autosched.intrinsics import Fragment
 from autosched.lowering.tiles.builder import Builder, registers, zero
@@ -25,7 +25,12 @@ class TileSource:
         self.code = RunCode(builder, move, move.width, move.body.buffer)
         condition, self.value = peel_zero_guards(self.code.body.value)
         self.condition = self.code.runs.uniform(condition)
+        self._inner: Guarded | None = None
+        """On a CPU, the runs that no edge cuts short are still moved as vectors."""
         if self.condition is None:
+            if not builder.hardware.is_gpu:
+                whole = self.code.runs.throughout(condition) if symbolic.active() else None
+                self._inner = None if whole is None else Guarded(whole, self.value)
             self.condition, self.value = ir.every([]), self.code.body.value
 
     def at(self, row: ir.Expr, run: ir.Expr, trip: ir.Expr) -> Place:
@@ -49,6 +54,9 @@ class TileSource:
 
         if fetched is None:
             read = code.evaluate(place, [self.value], keep)
+            if self._inner is not None:
+                quick = code.evaluate(place, [self._inner.value], keep)
+                read = builder.when(place(self._inner.condition), quick, read)
         else:
             read = code.compute(place, [self.value], fetched, keep)
         clear = builder.unrolled("step", code.width, lambda step: zero(held, first + step))

@@ -26,6 +26,7 @@ from autosched.lowering.tiles.ring import Barriers, Ring
 from autosched.lowering.tiles.source import TileSource
 from autosched.lowering.tiles.storage import Arena
 from autosched.steps import marks
+from autosched.symbolic import is_symbolic
 
 
 class Specialised:
@@ -39,16 +40,17 @@ class Specialised:
         )
         assert intrinsic.roles is not None
         self.roles, self.lanes = intrinsic.roles, intrinsic.lanes
-        self.tiles = int(self.blocks.extent)
-        self.grid = int(notes.get(marks.GRID, self.tiles))
+        self.tiles = ir.extent_of(self.blocks.extent)
+        self.grid = ir.extent_of(notes.get(marks.GRID, self.tiles))
         self.cluster = int(notes.get(marks.CLUSTER, 1))
         self.teams = int(notes.get(marks.TEAMS, 1))
         self.team_groups = self.multiply.groups[0] * self.multiply.groups[1]
         self.producer_threads = int(notes.get(marks.PRODUCERS, 1)) * self.lanes
         self.threads = self.producer_threads + self.teams * self.team_groups * self.lanes
         stages = int(depth.annotations.get(marks.STAGES, 2))
-        whole_clusters = not (self.grid % self.cluster or self.tiles % self.cluster)
-        if stages < 2 or not 0 < self.grid <= self.tiles or not whole_clusters:
+        whole_clusters = self.grid % self.cluster == self.tiles % self.cluster == 0
+        fits = is_symbolic(self.tiles) or 0 < self.grid <= self.tiles
+        if stages < 2 or not fits or not whole_clusters:
             raise ScheduleError("Roles need two stages, and a grid of whole clusters of tiles.")
 
         self.block = builder.variable("block", self.grid)
@@ -56,7 +58,9 @@ class Specialised:
         self.copier = builder.variable("copier", self.producer_threads)
         self.group = builder.variable("group", self.teams * self.team_groups)
         self.lane = self.thread % self.lanes
-        self.ring = Ring(builder, self.roles, arena, stages, int(depth.extent), self.cluster)
+        self.ring = Ring(
+            builder, self.roles, arena, stages, ir.extent_of(depth.extent), self.cluster
+        )
         self.order = Barriers(builder, self.roles, arena, self.teams)
         self.ports = [self._connect(axis) for axis in range(2)]
 
@@ -78,7 +82,8 @@ class Specialised:
             builder.when(self.thread < self.producer_threads, producer, consumer),
             builder.when(self.cluster > 1, meet()),
         ]
-        grid, threads = (self.block, self.grid), (self.thread, self.threads)
+        blocks = tirx.min(self.grid, self.tiles) if is_symbolic(self.tiles) else self.grid
+        grid, threads = (self.block, ir.extent_of(blocks)), (self.thread, self.threads)
         return launch_blocks(self.blocks, grid, threads, ir.sequence(body), self.cluster)
 
     def _connect(self, axis: int) -> Port:
@@ -100,6 +105,8 @@ class Specialised:
         return port
 
     def _same_in_cluster(self, move: Move) -> bool:
+        if self.program.apart is not None:
+            return self.program.apart not in ir.variables(list(move.origin))
         first = self.builder.variable("cluster", self.tiles // self.cluster) * self.cluster
         rank = self.builder.variable("rank", self.cluster)
         origin = ir.substitute(list(move.origin), {self.blocks.loop_var: first + rank})
@@ -108,12 +115,16 @@ class Specialised:
     def _each_tile(self, first: ir.Expr, step: int, body: Callable[[ir.Expr], ir.Stmt]) -> ir.Stmt:
         """For every `step`th of this block's turns, from `first` on."""
         builder = self.builder
-        turns = (self.tiles - self.block + self.grid - 1) // self.grid
-        number = builder.variable("number", -(-self.tiles // self.grid))
+        if is_symbolic(self.grid):
+            turns, number = 1, builder.variable("number", 1)
+        else:
+            turns = (self.tiles - self.block + self.grid - 1) // self.grid
+            number = builder.variable("number", -(-self.tiles // self.grid))
         turn = builder.simplify(number * step + first)
         tile = tirx.Bind(self.blocks.loop_var, builder.simplify(turn * self.grid + self.block))
         count = builder.simplify((turns - first + step - 1) // step)
-        inside, notes = ir.sequence([tile, body(turn)]), {"disable_unroll": True}
+        inside = ir.sequence([tile, *self.program.enter(), body(turn)])
+        notes = {"disable_unroll": True}
         return tirx.For(number, 0, count, tirx.ForKind.SERIAL, inside, annotations=notes)
 
     def _share_registers(self, consuming: bool) -> ir.Stmt:
