@@ -5,16 +5,12 @@ from collections.abc import Mapping
 from tvm import tirx
 
 from autosched.analysis.sizes import sizes_of, specialise
-from autosched.cost_model import BoostedRanker
 from autosched.errors import AutoschedError
 from autosched.hardware import Hardware
 from autosched.intrinsics import Intrinsic
 from autosched.lowering import compile_plain, compile_variant, link
-from autosched.rules import default_rules
 from autosched.runtime.binary import Binary
-from autosched.search import PartSearch
-from autosched.space import Space
-from autosched.space.pins import Pins
+from autosched.searching import default_trace, make_space
 
 _ODD = 1021
 """A schedule that is made for an odd size relies on no alignment."""
@@ -34,10 +30,8 @@ def compile_general(
     at = {name: int((near or {}).get(name, _ODD)) | 1 for name in sizes_of(func)}
     exact = tuple(each for each in intrinsics.values() if not each.approximate)
     try:
-        pins = Pins({"quick_math": False})
-        space = Space(specialise(func, at), hardware, default_rules(), exact, pins)
-        (trace,) = PartSearch(space, lambda: BoostedRanker(hardware, 0), 0).propose(1)
-        variant = compile_variant(func, trace.steps, at, hardware, intrinsics)
+        space = make_space(specialise(func, at), hardware, None, exact, {"quick_math": False})
+        variant = compile_variant(func, default_trace(space).steps, at, hardware, intrinsics)
     except AutoschedError:
         return link([], [], plain)
     return link([variant], [({}, 0)], plain)

@@ -29,7 +29,7 @@ def _describe(window: Window) -> tuple[ir.Stmt, ir.Expr]:
     rank, memory = len(window.extents), window.memory
     encode = tirx.call_packed(
         "runtime.cuTensorMapEncodeTiled", handle, f"uint{8 * memory.element_bytes}", rank,
-        window.pointer, *window.extents, *(tirx.const(each, "int64") for each in window.strides),
+        window.pointer, *window.extents, *(ir.cast("int64", each) for each in window.strides),
         memory.panel, window.rows, *[1] * (rank - 2), *[1] * rank,
         0, memory.swizzle.bits, _L2_PROMOTION_128_BYTES, 0,
     )  # fmt: skip

@@ -6,8 +6,8 @@ from random import Random
 from scipy.stats import spearmanr
 
 from autosched import workloads
-from autosched.cost_model import BoostedRanker
-from autosched.cost_model.features import features
+from autosched.cost_model import BoostedModel, Prior
+from autosched.cost_model.features import kernels_of
 from autosched.search import Evolution
 from tests.support import programs
 from tests.support.pinning import space_of
@@ -21,7 +21,7 @@ def latency(trace):
 
 
 def search(seed, batches, space=SPACE, measure=latency):
-    evolution, measured = Evolution(space, BoostedRanker(space.hardware, seed), seed), []
+    evolution, measured = Evolution(space, BoostedModel(space, Prior(), seed), seed), []
     for _ in range(batches):
         traces = evolution.propose(12)
         evolution.observe(traces, [measure(trace) for trace in traces])
@@ -47,7 +47,7 @@ def test_a_small_space_is_used_up():
 
 
 def test_the_model_ranks_candidates_that_it_has_not_seen():
-    rng, model = Random(0), BoostedRanker(SPACE.hardware, seed=0)
+    rng, model = Random(0), BoostedModel(SPACE, Prior(), seed=0)
     known, unseen = ([SPACE.sample(rng) for _ in range(200)] for _ in range(2))
     speeds = [-latency(trace) for trace in unseen]
     before = spearmanr(model.scores(unseen), speeds).statistic
@@ -61,6 +61,7 @@ def test_bank_conflicts_are_a_feature():
             space_of(workloads.matmul(512, 512, 512, dtype), "nvidia/nvidia-a100"),
             Random(0),
         )
-        return {features(space.sample(rng), space.hardware)["0:bank_conflicts"] for _ in range(60)}
+        kernels = (kernels_of(space.sample(rng), space)[0] for _ in range(60))
+        return {kernel.features["bank_conflicts"] for kernel in kernels}
 
     assert seen("float16") == {1} and max(seen("int8")) > 1
