@@ -2,29 +2,27 @@
 
 import os
 import warnings
-from contextlib import suppress
+from math import prod
 from numbers import Integral
 from random import Random
 
-from tvm import s_tir, tirx
+from tvm import s_tir
 
 from autosched.analysis import FunctionLike, accept
-from autosched.errors import ArgumentError, AutoschedWarning, ScheduleError
-from autosched.hardware import Hardware, TargetLike, describe
-from autosched.intrinsics import Intrinsic
+from autosched.analysis.sizes import sizes_of, specialise
+from autosched.errors import ArgumentError, AutoschedWarning
+from autosched.guessing import Guesser
+from autosched.hardware import TargetLike, describe
 from autosched.intrinsics.catalog import IntrinsicsLike, by_name, permitted, select
-from autosched.logs import DEFAULT_LOG, Device, LogPath, Workload, best_record
+from autosched.kernels import dispatching_kernel, tuned_kernel, variants_of
+from autosched.logs import DEFAULT_LOG, Device, LogPath, Workload, best_dispatch, best_record
 from autosched.lowering import compile_function
-from autosched.lowering.cache import cached, intrinsics_in
-from autosched.runtime.binary import Binary
 from autosched.runtime.kernel import Kernel
-from autosched.searching import RulesLike, check_seed, make_search, make_space
+from autosched.searching import RulesLike, check_seed, make_space
+from autosched.shapes import ShapesLike, read_shapes
 from autosched.space import Trace
-from autosched.steps import Step, apply_steps
+from autosched.steps import apply_steps
 from autosched.transfer import Library
-
-_GUESSES = 4
-"""The assembler refuses a few schedules that pass every static check."""
 
 
 def build(
@@ -34,11 +32,24 @@ def build(
     log: LogPath = DEFAULT_LOG,
     tf32: bool = False,
     intrinsics: IntrinsicsLike = None,
+    shapes: ShapesLike = None,
 ) -> Kernel:
-    """The best kernel in the log; or, with a warning, the one that is expected to be fastest."""
-    func, hardware, chosen = accept(func), describe(target), permitted(select(intrinsics), tf32)
-    if (steps := _best_steps(func, hardware, log, tf32)) is not None:
-        return Kernel(_compiled(func, steps, hardware, chosen), tuned=True)
+    """The best kernel in the log; or, with a warning, the one that is expected to be fastest.
+
+    `shapes` is needed only for symbolic sizes that the log has no record of.
+    """
+    func, hardware = accept(func, symbolic=True), describe(target)
+    chosen, key, device = (
+        permitted(select(intrinsics), tf32),
+        Workload.of(func).key,
+        Device.of(hardware),
+    )
+    dispatch = best_dispatch(log, key, device, tf32) if sizes_of(func) else None
+    hints = read_shapes(func, shapes) if shapes is not None or dispatch is None else {}
+    if dispatch is not None:
+        return dispatching_kernel(func, dispatch, hardware, chosen)
+    if (record := best_record(log, key, device, tf32)) is not None:
+        return tuned_kernel(func, record.trial.steps, hardware, chosen)
     missing = "" if os.path.exists(os.path.expanduser(log)) else " (it does not exist)"
     warnings.warn(
         f"The log {os.fspath(log)}{missing} has no record of {Workload.of(func).signature} on "
@@ -46,22 +57,25 @@ def build(
         AutoschedWarning,
         stacklevel=2,
     )
-    space = make_space(func, hardware, None, chosen)
-    experience = Library(log, Device.of(hardware), tf32).experience(space)
-    *guesses, last = make_search(space, 0, experience).propose(_GUESSES)
-    for guess in guesses:
-        with suppress(ScheduleError):
-            return Kernel(_compiled(func, guess.steps, hardware, chosen))
-    return Kernel(_compiled(func, last.steps, hardware, chosen))
+    guesser = Guesser(hardware, chosen, Library(log, device, tf32))
+    return Kernel(guesser.for_sizes(func, hints) if hints else guesser.static(func))
 
 
 def replay(
     func: FunctionLike, target: TargetLike, *, log: LogPath = DEFAULT_LOG, tf32: bool = False
 ) -> s_tir.Schedule | None:
-    """The best schedule in the log for this function and target, if there is one."""
-    func = accept(func)
-    steps = _best_steps(func, describe(target), log, tf32)
-    return None if steps is None else apply_steps(func, steps)
+    """The best schedule in the log for this function and target, if there is one.
+
+    Symbolic sizes have several; this is the one that was tuned at the largest, for those.
+    """
+    func, device = accept(func, symbolic=True), Device.of(describe(target))
+    if not sizes_of(func):
+        record = best_record(log, Workload.of(func).key, device, tf32)
+        return record and apply_steps(func, record.trial.steps)
+    if (dispatch := best_dispatch(log, Workload.of(func).key, device, tf32)) is None:
+        return None
+    at, steps = max(variants_of(func, dispatch), key=lambda variant: prod(variant[0].values()))
+    return apply_steps(specialise(func, at), steps)
 
 
 def sample(
@@ -102,20 +116,3 @@ def compile(
         )
     known = by_name(select(intrinsics))
     return Kernel(compile_function(accept(schedule.mod, scheduled=True), describe(target), known))
-
-
-def _best_steps(
-    func: tirx.PrimFunc, hardware: Hardware, log: LogPath, tf32: bool
-) -> list[Step] | None:
-    record = best_record(log, Workload.of(func).key, Device.of(hardware), tf32)
-    return None if record is None else record.trial.steps
-
-
-def _compiled(
-    func: tirx.PrimFunc, steps: list[Step], hardware: Hardware, intrinsics: tuple[Intrinsic, ...]
-) -> Binary:
-    known = by_name(intrinsics)
-    return cached(
-        [func, steps, hardware, intrinsics_in(steps, known)],
-        lambda: compile_function(apply_steps(func, steps).mod["main"], hardware, known),
-    )

@@ -29,7 +29,8 @@ class Campaign:
     """A search proposes each batch knowing exactly the batches some way before it, however fast
     the later ones finish. So, alone, the same measurements always give the same proposals."""
 
-    def __init__(self, weights: Mapping[Run, float], budget: Budget, builders: int) -> None:
+    def __init__(self, weights: Mapping[Run, float | None], budget: Budget, builders: int) -> None:
+        """Searches with no weight count alike, however long their kernels take."""
         self._weights, self._budget, self._runs = weights, budget, list(weights)
         self.errors: dict[Run, AutoschedError] = {}
         """What ended some searches early. The others go on."""
@@ -46,10 +47,10 @@ class Campaign:
         self._most_awake = runners_that_fit(largest, self._runs[0].space.hardware)
         self._awake: list[Run] = []
 
-    def run(self) -> None:
+    def run(self, with_finalists: bool) -> None:
         budget, count = self._budget, len(self._runs)
         limit = budget.seconds or math.inf
-        for_finalists = min(limit / 8, 1.5 + count)
+        for_finalists = min(limit / 8, 1.5 + count * with_finalists)
         deadline = budget.started + limit - for_finalists
         # A last trial is kept for the fastest of each part, together.
         with_parts = [run for run in self._runs if run.has_parts]
@@ -63,7 +64,8 @@ class Campaign:
         self._cancel()
         if with_parts and budget.trials:
             self._explore(deadline, budget.trials)
-        self._time_finalists(budget.started + limit, limit / 20 / count)
+        if with_finalists:
+            self._time_finalists(budget.started + limit, limit / 20 / count)
 
     def _explore(self, deadline: float, trials: float) -> None:
         while wanting := self._wanting(late := time.monotonic() > deadline - self._last_build()):
@@ -102,10 +104,10 @@ class Campaign:
             if not run.is_used_up and (run.in_flight or busy < self._most_awake)
         ]
         if new := [run for run in open_ if not run.proposed and not run.ranking()]:
-            return max(new, key=self._weights.__getitem__)
+            return max(new, key=lambda run: self._weights[run] or 1)
 
         def gain(run: Run) -> float:
-            return self._weights[run] * run.curve.expected_gain(run.awaited)
+            return self._weight(run) * run.curve.expected_gain(run.awaited)
 
         # One that has no time yet waits for its first batch, unless there is nothing else to do.
         unknown = [run for run in open_ if run.curve.best == math.inf and not run.in_flight]
@@ -134,7 +136,7 @@ class Campaign:
     def _time_finalists(self, end: float, seconds: float) -> None:
         """Those that matter most come first, since time may run out."""
         timed = [run for run in self._runs if run.leaders and run not in self.errors]
-        timed.sort(key=lambda run: -self._weights[run] * run.curve.best)
+        timed.sort(key=lambda run: -self._weight(run) * run.curve.best)
         for number, run in enumerate(timed):
             if number and time.monotonic() + seconds > end:
                 break
@@ -149,6 +151,9 @@ class Campaign:
             self._awake.remove(longest_idle)
             longest_idle.measurer.rest(forget_cases=available_memory() < _SPARE_BYTES)
         run.measurer.wake()
+
+    def _weight(self, run: Run) -> float:
+        return self._weights[run] or 1 / run.curve.best
 
     def _proposed(self) -> int:
         return sum(run.proposed for run in self._runs)

@@ -5,11 +5,11 @@ import threading
 import time
 import uuid
 from collections import Counter, deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -17,11 +17,13 @@ from tvm import s_tir, tirx
 
 from autosched import versions
 from autosched.errors import TuningError
+from autosched.kernels import tuned_kernel
 from autosched.logs import Device, Record, Trial, best_first
 from autosched.logs.journal import Journal
 from autosched.measure import Cancelled, Measurer, Outcome
 from autosched.rules.sites import serial_blocks
 from autosched.runtime.binary import Binary
+from autosched.runtime.kernel import Kernel
 from autosched.search import Curve, PartSearch
 from autosched.space import Space, Trace
 from autosched.steps import apply_steps, fingerprint
@@ -42,6 +44,13 @@ class TuningResult:
     """Those of this call, in the order in which they were proposed."""
     serial: dict[str, str] = field(default_factory=dict)
     """The blocks that could not safely be made parallel, each with the reason."""
+    _build: Callable[[], Kernel] | None = field(default=None, repr=False, compare=False)
+
+    @cached_property
+    def kernel(self) -> Kernel:
+        """Compiled when it is first asked for."""
+        assert self._build is not None
+        return self._build()
 
 
 class Ledger(NamedTuple):
@@ -83,6 +92,7 @@ class Run:
         self.in_flight: deque[_Batch] = deque()
         self._trials: dict[int, Trial] = {}
         self.leaders: list[tuple[Trial, Binary]] = []
+        self._by_shape: dict[Hashable, tuple[Trial, Binary]] = {}
 
     @property
     def has_parts(self) -> bool:
@@ -146,20 +156,39 @@ class Run:
             self._ledger.journal.add(*retimed)
         self._records += retimed
 
-    def ranking(self) -> list[Record]:
-        return best_first(self._records)
+    def varied_leaders(self, count: int) -> list[tuple[Trial, Binary]]:
+        """At symbolic sizes: the fastest, and the fastest of each way of cutting the work up."""
+        return [*self.leaders[:3], *sorted(self._by_shape.values(), key=_latency)[1 : count - 2]]
 
-    def result(self, func: tirx.PrimFunc) -> TuningResult:
+    def refute(self, trial: Trial, outcome: Outcome, sizes: Mapping[str, int]) -> None:
+        """Log that a candidate failed at other sizes."""
+        record = self._record(trial, outcome, None)
+        with self._ledger.lock:
+            self._ledger.journal.add(
+                replace(record, trial=replace(record.trial, sizes=dict(sizes)))
+            )
+
+    def ranking(self) -> list[Record]:
+        return best_first(self._records, self._subject.sizes)
+
+    def result(self, func: tirx.PrimFunc, best: Trial | None = None) -> TuningResult:
         """`func` may differ from the search's own in its names."""
-        if not (ranking := self.ranking()):
-            failed = self.trials or [record.trial for record in self._records]
-            counts = ", ".join(f"{n} {s}" for s, n in Counter(t.status for t in failed).items())
-            first = next((trial.error for trial in failed if trial.error), None)
-            raise TuningError(f"No candidate was correct ({counts}). The first: {first}")
-        best, space = ranking[0].trial, self.space
-        assert best.latency is not None
-        serial = serial_blocks(space.program, space.hardware)
-        return TuningResult(best.latency, apply_steps(func, best.steps), self.trials, serial)
+        if (best := best or next((record.trial for record in self.ranking()), None)) is None:
+            raise self.failure()
+        space = self.space
+        return TuningResult(
+            best.latency or 0,
+            apply_steps(func, best.steps),
+            self.trials,
+            serial_blocks(space.program, space.hardware),
+            partial(tuned_kernel, func, best.steps, space.hardware, space.intrinsics),
+        )
+
+    def failure(self) -> TuningError:
+        failed = self.trials or [record.trial for record in self._records]
+        counts = ", ".join(f"{n} {s}" for s, n in Counter(t.status for t in failed).items())
+        first = next((trial.error for trial in failed if trial.error), None)
+        return TuningError(f"No candidate was correct ({counts}). The first: {first}")
 
     def _submit(self, traces: list[Trace]) -> None:
         batch = []
@@ -190,7 +219,10 @@ class Run:
             self._trials[number] = record.trial
             if outcome.binary is not None:
                 leaders = [*self.leaders, (record.trial, outcome.binary)]
-                self.leaders = sorted(leaders, key=lambda pair: pair[0].latency or 0)[:_FINALISTS]
+                self.leaders = sorted(leaders, key=_latency)[:_FINALISTS]
+                if self._subject.sizes:
+                    rival = self._by_shape.get(trace.shape, leaders[-1])
+                    self._by_shape[trace.shape] = min(rival, leaders[-1], key=_latency)
             with suppress(OSError):
                 self._ledger.report(record.trial)
 
@@ -209,3 +241,7 @@ class Run:
         )
         device = self._ledger.device
         return Record(self._subject.key, device, self._name, trial, versions.timed_with())
+
+
+def _latency(leader: tuple[Trial, Binary]) -> float:
+    return leader[0].latency or 0

@@ -45,7 +45,7 @@ class Options:
 
 class Task(NamedTuple):
     func: tirx.PrimFunc
-    weight: float = 1
+    weight: float | None = 1
     symbolic: tirx.PrimFunc | None = None
     sizes: Mapping[str, int] | None = None
     """At which `symbolic` is `func`. Its candidates are then built for any size."""
@@ -77,16 +77,24 @@ class Tuner:
             self._prepare(last, salvage)
             yield
 
-    def search(self) -> None:
+    def search(self, with_finalists: bool = True) -> None:
         weights = {run: task.weight for run, task in zip(self.runs, self._tasks, strict=True)}
         campaign = Campaign(weights, self._budget, self.pool.builders)
         self.errors = campaign.errors
-        campaign.run()
+        campaign.run(with_finalists)
 
     def measurer_for(self, task: Task, given: Any = None) -> Measurer:
         options = self.options
         known = by_name(options.intrinsics)
-        job = Job(task.func, options.hardware, known, options.seed, options.tf32)
+        job = Job(
+            task.func,
+            options.hardware,
+            known,
+            options.seed,
+            options.tf32,
+            task.symbolic,
+            task.sizes,
+        )
         self._measurers.append(Measurer(job, self.pool, given))
         return self._measurers[-1]
 
@@ -99,8 +107,9 @@ class Tuner:
             make_space(task.func, options.hardware, options.rules, options.intrinsics, options.pins)
             for task in self._tasks
         ]
-        if options.reference is not None:
-            self._adopt_reference(options.reference, self._tasks[0].func, measurers[0])
+        for task, measurer in zip(self._tasks, measurers, strict=True):
+            if options.reference is not None:
+                self._adopt_reference(options.reference, task.func, measurer)
         device = Device.of(options.hardware)
         workloads = [Workload.of(task.symbolic or task.func) for task in self._tasks]
         log = read_log(options.log, [each.key for each in workloads])

@@ -9,12 +9,14 @@ from typing import Any
 
 from autosched.analysis import FunctionLike, accept
 from autosched.campaign import Budget
+from autosched.dispatching import tune_for_sizes
 from autosched.errors import ArgumentError, AutoschedError
 from autosched.hardware import TargetLike, describe_local
 from autosched.intrinsics.catalog import IntrinsicsLike, permitted, select
 from autosched.logs import DEFAULT_LOG, LogPath, Workload
 from autosched.lowering.nvrtc import require_compiler
 from autosched.searching import RulesLike, check_seed
+from autosched.shapes import ShapesLike, read_shapes
 from autosched.tuner import Options, Task, Tuner
 
 LONGEST_BY_DEFAULT = 60.0
@@ -29,6 +31,7 @@ def tune(
     *,
     time_limit: float | None = None,
     trials: int | None = None,
+    shapes: ShapesLike = None,
     seed: int = 0,
     log: LogPath = DEFAULT_LOG,
     inputs: Sequence[Any] | None = None,
@@ -46,6 +49,7 @@ def tune(
     comes first; with neither, once it has converged; or at Ctrl-C. It resumes from what `log`
     holds, and returns a `TuningResult`. A list of functions, or of pairs of a function and its
     weight, shares the budget and gives a list of results.
+    `shapes` gives each symbolic size a range, as in `{"m": (1, 4096)}`, or a list of likely values.
     Kernels are timed on `inputs`, in the order of the arguments; those left out are generated.
     `reference` maps the inputs to the written arguments, and `rtol` and `atol` apply to floats.
     Any other keyword pins a decision to a value or a list of them, as in `tma=False`.
@@ -54,7 +58,8 @@ def tune(
     _check_budget(time_limit, trials)
     check_seed(seed)
     is_list = isinstance(func, list | tuple)
-    listed = _read_list(func) if is_list else [Task(accept(func))]
+    listed = _read_list(func) if is_list else [Task(accept(func, symbolic=True))]
+    hints = {} if is_list else read_shapes(listed[0].func, shapes)
     hardware, chosen = describe_local(target), permitted(select(intrinsics), tf32)
     if hardware.is_gpu:
         require_compiler()
@@ -62,21 +67,31 @@ def tune(
         raise ArgumentError(
             f"reference must be a function of the inputs, not a {type(reference).__name__}."
         )
-    if is_list and not (inputs is None and reference is None):
-        raise ArgumentError("inputs and reference belong to one function, not to a list of them.")
+    if is_list and not (inputs is None and reference is None and shapes is None):
+        raise ArgumentError("inputs, reference and shapes belong to one function, not to a list.")
+    if hints and inputs is not None:
+        raise ArgumentError("inputs have one size, so they cannot be given with shapes.")
     options = Options(
         hardware, log, int(seed), tf32, rules, chosen, pins, rtol, atol, inputs, reference
     )
+    is_open = time_limit is None and trials is None
+    budget = Budget(started, LONGEST_BY_DEFAULT if is_open else time_limit, trials, is_open)
+    if hints:
+        return tune_for_sizes(listed[0].func, hints, options, budget)
+    return _tune_listed(listed, is_list, options, budget)
+
+
+def _tune_listed(listed: list[Task], is_list: bool, options: Options, budget: Budget) -> Any:
     keys = [Workload.of(task.func).key for task in listed]
     tasks: dict[str, Task] = {}
     for key, task in zip(keys, listed, strict=True):
         first = tasks.get(key, task._replace(weight=0))
-        tasks[key] = first._replace(weight=first.weight + task.weight)
-    if trials is not None and trials < len(tasks):
-        raise ArgumentError(f"trials is {trials}, but {len(tasks)} workloads need one each.")
-    is_open = time_limit is None and trials is None
-    seconds = LONGEST_BY_DEFAULT * len(tasks) if is_open else time_limit
-    tuner = Tuner(list(tasks.values()), options, Budget(started, seconds, trials, is_open))
+        tasks[key] = first._replace(weight=(first.weight or 0) + (task.weight or 0))
+    if budget.trials and budget.trials < len(tasks):
+        raise ArgumentError(f"trials is {budget.trials}, but {len(tasks)} workloads need one each.")
+    if budget.until_converged:
+        budget = budget._replace(seconds=LONGEST_BY_DEFAULT * len(tasks))
+    tuner = Tuner(list(tasks.values()), options, budget)
 
     def results() -> Any:
         runs = dict(zip(tasks, tuner.runs, strict=True))

@@ -2,8 +2,9 @@
 
 import statistics
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from autosched.reference import Case
 from autosched.runtime.binary import PROBE
 from autosched.runtime.kernel import Kernel
 from autosched.runtime.views import view_at
+from autosched.symbolic import evaluate
 
 _FENCE = np.random.default_rng(0).integers(0, 256, 4096, "uint8")
 """Lies on both sides of each argument."""
@@ -26,7 +28,9 @@ class Bench(ABC):
     """A device with the cases on it. Its memory is known by addresses."""
 
     def __init__(self, cases: list[Case], names: list[str], device: tvm_ffi.Device) -> None:
-        self._cases, self._names = cases, names
+        self._cases, self._names, self._device = cases, names, device
+        self.sizes: Mapping[str, int] = {}
+        """The symbolic ones."""
         arrays = {n: a for n, a in enumerate(cases[0].arguments) if isinstance(a, np.ndarray)}
         self._fence = self._hold(_FENCE)
         self._held: dict[int, int] = {}
@@ -57,6 +61,17 @@ class Bench(ABC):
                 if wrong := self._wrong_element(number, position):
                     return Inexact(wrong) if case.is_users else wrong
         return self._stray_write()
+
+    def resize(self, kernel: Kernel, sizes: Mapping[str, int]) -> bool:
+        """View the arguments' memory at other sizes, if they fit. Nothing can be checked after."""
+        parameters, held = kernel._binary.parameters, self._cases[0].arguments
+        shapes = {n: [evaluate(x, sizes) for x in parameters[n].shape] for n in self._live}
+        if any(prod(shape) > held[n].size for n, shape in shapes.items()):
+            return False
+        for n, shape in shapes.items():
+            self._tensors[n] = view_at(self._live[n], shape, parameters[n].dtype, self._device)
+        self.sizes = sizes
+        return True
 
     def time(self, kernel: Kernel, runs: int) -> list[float]:
         return [seconds for (seconds,) in self._intervals(kernel, runs, probing=False)]
@@ -90,6 +105,9 @@ class Bench(ABC):
             self._tensors[n] if n in self._tensors else each.item()
             for n, each in enumerate(case.arguments)
         ]
+        for n, parameter in enumerate(kernel._binary.parameters):
+            if parameter.is_size:
+                arguments[n] = self.sizes[parameter.name]
         return [*arguments, int(probing)] if kernel._binary.probes else arguments
 
     def _restore(self, number: int, positions: Sequence[int]) -> None:

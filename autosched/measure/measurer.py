@@ -25,6 +25,7 @@ FIRST_RUN_TIMEOUT = 20.0
 LEAST_RUN_TIMEOUT = 3.0
 _CHECKED_BYTES_A_SECOND = 1e8
 """Slower than any machine restores and compares the arguments."""
+_LONGEST_SURVEY = 30.0
 _GRACE_SECONDS = 0.3
 """For a trial that is running when the search ends, since a new runner takes time to start."""
 _FAILURES = (RemoteError, WorkerDied, WorkerTimedOut, AutoschedError)
@@ -78,9 +79,9 @@ class Measurer:
         whose times are wanted too."""
 
         def trial() -> Outcome:
-            outcome = self._build(steps, parts)
+            outcome = self.build(steps, parts)
             if outcome.binary is not None:
-                outcome = self._run(outcome.binary)
+                outcome = self.run(outcome.binary)
             done(outcome)
             return outcome
 
@@ -105,7 +106,7 @@ class Measurer:
         """Time and check some candidates side by side. None if that could not be done."""
 
         def built(each: Binary | Sequence[Step]) -> Outcome:
-            return Outcome("ok", binary=each) if isinstance(each, Binary) else self._build(each)
+            return Outcome("ok", binary=each) if isinstance(each, Binary) else self.build(each)
 
         ready = self.wake()
         outcomes = list(self.pool.threads.map(built, finalists))
@@ -127,6 +128,27 @@ class Measurer:
             for each in outcomes
         ]
 
+    def survey(
+        self,
+        binaries: Sequence[Binary],
+        sizes: Sequence[Mapping[str, int]],
+        order: Sequence[Sequence[int]],
+        seconds: float,
+    ) -> Any:
+        """Each one's time at each of some smaller sizes. None if that could not be done."""
+        started = time.monotonic()
+        with self.pool.device:
+            try:
+                runner = self._loaded(binaries)
+                seconds = min(seconds - (time.monotonic() - started), _LONGEST_SURVEY)
+                timeout = max(seconds, 0) + len(sizes) * self._run_timeout()
+                with self.pool.quiet():
+                    return runner.call("survey", sizes, order, seconds, timeout=timeout)
+            except _FAILURES:
+                return None
+            finally:
+                self._drop_runner()
+
     def close(self) -> None:
         """A shared pool must be closed first."""
         if self._owns_pool:
@@ -142,7 +164,7 @@ class Measurer:
     def _is_past_grace(self) -> bool:
         return self._is_cancelled(_GRACE_SECONDS)
 
-    def _build(self, steps: Sequence[Step], parts: Mapping[str, int] | None = None) -> Outcome:
+    def build(self, steps: Sequence[Step], parts: Mapping[str, int] | None = None) -> Outcome:
         with self.pool.build_slots:
             self._check_cancelled()
             outcome = self._build_once(steps, parts, fresh=False)
@@ -164,7 +186,7 @@ class Measurer:
             self.build_seconds = time.monotonic() - started
             return Outcome("ok", binary=binary)
 
-    def _run(self, binary: Binary) -> Outcome:
+    def run(self, binary: Binary) -> Outcome:
         while wait([ready := self.wake()], timeout=0.02).not_done:
             self._check_cancelled()
         ready.result()

@@ -74,8 +74,9 @@ class Pool:
     def close(self) -> None:
         self.tree.kill()
         self.threads.shutdown(cancel_futures=True)
-        for worker in (*self._idle, self.tree):
+        for worker in self._idle:
             worker.disconnect()
+        self.tree.disconnect()
 
     @contextmanager
     def _builders_paused(self) -> Iterator[None]:

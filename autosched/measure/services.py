@@ -7,11 +7,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 from tvm import tirx
 
 from autosched.hardware import Hardware
 from autosched.intrinsics import Intrinsic
-from autosched.lowering import compile_function
+from autosched.lowering import compile_function, compile_variant
 from autosched.measure.cpu_bench import CpuBench
 from autosched.measure.cuda_bench import CudaBench
 from autosched.reference import Given, make_cases
@@ -23,6 +24,7 @@ from autosched.steps.replay import replay_steps
 
 _TIMING_SECONDS = 0.02
 _LONG_SECONDS = 0.5
+_CONTENDING, _SURVEY_ROUNDS = 1.15, 3
 _HOPELESS = 1.5
 """A candidate this many times slower than the best is timed only briefly."""
 
@@ -34,6 +36,9 @@ class Job:
     intrinsics: Mapping[str, Intrinsic]
     seed: int
     tf32: bool = False
+    symbolic: tirx.PrimFunc | None = None
+    sizes: Mapping[str, int] | None = None
+    """At which `symbolic` is `func`. Candidates are then built for other sizes too."""
 
 
 class Timing(NamedTuple):
@@ -53,6 +58,10 @@ class Builder:
         stages = {name: handle.partition(".")[0] for handle, name in names.items()}
         by_block = {name: parts[stage] for name, stage in stages.items() if stage in parts}
         job = self._job
+        if job.symbolic is not None and job.sizes:
+            return compile_variant(
+                job.symbolic, steps, job.sizes, job.hardware, job.intrinsics, by_block
+            )
         return compile_function(schedule.mod["main"], job.hardware, job.intrinsics, by_block)
 
 
@@ -78,6 +87,7 @@ class Runner:
     def __init__(self, held: Cases, job: Job) -> None:
         kind = CudaBench if job.hardware.is_gpu else CpuBench
         self._bench = kind(held.cases, held.names, job.hardware)
+        self._bench.sizes = job.sizes or {}
         self._kernels: list[Kernel] = []
 
     def load(self, binaries: Sequence[Binary]) -> None:
@@ -119,6 +129,37 @@ class Runner:
             self._bench.check(kernel) or Timing(statistics.median(taken))
             for kernel, taken in zip(self._kernels, times, strict=True)
         ]
+
+    def survey(
+        self, sizes: Sequence[Mapping[str, int]], order: Sequence[Sequence[int]], seconds: float
+    ) -> Any:
+        """The time of each loaded kernel at each of some sizes, unchecked; infinite if it was not
+        taken. Each size has an order of kernels, of which at least the first is timed."""
+        times, end = np.full((len(self._kernels), len(sizes)), np.inf), time.monotonic() + seconds
+        for column, (at, numbers) in enumerate(zip(sizes, order, strict=True)):
+            if not numbers or not self._bench.resize(self._kernels[0], at):
+                continue
+            share = (end - time.monotonic()) / (len(sizes) - column)
+            halfway, first = time.monotonic() + share / 2, {}
+            for n in numbers:
+                first[n] = min(self._bench.time(self._kernels[n], 2))
+                if time.monotonic() > halfway:
+                    break
+            # Contenders take turns, so that the device's clock is alike for all.
+            contenders: dict[int, list[float]] = {
+                n: [] for n in first if first[n] < _CONTENDING * min(first.values())
+            }
+            for _ in range(_SURVEY_ROUNDS):
+                for n, taken in contenders.items():
+                    taken += self._bench.time(self._kernels[n], 2)
+                if time.monotonic() > halfway + share / 2:
+                    break
+            drift = max(
+                1, statistics.median(statistics.median(x) / first[n] for n, x in contenders.items())
+            )
+            for n, once in first.items():
+                times[n, column] = statistics.median(contenders.get(n, [once * drift]))
+        return times
 
 
 def _runs_within(seconds: float, latency: float, least: int) -> int:

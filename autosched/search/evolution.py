@@ -70,7 +70,7 @@ class Evolution:
         for trace in self._rng.sample(others, min(len(others), count - len(chosen))):
             chosen[trace.key] = trace
         self.exclude(chosen)
-        self._awaited |= {key: _shape(trace) for key, trace in chosen.items()}
+        self._awaited |= {key: trace.shape for key, trace in chosen.items()}
         kept = [trace for trace in others if trace.key not in chosen][:_POPULATION]
         self._population = {trace.key: trace for trace in kept}
         return list(chosen.values())
@@ -106,10 +106,6 @@ class Evolution:
         return sorted(scored, key=lambda pair: -pair[0])
 
 
-def _shape(trace: Trace) -> Hashable:
-    return tuple((usage.blocks, usage.threads) for usage in trace.usages.values())
-
-
 def _varied(
     ranked: list[tuple[float, Trace]], count: int, crowds: Counter[Hashable]
 ) -> list[Trace]:
@@ -119,6 +115,6 @@ def _varied(
         by_score.setdefault(score, trace)
     discounted = []
     for score, trace in by_score.items():
-        discounted.append((score - _CROWDING * crowds[shape := _shape(trace)], trace))
+        discounted.append((score - _CROWDING * crowds[shape := trace.shape], trace))
         crowds[shape] += 1
     return [trace for _, trace in heapq.nlargest(count, discounted, key=lambda pair: pair[0])]

@@ -5,7 +5,18 @@ from difflib import get_close_matches
 
 from autosched.errors import ArgumentError
 
-_OPTIONS = ("time_limit", "trials", "seed", "log", "inputs", "reference", "rtol", "atol")
+_OPTIONS = (
+    "time_limit",
+    "trials",
+    "seed",
+    "log",
+    "inputs",
+    "reference",
+    "rtol",
+    "atol",
+    "shapes",
+    "constants",
+)
 
 
 class Pins:

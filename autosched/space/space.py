@@ -41,7 +41,7 @@ class Space:
             if isinstance(rule, type) or not isinstance(rule, Rule | GraphRule):
                 raise ArgumentError(f"{rule!r} is not a rule: an object with apply(draft).")
         self.func, self.hardware, self.pins = func, hardware, pins
-        self._all_rules, self._intrinsics = rules, intrinsics
+        self._all_rules, self.intrinsics = rules, intrinsics
         self._rules = [rule for rule in rules if isinstance(rule, Rule)]
         self._intrinsic_names = {UNTILED, *(intrinsic.name for intrinsic in intrinsics)}
         self._prelude: list[Step] = []
@@ -78,7 +78,7 @@ class Space:
 
     def of_another(self, func: tirx.PrimFunc) -> "Space":
         """By the same rules and intrinsics, without the pins."""
-        return Space(func, self.hardware, self._all_rules, self._intrinsics, Pins({}))
+        return Space(func, self.hardware, self._all_rules, self.intrinsics, Pins({}))
 
     def site(self, handle: str) -> Site:
         return self._by_handle[handle]

@@ -1,6 +1,6 @@
 """One point of the space."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from random import Random
@@ -27,6 +27,11 @@ class Trace:
     @property
     def approximate(self) -> bool:
         return any(usage.approximate for usage in self.usages.values())
+
+    @property
+    def shape(self) -> Hashable:
+        """Equal for candidates that cut the work up alike."""
+        return tuple((usage.blocks, usage.threads) for usage in self.usages.values())
 
     @cached_property
     def key(self) -> str:

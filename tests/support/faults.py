@@ -79,7 +79,7 @@ def tune_with_faults(func, target, faults, log):
 
 def check_killed_workers_cost_no_trial(target, log):
     """Between trials the runner and the builders are killed, and later every worker there is."""
-    run, victims, turns = Measurer._run, [], iter(range(100))
+    run, victims, turns = Measurer.run, [], iter(range(100))
 
     def after_killing(self, binary):
         with self.pool.device:
@@ -98,7 +98,7 @@ def check_killed_workers_cost_no_trial(target, log):
 
     example = programs.EXAMPLES["float32"]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Measurer, "_run", after_killing)
+        patch.setattr(Measurer, "run", after_killing)
         result = autosched.tune(example.func, target, trials=10, log=log)
     assert len(victims) >= 5
     assert [trial.status for trial in result.trials] == ["ok"] * 10

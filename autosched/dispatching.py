@@ -1,0 +1,209 @@
+"""Tuning for symbolic sizes: searches at a few sizes, and a choice among what they find for all."""
+
+import statistics
+import time
+import uuid
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+from tvm import tirx
+
+from autosched.analysis.sizes import specialise
+from autosched.campaign import Budget
+from autosched.errors import AutoschedError
+from autosched.kernels import dispatching_kernel
+from autosched.logs import Device, Dispatch, Trial, Workload, best_dispatch
+from autosched.measure import Measurer
+from autosched.run import Run, TuningResult
+from autosched.runtime.binary import Binary
+from autosched.search.cover import cover
+from autosched.shapes import Cell, Hint, Sizes, anchors_of, cells_of, distance, table_of
+from autosched.steps import fingerprint
+from autosched.tuner import Options, Task, Tuner
+
+_MOST_ANCHORS, _MOST_VARIANTS = 10, 8
+_SECONDS_AN_ANCHOR, _TRIALS_AN_ANCHOR = 10, 4
+_CANDIDATES_EACH = 14
+_SHARE_FOR_CHOOSING = 0.2
+_FARTHEST = 1.5
+"""A candidate is timed only so far from the sizes that it was made for."""
+
+
+class _Candidate(NamedTuple):
+    run: Run
+    at: Sizes
+    trial: Trial
+    binary: Binary
+
+
+def tune_for_sizes(
+    func: tirx.PrimFunc, hints: Mapping[str, Hint], options: Options, budget: Budget
+) -> TuningResult:
+    cells, seconds, trials = cells_of(func, hints), budget.seconds, budget.trials
+    count = min(
+        _MOST_ANCHORS,
+        int(seconds / _SECONDS_AN_ANCHOR) + 1 if seconds else _MOST_ANCHORS,
+        -(-trials // _TRIALS_AN_ANCHOR) if trials else _MOST_ANCHORS,
+    )
+    tasks = [Task(specialise(func, at), None, func, at) for at in anchors_of(cells, count)]
+    searching = budget._replace(seconds=seconds and seconds * (1 - _SHARE_FOR_CHOOSING))
+    tuner = Tuner(tasks, options, searching)
+    choice = _Choice(func, hints, cells, tuner)
+    with tuner.started(salvage=choice.result):
+        try:
+            tuner.search(with_finalists=False)
+            choice.gather(tasks)
+            choice.time(budget.started + seconds - time.monotonic() if seconds else np.inf)
+            choice.check()
+        except KeyboardInterrupt:
+            if not any(run.leaders for run in tuner.runs):
+                raise
+            choice.keep_to_leaders(tasks)
+        tuner.journal.add(choice.dispatch())
+    return choice.result()
+
+
+class _Choice:
+    def __init__(
+        self, func: tirx.PrimFunc, hints: Mapping[str, Hint], cells: list[Cell], tuner: Tuner
+    ) -> None:
+        self._func, self._hints, self._cells, self._tuner = func, hints, cells, tuner
+        self._key, self._device = Workload.of(func).key, Device.of(tuner.options.hardware)
+        self._candidates: list[_Candidate] = []
+        self._times: Any = None
+        """Of each candidate in each cell."""
+        self._refuted: set[int] = set()
+
+    def gather(self, tasks: list[Task]) -> None:
+        """This call's best of each shape, beside what the log would have used."""
+        options = self._tuner.options
+        earlier = best_dispatch(options.log, self._key, self._device, options.tf32)
+        used = {fingerprint(each["steps"]) for each in earlier.variants} if earlier else set()
+        for run, task in zip(self._tuner.runs, tasks, strict=True):
+            found = {fingerprint(t.steps): (t, b) for t, b in run.varied_leaders(_CANDIDATES_EACH)}
+            for rank, record in enumerate(run.ranking()):
+                key = fingerprint(record.trial.steps)
+                is_wanted = key not in found and (rank == 0 or key in used)
+                if is_wanted and (binary := run.measurer.build(record.trial.steps).binary):
+                    found[key] = record.trial, binary
+            at = dict(task.sizes or {})
+            self._candidates += (_Candidate(run, at, *pair) for pair in found.values())
+        if not self._candidates:
+            first = self._tuner.runs[0]
+            raise self._tuner.errors.get(first) or first.failure()
+        self._times = self._guessed_times()
+
+    def keep_to_leaders(self, tasks: list[Task]) -> None:
+        if self._times is None:
+            pairs = zip(self._tuner.runs, tasks, strict=True)
+            self._candidates = [
+                _Candidate(run, dict(task.sizes or {}), *run.leaders[0])
+                for run, task in pairs
+                if run.leaders
+            ]
+            self._times = self._guessed_times()
+
+    def time(self, seconds: float) -> None:
+        """On the largest sizes' memory. The guesses stay if that fails, as indices may."""
+        guessed, largest = self._times, self._tuner.runs[0]
+        apart = np.array(
+            [[distance(x.at, cell.at) for cell in self._cells] for x in self._candidates]
+        )
+        apart[np.isinf(guessed)] = np.inf
+        wanted = np.isfinite(apart) & (apart <= np.maximum(_FARTHEST, apart.min(axis=0)))
+        binaries, sizes = [x.binary for x in self._candidates], [cell.at for cell in self._cells]
+        if largest not in self._tuner.errors:
+            # The likeliest come first, since time may run out.
+            order = [[n for n in np.argsort(x) if wanted[n, c]] for c, x in enumerate(guessed.T)]
+            times = largest.measurer.survey(binaries, sizes, order, max(seconds, 0) / 2)
+            if times is not None:
+                self._times = np.where(np.isfinite(times).any(axis=0), times, guessed)
+
+    def check(self) -> None:
+        """Each variant once more, where its tiles are least likely to come out even."""
+        checked: set[int] = set()
+        while unchecked := set(chosen := self._chosen()) - checked - {None}:
+            started = [self._start_check(n, chosen) for n in unchecked if n is not None]
+            for number, at, measurer in started:
+                checked.add(number)
+                candidate = self._candidates[number]
+                with suppress(AutoschedError):  # The function may make no sense at those sizes.
+                    outcome = measurer.run(candidate.binary)
+                    if outcome.status != "ok":
+                        candidate.run.refute(candidate.trial, outcome, at)
+                        self._refuted.add(number)
+                measurer.rest(forget_cases=True)
+
+    def dispatch(self) -> Dispatch:
+        chosen = self._chosen()
+        numbers = {n: place for place, n in enumerate(sorted({x for x in chosen if x is not None}))}
+        variants = [self._candidates[n] for n in numbers]
+        return Dispatch(
+            self._key,
+            self._device,
+            uuid.uuid4().hex[:12],
+            {name: hint._asdict() for name, hint in self._hints.items()},
+            [{"at": each.at, "steps": each.trial.steps} for each in variants],
+            table_of(self._cells, [None if n is None else numbers[n] for n in chosen]),
+            any(each.trial.approximate for each in variants),
+        )
+
+    def result(self) -> TuningResult:
+        tuner, chosen = self._tuner, self._chosen()
+        used = [self._candidates[n] for n in sorted({x for x in chosen if x is not None})]
+        if not used:
+            raise tuner.runs[0].failure()
+        largest = max(used, key=lambda each: prod(each.at.values()))
+        times = [self._times[n, cell] for cell, n in enumerate(chosen) if n is not None]
+        options = tuner.options
+        return replace(
+            largest.run.result(largest.run.space.func, largest.trial),
+            latency=statistics.geometric_mean(times),
+            trials=sorted((x for run in tuner.runs for x in run.trials), key=lambda x: x.elapsed),
+            _build=partial(
+                dispatching_kernel,
+                self._func,
+                self.dispatch(),
+                options.hardware,
+                options.intrinsics,
+            ),
+        )
+
+    def _chosen(self) -> list[int | None]:
+        times = self._times.copy()
+        times[list(self._refuted)] = np.inf
+        return cover(times, _MOST_VARIANTS)
+
+    def _guessed_times(self) -> Any:
+        """As if time went with volume, and a schedule got worse the farther it is taken."""
+
+        def guess(candidate: _Candidate, at: Sizes, nearest: _Candidate) -> float:
+            if not candidate.binary.serves(at):
+                return np.inf
+            scaled = (nearest.trial.latency or 0) * prod(at.values()) / prod(nearest.at.values())
+            behind = (candidate.trial.latency or 0) / fastest[candidate.run]
+            return scaled * behind * (1 + distance(candidate.at, at) - distance(nearest.at, at))
+
+        fastest = {x.run: x.run.ranking()[0].trial.latency or 0 for x in self._candidates}
+        columns = []
+        for _, at in self._cells:
+            nearest = min(self._candidates, key=lambda each: distance(each.at, at))
+            columns.append([guess(each, at, nearest) for each in self._candidates])
+        return np.array(columns).T
+
+    def _start_check(self, number: int, chosen: list[int | None]) -> tuple[int, Sizes, Measurer]:
+        cell = self._cells[chosen.index(number)]
+        serves, at = self._candidates[number].binary.serves, dict(cell.at)
+        for name, (low, high) in cell.box.items():
+            starts = range(max(low, high // 2), high)[:64]
+            at[name] = next((x for x in starts if serves(at | {name: x})), at[name])
+        with suppress(AutoschedError):
+            task = Task(specialise(self._func, at), None, self._func, at)
+            (measurer := self._tuner.measurer_for(task)).wake()
+            return number, at, measurer
+        return number, self._candidates[number].at, self._candidates[number].run.measurer

@@ -1,0 +1,61 @@
+"""Kernels for functions that have no record, from the prior and from similar records."""
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import NamedTuple
+
+from tvm import tirx
+
+from autosched.analysis.sizes import specialise
+from autosched.errors import ScheduleError
+from autosched.hardware import Hardware
+from autosched.intrinsics import Intrinsic
+from autosched.kernels import linked_binary, static_binary, variant_binary
+from autosched.runtime.binary import Binary
+from autosched.searching import make_search, make_space
+from autosched.shapes import Hint, Sizes, anchors_of, cells_of, distance, table_of
+from autosched.steps import Step
+from autosched.transfer import Library
+
+_GUESSES = 4
+"""The assembler refuses a few schedules that pass every static check."""
+_ANCHORS = 4
+
+
+class Guesser(NamedTuple):
+    hardware: Hardware
+    intrinsics: tuple[Intrinsic, ...]
+    library: Library
+
+    def static(self, func: tirx.PrimFunc) -> Binary:
+        return self._first_that_compiles(
+            func, lambda steps: static_binary(func, steps, self.hardware, self.intrinsics)
+        )
+
+    def for_sizes(self, func: tirx.PrimFunc, hints: Mapping[str, Hint]) -> Binary:
+        cells = cells_of(func, hints)
+        anchors = anchors_of(cells, _ANCHORS)
+        binaries = [self._variant(func, at) for at in anchors]
+
+        def nearest(at: Sizes) -> int | None:
+            serving = (n for n, binary in enumerate(binaries) if binary.serves(at))
+            return min(serving, key=lambda n: distance(anchors[n], at), default=None)
+
+        table = table_of(cells, [nearest(cell.at) for cell in cells])
+        return linked_binary(func, binaries, table, self.hardware, self.intrinsics)
+
+    def _variant(self, func: tirx.PrimFunc, at: Sizes) -> Binary:
+        return self._first_that_compiles(
+            specialise(func, at),
+            lambda steps: variant_binary(func, (at, steps), self.hardware, self.intrinsics),
+        )
+
+    def _first_that_compiles(
+        self, func: tirx.PrimFunc, compiled: Callable[[list[Step]], Binary]
+    ) -> Binary:
+        space = make_space(func, self.hardware, None, self.intrinsics)
+        *guesses, last = make_search(space, 0, self.library.experience(space)).propose(_GUESSES)
+        for guess in guesses:
+            with suppress(ScheduleError):
+                return compiled(guess.steps)
+        return compiled(last.steps)

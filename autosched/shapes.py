@@ -1,0 +1,150 @@
+"""What a user says of a function's symbolic sizes, and the sizes at which to tune and time it."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import product
+from math import log, prod
+from numbers import Integral
+from typing import Any, NamedTuple
+
+from tvm import tirx
+
+from autosched import ir
+from autosched.analysis.sizes import size_variables, sizes_of, specialise
+from autosched.errors import ArgumentError, WorkloadError
+from autosched.runtime.binary import Box
+
+ShapesLike = Mapping[str, int | range | Sequence[int]] | None
+Sizes = dict[str, int]
+
+_MOST_CELLS = 128
+_FINEST_STEP = 64
+"""Few tiles are smaller, so a kernel's time changes little between its multiples."""
+_ALIGNED = 16
+_SMALL = 32
+"""Sizes well below this want the same schedule."""
+
+
+class Hint(NamedTuple):
+    least: int
+    most: int
+    likely: tuple[int, ...] = ()
+
+
+class Cell(NamedTuple):
+    """Sizes that get one schedule, and those among them at which candidates are timed."""
+
+    box: Box
+    at: Sizes
+
+
+def read_shapes(func: tirx.PrimFunc, shapes: ShapesLike) -> dict[str, Hint]:
+    """In the order of the function's sizes, each of which must have one."""
+    names, shapes = sizes_of(func), {} if shapes is None else shapes
+    if not isinstance(shapes, Mapping):
+        raise ArgumentError(f'shapes must be like {{"m": (1, 4096)}}, not {shapes!r}.')
+    if unknown := [name for name in shapes if name not in names]:
+        has = f"its symbolic sizes are {', '.join(names)}" if names else "its sizes are all numbers"
+        raise ArgumentError(
+            f"shapes has {unknown[0]!r}, but the function has none so called: {has}."
+        )
+    for name, var in size_variables(func).items():
+        if name not in shapes:
+            buffers = (each for each in func.params if tirx.is_buffer_var(each))
+            owner = next((x.name for x in buffers if var in ir.variables(list(x.shape))), None)
+            raise WorkloadError(
+                f"{f'Buffer {owner}' if owner else 'The function'} has the symbolic size {name}. "
+                f'Give its range, as in shapes={{"{name}": (1, 4096)}}, or a list of likely values.'
+            )
+    hints = {name: _hint(name, shapes[name]) for name in names}
+    if hints:
+        specialise(func, {name: hint.most for name, hint in hints.items()})
+    return hints
+
+
+def _hint(name: str, given: Any) -> Hint:
+    is_range = isinstance(given, tuple) or (isinstance(given, range) and given.step == 1)
+    if isinstance(given, range) and is_range:
+        given = given.start, given.stop - 1
+    values = list(given) if isinstance(given, tuple | list | range) else [given]
+    are_sizes = all(
+        isinstance(x, Integral) and not isinstance(x, bool) and int(x) > 0 for x in values
+    )
+    if not (values and are_sizes) or (is_range and (len(values) != 2 or values[0] > values[1])):
+        raise ArgumentError(
+            f"The size {name} needs a range (least, most) or a list of likely values, in whole "
+            f"numbers from 1 up, not {given!r}."
+        )
+    ordered = tuple(sorted(set(map(int, values))))
+    return Hint(ordered[0], ordered[-1], () if is_range else ordered)
+
+
+def cells_of(func: tirx.PrimFunc, hints: Mapping[str, Hint]) -> list[Cell]:
+    """They cover the ranges. Where a size decides the alignment of rows, they cover them again
+    with odd sizes, for the calls that the first ones' schedules cannot serve."""
+    last = [x.shape[-1] for x in func.params if tirx.is_buffer_var(x) and len(x.shape) > 1]
+    inner = {var.name for var in ir.variables(last) if not hints[var.name].likely}
+    for in_octave in (16, 8, 4, 2, 1, 1 / 2, 1 / 3, 1 / 5, 1 / 64):
+        spans = [list(_spans(hint, in_octave)) for hint in hints.values()]
+        if prod(map(len, spans)) * (1 + bool(inner)) <= _MOST_CELLS:
+            break
+    boxes = [dict(zip(hints, each, strict=True)) for each in product(*spans)]
+
+    def cell(box: Box, step: int, offset: int) -> Cell:
+        rounded = {x: high - (high - offset) % step for x, (_, high) in box.items() if x in inner}
+        at = {x: rounded[x] if rounded.get(x, 0) >= low else high for x, (low, high) in box.items()}
+        return Cell(box, at)
+
+    aligned, odd = ([cell(box, *how) for box in boxes] for how in ((_ALIGNED, 0), (2, 1)))
+    return [x for x in aligned + [x for x in odd if x not in aligned] if _is_possible(func, x.at)]
+
+
+def _spans(hint: Hint, in_octave: float) -> Iterator[tuple[int, int]]:
+    ends = list(hint.likely)
+    if len(ends) > _MOST_CELLS * in_octave / 16 + 4:
+        ends = ends[:: -round(len(ends) / (_MOST_CELLS * in_octave / 16 + 1))][::-1]
+    end = 8
+    while not hint.likely and end < hint.most:
+        ends += [end] * (end >= hint.least)
+        octave = 1 << end.bit_length() - 1
+        finest = min(octave, _FINEST_STEP)
+        end += max(finest, octave // int(in_octave)) if in_octave >= 1 else 0
+        end <<= 0 if in_octave >= 1 else round(1 / in_octave)
+    ends = sorted({*ends, hint.most})
+    return zip([hint.least, *(end + 1 for end in ends)], ends, strict=False)
+
+
+def _is_possible(func: tirx.PrimFunc, at: Sizes) -> bool:
+    try:
+        specialise(func, at)
+    except ArgumentError:
+        return False
+    return True
+
+
+def distance(one: Mapping[str, int], other: Mapping[str, int]) -> float:
+    scale = sum(abs(log((one[x] + _SMALL) / (other[x] + _SMALL))) for x in one)
+    return scale + any(one[x] % 2 != other[x] % 2 and min(one[x], other[x]) > _SMALL for x in one)
+
+
+def anchors_of(cells: Sequence[Cell], count: int) -> list[Sizes]:
+    """The sizes at which to search: the largest, and then each as far as can be from the rest."""
+    left = [cell.at for cell in cells]
+    anchors = [max(left, key=lambda at: prod(at.values()))]
+    while len(anchors) < count and (left := [at for at in left if at not in anchors]):
+        anchors.append(max(left, key=lambda at: min(distance(at, each) for each in anchors)))
+    return anchors
+
+
+def table_of(cells: Sequence[Cell], chosen: Sequence[int | None]) -> list[list[Any]]:
+    """Rows of a box and a variant's number. Neighbours along the last size share a row."""
+    rows: list[list[Any]] = []
+    for cell, number in zip(cells, chosen, strict=True):
+        box = {name: list(ends) for name, ends in cell.box.items()}
+        *others, last = box
+        if rows and rows[-1][1] == number:
+            before = rows[-1][0]
+            if before[last][1] + 1 == box[last][0] and all(before[x] == box[x] for x in others):
+                before[last][1] = box[last][1]
+                continue
+        rows += [[box, number]] * (number is not None)
+    return rows

@@ -1,0 +1,61 @@
+"""Several workloads under one budget."""
+
+import psutil
+import pytest
+from tvm import te, tirx
+
+import autosched
+from autosched import campaign, workloads
+from autosched.logs import read_log
+from autosched.search import allotment
+from tests.support import programs
+
+LARGE, SMALL = (programs.matmul(size, size, size, "float32") for size in (256, 16))
+
+
+def test_duplicates_merge_and_the_heaviest_gets_most_trials(log, monkeypatch):
+    monkeypatch.setattr(campaign, "runners_that_fit", lambda *_: 1)
+    monkeypatch.setattr(campaign, "_SHARED_BATCH", 2)
+    again = workloads.matmul(16, 16, 16, "float32")
+    listed = [(SMALL.func, 1e5), LARGE.func, (again, 1e5)]
+    small, large, same = autosched.tune(listed, "cpu", trials=10, log=log)
+    assert (len(small.trials), len(large.trials)) == (8, 2) and same.trials == small.trials
+    assert len(read_log(log).workloads) == 2 and not psutil.Process().children(recursive=True)
+    SMALL.check(same.kernel)
+    LARGE.check(autosched.build(LARGE.func, "cpu", log=log))
+
+
+def test_one_that_fails_is_named_and_costs_the_others_nothing(log):
+    x = te.placeholder((4,), "int32")
+    y = te.compute((4,), lambda i: x[i] + tirx.call_extern("int32", "raise", 9))
+    with pytest.raises(autosched.TuningError, match=r"Workload 0 .*keeps dying.*others were tuned"):
+        autosched.tune([te.create_prim_func([x, y]), SMALL.func], "cpu", trials=2, log=log)
+    assert autosched.build(SMALL.func, "cpu", log=log).tuned
+
+
+def test_with_no_budget_a_search_ends_when_it_has_converged(log, monkeypatch):
+    monkeypatch.setattr(allotment, "_PATIENCE_TRIALS", 2)
+    monkeypatch.setattr(allotment, "_PROGRESS", 0.99)
+    monkeypatch.setattr("autosched.tuning.LONGEST_BY_DEFAULT", 600)
+    assert (
+        8
+        <= len(autosched.tune(SMALL.func, "cpu", log=log).trials)
+        <= 3 * max(8, psutil.cpu_count())
+    )
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"func": []}, autosched.ArgumentError, "empty"),
+        ({"func": [SMALL.func, print]}, autosched.WorkloadError, "Workload 1 .*Python callable"),
+        ({"func": [(SMALL.func, 0)]}, autosched.ArgumentError, "Workload 0 .*weight"),
+        ({"trials": 1}, autosched.ArgumentError, "2 workloads need one each"),
+        ({"inputs": []}, autosched.ArgumentError, "one function"),
+    ],
+)
+def test_bad_lists_are_refused(change, error, message, log):
+    arguments = {"func": [SMALL.func, LARGE.func], "trials": 2} | change
+    with pytest.raises(error, match=message):
+        autosched.tune(target="cpu", log=log, **arguments)
+    assert not log.exists()
