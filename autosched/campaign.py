@@ -40,7 +40,8 @@ class Campaign:
         if budget.trials:
             # Few trials are worth more when each round of them learns from the last.
             share = budget.trials // len(weights)
-            each_round = share if share <= _SHARED_BATCH else share // _ROUNDS_OF_FEW_TRIALS
+            is_one_batch = len(weights) == 1 and share <= _SHARED_BATCH
+            each_round = share if is_one_batch else share // _ROUNDS_OF_FEW_TRIALS
             self._batch = max(1, min(self._batch, each_round))
             self._depth = max(1, min(self._depth, each_round // self._batch))
         largest = max(run.measurer.argument_bytes for run in weights)

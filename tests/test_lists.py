@@ -15,11 +15,10 @@ LARGE, SMALL = (programs.matmul(size, size, size, "float32") for size in (256, 1
 
 def test_duplicates_merge_and_the_heaviest_gets_most_trials(log, monkeypatch):
     monkeypatch.setattr(campaign, "runners_that_fit", lambda *_: 1)
-    monkeypatch.setattr(campaign, "_SHARED_BATCH", 2)
     again = workloads.matmul(16, 16, 16, "float32")
     listed = [(SMALL.func, 1e5), LARGE.func, (again, 1e5)]
     small, large, same = autosched.tune(listed, "cpu", trials=10, log=log)
-    assert (len(small.trials), len(large.trials)) == (8, 2) and same.trials == small.trials
+    assert (len(small.trials), len(large.trials)) == (9, 1) and same.trials == small.trials
     assert len(read_log(log).workloads) == 2 and not psutil.Process().children(recursive=True)
     SMALL.check(same.kernel)
     LARGE.check(autosched.build(LARGE.func, "cpu", log=log))
