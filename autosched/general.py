@@ -1,6 +1,8 @@
 """The kernel for the sizes that nobody tuned for."""
 
 from collections.abc import Mapping
+from contextlib import suppress
+from math import prod
 
 from tvm import tirx
 
@@ -15,8 +17,9 @@ from autosched.runtime.binary import Binary
 from autosched.search import PartSearch
 from autosched.space import Space
 from autosched.space.pins import Pins
+from autosched.symbolic import LARGEST, evaluate
 
-_ODD = 1021
+_ODD, _LONGER = 1021, (2**14 + 1, 2**19 + 1)
 """A schedule that is made for an odd size relies on no alignment."""
 
 
@@ -30,14 +33,23 @@ def compile_general(
 
     That schedule suits sizes `near` these.
     """
-    plain = compile_plain(func, hardware)
     at = {name: int((near or {}).get(name, _ODD)) | 1 for name in sizes_of(func)}
+    variants: list[Binary] = []
+    with suppress(AutoschedError):
+        variants.append(_default_variant(func, at, hardware, intrinsics))
+        # One that holds a row in registers serves no longer row.
+        for longer in (at | {name: size} for size in _LONGER for name in at):
+            counts = (evaluate(prod(each.shape), longer) for each in variants[0].parameters)
+            if max(counts) < LARGEST and not any(each.serves(longer) for each in variants):
+                variants.append(_default_variant(func, longer, hardware, intrinsics))
+    return link(variants, [({}, n) for n in range(len(variants))], compile_plain(func, hardware))
+
+
+def _default_variant(
+    func: tirx.PrimFunc, at: dict[str, int], hardware: Hardware, intrinsics: Mapping[str, Intrinsic]
+) -> Binary:
     exact = tuple(each for each in intrinsics.values() if not each.approximate)
-    try:
-        pins = Pins({"quick_math": False})
-        space = Space(specialise(func, at), hardware, default_rules(), exact, pins)
-        (trace,) = PartSearch(space, lambda: BoostedRanker(hardware, 0), 0).propose(1)
-        variant = compile_variant(func, trace.steps, at, hardware, intrinsics)
-    except AutoschedError:
-        return link([], [], plain)
-    return link([variant], [({}, 0)], plain)
+    pins = Pins({"quick_math": False})
+    space = Space(specialise(func, at), hardware, default_rules(), exact, pins)
+    (trace,) = PartSearch(space, lambda: BoostedRanker(hardware, 0), 0).propose(1)
+    return compile_variant(func, trace.steps, at, hardware, intrinsics)

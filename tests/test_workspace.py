@@ -3,6 +3,8 @@
 import ctypes
 import shutil
 import subprocess
+from dataclasses import replace
+from functools import partial
 
 import pytest
 import tvm
@@ -128,7 +130,10 @@ def test_failures_are_raised(driver, binary, tmp_path):
         without[workspace.TAKE](0, 1024)
 
 
-def test_the_host_code_launches_its_kernels_with_that_memory(driver, binary):
+@pytest.mark.parametrize("exported", [False, True])
+def test_the_host_code_launches_its_kernels_with_that_memory(
+    driver, binary, exported, tmp_path, monkeypatch
+):
     launches = []
 
     def launch(*arguments):
@@ -142,8 +147,12 @@ def test_the_host_code_launches_its_kernels_with_that_memory(driver, binary):
         tvm.register_global_func(name, launch, override=True)
     for name in ("__test_setdevice", "testing.cuTensorMapEncodeTiled"):
         tvm.register_global_func(name, lambda *_: None, override=True)
-    host = load_llvm(code)
-    host.import_module(driver.module)
+    with_stand_in = partial(workspace.workspace_code, driver=str(tmp_path / "driver.so"))
+    monkeypatch.setattr("autosched.runtime.binary.workspace_code", with_stand_in)
+    host = replace(binary, host_code=code, device_code=b"").module(exported)
+    if exported:
+        host.export_library(path := str(tmp_path / "kernel.so"))
+        host = tvm.runtime.load_module(path)
     tensors = [
         view_at((n + 1) << 24, each.shape, each.dtype, DEVICE)
         for n, each in enumerate(binary.parameters)

@@ -8,7 +8,7 @@ import tvm_ffi
 from tvm import s_tir, tirx
 from tvm.ir import Var
 
-from autosched import ir, symbolic
+from autosched import ir
 from autosched.analysis import Stage
 from autosched.analysis.contraction import unfuse
 from autosched.analysis.independence import find_independence
@@ -20,7 +20,7 @@ from autosched.lowering.signature import Signature, parameters_of
 from autosched.runtime.binary import Binary
 from autosched.steps.editing import loop
 from autosched.steps.share_loops import shared_nest
-from autosched.symbolic import Domain, evaluate
+from autosched.symbolic import Domain, is_symbolic
 
 Result = TypeVar("Result")
 _THREADS = 128
@@ -38,10 +38,7 @@ def compile_plain(func: tirx.PrimFunc, hardware: Hardware) -> Binary:
 def with_every_size(
     func: tirx.PrimFunc, hardware: Hardware, lower: Callable[[tirx.PrimFunc, Signature], Result]
 ) -> Result:
-    ranges = {
-        name: range(ir.INT32_LIMIT if ir.dtype_of(var) == "int32" else 2**48)
-        for name, var in size_variables(func).items()
-    }
+    ranges = {name: range(_end(var)) for name, var in size_variables(func).items()}
     domain = Domain(ranges, dict.fromkeys(ranges, _SAMPLE), "int64")
     with domain.assumed():
         sizes = {name: domain.size(name) for name in ranges}
@@ -50,11 +47,18 @@ def with_every_size(
         nests = [_shared(nest, threads) for nest in ir.top_level_nests(wide.body.block.body)]
         # Analysis took each loop to run at least once, but these nests do not.
         domain.forget_conditions()
-        for shape in named_shapes(func).values():
-            for extent in shape:
-                symbolic.require(evaluate(extent, sizes) >= 0, "a buffer has a negative extent")
+        for buffer, shape in named_shapes(func).items():
+            for written, extent in zip(buffer.shape, shape, strict=True):
+                if is_symbolic(extent):
+                    domain.restrict(extent)
+                    domain.restrict(_end(written) - 1 - extent)
         signature = Signature(parameters_of(func), ranges)
         return lower(ir.with_root(wide, body=ir.sequence(nests)), signature)
+
+
+def _end(extent: ir.Expr) -> int:
+    """Of what the function's own indices can count."""
+    return ir.INT32_LIMIT if ir.dtype_of(extent) == "int32" else 2**48
 
 
 def _shared(nest: ir.Stmt, threads: int) -> ir.Stmt:

@@ -62,12 +62,15 @@ class Domain:
     def decide(self, size: Any) -> bool:
         """Whether it is not negative at the sample. From now on, that is so throughout."""
         holds = self.sampled(size) >= 0
-        condition = size if holds else -1 - size
+        self.restrict(size if holds else -1 - size)
+        return holds
+
+    def restrict(self, condition: Size) -> None:
+        """To where this is not negative."""
         if self.bounds(condition)[0] < 0:
             constant = dict(condition.terms).get((), 0)
             varying = condition - constant
             self._conditions[varying] = max(-constant, self._conditions.get(varying, -constant))
-        return holds
 
     def spell(self, size: Any, dtype: str) -> Any:
         if not isinstance(size, Size):

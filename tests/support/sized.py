@@ -25,13 +25,22 @@ class Sized(NamedTuple):
     """Where its schedules are made."""
     others: list
     """Sizes that every one of them must serve."""
+    error: float | None = None
+    """What is allowed, if it rounds on the way."""
 
     @property
     def func(self):
         return accept(self.example.func, symbolic=True)
 
     def check(self, run, sizes):
-        self.example._replace(func=specialise(self.func, sizes)).check(run)
+        example = self.example._replace(func=specialise(self.func, sizes))
+        if self.error is None:
+            example.check(run)
+            return
+        *inputs, out = arrays = example.arguments()
+        run(*arrays)
+        expected = example.answer(*(each.astype("float64") for each in inputs))
+        np.testing.assert_allclose(out.astype("float64"), expected, atol=self.error)
 
     def steps(self, target, seed=0, intrinsics=None, cores=None, **pins):
         """With few cores, small functions already need persistent blocks."""
@@ -55,7 +64,7 @@ def linear(*rows, n=64, k=136, index="int32"):
     return sized(workloads.linear_gelu(te.var("m", index), n, k), static.answer, 3, m=rows)
 
 
-def _product(layout, dtype="float16", index="int32", **values):
+def product(layout, dtype="float16", index="int32", **values):
     b, m, n, k = (
         te.var(name, index) if name in values else fixed
         for name, fixed in zip("bmnk", (3, 40, 48, 72), strict=True)
@@ -127,19 +136,20 @@ def attention(causal=False, **values):
         seen = np.tri(rows, keys, keys - rows, dtype=bool) if causal else True
         return special.softmax(np.where(seen, scores, -1e38), -1) @ v
 
-    return sized(workloads.attention(b, 2, s, t, 32, causal=causal), answer, 3, **values)
+    func = workloads.attention(b, 2, s, t, 32, causal=causal)
+    return sized(func, answer, 3, **values)._replace(error=4e-3)
 
 
 CONTRACTIONS = {
     "linear": linear(200, 1, 141),
     "decode": linear(16, 1, 35, k=264, index="int64"),
     "one row": linear(1, 2, 45),
-    "all sizes": _product("nt", m=(96, 1, 130), n=(64, 8, 136), k=(256, 8, 328)),
-    "transposed": _product("tn", "bfloat16", "int64", m=(96, 8, 136), k=(256, 1, 77)),
-    "odd": _product("nn", m=(33, 1, 64), n=(51, 1, 64), k=(67, 1, 130)),
-    "float32": _product("nn", "float32", m=(64, 1, 70), n=(64, 16, 80), k=(128, 16, 48)),
-    "int8": _product("nt", "int8", m=(64, 1, 70), k=(256, 32, 160)),
-    "batch": _product("nt", b=(4, 1, 3), m=(64, 70, 1)),
+    "all sizes": product("nt", m=(96, 1, 130), n=(64, 8, 136), k=(256, 8, 328)),
+    "transposed": product("tn", "bfloat16", "int64", m=(96, 8, 136), k=(256, 1, 77)),
+    "odd": product("nn", m=(33, 1, 64), n=(51, 1, 64), k=(67, 1, 130)),
+    "float32": product("nn", "float32", m=(64, 1, 70), n=(64, 16, 80), k=(128, 16, 48)),
+    "int8": product("nt", "int8", m=(64, 1, 70), k=(256, 32, 160)),
+    "batch": product("nt", b=(4, 1, 3), m=(64, 70, 1)),
     "tokens": _tokens(),
     "conv": sized(
         workloads.conv2d(te.var("b"), 5, 5, 16, 24),
@@ -167,5 +177,5 @@ SWEEPS = {
 CHAINS = {
     "attention": attention(b=(2, 1, 1), s=(128, 1, 150)),
     "causal": attention(True, b=(1, 2, 1), s=(192, 7, 260)),
-    "decoding": attention(True, b=(1, 2, 1), s=(16, 1, 40), t=(512, 70, 30)),
+    "decoding": attention(True, b=(1, 2, 1), s=(16, 1, 20), t=(512, 70, 9)),
 }
