@@ -7,16 +7,12 @@ from math import prod
 from tvm import tirx
 
 from autosched.analysis.sizes import sizes_of, specialise
-from autosched.cost_model import BoostedRanker
 from autosched.errors import AutoschedError
 from autosched.hardware import Hardware
 from autosched.intrinsics import Intrinsic
 from autosched.lowering import compile_plain, compile_variant, link
-from autosched.rules import default_rules
 from autosched.runtime.binary import Binary
-from autosched.search import PartSearch
-from autosched.space import Space
-from autosched.space.pins import Pins
+from autosched.searching import default_trace, make_space
 from autosched.symbolic import LARGEST, evaluate
 
 _ODD, _LONGER = 1021, (2**14 + 1, 2**19 + 1)
@@ -49,7 +45,5 @@ def _default_variant(
     func: tirx.PrimFunc, at: dict[str, int], hardware: Hardware, intrinsics: Mapping[str, Intrinsic]
 ) -> Binary:
     exact = tuple(each for each in intrinsics.values() if not each.approximate)
-    pins = Pins({"quick_math": False})
-    space = Space(specialise(func, at), hardware, default_rules(), exact, pins)
-    (trace,) = PartSearch(space, lambda: BoostedRanker(hardware, 0), 0).propose(1)
-    return compile_variant(func, trace.steps, at, hardware, intrinsics)
+    space = make_space(specialise(func, at), hardware, None, exact, {"quick_math": False})
+    return compile_variant(func, default_trace(space).steps, at, hardware, intrinsics)

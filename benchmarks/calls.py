@@ -15,12 +15,12 @@ from tvm import te, tirx
 from autosched import workloads
 from autosched.analysis import accept
 from autosched.analysis.sizes import specialise
-from autosched.building import default_trace, make_space
 from autosched.hardware import describe
 from autosched.intrinsics.catalog import SHIPPED, select
 from autosched.lowering import compile_function, compile_plain, compile_variant, link
 from autosched.runtime.binary import Binary
 from autosched.runtime.kernel import Kernel
+from autosched.searching import default_trace, make_space
 from autosched.steps import Step, apply_steps
 from benchmarks.timing import check, make_arguments
 

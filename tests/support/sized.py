@@ -11,9 +11,9 @@ from tvm import te
 from autosched import workloads
 from autosched.analysis import accept
 from autosched.analysis.sizes import specialise
-from autosched.building import make_space
 from autosched.hardware import describe
 from autosched.intrinsics.catalog import permitted, select
+from autosched.searching import make_space
 from tests.support import programs
 
 H100 = "nvidia/nvidia-h100"
