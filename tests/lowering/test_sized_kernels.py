@@ -33,7 +33,7 @@ def check(example, steps):
         ("all sizes", TILE | {"cluster": 2, "band": 1, "persistent": False, "store": "tma"}),
         ("all sizes", TILE | {"cores": 32, "split_k": 2, "tma": True}),
         ("decode", THIN | {"store": "tma"}),
-        ("one row", THIN | {"split_k": 1, "store": "staged"}),
+        ("one row", THIN | {"split_k": 1, "repeat_columns": 1, "store": "staged"}),
         ("batch", {"tma": True}),
         ("tokens", {"tma": True}),
         ("conv", {}),
