@@ -9,6 +9,7 @@ from autosched.intrinsics.records import (
     MatrixLoad,
     Opaque,
     Operand,
+    Setup,
 )
 
 __all__ = [
@@ -20,4 +21,5 @@ __all__ = [
     "MatrixLoad",
     "Opaque",
     "Operand",
+    "Setup",
 ]

@@ -31,6 +31,7 @@ def _multiply_add(
         emit=emit,
         requires=frozenset(requires),
         rate=per_cycle * length,
+        mnemonic=r"vfmadd\d+p[sd]" if family.startswith("x86") else "mul|fmadd|ml[as]|madd",
     )
 
 

@@ -1,8 +1,9 @@
 """What the tiling driver and the lowering know about an instruction."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from math import prod
+from typing import Any
 
 from tvm import tirx
 
@@ -32,8 +33,9 @@ class Fragment:
     def pointer(self) -> ir.Expr:
         return tirx.address_of(self[0])
 
-    def vector(self, length: int) -> ir.Expr:
-        return tirx.BufferLoad(self.buffer, [tirx.Ramp(ir.cast("int32", self.offset), 1, length)])
+    def vector(self, length: int, at: ir.Expr = 0) -> ir.Expr:
+        start = ir.cast("int32", self.offset + at)
+        return tirx.BufferLoad(self.buffer, [tirx.Ramp(start, 1, length)])
 
     def store(self, value: ir.Expr, at: ir.Expr = 0) -> ir.Stmt:
         """Write a scalar or a vector."""
@@ -88,6 +90,10 @@ class Opaque:
     """Loads an input, or stores a sum. Takes the fragment, a pointer and the row stride."""
     padding: int = 0
     """Bytes after each row in fast memory that keep `move` free of bank conflicts."""
+    resume: Callable[[Fragment, ir.Expr, int], ir.Stmt] | None = None
+    """Of sums on a CPU, which rest in memory between trips: loads what `move` stored."""
+    clear: Callable[[Fragment], ir.Stmt] | None = None
+    """Of sums on a CPU: sets them to zero."""
 
 
 @dataclass(frozen=True)
@@ -126,6 +132,10 @@ class Operand:
     """Tried in order; plain loads serve where none fits."""
     scope: str = "global"
     """The storage scope of the tile that fragments are read from."""
+    interleave: int = 0
+    """On a CPU, if the tile must be packed: the depths of a row or column that lie side by side."""
+    dedicated: int = 0
+    """If its fragments have a class of registers to themselves, how many of them that holds."""
 
     @property
     def orders(self) -> tuple[bool, ...]:
@@ -152,6 +162,17 @@ class QuickMath:
     reciprocal: Callable[[ir.Expr], ir.Expr]
     minimum: Callable[[ir.Expr, ir.Expr], ir.Expr]
     """Exact, and NaN if either is."""
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What a CPU needs around an instruction's use."""
+
+    enter: Callable[[], ir.Stmt]
+    """Runs on a thread before each block."""
+    leave: Callable[[], ir.Stmt]
+    permit: Callable[[], ir.Expr] | None = None
+    """Asks the system before any block starts, and is true if the instruction may be used."""
 
 
 def block_barrier() -> ir.Stmt:
@@ -194,6 +215,16 @@ class Intrinsic:
     """Speeds up operands that are computed as their fragments are read."""
     quick: QuickMath | None = None
     """Speeds up the work between two of its products."""
+    setup: Setup | None = None
+    biased: bool = False
+    """On a CPU: whether it also adds a term that depends on a alone, as it does if b is offset to
+    change its signedness. Its result for a b of zeros is then taken off the sums."""
+    spare_registers: int = 0
+    """Those that `emit` needs beside its fragments."""
+    mnemonic: str = ""
+    """A regular expression that finds the instruction in a kernel's assembly."""
+    models: Mapping[str, Callable[..., Any]] = field(default_factory=dict, compare=False)
+    """For `check_intrinsic`: what the functions that it calls do, by a pattern of their names."""
 
     def __post_init__(self) -> None:
         needs_roles = self.widths or self.short_sums
@@ -202,7 +233,9 @@ class Intrinsic:
         rows, columns, depth = self.shape
         tiles = {"a": (rows, depth), "b": (columns, depth), "c": (rows, columns)}
         for role, tile in tiles.items():
-            layout = getattr(self, role).fragment
+            layout, interleave = getattr(self, role).fragment, getattr(self, role).interleave
+            if interleave and interleave.bit_count() != 1:
+                raise ValueError(f"{self.name}: {role}'s interleave must be a power of two")
             if not isinstance(layout, Layout):
                 continue
             if (layout.lanes, layout.shape) != (self.lanes, tile) or not layout.covers_its_shape:
