@@ -1,49 +1,139 @@
-"""Tune a float32 1024³ matmul on the CPU, and time it beside NumPy on the same threads.
+"""Check this processor's matrix instructions, then tune products and time them beside the peers.
 
-python -m benchmarks.cpu
+python -m benchmarks.cpu [ROW ...] [--time-limit SECONDS]
 """
 
+import argparse
+import os
+import shutil
 import statistics
+import sys
 import time
 import timeit
+import traceback
 from collections.abc import Callable
-
-import numpy as np
-from threadpoolctl import threadpool_limits
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import autosched
+from autosched import workloads
 from autosched.hardware import describe
-from autosched.workloads import NAMED
-from benchmarks.tables import ROOT, write_table
+from autosched.intrinsics.catalog import select
+from benchmarks import cpu_checks, cpu_peers
+from benchmarks.tables import PAGE, ROOT, write_table
 
-HEADER = ("workload", "ours, ms", "NumPy, ms", "ratio", "processor", "tuning, s", "trials")
+HEADER = ("workload", "ours, ms", "peer, ms", "ratio", "peer", "intrinsic", "tuning, s", "trials")
+ROUNDS, CALLS = 5, 15
+
+
+class Row(NamedTuple):
+    size: int
+    dtype: str
+    constant: bool = False
+    intrinsics: list[str] | None = None
+
+    @property
+    def layout(self) -> str:
+        """Weights are stored as a linear layer stores them."""
+        return "nt" if self.constant else "nn"
+
+
+ROWS = {
+    "matmul": Row(1024, "float32"),
+    "int8_1k": Row(1024, "int8"),
+    "bfloat16": Row(2048, "bfloat16"),
+    "int8": Row(2048, "int8"),
+    "bfloat16_constant": Row(2048, "bfloat16", constant=True),
+    "int8_constant": Row(2048, "int8", constant=True),
+    "int8_vnni": Row(2048, "int8", intrinsics=["x86.vnni"]),
+}
+
+
+def check_intrinsics() -> bool:
+    """Whether all are right that this processor has."""
+    features, right = describe("cpu").features, True
+    for intrinsic in select(["x86", "arm"]):
+        if missing := intrinsic.requires - features:
+            print(f"{intrinsic.name}: not run, for lack of {', '.join(sorted(missing))}")
+        elif intrinsic.c.dtype != "float64":
+            count = _reported(intrinsic.name, cpu_checks.check_intrinsic_here, intrinsic)
+            print(f"{intrinsic.name}: {count or 'not all'} schedules match NumPy", flush=True)
+            right &= count is not None
+    return right
 
 
 def one_round(call: Callable[[], object]) -> float:
-    time.sleep(0.3)  # Until the other library's threads have stopped spinning.
-    return statistics.median(timeit.repeat(call, number=1, repeat=15)) * 1000
+    time.sleep(0.12)  # Until the other library's threads have stopped spinning.
+    return statistics.median(timeit.repeat(call, number=1, repeat=CALLS)) * 1000
+
+
+def measure(row: Row, log: Path, time_limit: float) -> list[str]:
+    func = workloads.matmul(*[row.size] * 3, row.dtype, row.layout)
+    options: dict[str, Any] = {"log": log, "intrinsics": row.intrinsics}
+    options["constants"] = ["B"] * row.constant
+    log.unlink(missing_ok=True)
+    started = time.monotonic()
+    trials = autosched.tune(func, "cpu", time_limit=time_limit, **options).trials
+    seconds = time.monotonic() - started
+    best = min((each for each in trials if each.latency), key=lambda each: each.latency)
+    failed = [each.error for each in trials if each.status != "ok"]
+    print(f"best at {best.elapsed} s: {best.decisions}; {len(failed)} failed {failed[:1]}")
+
+    factors, out = cpu_checks.make_factors(func, row.layout), cpu_checks.poisoned_result(func)
+    *factors, out = map(cpu_peers.aligned, (*factors, out))
+    ours = partial(autosched.build(func, "cpu", **options), *factors, out)
+    ours()
+    cpu_checks.check_result(out, factors, row.layout)
+    peers = cpu_peers.checked_peers(factors, out, row.layout, row.constant)
+    rounds = [[one_round(call) for call in (ours, *peers.values())] for _ in range(ROUNDS)]
+    mine, *theirs = map(statistics.median, zip(*rounds, strict=True))
+    times = dict(zip(peers, theirs, strict=True))
+    print("peers, ms:", {name: round(each, 3) for name, each in times.items()})
+    against = ["", "", ""]
+    if times:
+        name = min(times, key=times.__getitem__)
+        against = [f"{times[name]:.2f}", f"**{times[name] / mine:.2f}×**", name]
+    intrinsic = f"`{best.decisions['0.intrinsic']}`"
+    return [f"{mine:.2f}", *against, intrinsic, f"{seconds:.1f}", str(len(trials))]
+
+
+def _reported(name: str, action: Callable[..., Any], *arguments: Any) -> Any:
+    """One failure does not cost the other rows."""
+    try:
+        return action(*arguments)
+    except (autosched.AutoschedError, AssertionError, RuntimeError):
+        print(f"{name} FAILED:\n{traceback.format_exc()}", flush=True)
+        return None
 
 
 def main() -> None:
-    func, hardware = NAMED["matmul"](), describe("cpu")
-    log = ROOT / "tuning_logs" / f"{hardware.name}-matmul.jsonl"
-    log.unlink(missing_ok=True)
-    started = time.monotonic()
-    trials = autosched.tune(func, "cpu", time_limit=60, log=log).trials
-    seconds = time.monotonic() - started
+    hardware = describe("cpu")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("rows", nargs="*", help=f"of {', '.join(ROWS)}")
+    parser.add_argument("--time-limit", type=float, default=60)
+    parser.add_argument("--no-check", action="store_true", help="skip the instructions' check")
+    parser.add_argument("--out", type=Path, help="a folder for the logs and a copy of the page")
+    options = parser.parse_args()
+    if unknown := set(options.rows) - set(ROWS):
+        parser.error(f"there is no row {', '.join(sorted(unknown))}")
+    usual = list(ROWS)[2:6] if "amx-tile" in hardware.features else list(ROWS)[:2]
+    folder = options.out or ROOT / "tuning_logs"
+    folder.mkdir(parents=True, exist_ok=True)
+    print(f"{hardware.target_json}, {hardware.cores} threads on {os.cpu_count()} processors")
 
-    kernel = autosched.build(func, "cpu", log=log)
-    a, b = np.random.default_rng(0).standard_normal((2, 1024, 1024), "float32")
-    out = np.full_like(a, np.nan)
-    kernel(a, b, out)
-    np.testing.assert_allclose(out, a.astype("float64") @ b, rtol=1e-5, atol=1e-3)
-    calls = (lambda: kernel(a, b, out), lambda: np.matmul(a, b, out=out))
-    with threadpool_limits(hardware.cores):
-        rounds = [[one_round(call) for call in calls] for _ in range(7)]
-    ours, peer = map(statistics.median, zip(*rounds, strict=True))
-    times = [f"{ours:.2f}", f"{peer:.2f}", f"**{peer / ours:.2f}×**"]
-    search = [f"{hardware.name}, {hardware.cores} threads", f"{seconds:.1f}", str(len(trials))]
-    write_table("cpu", HEADER, {"matmul": times + search})
+    right = options.no_check or check_intrinsics()
+    cpu_peers.use_threads(hardware.cores)
+    for name in options.rows or usual:
+        log = folder / f"{hardware.name}-{name}.jsonl"
+        cells = _reported(name, measure, ROWS[name], log, options.time_limit)
+        right &= cells is not None
+        if cells:
+            label = f"{name}, {hardware.name} × {hardware.cores}"
+            write_table("cpu", HEADER, {label: cells})
+        if options.out:
+            shutil.copy(PAGE, folder)
+    sys.exit(not right)
 
 
 if __name__ == "__main__":

@@ -1,14 +1,22 @@
 """Describing a CPU."""
 
+import ctypes
 import json
 import os
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import psutil
+import tvm
 from tvm.target import Target, codegen
 
 from autosched.hardware.description import Hardware
+
+REQUEST_TILES = (158, 0x1023, 18)
+"""The system call with which a process asks Linux for AMX's registers: arch_prctl,
+ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA."""
+_EXTENSIONS = ("avx", "amx", "fma", "dotprod", "i8mm")
 
 
 def usable_processors() -> int:
@@ -35,9 +43,24 @@ def available_memory() -> int:
     return available
 
 
+@cache
 def host_target() -> Target:
+    """The processor's model, corrected by what it reports: a virtual machine may hide an
+    extension, the system may refuse one, and LLVM may not know the model."""
     triple, processor = codegen.llvm_get_system_triple(), codegen.llvm_get_system_cpu()
-    return Target({"kind": "llvm", "mtriple": str(triple), "mcpu": str(processor)})
+    model = {"kind": "llvm", "mtriple": str(triple), "mcpu": str(processor)}
+    assumed = set(map(str, codegen.llvm_get_cpu_features(Target(model))))
+    reported = tvm.get_global_func("tvm.codegen.llvm.GetHostCPUFeatures")()
+    usable = {str(name): bool(int(has)) for name, has in reported.items()}
+    if usable.get("amx-tile") and ctypes.CDLL(None).syscall(*map(ctypes.c_long, REQUEST_TILES)):
+        usable |= {name: False for name in usable if name.startswith("amx")}
+    # Taking one away takes those that build on it, so the additions come first.
+    changes = sorted(
+        f"{'+' if has else '-'}{name}"
+        for name, has in usable.items()
+        if name.startswith(_EXTENSIONS) and has != (name in assumed)
+    )
+    return Target(model | {"mattr": changes} if changes else model)
 
 
 def describe_cpu(target: Target) -> Hardware:
@@ -45,6 +68,7 @@ def describe_cpu(target: Target) -> Hardware:
     register_bytes = 64 if "avx512f" in features else 32 if "avx" in features else 16
     registers = 32 if features & {"avx512f", "neon"} else 16
     arch = str(target.attrs.get("mcpu", "generic"))
+    second_level = 2 << 20 if "avx512fp16" in features else 1 << 20 if registers == 32 else 1 << 19
     return Hardware(
         kind="cpu",
         name=arch,
@@ -59,7 +83,7 @@ def describe_cpu(target: Target) -> Hardware:
         registers_per_core=registers,
         # Tiles may overflow the second-level cache somewhat; the search finds how far.
         tile_bytes=2 << 20,
-        tile_bytes_per_core=2 << 20,
+        tile_bytes_per_core=second_level,
         vector_bytes=register_bytes,
         cache_bytes=32 << 20,
         bytes_per_cycle=8,

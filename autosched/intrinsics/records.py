@@ -234,8 +234,10 @@ class Intrinsic:
         tiles = {"a": (rows, depth), "b": (columns, depth), "c": (rows, columns)}
         for role, tile in tiles.items():
             layout, interleave = getattr(self, role).fragment, getattr(self, role).interleave
-            if interleave and interleave.bit_count() != 1:
-                raise ValueError(f"{self.name}: {role}'s interleave must be a power of two")
+            if interleave and (interleave * prod(tile)).bit_count() != 1:
+                raise ValueError(
+                    f"{self.name}: {role}'s sides and interleave must be powers of two"
+                )
             if not isinstance(layout, Layout):
                 continue
             if (layout.lanes, layout.shape) != (self.lanes, tile) or not layout.covers_its_shape:

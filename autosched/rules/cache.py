@@ -62,8 +62,7 @@ def _drain_tile(draft: Draft, tiling: Tiling) -> None:
     widest = min(hardware.vector_bytes // size, tiling.b.strip & -tiling.b.strip)
     if not hardware.is_gpu:
         draft.annotate(tiling.out, {marks.VECTOR: widest})
-        usage.tile_bytes += elements * dtypes.size(sums.dtype)
-        usage.move_cycles += 2 * elements / widest * (tiling.depth_loop.extent + 1)
+        usage.math_cycles += elements / widest * (1 + draft.site.epilogue_operations)
         return
 
     rows, lanes = tiling.intrinsic.shape[0], tiling.intrinsic.lanes

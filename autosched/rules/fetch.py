@@ -13,6 +13,7 @@ from autosched.layout import Spread
 from autosched.layout.banks import LINE_BYTES
 from autosched.rules.draft import Draft, Infeasible
 from autosched.rules.protocol import Declined
+from autosched.rules.serial_usage import tally_block
 from autosched.rules.tiles import OperandTile, Tiling, registers_for
 from autosched.rules.usage import LATENCY_CYCLES
 from autosched.steps import marks
@@ -33,13 +34,31 @@ class CooperativeFetch:
         tiling = draft.tiling
         if tiling is None:
             return Declined("not tiled")
+        if not draft.hardware.is_gpu:
+            _plan_turns(draft, tiling)
+            return None
         stage_bytes = _plan_copy(draft, tiling, tiling.a) + _plan_copy(draft, tiling, tiling.b)
         if tiling.crew is not None:
             tiling.crew.stage_bytes = stage_bytes
             return None
-        stages = _plan_pipeline(draft, tiling, stage_bytes) if draft.hardware.is_gpu else 1
+        stages = _plan_pipeline(draft, tiling, stage_bytes)
         draft.usage.tile_bytes += stages * stage_bytes
         return None
+
+
+def _plan_turns(draft: Draft, tiling: Tiling) -> None:
+    """On a CPU a block's one thread fills its tiles, in the widest vectors."""
+    for tile in (tiling.a, tiling.b):
+        if tile.panels is None:
+            unbroken = tile.strip if tile.transposed else tile.shape[1]
+            vector = draft.hardware.vector_bytes // dtypes.size(tile.operand.dtype)
+            draft.choose(f"copy_{tile.role}", [_THROUGH_REGISTERS])
+            width = draft.choose(f"vector_{tile.role}", [min(vector, unbroken & -unbroken)])
+            draft.annotate(tile.block, {marks.VECTOR: width})
+    prefetches = tiling.b.panels is not None and draft.choose("prefetch", [False, True], [True])
+    if prefetches:
+        draft.annotate(tiling.depth_loop, {marks.PREFETCH: 1})
+    tally_block(draft, tiling, prefetches)
 
 
 class _Copy(NamedTuple):
@@ -71,23 +90,16 @@ def _plan_copy(draft: Draft, tiling: Tiling, tile: OperandTile) -> int:
 
     fragments = tile.repeats * tiling.step_loop.extent * tiling.group_count
     loads = len(reading.runs) / reading.fragments if reading else 1
-    if draft.hardware.is_gpu:
-        _reserve_registers(draft, tiling, tile, copy)
-        reads = fragments * _read_cycles(draft, tiling, tile, loads) * on_read
-        writes = _write_cycles(draft, tile, copy, on_write)
-    else:
-        gathers = max(1, copy.spread.width // copy.run)
-        reads, writes = fragments * loads / 2, copy.spread.passes * (gathers + 1)
-        usage.math_cycles += (
-            writes * tiling.depth_loop.extent
-        )  # Nothing overlaps with a CPU's copy.
+    _reserve_registers(draft, tiling, tile, copy)
+    reads = fragments * _read_cycles(draft, tiling, tile, loads) * on_read
+    writes = _write_cycles(draft, tile, copy, on_write)
     usage.move_cycles += (reads + writes) * tiling.depth_loop.extent
     return memory.bytes
 
 
 def _choose_copy(draft: Draft, tiling: Tiling, tile: OperandTile) -> _Copy:
     hardware, factor, size = draft.hardware, tile.factor, dtypes.size(tile.operand.dtype)
-    unbroken = tile.strip if tile.transposed and not hardware.is_gpu else tile.shape[1]
+    unbroken = tile.shape[1]
     widest = min(hardware.vector_bytes // size, unbroken & -unbroken)
     as_stored = tile.transposed != factor.depth_major
     run = min(factor.run, widest) if as_stored else 1
@@ -104,8 +116,6 @@ def _choose_copy(draft: Draft, tiling: Tiling, tile: OperandTile) -> _Copy:
     threads = tiling.crew.producers * tiling.intrinsic.lanes if tiling.crew else draft.usage.threads
     if engine != _THROUGH_REGISTERS:
         widths = [run]
-    elif not hardware.is_gpu:
-        widths = [widest]
     else:
         # Packed values need a longer run to fill one load.
         longer = (
@@ -113,7 +123,7 @@ def _choose_copy(draft: Draft, tiling: Tiling, tile: OperandTile) -> _Copy:
         )
         widths = sorted({run, widest, *(n for n in longer if n > widest and unbroken % n == 0)})
     spreads = {width: Spread(*tile.shape, width, threads) for width in widths}
-    if hardware.is_gpu and engine not in whole:
+    if engine not in whole:
         widths = [width for width in widths if spreads[width].passes <= _MAX_PASSES]
     width = draft.choose(f"vector_{tile.role}", widths, [] if factor.plain else widths[-1:])
     return _Copy(engine, bulk if engine in whole else None, spreads[width], run)

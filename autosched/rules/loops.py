@@ -6,10 +6,13 @@ from math import prod
 from autosched import dtypes, ir
 from autosched.rules.draft import Draft, Loop
 from autosched.rules.protocol import Declined
+from autosched.rules.serial_usage import step_cycles, tally_loop
 from autosched.steps import marks
 
 _WORTH_THREADS = 4096
 """Iterations below which waking the other cores costs more than it saves."""
+_UNROLLED_CYCLES = 100
+"""A loop's own instructions do not count beside a longer body."""
 
 
 def independent_loops(draft: Draft) -> list[Loop] | Declined:
@@ -83,8 +86,10 @@ class Unroll:
             if draft.hardware.is_gpu:
                 return Declined("a tile's steps are always unrolled on a GPU")
             steps = draft.tiling.step_loop
-            factors = [n for n in (1, 2, 4, 8) if steps.extent % n == 0]
-            draft.annotate(steps, {marks.UNROLL: draft.choose("unroll", factors)})
+            most = _UNROLLED_CYCLES / step_cycles(draft.tiling, draft.hardware)
+            factors = [1, *(n for n in (2, 4, 8) if steps.extent % n == 0 and n <= most)]
+            draft.annotate(steps, {marks.UNROLL: (factor := draft.choose("unroll", factors))})
+            tally_loop(draft, draft.tiling, factor)
             return None
         serial = prod(loop.extent for loop in draft.loops if loop.kind == "serial")
         if serial == 1:

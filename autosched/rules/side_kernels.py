@@ -36,7 +36,8 @@ def _pack(draft: Draft, tile: OperandTile, extents: list[int]) -> None:
     assert tile.packed_from is not None
     batch, outer, inner = loops = draft.turn_to(f"{draft.block}.pack_{tile.role}", extents)
     turns = tile.packed_from.depth_major != tile.factor.depth_major
-    _tally(draft, loops, bytes_each=8 if turns else 2 * dtypes.size(tile.operand.dtype))
+    if not tile.constant:
+        _tally(draft, loops, bytes_each=8 if turns else 2 * dtypes.size(tile.operand.dtype))
     if turns:
         # A warp takes a patch, so that neither its reads nor its writes are all apart.
         down, *across_warps = draft.split(outer, 8, 4)

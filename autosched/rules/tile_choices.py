@@ -14,7 +14,10 @@ from autosched.rules.tiles import OperandTile, registers_for
 _REPEATS = (1, 2, 3, 4, 5, 6, 8, 12, 14, 16)
 _ROUND = (4, 8, 16, 32)
 _PARTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
+_SHARES = (1, 2, 3, 4, 6, 8, 12, 16, 32)
 _MAX_THREADS = 512
+_LONGEST_SIDE = 2048
+"""Of a block on a CPU."""
 
 
 def registers_needed(intrinsic: Intrinsic, repeats: tuple[int, int], hardware: Hardware) -> int:
@@ -26,6 +29,7 @@ def registers_needed(intrinsic: Intrinsic, repeats: tuple[int, int], hardware: H
         + registers_for(intrinsic.a, held, hardware)
         + registers_for(intrinsic.b, repeats[1], hardware)
         + (32 if hardware.is_gpu else 0)
+        + intrinsic.spare_registers
     )
 
 
@@ -33,17 +37,20 @@ def choose_repeats(draft: Draft, intrinsic: Intrinsic, atoms: list[int]) -> tupl
     """The register tile, in intrinsic tiles."""
 
     def fits(rows: int, columns: int) -> bool:
-        return (
+        held = zip(
+            (intrinsic.a, intrinsic.b, intrinsic.c), (rows, columns, rows * columns), strict=True
+        )
+        return all(count <= (operand.dedicated or count) for operand, count in held) and (
             registers_needed(intrinsic, (rows, columns), draft.hardware) <= draft.hardware.registers
         )
 
-    columns = draft.choose(
-        "repeat_columns",
-        [n for n in _up_to(intrinsic.widths or _REPEATS, atoms[1]) if fits(1, n)],
-        _ROUND,
-    )
-    rows = draft.choose("repeat_rows", [n for n in _up_to(_REPEATS, atoms[0]) if fits(n, columns)])
-    return rows, columns
+    # On a CPU, registers that are left empty are of use to nothing else.
+    only_full = intrinsic.c.dedicated > 0
+    options = [n for n in _up_to(intrinsic.widths or _REPEATS, atoms[1]) if fits(1, n)]
+    columns = draft.choose("repeat_columns", options[-1:] if only_full else options, _ROUND)
+    options = [n for n in _up_to(_REPEATS, atoms[0]) if fits(n, columns)]
+    fullest = options[-1:] if only_full else options[-3:]
+    return draft.choose("repeat_rows", options if draft.hardware.is_gpu else fullest), columns
 
 
 def choose_parts(draft: Draft, blocks: int, trips: int) -> int:
@@ -60,8 +67,9 @@ def choose_groups(
     """Register tiles in a block: side by side on a GPU, one after another on a CPU."""
     needed = [-(-atoms[n] // repeats[n]) for n in range(2)]
     if not draft.hardware.is_gpu:
+        most = [_LONGEST_SIDE // (repeats[n] * intrinsic.shape[n]) for n in range(2)]
         rows, columns = (
-            draft.choose(name, _even_shares(needed[n], 1024 // (repeats[n] * intrinsic.shape[n])))
+            draft.choose(name, _even_shares(needed[n], most[n], draft.hardware.cores))
             for n, name in enumerate(("group_rows", "group_columns"))
         )
         return rows, columns
@@ -84,9 +92,11 @@ def choose_steps(draft: Draft, intrinsic: Intrinsic, atoms: int) -> int:
         counts = [size // step_bytes for size in (32, 64, 128, 256, 512) if size >= step_bytes]
         return draft.choose("steps", _up_to(counts or [1], atoms), [128 // step_bytes])
     # Whole vectors along the depth keep the copies wide.
-    unit = max(1, draft.hardware.vector_bytes // step_bytes)
+    periods = (operand.interleave // intrinsic.shape[2] for operand in (intrinsic.a, intrinsic.b))
+    unit = max(1, draft.hardware.vector_bytes // step_bytes, *periods)
     shares = _even_shares(-(-atoms // unit), max(1, 4096 // step_bytes // unit))
-    return draft.choose("steps", [share * unit for share in shares])
+    long_enough = [share for share in shares if share * unit * step_bytes >= 256]
+    return draft.choose("steps", [share * unit for share in long_enough or shares[-1:]])
 
 
 def choose_order(draft: Draft, role: str, operand: Operand, factor: Factor, repeats: int) -> bool:
@@ -121,35 +131,14 @@ def choose_late(draft: Draft, tile: OperandTile) -> OperandTile:
     return replace(tile, operand=held, factor=stored, shape=(rows, columns), late=True)
 
 
-def choose_packing(
-    draft: Draft, role: str, operand: Operand, factor: Factor, transposed: bool
-) -> Factor | None:
-    """An operand that is misaligned or lies the wrong way may be copied first, in one pass,
-    instead of slowly by every block that needs it. Returns the factor that the copy is."""
-    run = draft.hardware.vector_bytes // dtypes.size(operand.dtype)
-    is_awkward = factor.run < run or transposed == factor.depth_major
-    if not (draft.hardware.is_gpu and factor.compact and is_awkward):
-        return None
-    if not draft.choose(f"pack_{role}", [False, True]):
-        return None
-    return Factor(
-        operand.dtype,
-        True,
-        not transposed,
-        run,
-        box_dimensions=3,
-        bytes_each=dtypes.size(operand.dtype),
-    )
-
-
 def _up_to(options: tuple[int, ...] | list[int], enough: int) -> list[int]:
     """The options as far as the first that reaches `enough`."""
     short = [option for option in options if option < enough]
     return list(options[: len(short) + 1])
 
 
-def _even_shares(total: int, most: int) -> list[int]:
-    """Sizes, at most `most`, that cut `total` into nearly equal parts."""
+def _even_shares(total: int, most: int, cores: int = 1) -> list[int]:
+    """Sizes, at most `most`, that cut `total` into nearly equal parts, which cores can share."""
     fewest = -(-total // max(most, 1))
-    counts = (fewest + extra * max(1, fewest // 2) for extra in (0, 1, 2, 3, 5, 7, 11, 15, 23, 31))
+    counts = {fewest * n for n in _SHARES} | {n for n in (*_SHARES, cores, 2 * cores) if n > fewest}
     return sorted({-(-total // count) for count in counts})

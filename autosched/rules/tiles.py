@@ -8,6 +8,7 @@ from autosched.analysis import Factor
 from autosched.hardware import Hardware
 from autosched.intrinsics import Intrinsic, Operand
 from autosched.intrinsics.roles import BulkCopy, Roles
+from autosched.layout.panels import Panels
 
 if TYPE_CHECKING:
     from autosched.rules.draft import Loop
@@ -34,6 +35,11 @@ class OperandTile:
     late: bool = False
     """Whether the operand is computed as its fragments are read. If so, `operand`, `factor` and
     `shape` are those of the load that it is computed from."""
+    constant: bool = False
+    """Whether it is the same in every call, so that packing it costs nothing."""
+    panels: Panels | None = None
+    in_place: bool = False
+    """Whether its panels are the whole operand's, so that no block fills them."""
 
     @property
     def loaded_bytes_each(self) -> float:
@@ -102,4 +108,4 @@ class Tiling:
 
 
 def registers_for(operand: Operand, fragments: int, hardware: Hardware) -> int:
-    return fragments * -(-operand.bytes // hardware.register_bytes)
+    return 0 if operand.dedicated else fragments * -(-operand.bytes // hardware.register_bytes)

@@ -1,17 +1,17 @@
 """The tiling driver. Whatever it knows of an instruction comes from the intrinsic's record."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 from autosched import dtypes
 from autosched.analysis import Contraction, Factor
 from autosched.intrinsics import Intrinsic, Operand
 from autosched.rules.draft import Draft
+from autosched.rules.packing import choose_packing, choose_panels, constant_factors
 from autosched.rules.protocol import Declined
 from autosched.rules.tile_choices import (
     choose_groups,
     choose_late,
     choose_order,
-    choose_packing,
     choose_parts,
     choose_repeats,
     choose_steps,
@@ -90,9 +90,18 @@ def _tile(draft: Draft, contraction: Contraction, intrinsic: Intrinsic) -> None:
     parts = choose_parts(draft, contraction.batches * tiles[0] * tiles[1], tiles[2])
     tiles[2] = -(-tiles[2] // parts) * parts
     padded = [count * extent for count, extent in zip(tiles, tile, strict=True)]
+    constants = constant_factors(draft, contraction.swapped)
 
     def operand_tile(n: int, role: str, operand: Operand, factor: Factor) -> OperandTile:
-        transposed = choose_order(draft, role, operand, factor, repeats[n])
+        worthwhile = constants[n] or (factor.compact and tiles[1 - n] > 1)
+        panels, in_place = choose_panels(
+            draft, intrinsic, role, repeats[n], worthwhile, constants[n]
+        )
+        transposed = (
+            not factor.depth_major
+            if panels
+            else choose_order(draft, role, operand, factor, repeats[n])
+        )
         packed = choose_packing(draft, role, operand, factor, transposed)
         shape = (tile[2], tile[n]) if transposed else (tile[n], tile[2])
         strip = repeats[n] * intrinsic.shape[n]
@@ -107,6 +116,9 @@ def _tile(draft: Draft, contraction: Contraction, intrinsic: Intrinsic) -> None:
             repeats[n],
             strip,
             packed and factor,
+            constant=constants[n],
+            panels=panels,
+            in_place=in_place,
         )
         return choose_late(draft, planned)
 
@@ -128,9 +140,14 @@ def _tile(draft: Draft, contraction: Contraction, intrinsic: Intrinsic) -> None:
         ["stage_contraction", draft.block, list(draft.site.epilogue), how],
         [(batches, False), (padded[0], False), (padded[1], False), (part, True)],
     )
+    for each in (a, b):
+        if each.in_place and each.panels:
+            layout = {"transposed": each.transposed, **asdict(each.panels)}
+            draft.steps.append(["pack_panels", each.block, layout])
 
     # Blocks that run together cover a band of rows, so that they share tiles of both operands.
-    bands = [size for size in range(1, 17) if tiles[0] % size == 0] if tiles[1] > 1 else [1]
+    together = tiles[1] > 1 and not (a.panels or b.panels)
+    bands = [size for size in range(1, 17) if tiles[0] % size == 0] if together else [1]
     band, in_band, *row_loops = draft.split(rows, draft.choose("band", bands), *levels[0])
     column, *column_loops = draft.split(columns, *levels[1])
     depth_loop, step_loop, depth_atom = draft.split(depth, steps, intrinsic.shape[2])
@@ -168,8 +185,4 @@ def _tile(draft: Draft, contraction: Contraction, intrinsic: Intrinsic) -> None:
         notes={"tile_rows": tile[0], "tile_columns": tile[1], "tile_depth": tile[2]},
     )
     # Each sum must wait for its last update, so too few of them leave the units idle.
-    draft.usage.math_cycles *= (
-        1
-        if intrinsic.asynchrony
-        else max(1, (4 if draft.hardware.is_gpu else 10) / repeats[0] / repeats[1])
-    )
+    draft.usage.math_cycles *= 1 if intrinsic.asynchrony else max(1, 4 / repeats[0] / repeats[1])

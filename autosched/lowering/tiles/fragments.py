@@ -1,7 +1,7 @@
 """Moving fragments between a tile and one lane's registers."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tvm import tirx
 
@@ -58,6 +58,13 @@ class FragmentPort:
             return ir.sequence([*gather, move(to, offset, held, 0, length)])
 
         return self._each_run(slot, row, column, store_run)
+
+    def resume(self, sums: Fragment, slot: ir.Expr, row: ir.Expr, column: ir.Expr) -> ir.Stmt:
+        """Load sums that `store` has put aside."""
+        opaque = self.operand.fragment
+        if isinstance(opaque, Opaque) and opaque.resume:
+            return self._move_opaque(replace(opaque, move=opaque.resume), sums, slot, row, column)
+        return self.load(sums, slot, row, column)
 
     def _lane_offset(self, slot: ir.Expr, row: ir.Expr, column: ir.Expr) -> ir.Expr:
         assert self.reading is not None

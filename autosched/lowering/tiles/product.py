@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import product
 from typing import NamedTuple
 
 from tvm import tirx
@@ -11,6 +12,7 @@ from autosched.intrinsics import Asynchrony, Described, Fragment, Operand
 from autosched.lowering.tiles.builder import Builder, registers, zero
 from autosched.lowering.tiles.decoding import DecodingPort
 from autosched.lowering.tiles.operands import InRegisters, Port
+from autosched.lowering.tiles.panels import PanelPort
 from autosched.lowering.tiles.program import Multiply
 
 
@@ -28,7 +30,7 @@ class Product:
         self,
         builder: Builder,
         multiply: Multiply,
-        ports: Sequence[Port | InRegisters],
+        ports: Sequence[Port | PanelPort | InRegisters],
         group: tuple[ir.Expr, ir.Expr],
         banks: int = 1,
         afresh: bool = False,
@@ -106,6 +108,17 @@ class Product:
         return ir.sequence(
             [self._read_all(1, turn, step, 0), unrolled("n", rows // together, some_rows)]
         )
+
+    def read_each_and_issue(self, turn: Turn, step: ir.Expr) -> ir.Stmt:
+        """One step, with every fragment read just before its first use. A dedicated register is
+        not renamed, so its next load must wait for its last use."""
+        rows, columns = self.multiply.repeats
+        body = []
+        for i, j in product(range(rows), range(columns)):
+            body += [self._read(0, i, turn, step, 0)] if j == 0 else []
+            body += [self._read(1, j, turn, step, 0)] if i == 0 else []
+            body.append(self._issue(i, j, 0))
+        return ir.sequence(body)
 
     @property
     def runs_ahead(self) -> bool:

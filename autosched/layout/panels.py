@@ -1,0 +1,53 @@
+"""The order in which a CPU's microkernel reads an operand."""
+
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Panels:
+    """An operand cut into strips of its own axis. Each strip is a panel, which holds fragment after
+    fragment down the whole depth. Methods work on integers and on symbolic expressions alike."""
+
+    strip: int
+    atom: int
+    """A fragment's extent along the operand's own axis."""
+    depth: int
+    """A fragment's extent along the depth."""
+    interleave: int
+    """The depths of one row or column that lie side by side; they may be several fragments'."""
+
+    def __post_init__(self) -> None:
+        if (self.atom * self.depth * self.interleave).bit_count() != 1 or self.strip % self.atom:
+            raise ValueError(f"{self} needs whole fragments, whose sides are powers of two")
+
+    @property
+    def period(self) -> int:
+        """The depths after which a panel's pattern repeats."""
+        return max(self.depth, self.interleave)
+
+    @property
+    def stride(self) -> int:
+        """From one row of a fragment, as it lies in memory, to the next."""
+        return self.interleave * (self.atom if self.interleave < self.depth else 1)
+
+    def shape(self, extent: Any, depths: Any) -> list[Any]:
+        inner = self.strip // self.atom, self.period // self.interleave, self.atom, self.interleave
+        return [extent // self.strip, depths // self.period, *inner]
+
+    def indices(self, own: Any, depth: Any) -> list[Any]:
+        return [
+            own // self.strip,
+            depth // self.period,
+            own % self.strip // self.atom,
+            depth % self.period // self.interleave,
+            own % self.atom,
+            depth % self.interleave,
+        ]
+
+    def offset(self, own: Any, depth: Any, depths: Any = 0) -> Any:
+        """In elements. `depths` is a panel's length, which matters only past the first panel."""
+        shape, (panel, *within) = self.shape(0, 0), self.indices(own, depth)
+        places = (index * prod(shape[n:]) for n, index in enumerate(within, 2))
+        return sum(places, panel * self.strip * depths)

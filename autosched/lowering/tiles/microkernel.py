@@ -1,0 +1,179 @@
+"""One trip of a block on a CPU: its groups take turns, and their sums rest in memory between."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from math import lcm
+
+from tvm import tirx
+
+from autosched import dtypes, ir
+from autosched.errors import ScheduleError
+from autosched.intrinsics import Fragment, Opaque
+from autosched.intrinsics.reading import plan_reading
+from autosched.layout import TileMemory
+from autosched.lowering.checks import check
+from autosched.lowering.tiles.builder import Builder
+from autosched.lowering.tiles.epilogue import Epilogue
+from autosched.lowering.tiles.fragments import FragmentPort
+from autosched.lowering.tiles.operands import InRegisters, Port, connect_operand
+from autosched.lowering.tiles.panels import PanelPort, connect_panels
+from autosched.lowering.tiles.prefetch import prefetch_panel, prefetch_results
+from autosched.lowering.tiles.product import Product, Turn
+from autosched.lowering.tiles.program import TileProgram
+from autosched.lowering.tiles.source import TileSource, fill_alone
+from autosched.lowering.tiles.storage import Arena
+from autosched.steps import marks
+
+
+class Microkernels:
+    def __init__(self, builder: Builder, program: TileProgram, arena: Arena) -> None:
+        self._builder, self._multiply, self._drain = builder, program.multiply, program.drain
+        multiply, depth, c = program.multiply, program.depth_loop, program.multiply.intrinsic.c
+        if multiply.steps % multiply.unroll:
+            raise ScheduleError(f"{multiply.steps} steps cannot be unrolled by {multiply.unroll}.")
+        if isinstance(c.fragment, Opaque) and not (c.fragment.resume and c.fragment.clear):
+            raise ScheduleError(f"On a CPU, {multiply.intrinsic.name} needs resume and clear.")
+        self._ports, self._fills = zip(*(self._connect(n, arena) for n in range(2)), strict=True)
+        self._is_first = builder.simplify(depth.loop_var < 1)
+        self._is_last = builder.simplify(depth.loop_var + 1 >= depth.extent)
+        self._prefetches = bool(int(depth.annotations.get(marks.PREFETCH, 0)))
+
+        periods = [p.panels.period for p in self._ports if isinstance(p, PanelPort)]
+        self._period = lcm(multiply.unroll, *(n // multiply.intrinsic.shape[2] for n in periods))
+        """Steps within which every address moves evenly."""
+        self._shape = height, width = multiply.strip(0), multiply.strip(1)
+        size, (rows, columns) = dtypes.size(c.dtype), multiply.groups
+        slots = 1 if ir.is_constant(depth.extent, 1) else rows * columns
+        tile = arena.reserve(c.dtype, TileMemory(height, width, size, width), slots)
+        reading = plan_reading(c, False, 1, builder.hardware.vector_bytes)
+        self._resting = FragmentPort(builder, c, reading, tile, 0)
+        self._epilogue = Epilogue(builder, self._drain, multiply.sums, self._drain.width)
+        if multiply.intrinsic.biased:
+            memory = TileMemory(multiply.repeats[0], c.fragment.values, size, c.fragment.values)
+            self._biases = arena.reserve(c.dtype, memory, rows)
+
+    def one_trip(self) -> ir.Stmt:
+        """b's panel stays close by while a's go past it."""
+        loop, (rows, columns) = self._builder.loop, self._multiply.groups
+        biases = loop("row", rows * self._multiply.intrinsic.biased, self._find_bias)
+        groups = loop("column", columns, lambda j: loop("row", rows, lambda i: self._group(i, j)))
+        return ir.sequence([*self._fills, biases, groups])
+
+    def _connect(self, axis: int, arena: Arena) -> tuple[Port | PanelPort, ir.Stmt]:
+        builder, multiply = self._builder, self._multiply
+        if (connected := connect_panels(builder, multiply, axis, arena)) is not None:
+            return connected
+        port, move, *_ = connect_operand(builder, multiply, axis, arena, 1, 1, 0)
+        return port, fill_alone(TileSource(builder, move, port.tile, multiply.trip))
+
+    def _group(self, row: ir.Expr, column: ir.Expr) -> ir.Stmt:
+        builder, multiply, resting = self._builder, self._multiply, self._resting
+        product, shape = Product(builder, multiply, self._ports, (row, column)), self._shape
+        slot, atom = column * multiply.groups[0] + row, multiply.intrinsic.shape
+
+        def each_place(move: Callable[..., ir.Stmt]) -> ir.Stmt:
+            return product.each_sum(
+                lambda i, j: move(product.sums(i, j), slot, i * atom[0], j * atom[1])
+            )
+
+        def ahead(part: ir.Expr, parts: int) -> ir.Stmt:
+            if not self._prefetches:
+                return ir.sequence([])
+            results = prefetch_results(builder, self._drain, product.corner, shape, part, parts)
+            body, b = [builder.when(self._is_last, results)], self._ports[1]
+            if isinstance(b, PanelPort) and b.in_place:
+                share = row * parts + part, multiply.groups[0] * parts
+                following = product.corner[1] + shape[1]
+                body.append(prefetch_panel(b, following, multiply.steps * atom[2], *share))
+            return ir.sequence(body)
+
+        def drain_row(n: ir.Expr) -> ir.Stmt:
+            width, (top, left) = self._drain.width, product.corner
+            return builder.loop(
+                "run",
+                shape[1] // width,
+                lambda run: self._epilogue.run_from(
+                    resting.tile, slot, (n, run * width), (top, left)
+                ),
+            )
+
+        body = [
+            product.allocate(),
+            builder.when(self._is_first, self._clear(product), each_place(resting.resume)),
+            self._steps(product, ahead),
+            self._without_bias(product, row),
+            each_place(resting.store),
+            builder.when(self._is_last, builder.rolled("row", shape[0], drain_row)),
+        ]
+        return ir.sequence(body)
+
+    def _steps(
+        self, product: Product, ahead: Callable[[ir.Expr, int], ir.Stmt] | None = None
+    ) -> ir.Stmt:
+        builder, unroll = self._builder, self._multiply.unroll
+        turn, parts = Turn(0, self._multiply.trip), self._multiply.steps // self._period
+        dedicated = self._multiply.intrinsic.b.dedicated
+        one_step = product.read_each_and_issue if dedicated else product.read_and_issue
+
+        def one_period(part: ir.Expr) -> ir.Stmt:
+            def some_steps(n: ir.Expr) -> ir.Stmt:
+                first = part * self._period + n * unroll
+                return builder.unrolled("step", unroll, lambda step: one_step(turn, first + step))
+
+            steps = builder.rolled("steps", self._period // unroll, some_steps)
+            return ir.sequence([ahead(part, parts), steps]) if ahead else steps
+
+        return builder.rolled("period", parts, one_period)
+
+    def _clear(self, product: Product) -> ir.Stmt:
+        c = self._multiply.intrinsic.c
+        if isinstance(c.fragment, Opaque) and (clear := c.fragment.clear):
+            return product.each_sum(lambda i, j: clear(product.sums(i, j)))
+        return product.each_sum(lambda i, j: _zeroed(product.sums(i, j), c.fragment.values))
+
+    def _find_bias(self, row: ir.Expr) -> ir.Stmt:
+        """What the instruction adds for a group's rows when b is all zeros."""
+        builder, b, biases = self._builder, self._multiply.intrinsic.b, self._biases
+        multiply = replace(self._multiply, repeats=(self._multiply.repeats[0], 1))
+        product = Product(builder, multiply, [self._ports[0], InRegisters(b)], (row, 0))
+
+        def keep(i: ir.Expr, j: ir.Expr) -> ir.Stmt:
+            sums, at = product.sums(i, j), biases.offset(row, i, 0)
+            return builder.move(biases.buffer, at, sums.buffer, sums.offset, biases.memory.columns)
+
+        start = self._clear(product), _zeroed(product.operand(1, 0, 0), b.fragment.values)
+        return ir.sequence(
+            [product.allocate(), *start, self._steps(product), product.each_sum(keep)]
+        )
+
+    def _without_bias(self, product: Product, row: ir.Expr) -> ir.Stmt:
+        if not self._multiply.intrinsic.biased:
+            return ir.sequence([])
+        biases, length = self._biases, self._biases.memory.columns
+
+        def subtract(i: ir.Expr, j: ir.Expr) -> ir.Stmt:
+            sums, span = product.sums(i, j), self._builder.span
+            total = tirx.BufferLoad(sums.buffer, span(sums.offset, length))
+            bias = tirx.BufferLoad(biases.buffer, span(biases.offset(row, i, 0), length))
+            return sums.store(total - bias)
+
+        return product.each_sum(subtract)
+
+
+def set_up(program: TileProgram, block: ir.Stmt) -> ir.Stmt:
+    """One block's work, between what its intrinsic needs on each thread."""
+    setup = program.multiply.intrinsic.setup
+    return ir.sequence([setup.enter(), block, setup.leave()]) if setup else block
+
+
+def permitted(program: TileProgram, blocks: ir.Stmt) -> ir.Stmt:
+    intrinsic = program.multiply.intrinsic
+    if intrinsic.setup is None or intrinsic.setup.permit is None:
+        return blocks
+    refusal = f"the operating system does not let this process use {intrinsic.name}"
+    return ir.sequence([check(intrinsic.setup.permit(), refusal, "RuntimeError"), blocks])
+
+
+def _zeroed(fragment: Fragment, values: int) -> ir.Stmt:
+    zero = tirx.const(0, ir.element_type(fragment.buffer))
+    return fragment.store(zero if values == 1 else tirx.Broadcast(zero, values))

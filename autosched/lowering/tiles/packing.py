@@ -1,0 +1,161 @@
+"""Writing an operand out as panels on a CPU: one tile by its block, or all of it by all threads."""
+
+from collections.abc import Callable, Mapping
+from math import gcd
+
+from tvm import tirx
+from tvm.ir import TensorLoad
+
+from autosched import dtypes, ir
+from autosched.analysis import Axis
+from autosched.analysis.access import peel_zero_guards
+from autosched.hardware import Hardware
+from autosched.intrinsics import Intrinsic
+from autosched.layout.panels import Panels
+from autosched.lowering.tiles.builder import Builder, registers
+from autosched.lowering.tiles.program import Move, peel_loops
+from autosched.lowering.tiles.runs import RunCode
+from autosched.lowering.tiles.shuffles import Bound, named, regroup
+from autosched.steps.pack_panels import is_transposed, marked_panels
+
+_MOST_ROWS = 16
+_WORTH_THREADS = 1 << 15
+"""Elements."""
+
+
+class Packer:
+    """Reads patches of a few runs, in the order of their source, and regroups each in registers."""
+
+    def __init__(
+        self,
+        builder: Builder,
+        move: Move,
+        panels: Panels,
+        transposed: bool,
+        into: ir.Buffer,
+        offset: Callable[[ir.Expr, ir.Expr], ir.Expr],
+    ) -> None:
+        """`offset` says where in `into` a place on the operand's own axis and the depth goes."""
+        self._builder, self._move, self._panels, self._into = builder, move, panels, into
+        self._order, self._offset = -1 if transposed else 1, offset
+        vector = builder.longest_vector(ir.element_type(into))
+        own = panels.strip & -panels.strip
+        if transposed:
+            self._rows, width = min(panels.interleave, _MOST_ROWS), min(vector, own)
+            self.band = gcd(move.rows, max(panels.period, _MOST_ROWS))
+        else:
+            self._rows = min(own, _MOST_ROWS, max(1, vector // panels.interleave))
+            width = gcd(move.columns, min(vector, self._rows * panels.interleave))
+            self.band = panels.strip
+        self._rows = gcd(self._rows, self.band)
+        self._code = RunCode(builder, move, width, move.body.buffer)
+        condition, self._value = peel_zero_guards(self._code.body.value)
+        ends = [self._throughout(each) for each in ir.conjuncts(condition)]
+        if any(each is None for each in ends):
+            ends, self._value = [], self._code.body.value
+        self._inside = ir.every(ends)
+
+    def tile(self) -> ir.Stmt:
+        return self._builder.loop("band", self._move.rows // self.band, self.one_band)
+
+    def one_band(self, band: ir.Expr) -> ir.Stmt:
+        """Its rows are read side by side, so that each panel is written in long stretches."""
+        loop, rows = self._builder.loop, self._rows
+
+        def down(run: ir.Expr) -> ir.Stmt:
+            first = band * self.band
+            return loop("patch", self.band // rows, lambda n: self._patch(first + n * rows, run))
+
+        return loop("run", self._move.columns // self._code.width, down)
+
+    def _throughout(self, guard: ir.Expr) -> ir.Expr | None:
+        """A condition under which a guard holds for a whole run."""
+        runs = self._code.runs
+        if (uniform := runs.uniform(guard)) is not None:
+            return uniform
+        if not isinstance(guard, tirx.LT | tirx.LE | tirx.GT | tirx.GE):
+            return None
+        if "int" not in ir.dtype_of(guard.a):
+            return None
+        if all(runs.start(x) is None for x in (guard.a - guard.b, guard.b - guard.a)):
+            return None
+        return ir.every(ir.substitute(guard, {runs.step: n}) for n in (0, runs.width - 1))
+
+    def _patch(self, row: ir.Expr, run: ir.Expr) -> ir.Stmt:
+        builder, code = self._builder, self._code
+        body: list[ir.Stmt] = []
+        vectors = [
+            Bound(
+                named(self._read(row + n, run, body), body),
+                [self._panels.offset(*(n, step)[:: self._order]) for step in range(code.width)],
+            )
+            for n in range(self._rows)
+        ]
+        corner = builder.simplify(self._offset(*(row, run * code.width)[:: self._order]))
+        for value, offsets in regroup(vectors, body):
+            value = _retyped(value, ir.element_type(self._into))
+            at = builder.span(corner + offsets[0], len(offsets))
+            body.append(tirx.BufferStore(self._into, value, at))
+        inside = ir.every(code.at(row + n, run)(self._inside) for n in range(self._rows))
+        if ir.is_constant(inside, 1):
+            return ir.sequence(body)
+        return builder.when(inside, ir.sequence(body), self._at_an_edge(row, run))
+
+    def _read(self, row: ir.Expr, run: ir.Expr, body: list[ir.Stmt]) -> ir.Expr:
+        """One run, as its bits. TVM would move narrow floats by way of float32."""
+        code, dtype = self._code, ir.element_type(self._into)
+        place, width = code.at(row, run), code.width
+        load = self._value.value if isinstance(self._value, tirx.Cast) else self._value
+        stretch = code.stretch(load.source, load) if isinstance(load, TensorLoad) else None
+        if stretch is not None and stretch.length == width and ir.dtype_of(load) != "bool":
+            value = tirx.BufferLoad(load.source, self._builder.span(place(stretch.start), width))
+        else:
+            held = registers("run", width, dtype)
+            evaluate = code.evaluate(
+                place, [self._value], lambda step, got: tirx.BufferStore(held, got[0], [step])
+            )
+            body += [tirx.AllocBuffer(held), evaluate]
+            value = tirx.BufferLoad(held, self._builder.span(0, width))
+        value = ir.cast(dtype if width == 1 else f"{dtype}x{width}", value)
+        return _retyped(value, f"uint{8 * dtypes.size(dtype)}")
+
+    def _at_an_edge(self, row: ir.Expr, run: ir.Expr) -> ir.Stmt:
+        builder, code = self._builder, self._code
+
+        def one(n: ir.Expr, step: ir.Expr) -> ir.Stmt:
+            value = code.at(row + n, run)(ir.substitute(code.body.value, {code.runs.step: step}))
+            at = self._offset(*(row + n, run * code.width + step)[:: self._order])
+            return tirx.BufferStore(self._into, value, [builder.simplify(at)])
+
+        return builder.rolled(
+            "row", self._rows, lambda n: builder.rolled("step", code.width, lambda s: one(n, s))
+        )
+
+
+def lower_packing(nest: ir.Stmt, hardware: Hardware, _: Mapping[str, Intrinsic]) -> ir.Stmt:
+    """A block that `pack_panels` made. Threads share its bands."""
+    block, builder = peel_loops(nest.block.body)[1].block, Builder(hardware)
+    panels, packed = marked_panels(block.annotations), block.body.buffer
+    assert panels is not None
+    axes = tuple(Axis(axis.var, int(axis.dom.extent), False) for axis in block.iter_vars)
+    batches, rows, columns = (axis.extent for axis in axes)
+    batch, zero = builder.variable("batch", batches), tirx.const(0, "int32")
+    move = Move(block.name_hint, axes, (batch, zero, zero), rows, columns, block.body, {})
+
+    def offset(own: ir.Expr, depth: ir.Expr) -> ir.Expr:
+        return ir.flat_offset(packed, [batch, *panels.indices(own, depth)])
+
+    transposed = is_transposed(block.annotations)
+    packer = Packer(builder, move, panels, transposed, builder.view(packed), offset)
+    bands = rows // packer.band
+    band, task = builder.variable("band", bands), builder.variable("task", batches * bands)
+    body = ir.substitute(packer.one_band(band), {batch: task // bands, band: task % bands})
+    shared = batches * rows * columns >= _WORTH_THREADS
+    kind = tirx.ForKind.PARALLEL if shared else tirx.ForKind.SERIAL
+    return ir.sequence([*builder.declarations(), tirx.For(task, 0, batches * bands, kind, body)])
+
+
+def _retyped(value: ir.Expr, dtype: str) -> ir.Expr:
+    lanes = value.ty.dtype.lanes
+    wanted = dtype if lanes == 1 else f"{dtype}x{lanes}"
+    return value if ir.dtype_of(value) == wanted else tirx.reinterpret(wanted, value)

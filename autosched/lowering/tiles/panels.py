@@ -1,0 +1,85 @@
+"""Reading a CPU's fragments from panels: those of the block's own tile, or the whole operand's."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tvm import tirx
+from tvm.ir import TensorLoad
+
+from autosched import dtypes, ir
+from autosched.errors import ScheduleError
+from autosched.intrinsics import Fragment, Opaque, Operand
+from autosched.layout import Layout, TileMemory
+from autosched.layout.panels import Panels
+from autosched.lowering.tiles.builder import Builder
+from autosched.lowering.tiles.packing import Packer
+from autosched.lowering.tiles.program import Multiply
+from autosched.lowering.tiles.storage import Arena
+from autosched.steps.pack_panels import marked_panels
+
+
+@dataclass(frozen=True)
+class PanelPort:
+    builder: Builder
+    operand: Operand
+    panels: Panels
+    transposed: bool
+    buffer: ir.Buffer
+    offset: Callable[[ir.Expr, ir.Expr], ir.Expr]
+    """Of a place in the block's tile, on the operand's own axis and the depth."""
+    in_place: bool
+    """Whether the panels are the whole operand's."""
+    reading: None = None
+
+    def load(self, into: Fragment, slot: ir.Expr, row: ir.Expr, column: ir.Expr) -> ir.Stmt:
+        builder, fragment = self.builder, self.operand.fragment
+        corner = builder.simplify(self.offset(*(row, column)[:: -1 if self.transposed else 1]))
+        if isinstance(fragment, Opaque):
+            pointer = tirx.address_of(self.buffer[corner])
+            return fragment.move(Fragment(into.buffer, into.offset), pointer, self.panels.stride)
+        assert isinstance(fragment, Layout)
+        offsets = [self.panels.offset(*fragment(0, value)) for value in range(fragment.values)]
+        length = min(fragment.values, builder.longest_vector(self.operand.dtype))
+        while any(x != offsets[n - n % length] + n % length for n, x in enumerate(offsets)):
+            length //= 2
+        return ir.sequence(
+            builder.move(into.buffer, into.offset + n, self.buffer, corner + offsets[n], length)
+            for n in range(0, fragment.values, length)
+        )
+
+
+def connect_panels(
+    builder: Builder, multiply: Multiply, axis: int, arena: Arena
+) -> tuple[PanelPort, ir.Stmt] | None:
+    """The port of a (axis 0) or b, and what fills it on each trip; None if it has no panels."""
+    intrinsic, move = multiply.intrinsic, multiply.fills[axis]
+    operand, transposed = (intrinsic.a, intrinsic.b)[axis], multiply.transposed[axis]
+    marked = marked_panels(move.marks)
+    if marked is None and not operand.interleave:
+        return None
+    interleave = operand.interleave or (marked.interleave if marked else 0)
+    panels = Panels(multiply.strip(axis), intrinsic.shape[axis], intrinsic.shape[2], interleave)
+    depths = multiply.steps * intrinsic.shape[2]
+    if depths % panels.period or marked not in (None, panels):
+        raise ScheduleError(f"Block {move.name} makes no panels that {intrinsic.name} can read.")
+
+    if marked is not None:
+        source = move.body.value
+        assert isinstance(source, TensorLoad)
+
+        def in_operand(own: ir.Expr, depth: ir.Expr) -> ir.Expr:
+            at = move.at(*(own, depth)[:: -1 if transposed else 1])
+            return ir.flat_offset(source.source, ir.substitute(list(source.indices), at))
+
+        view = builder.view(source.source)
+        port = PanelPort(builder, operand, panels, transposed, view, in_operand, in_place=True)
+        return port, ir.sequence([])
+
+    memory = TileMemory(move.rows, move.columns, dtypes.size(operand.dtype), move.columns)
+    tile = arena.reserve(operand.dtype, memory)
+
+    def in_tile(own: ir.Expr, depth: ir.Expr) -> ir.Expr:
+        return tile.start + panels.offset(own, depth, depths)
+
+    port = PanelPort(builder, operand, panels, transposed, tile.buffer, in_tile, in_place=False)
+    return port, Packer(builder, move, panels, transposed, tile.buffer, in_tile).tile()

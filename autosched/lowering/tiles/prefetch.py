@@ -1,0 +1,57 @@
+"""Asking a CPU's cache for what a block will touch next, a little in each part of a long loop."""
+
+from tvm import tirx
+
+from autosched import dtypes, ir
+from autosched.lowering.tiles.builder import Builder
+from autosched.lowering.tiles.epilogue import guard_and_stores
+from autosched.lowering.tiles.panels import PanelPort
+from autosched.lowering.tiles.program import Move
+
+_LINE_BYTES = 64
+_MOST_LINES = 32
+"""In one part. More would only queue behind each other."""
+_SECOND_LEVEL = 2
+
+
+def prefetch_panel(
+    port: PanelPort, own: ir.Expr, depths: int, part: ir.Expr, parts: int
+) -> ir.Stmt:
+    """One share of the panel that starts at a place on the operand's own axis."""
+    builder, line = port.builder, _LINE_BYTES // dtypes.size(port.operand.dtype)
+    count = min(_MOST_LINES, -(-port.panels.strip * depths // (line * parts)))
+    start = builder.simplify(port.offset(own, 0)) + part * (count * line)
+    return builder.unrolled("line", count, lambda n: _prefetch(port.buffer, start + n * line))
+
+
+def prefetch_results(
+    builder: Builder,
+    drain: Move,
+    corner: list[ir.Expr],
+    shape: tuple[int, int],
+    part: ir.Expr,
+    parts: int,
+) -> ir.Stmt:
+    """One share of the rows that a group's results will be stored to."""
+    store = guard_and_stores(drain.body)[1][0]
+    line = _LINE_BYTES // dtypes.size(ir.element_type(store.buffer))
+    rows, across = -(-shape[0] // parts), -(-shape[1] // line)
+    if ir.loads(list(store.indices)) or rows * across > _MOST_LINES:
+        return ir.sequence([])
+
+    def one_line(n: ir.Expr) -> ir.Stmt:
+        row = corner[0] + (part * rows + n // across) % shape[0]
+        indices = ir.substitute(list(store.indices), drain.at(row, corner[1] + n % across * line))
+        at = builder.simplify(ir.flat_offset(store.buffer, indices))
+        return _prefetch(builder.view(store.buffer), at)
+
+    return builder.unrolled("line", rows * across, one_line)
+
+
+def _prefetch(buffer: ir.Buffer, offset: ir.Expr) -> ir.Stmt:
+    """It never faults, so the offset may lie past the buffer's end."""
+    to_read, of_data = 0, 1
+    address = tirx.address_of(buffer[offset])
+    return tirx.Evaluate(
+        tirx.call_llvm_intrin("void", "llvm.prefetch", address, to_read, _SECOND_LEVEL, of_data)
+    )

@@ -1,0 +1,70 @@
+"""Whether an operand is written out first, once, instead of by every block that needs it."""
+
+from functools import lru_cache
+
+from autosched import dtypes, ir
+from autosched.analysis import Factor, Program, Stage
+from autosched.analysis.constants import find_preparation
+from autosched.analysis.contraction import find_factors
+from autosched.intrinsics import Intrinsic, Operand
+from autosched.layout.panels import Panels
+from autosched.rules.draft import Draft
+
+
+def constant_factors(draft: Draft, swapped: bool) -> tuple[bool, ...]:
+    """For a and for b, whether it is the same in every call."""
+    return _constant_factors(draft.site.program, draft.stage)[:: -1 if swapped else 1]
+
+
+@lru_cache(maxsize=256)
+def _constant_factors(program: Program, stage: Stage) -> tuple[bool, ...]:
+    if not (constants := _constants(program)):
+        return False, False
+    known = constants | {axis.var for axis in stage.axes}
+    return tuple(ir.variables(factor) <= known for factor in find_factors(stage) or ())
+
+
+@lru_cache(maxsize=4)
+def _constants(program: Program) -> set[ir.Buffer]:
+    return find_preparation(program.func).buffers
+
+
+def choose_packing(
+    draft: Draft, role: str, operand: Operand, factor: Factor, transposed: bool
+) -> Factor | None:
+    """On a GPU, that helps an operand that is misaligned or lies the wrong way. Returns the factor
+    that the copy is."""
+    run = draft.hardware.vector_bytes // dtypes.size(operand.dtype)
+    is_awkward = factor.run < run or transposed == factor.depth_major
+    if not (draft.hardware.is_gpu and factor.compact and is_awkward):
+        return None
+    if not draft.choose(f"pack_{role}", [False, True]):
+        return None
+    return Factor(
+        operand.dtype,
+        True,
+        not transposed,
+        run,
+        box_dimensions=3,
+        bytes_each=dtypes.size(operand.dtype),
+    )
+
+
+def choose_panels(
+    draft: Draft, intrinsic: Intrinsic, role: str, repeats: int, worthwhile: bool, likely: bool
+) -> tuple[Panels | None, bool]:
+    """On a CPU: an operand's panels, if it has any, and whether they are the whole operand's."""
+    if draft.hardware.is_gpu:
+        return None, False
+    operand, atom, depth = (
+        getattr(intrinsic, role),
+        intrinsic.shape[role == "b"],
+        intrinsic.shape[2],
+    )
+    may_pack = worthwhile and (atom * depth).bit_count() == 1
+    whole = may_pack and draft.choose(f"pack_{role}", [False, True], [True] * likely)
+    if not (whole or operand.interleave):
+        return None, False
+    # Single rows are kept in whole vectors, which are quick to pack.
+    run = draft.hardware.vector_bytes // dtypes.size(operand.dtype) if atom == 1 else 1
+    return Panels(repeats * atom, atom, depth, operand.interleave or max(depth, run)), whole
