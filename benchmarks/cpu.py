@@ -4,6 +4,7 @@ python -m benchmarks.cpu [ROW ...] [--time-limit SECONDS]
 """
 
 import argparse
+import multiprocessing
 import os
 import shutil
 import statistics
@@ -19,12 +20,14 @@ from typing import Any, NamedTuple
 import autosched
 from autosched import workloads
 from autosched.hardware import describe
+from autosched.intrinsics import Intrinsic
 from autosched.intrinsics.catalog import select
 from benchmarks import cpu_checks, cpu_peers
 from benchmarks.tables import PAGE, ROOT, write_table
 
-HEADER = ("workload", "ours, ms", "peer, ms", "ratio", "peer", "intrinsic", "tuning, s", "trials")
-ROUNDS, CALLS = 5, 15
+TIMES = ("ours, ms", "peer, ms", "ratio", "peer")
+HEADER = ("workload", *TIMES, "intrinsic", "tuning, s", "trials", "processor")
+ROUNDS, CALLS, ROUND_SECONDS = 5, 15, 0.08
 
 
 class Row(NamedTuple):
@@ -51,21 +54,40 @@ ROWS = {
 
 
 def check_intrinsics() -> bool:
-    """Whether all are right that this processor has."""
-    features, right = describe("cpu").features, True
+    """Whether all are right that this processor has. Each has a process of its own, so that they
+    run side by side and an illegal instruction ends no more than that one."""
+    features, fork, checks = describe("cpu").features, multiprocessing.get_context("fork"), {}
     for intrinsic in select(["x86", "arm"]):
-        if missing := intrinsic.requires - features:
-            print(f"{intrinsic.name}: not run, for lack of {', '.join(sorted(missing))}")
-        elif intrinsic.c.dtype != "float64":
-            count = _reported(intrinsic.name, cpu_checks.check_intrinsic_here, intrinsic)
-            print(f"{intrinsic.name}: {count or 'not all'} schedules match NumPy", flush=True)
-            right &= count is not None
-    return right
+        if intrinsic.requires <= features and intrinsic.c.dtype != "float64":
+            checks[intrinsic.name] = fork.Process(target=_check_on_few_threads, args=[intrinsic])
+            checks[intrinsic.name].start()
+    for name, process in checks.items():
+        process.join()
+        verdict = f"FAILED with status {process.exitcode}" if process.exitcode else "matches NumPy"
+        print(f"{name} {verdict}", flush=True)
+    return not any(process.exitcode for process in checks.values())
+
+
+def _check_on_few_threads(intrinsic: Intrinsic) -> None:
+    os.environ["TVM_NUM_THREADS"] = "3"
+    cpu_checks.check_intrinsic_here(intrinsic)
 
 
 def one_round(call: Callable[[], object]) -> float:
-    time.sleep(0.12)  # Until the other library's threads have stopped spinning.
-    return statistics.median(timeit.repeat(call, number=1, repeat=CALLS)) * 1000
+    _wait_for_idle_threads()
+    times: list[float] = []
+    while len(times) < CALLS or sum(times) < ROUND_SECONDS:
+        times.append(timeit.timeit(call, number=1))
+    return statistics.median(times) * 1000
+
+
+def _wait_for_idle_threads() -> None:
+    """The other library's threads spin for a while after its last call."""
+    for _ in range(40):
+        used = time.process_time()
+        time.sleep(0.05)
+        if time.process_time() - used < 0.01:
+            return
 
 
 def measure(row: Row, log: Path, time_limit: float) -> list[str]:
@@ -98,15 +120,6 @@ def measure(row: Row, log: Path, time_limit: float) -> list[str]:
     return [f"{mine:.2f}", *against, intrinsic, f"{seconds:.1f}", str(len(trials))]
 
 
-def _reported(name: str, action: Callable[..., Any], *arguments: Any) -> Any:
-    """One failure does not cost the other rows."""
-    try:
-        return action(*arguments)
-    except (autosched.AutoschedError, AssertionError, RuntimeError):
-        print(f"{name} FAILED:\n{traceback.format_exc()}", flush=True)
-        return None
-
-
 def main() -> None:
     hardware = describe("cpu")
     parser = argparse.ArgumentParser(description=__doc__)
@@ -120,17 +133,22 @@ def main() -> None:
     usual = list(ROWS)[2:6] if "amx-tile" in hardware.features else list(ROWS)[:2]
     folder = options.out or ROOT / "tuning_logs"
     folder.mkdir(parents=True, exist_ok=True)
-    print(f"{hardware.target_json}, {hardware.cores} threads on {os.cpu_count()} processors")
+    print(
+        f"{hardware.target_json}, {hardware.cores} threads on {os.cpu_count()} processors",
+        flush=True,
+    )
 
     right = options.no_check or check_intrinsics()
     cpu_peers.use_threads(hardware.cores)
     for name in options.rows or usual:
         log = folder / f"{hardware.name}-{name}.jsonl"
-        cells = _reported(name, measure, ROWS[name], log, options.time_limit)
-        right &= cells is not None
-        if cells:
-            label = f"{name}, {hardware.name} × {hardware.cores}"
-            write_table("cpu", HEADER, {label: cells})
+        try:
+            cells = measure(ROWS[name], log, options.time_limit)
+        except (autosched.AutoschedError, AssertionError):
+            print(f"{name} FAILED:\n{traceback.format_exc()}", flush=True)
+            right = False
+            continue
+        write_table("cpu", HEADER, {name: [*cells, f"{hardware.name}, {hardware.cores} threads"]})
         if options.out:
             shutil.copy(PAGE, folder)
     sys.exit(not right)

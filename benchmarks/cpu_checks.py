@@ -71,8 +71,8 @@ def check_product(kernel: Callable[..., None], func: tirx.PrimFunc, layout: str)
     check_result(out, factors, layout)
 
 
-def check_intrinsic_here(intrinsic: Intrinsic) -> int:
-    """Run a sampled schedule of each of a few products, and return their number."""
+def check_intrinsic_here(intrinsic: Intrinsic) -> None:
+    """Run a sampled schedule of each of a few products."""
     types = [(intrinsic.a.dtype, intrinsic.b.dtype)]
     if intrinsic.a.dtype == "int16":
         types += [("int8", "int8"), ("uint8", "int8"), ("uint8", "uint8")]
@@ -81,4 +81,3 @@ def check_intrinsic_here(intrinsic: Intrinsic) -> int:
         options = {"intrinsics": [intrinsic], "constants": constants}
         (schedule,) = autosched.sample(func, "cpu", 1, seed, **options)
         check_product(autosched.compile(schedule, "cpu"), func, layout)
-    return len(_CASES)

@@ -52,9 +52,9 @@ def checked_peers(
             call = makers[name](torch, left, right, torch.empty_like(expected))
             got, tolerance = call().double(), 2**-6 if a.dtype == "bfloat16" else 1e-6
             floor = tolerance * expected.double().std().item()
-            torch.testing.assert_close(got, expected.double(), rtol=tolerance, atol=floor)
+            np.testing.assert_allclose(got, expected.double(), rtol=tolerance, atol=floor)
             peers[name] = call
-        except (RuntimeError, AttributeError, AssertionError) as error:
+        except (RuntimeError, TypeError, AttributeError, AssertionError) as error:
             print(f"{name} is left out: {' '.join(str(error).split())[:200]}")
     return peers
 
