@@ -1,16 +1,18 @@
 """Respelling the float operations that TVM cannot compile for a CPU as they are written."""
 
-from tvm import tirx
-from tvm.ir import Call, Expr, Var
+from tvm import s_tir, tirx
+from tvm.ir import Call, Expr, TensorLoad, Var
 
 from autosched import effects, ir
 
 _SPELLED_OUT = ("tanh", "sinh", "cosh", "tan")
 _SUFFIXES = {"float32": "f", "float64": ""}
+_FLOAT8 = {"float8_e4m3fn": (3, 7, 0x7F), "float8_e5m2": (2, 15, 0x7C)}
+"""The bits of the fraction, the exponent's bias, and the first code that is not finite."""
 
 
 def respell(body: ir.Stmt) -> ir.Stmt:
-    body = ir.rewrite(_with_stored_bindings(body), Call, _in_float32)
+    body = ir.rewrite(_with_exact_float8(_with_stored_bindings(body)), Call, _in_float32)
     return ir.rewrite(body, Call, _from_library)
 
 
@@ -34,6 +36,43 @@ def _with_stored_bindings(body: ir.Stmt) -> ir.Stmt:
         return body
     stored = ir.rewrite(body, (tirx.Bind, tirx.SeqStmt), store)
     return ir.substitute(stored, {var: tirx.BufferLoad(cell, [0]) for var, cell in cells.items()})
+
+
+def _with_exact_float8(body: ir.Stmt) -> ir.Stmt:
+    """TVM reads every float8 as a normal number, even zero. It widens the body's own buffers."""
+    own = {each.buffer for each in ir.find(body, tirx.AllocBuffer)}
+    own.update(each for block in ir.find(body, s_tir.SBlock) for each in block.alloc_buffers)
+
+    def is_packed(buffer: ir.Buffer) -> bool:
+        return ir.element_type(buffer) in _FLOAT8 and buffer not in own
+
+    def decode(load: TensorLoad) -> ir.Expr:
+        return _decoded(load) if is_packed(load.source) else load
+
+    def with_decoded_loads(store: ir.Stmt) -> ir.Stmt:
+        reads_bits = any(
+            effects.call_name(call) == "reinterpret" and _is_narrow(call.args[0])
+            for call in ir.find(store.value, Call)
+        )
+        if is_packed(store.buffer) or reads_bits:
+            return store
+        value = ir.rewrite(store.value, TensorLoad, decode)
+        return tirx.BufferStore(store.buffer, value, store.indices)
+
+    reads_float8 = any(is_packed(load.source) for load in ir.loads(body))
+    return ir.rewrite(body, tirx.BufferStore, with_decoded_loads) if reads_float8 else body
+
+
+def _decoded(load: TensorLoad) -> ir.Expr:
+    fraction, bias, not_finite = _FLOAT8[ir.element_type(load.source)]
+    lanes = ir.dtype_of(load).removeprefix(ir.element_type(load.source))
+    code = ir.cast(f"int32{lanes}", tirx.reinterpret(f"uint8{lanes}", load))
+    magnitude = code & 0x7F
+    fields, top = magnitude << 23 - fraction, 0xFF << 23
+    normal = tirx.Select(magnitude < not_finite, fields + (127 - bias << 23), fields | top)
+    small = ir.cast(f"float32{lanes}", magnitude) * 2.0 ** (1 - bias - fraction)
+    bits = tirx.Select(magnitude < 2**fraction, tirx.reinterpret(f"int32{lanes}", small), normal)
+    return ir.cast(ir.dtype_of(load), tirx.reinterpret(f"float32{lanes}", bits | code >> 7 << 31))
 
 
 def _is_narrow(expr: ir.Expr) -> bool:

@@ -142,7 +142,11 @@ def _tile(draft: Draft, contraction: Contraction, intrinsic: Intrinsic) -> None:
     )
     for each in (a, b):
         if each.in_place and each.panels:
-            layout = {"transposed": each.transposed, **asdict(each.panels)}
+            layout = {
+                "transposed": each.transposed,
+                "tile": list(each.shape),
+                **asdict(each.panels),
+            }
             draft.steps.append(["pack_panels", each.block, layout])
 
     # Blocks that run together cover a band of rows, so that they share tiles of both operands.

@@ -1,6 +1,6 @@
 """Kernels that keep what they have made of their constant arguments."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -67,7 +67,7 @@ class PreparedKernel(Kernel):
 
     def _prepare_from(self, arrays: tuple[Any, ...], sources: list[Any]) -> _Prepared:
         hardware, device = self._binary.hardware, sources[0].device
-        arguments.diagnose(self._parameters, arrays, hardware.kind)
+        arguments.diagnose(replace(self._binary, parameters=self._parameters), arrays)
         stream = arguments.current_stream(arrays, device) if hardware.is_gpu else 0
         if stream and _is_captured(stream):
             raise ArgumentError(

@@ -5,15 +5,18 @@ import re
 import numpy as np
 import pytest
 import tvm
+from tvm import te
 from tvm.target import Target
 
 import autosched
 from autosched import workloads
 from autosched.hardware import describe
-from autosched.intrinsics.catalog import select
+from autosched.intrinsics.catalog import SHIPPED, select
+from autosched.lowering import compile_variant
 from autosched.lowering.tiles.shuffles import Bound, regroup
+from autosched.runtime.kernel import Kernel
 from benchmarks.cpu_checks import check_intrinsic_here, check_product, product
-from tests.support import programs
+from tests.support import programs, sized
 from tests.support.qemu import needs_qemu, under_qemu
 
 XEON = Target({"kind": "llvm", "mtriple": "x86_64-linux-gnu", "mcpu": "sapphirerapids"})
@@ -109,3 +112,28 @@ def test_a_transposition_takes_n_log_n_shuffles():
     offsets = sorted(list(each.offsets) for each in regroup(rows, bindings))
     assert offsets == np.arange(256).reshape(16, 16).tolist()
     assert len(bindings) == 16 * 4
+
+
+@pytest.mark.parametrize(("dtype", "layout"), [("int8", "nn"), ("int8", "tt"), ("float32", "nt")])
+def test_packed_operands_serve_symbolic_sizes(dtype, layout):
+    func = workloads.batch_matmul(*map(te.var, "bmnk"), dtype, layout)
+    answer = programs.matmul(1, 1, 1, dtype, layout).answer
+    example = sized.sized(func, answer, b=[2, 1, 3], m=[40, 1, 75], n=[48, 5, 130], k=[72, 3, 301])
+    tiles = {"group_rows": 1, "group_columns": 1, "repeat_columns": 2}
+    steps = example.steps("cpu", pack_a=True, pack_b=True, **tiles)
+    kernel = Kernel(compile_variant(example.func, steps, example.at, describe("cpu"), SHIPPED))
+    for sizes in (example.at, *example.others):
+        example.check(kernel, sizes)
+
+
+@pytest.mark.parametrize(
+    "func",
+    [
+        workloads.conv2d(1, 9, 9, 3, 16, 5, 2, 2, "bfloat16"),
+        workloads.quantized_linear(9, 40, 128, dtype="bfloat16"),
+        workloads.matmul(40, 48, 100, "float8_e4m3fn", "nt"),
+    ],
+    ids=["gathered", "computed", "widened"],
+)
+def test_any_bfloat16_operand_can_be_packed_for_amx(func):
+    assert "tdpbf16ps" in autosched.compile(autosched.sample(func, XEON, 1)[0], XEON).source

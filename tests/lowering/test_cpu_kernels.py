@@ -6,6 +6,7 @@ from scipy.special import erf
 from tvm import s_tir, te
 
 import autosched
+from autosched import dtypes
 from autosched.hardware import describe
 from tests.support import programs
 
@@ -53,3 +54,17 @@ def test_float16_functions_that_the_cpu_lacks_are_computed_wider():
     values, out = np.linspace(-2, 2, 40, dtype="float16"), np.zeros(40, "float16")
     autosched.compile(autosched.sample(func, "cpu", 1)[0], "cpu")(values, out)
     np.testing.assert_allclose(out, erf(values.astype("float64")), rtol=1e-3)
+
+
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2"])
+def test_every_float8_is_read_exactly(dtype):
+    x, w = te.placeholder((256, 1), dtype), te.placeholder((1, 8))
+    k = te.reduce_axis((0, 1))
+    widened = te.compute((256, 8), lambda i, j: x[i, 0].astype("float32") * w[0, j])
+    product = te.compute((256, 8), lambda i, j: te.sum(x[i, k].astype("float32") * w[k, j], k))
+    values = np.arange(256, dtype="uint8").view(dtypes.as_numpy(dtype))[:, None]
+    for result in (widened, product):
+        (schedule,) = autosched.sample(te.create_prim_func([x, w, result]), "cpu", 1)
+        out = np.ones((256, 8), "float32")
+        autosched.compile(schedule, "cpu")(values, np.ones((1, 8), "float32"), out)
+        np.testing.assert_array_equal(out, values.astype("float32").repeat(8, 1))

@@ -24,8 +24,8 @@ needs_qemu = pytest.mark.skipif(
 )
 
 _BASE = 1 << 32
-_POINTER, _TENSOR = 4, 7
-"""TVM's codes for kinds of argument."""
+_TENSOR = 7
+"""TVM's code for that kind of argument."""
 
 # Three tasks run one after another, so that a parallel loop is shared out unevenly.
 _RUNTIME = """
@@ -54,6 +54,13 @@ define internal ptr @allocate(i32 %kind, i32 %device, i64 %size, i32 %code, i32 
   %memory = inttoptr i64 %address to ptr
   call ptr @memset(ptr %memory, i32 85, i64 %size)
   ret ptr %memory
+}
+define ptr @aligned_alloc(i64 %alignment, i64 %size) {
+  %memory = call ptr @allocate(i32 0, i32 0, i64 %size, i32 0, i32 0)
+  ret ptr %memory
+}
+define void @free() {
+  ret void
 }
 define internal i32 @succeed() {
   ret i32 0
@@ -100,9 +107,8 @@ def under_qemu(kernel):
 
 
 def _execute(binary, arrays):
-    count = len(arrays) + bool(binary.workspace_bytes)
-    image, starts = _image(binary, arrays, count)
-    numbers = _LINUX | {"BASE": _BASE, "SIZE": len(image), "COUNT": count}
+    image, starts = _image(arrays)
+    numbers = _LINUX | {"BASE": _BASE, "SIZE": len(image), "COUNT": len(arrays)}
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         codes = {"kernel": binary.host_code, "runtime": Template(_RUNTIME).substitute(numbers)}
@@ -117,9 +123,9 @@ def _execute(binary, arrays):
         array.flat = np.frombuffer(image, array.dtype, array.size, start)
 
 
-def _image(binary, arrays, count):
+def _image(arrays):
     """TVM's packed arguments, and what they point to; and where each array starts in that."""
-    image, starts = bytearray(16 * count), []
+    image, starts = bytearray(16 * len(arrays)), []
 
     def add(content):
         image.extend(bytes(-len(image) % 64))
@@ -133,9 +139,6 @@ def _image(binary, arrays, count):
         tensor = add(struct.pack("<QiiiBBHQQQ", *fields))
         struct.pack_into("<qQ", image, 16 * n, _TENSOR, tensor)
         starts.append(data - _BASE)
-    if binary.workspace_bytes:
-        workspace = add(b"\x55" * binary.workspace_bytes)
-        struct.pack_into("<qQ", image, 16 * len(arrays), _POINTER, workspace)
     return image, starts
 
 

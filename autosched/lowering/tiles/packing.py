@@ -17,6 +17,7 @@ from autosched.lowering.tiles.program import Move, peel_loops
 from autosched.lowering.tiles.runs import RunCode
 from autosched.lowering.tiles.shuffles import Bound, named, regroup
 from autosched.steps.pack_panels import is_transposed, marked_panels
+from autosched.symbolic import divisor, is_symbolic
 
 _MOST_ROWS = 16
 _WORTH_THREADS = 1 << 15
@@ -42,10 +43,10 @@ class Packer:
         own = panels.strip & -panels.strip
         if transposed:
             self._rows, width = min(panels.interleave, _MOST_ROWS), min(vector, own)
-            self.band = gcd(move.rows, max(panels.period, _MOST_ROWS))
+            self.band = gcd(divisor(move.rows), max(panels.period, _MOST_ROWS))
         else:
             self._rows = min(own, _MOST_ROWS, max(1, vector // panels.interleave))
-            width = gcd(move.columns, min(vector, self._rows * panels.interleave))
+            width = gcd(divisor(move.columns), min(vector, self._rows * panels.interleave))
             self.band = panels.strip
         self._rows = gcd(self._rows, self.band)
         self._code = RunCode(builder, move, width, move.body.buffer)
@@ -103,21 +104,21 @@ class Packer:
 
     def _read(self, row: ir.Expr, run: ir.Expr, body: list[ir.Stmt]) -> ir.Expr:
         """One run, as its bits. TVM would move narrow floats by way of float32."""
-        code, dtype = self._code, ir.element_type(self._into)
-        place, width = code.at(row, run), code.width
-        load = self._value.value if isinstance(self._value, tirx.Cast) else self._value
+        code, span, dtype = self._code, self._builder.span, ir.element_type(self._into)
+        place, width, bits = code.at(row, run), code.width, f"uint{8 * dtypes.size(dtype)}"
+        load = self._value
+        if isinstance(load, tirx.Cast) and _casts_in_vectors(ir.dtype_of(load.value), dtype):
+            load = load.value
         stretch = code.stretch(load.source, load) if isinstance(load, TensorLoad) else None
-        if stretch is not None and stretch.length == width and ir.dtype_of(load) != "bool":
-            value = tirx.BufferLoad(load.source, self._builder.span(place(stretch.start), width))
-        else:
-            held = registers("run", width, dtype)
-            evaluate = code.evaluate(
-                place, [self._value], lambda step, got: tirx.BufferStore(held, got[0], [step])
-            )
-            body += [tirx.AllocBuffer(held), evaluate]
-            value = tirx.BufferLoad(held, self._builder.span(0, width))
-        value = ir.cast(dtype if width == 1 else f"{dtype}x{width}", value)
-        return _retyped(value, f"uint{8 * dtypes.size(dtype)}")
+        if stretch is not None and stretch.length == width:
+            value = tirx.BufferLoad(load.source, span(place(stretch.start), width))
+            return _retyped(ir.cast(dtype if width == 1 else f"{dtype}x{width}", value), bits)
+        held, typed = registers("run", width, bits), registers("values", width, dtype)
+        body += [tirx.AllocBuffer(held), tirx.DeclBuffer(typed, data=held.data)]
+        body.append(
+            code.evaluate(place, [self._value], lambda n, got: tirx.BufferStore(typed, got[0], [n]))
+        )
+        return tirx.BufferLoad(held, span(0, width))
 
     def _at_an_edge(self, row: ir.Expr, run: ir.Expr) -> ir.Stmt:
         builder, code = self._builder, self._code
@@ -137,7 +138,7 @@ def lower_packing(nest: ir.Stmt, hardware: Hardware, _: Mapping[str, Intrinsic])
     block, builder = peel_loops(nest.block.body)[1].block, Builder(hardware)
     panels, packed = marked_panels(block.annotations), block.body.buffer
     assert panels is not None
-    axes = tuple(Axis(axis.var, int(axis.dom.extent), False) for axis in block.iter_vars)
+    axes = tuple(Axis(axis.var, ir.extent_of(axis.dom.extent), False) for axis in block.iter_vars)
     batches, rows, columns = (axis.extent for axis in axes)
     batch, zero = builder.variable("batch", batches), tirx.const(0, "int32")
     move = Move(block.name_hint, axes, (batch, zero, zero), rows, columns, block.body, {})
@@ -149,10 +150,17 @@ def lower_packing(nest: ir.Stmt, hardware: Hardware, _: Mapping[str, Intrinsic])
     packer = Packer(builder, move, panels, transposed, builder.view(packed), offset)
     bands = rows // packer.band
     band, task = builder.variable("band", bands), builder.variable("task", batches * bands)
-    body = ir.substitute(packer.one_band(band), {batch: task // bands, band: task % bands})
-    shared = batches * rows * columns >= _WORTH_THREADS
+    places = (0, task) if batches == 1 else (task // bands, task % bands)
+    entering = map(tirx.Bind, (batch, band), (ir.cast("int32", each) for each in places))
+    body, elements = ir.sequence([*entering, packer.one_band(band)]), batches * rows * columns
+    shared = is_symbolic(elements) or elements >= _WORTH_THREADS
     kind = tirx.ForKind.PARALLEL if shared else tirx.ForKind.SERIAL
     return ir.sequence([*builder.declarations(), tirx.For(task, 0, batches * bands, kind, body)])
+
+
+def _casts_in_vectors(source: str, dtype: str) -> bool:
+    """TVM rounds to bfloat16 and float8 only as it stores them."""
+    return not (source.startswith(("bool", "float8")) or dtype.startswith(("bfloat16", "float8")))
 
 
 def _retyped(value: ir.Expr, dtype: str) -> ir.Expr:
