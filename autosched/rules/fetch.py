@@ -55,6 +55,8 @@ def _plan_turns(draft: Draft, tiling: Tiling) -> None:
             draft.choose(f"copy_{tile.role}", [_THROUGH_REGISTERS])
             width = draft.choose(f"vector_{tile.role}", [min(vector, unbroken & -unbroken)])
             draft.annotate(tile.block, {marks.VECTOR: width})
+        elif not tile.in_place:
+            draft.annotate(tile.block, {marks.INTERLEAVE: tile.panels.interleave})
     prefetches = tiling.b.panels is not None and draft.choose("prefetch", [False, True], [True])
     if prefetches:
         draft.annotate(tiling.depth_loop, {marks.PREFETCH: 1})

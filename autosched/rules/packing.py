@@ -1,5 +1,6 @@
 """Whether an operand is written out first, once, instead of by every block that needs it."""
 
+from dataclasses import replace
 from functools import lru_cache
 
 from autosched import dtypes, ir
@@ -9,6 +10,7 @@ from autosched.analysis.contraction import find_factors
 from autosched.intrinsics import Intrinsic, Operand
 from autosched.layout.panels import Panels
 from autosched.rules.draft import Draft
+from autosched.rules.tiles import OperandTile
 
 
 def constant_factors(draft: Draft, swapped: bool) -> tuple[bool, ...]:
@@ -51,20 +53,19 @@ def choose_packing(
 
 
 def choose_panels(
-    draft: Draft, intrinsic: Intrinsic, role: str, repeats: int, worthwhile: bool, likely: bool
-) -> tuple[Panels | None, bool]:
-    """On a CPU: an operand's panels, if it has any, and whether they are the whole operand's."""
-    if draft.hardware.is_gpu:
-        return None, False
-    operand, atom, depth = (
-        getattr(intrinsic, role),
-        intrinsic.shape[role == "b"],
-        intrinsic.shape[2],
-    )
-    may_pack = worthwhile and (atom * depth).bit_count() == 1
-    whole = may_pack and draft.choose(f"pack_{role}", [False, True], [True] * likely)
-    if not (whole or operand.interleave):
-        return None, False
+    draft: Draft, intrinsic: Intrinsic, tile: OperandTile, is_shared: bool
+) -> OperandTile | None:
+    """The tile as panels, if a CPU reads it so. It `is_shared` if several blocks need it."""
+    operand, factor = tile.operand, tile.factor
+    atom, depth = tile.strip // tile.repeats, intrinsic.shape[2]
+    if draft.hardware.is_gpu or (atom * depth).bit_count() != 1:
+        return None
+    worthwhile = tile.constant or (factor.compact and is_shared)
+    whole = worthwhile and draft.choose(f"pack_{tile.role}", [False, True], [True] * tile.constant)
+    must_turn = atom > 1 and factor.depth_major
+    if not (whole or must_turn or operand.interleave):
+        return None
     # Single rows are kept in whole vectors, which are quick to pack.
     run = draft.hardware.vector_bytes // dtypes.size(operand.dtype) if atom == 1 else 1
-    return Panels(repeats * atom, atom, depth, operand.interleave or max(depth, run)), whole
+    panels = Panels(tile.strip, atom, depth, operand.interleave or max(depth, run))
+    return replace(tile.in_order(not factor.depth_major), panels=panels, in_place=whole)

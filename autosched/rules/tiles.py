@@ -1,6 +1,6 @@
 """What multi-level tiling leaves for the rules that follow it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from autosched import dtypes
@@ -30,7 +30,7 @@ class OperandTile:
     """Fragments side by side in one group's registers."""
     strip: int
     """Their extent along the operand's own axis."""
-    packed_from: Factor | None
+    packed_from: Factor | None = None
     """What `factor` was before a kernel of its own wrote it out aligned, if one does."""
     late: bool = False
     """Whether the operand is computed as its fragments are read. If so, `operand`, `factor` and
@@ -40,6 +40,10 @@ class OperandTile:
     panels: Panels | None = None
     in_place: bool = False
     """Whether its panels are the whole operand's, so that no block fills them."""
+
+    def in_order(self, transposed: bool) -> "OperandTile":
+        shape = self.shape if transposed == self.transposed else self.shape[::-1]
+        return replace(self, transposed=transposed, shape=shape)
 
     @property
     def loaded_bytes_each(self) -> float:

@@ -1,6 +1,6 @@
 """The tiling driver. Whatever it knows of an instruction comes from the intrinsic's record."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 from autosched import dtypes
 from autosched.analysis import Contraction, Factor
@@ -93,33 +93,16 @@ def _tile(draft: Draft, contraction: Contraction, intrinsic: Intrinsic) -> None:
     constants = constant_factors(draft, contraction.swapped)
 
     def operand_tile(n: int, role: str, operand: Operand, factor: Factor) -> OperandTile:
-        worthwhile = constants[n] or (factor.compact and tiles[1 - n] > 1)
-        panels, in_place = choose_panels(
-            draft, intrinsic, role, repeats[n], worthwhile, constants[n]
+        block, strip = f"{draft.block}.{role}", repeats[n] * intrinsic.shape[n]
+        plain = OperandTile(
+            role, block, operand, factor, False, (tile[n], tile[2]), repeats[n], strip
         )
-        transposed = (
-            not factor.depth_major
-            if panels
-            else choose_order(draft, role, operand, factor, repeats[n])
-        )
-        packed = choose_packing(draft, role, operand, factor, transposed)
-        shape = (tile[2], tile[n]) if transposed else (tile[n], tile[2])
-        strip = repeats[n] * intrinsic.shape[n]
-        block = f"{draft.block}.{role}"
-        planned = OperandTile(
-            role,
-            block,
-            operand,
-            packed or factor,
-            transposed,
-            shape,
-            repeats[n],
-            strip,
-            packed and factor,
-            constant=constants[n],
-            panels=panels,
-            in_place=in_place,
-        )
+        planned = replace(plain, constant=constants[n])
+        if in_panels := choose_panels(draft, intrinsic, planned, is_shared=tiles[1 - n] > 1):
+            return in_panels
+        planned = planned.in_order(choose_order(draft, role, operand, factor, repeats[n]))
+        if packed := choose_packing(draft, role, operand, factor, planned.transposed):
+            planned = replace(planned, factor=packed, packed_from=factor)
         return choose_late(draft, planned)
 
     a = operand_tile(0, "a", intrinsic.a, contraction.a)

@@ -15,6 +15,7 @@ from autosched.lowering.tiles.builder import Builder
 from autosched.lowering.tiles.packing import Packer
 from autosched.lowering.tiles.program import Multiply
 from autosched.lowering.tiles.storage import Arena
+from autosched.steps import marks
 from autosched.steps.pack_panels import marked_panels
 
 
@@ -55,9 +56,9 @@ def connect_panels(
     intrinsic, move = multiply.intrinsic, multiply.fills[axis]
     operand, transposed = (intrinsic.a, intrinsic.b)[axis], multiply.transposed[axis]
     marked = marked_panels(move.marks)
-    if marked is None and not operand.interleave:
+    interleave = operand.interleave or int(move.marks.get(marks.INTERLEAVE, 0))
+    if not interleave:
         return None
-    interleave = operand.interleave or (marked.interleave if marked else 0)
     panels = Panels(multiply.strip(axis), intrinsic.shape[axis], intrinsic.shape[2], interleave)
     depths = multiply.steps * intrinsic.shape[2]
     if depths % panels.period or marked not in (None, panels):
