@@ -60,7 +60,7 @@ def step_cycles(tiling: Tiling, hardware: Hardware) -> float:
 
 def _fill_cycles(tile: OperandTile, hardware: Hardware, prefetches: bool) -> float:
     if tile.in_place:
-        hidden = 0.6 if prefetches and tile.role == "b" else 0.25
+        hidden = 0.4 if prefetches and tile.role == "b" else 0.25
         return (1 - hidden) * _bytes(tile) / hardware.bytes_per_cycle
     elements = tile.shape[0] * tile.shape[1]
     in_vectors = tile.panels is not None or tile.transposed != tile.factor.depth_major
