@@ -1,5 +1,6 @@
 """The decisions that shape a contraction's tiles, each among options that fit."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from autosched import dtypes
@@ -44,13 +45,14 @@ def choose_repeats(draft: Draft, intrinsic: Intrinsic, atoms: list[int]) -> tupl
             registers_needed(intrinsic, (rows, columns), draft.hardware) <= draft.hardware.registers
         )
 
-    # On a CPU, registers that are left empty are of use to nothing else.
-    only_full = intrinsic.c.dedicated > 0
+    def choose(name: str, options: list[int], likely: Sequence[int]) -> int:
+        # Dedicated registers that are left empty are of use to nothing else.
+        return draft.choose(name, options[-1:] if intrinsic.c.dedicated else options, likely)
+
     options = [n for n in _up_to(intrinsic.widths or _REPEATS, atoms[1]) if fits(1, n)]
-    columns = draft.choose("repeat_columns", options[-1:] if only_full else options, _ROUND)
+    columns = choose("repeat_columns", options, _ROUND)
     options = [n for n in _up_to(_REPEATS, atoms[0]) if fits(n, columns)]
-    fullest = options[-1:] if only_full else options[-3:]
-    return draft.choose("repeat_rows", options if draft.hardware.is_gpu else fullest), columns
+    return choose("repeat_rows", options, [] if draft.hardware.is_gpu else options[-2:]), columns
 
 
 def choose_parts(draft: Draft, blocks: int, trips: int) -> int:
