@@ -9,6 +9,7 @@ from random import Random
 from tvm import s_tir
 
 from autosched.analysis import FunctionLike, accept
+from autosched.analysis.constants import ConstantsLike, with_constants
 from autosched.analysis.sizes import sizes_of, specialise
 from autosched.errors import ArgumentError, AutoschedWarning
 from autosched.guessing import Guesser
@@ -16,8 +17,9 @@ from autosched.hardware import TargetLike, describe
 from autosched.intrinsics.catalog import IntrinsicsLike, by_name, permitted, select
 from autosched.kernels import dispatching_kernel, tuned_kernel, variants_of
 from autosched.logs import DEFAULT_LOG, Device, LogPath, Workload, best_dispatch, best_record
-from autosched.lowering import compile_function
+from autosched.lowering.constants import compile_with_constants
 from autosched.runtime.kernel import Kernel
+from autosched.runtime.prepared import kernel_of
 from autosched.searching import RulesLike, check_seed, make_space
 from autosched.shapes import ShapesLike, read_shapes
 from autosched.space import Trace
@@ -33,12 +35,13 @@ def build(
     tf32: bool = False,
     intrinsics: IntrinsicsLike = None,
     shapes: ShapesLike = None,
+    constants: ConstantsLike = None,
 ) -> Kernel:
     """The best kernel in the log; or, with a warning, the one that is expected to be fastest.
 
     `shapes` is needed only for symbolic sizes that the log has no record of.
     """
-    func, hardware = accept(func, symbolic=True), describe(target)
+    func, hardware = with_constants(accept(func, symbolic=True), constants), describe(target)
     chosen, key, device = (
         permitted(select(intrinsics), tf32),
         Workload.of(func).key,
@@ -58,17 +61,23 @@ def build(
         stacklevel=2,
     )
     guesser = Guesser(hardware, chosen, Library(log, device, tf32))
-    return Kernel(guesser.for_sizes(func, hints) if hints else guesser.static(func))
+    return kernel_of(guesser.for_sizes(func, hints) if hints else guesser.static(func))
 
 
 def replay(
-    func: FunctionLike, target: TargetLike, *, log: LogPath = DEFAULT_LOG, tf32: bool = False
+    func: FunctionLike,
+    target: TargetLike,
+    *,
+    log: LogPath = DEFAULT_LOG,
+    tf32: bool = False,
+    constants: ConstantsLike = None,
 ) -> s_tir.Schedule | None:
     """The best schedule in the log for this function and target, if there is one.
 
     Symbolic sizes have several; this is the one that was tuned at the largest, for those.
     """
-    func, device = accept(func, symbolic=True), Device.of(describe(target))
+    func = with_constants(accept(func, symbolic=True), constants)
+    device = Device.of(describe(target))
     if not sizes_of(func):
         record = best_record(log, Workload.of(func).key, device, tf32)
         return record and apply_steps(func, record.trial.steps)
@@ -87,13 +96,14 @@ def sample(
     tf32: bool = False,
     rules: RulesLike = None,
     intrinsics: IntrinsicsLike = None,
+    constants: ConstantsLike = None,
     **pins: object,
 ) -> list[s_tir.Schedule]:
     """Random valid schedules. They repeat only if the space has too few."""
     if not isinstance(count, Integral) or count < 0:
         raise ArgumentError(f"count must be a whole number from 0 up, not {count!r}.")
     check_seed(seed)
-    func = accept(func)
+    func = with_constants(accept(func), constants)
     chosen = permitted(select(intrinsics), tf32)
     space, rng = make_space(func, describe(target), rules, chosen, pins), Random(int(seed))
     traces: dict[str, Trace] = {}
@@ -115,4 +125,6 @@ def compile(
             "To compile a function, use autosched.build."
         )
     known = by_name(select(intrinsics))
-    return Kernel(compile_function(accept(schedule.mod, scheduled=True), describe(target), known))
+    return kernel_of(
+        compile_with_constants(accept(schedule.mod, scheduled=True), describe(target), known)
+    )

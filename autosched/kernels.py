@@ -13,10 +13,12 @@ from autosched.hardware import Hardware
 from autosched.intrinsics import Intrinsic
 from autosched.intrinsics.catalog import by_name
 from autosched.logs import Dispatch
-from autosched.lowering import compile_function, compile_variant, link
+from autosched.lowering import compile_variant, link
 from autosched.lowering.cache import cached, intrinsics_in
+from autosched.lowering.constants import compile_with_constants
 from autosched.runtime.binary import Binary
 from autosched.runtime.kernel import Kernel
+from autosched.runtime.prepared import kernel_of
 from autosched.steps import Step, apply_steps
 
 Variant = tuple[dict[str, int], list[Step]]
@@ -26,7 +28,7 @@ Variant = tuple[dict[str, int], list[Step]]
 def tuned_kernel(
     func: tirx.PrimFunc, steps: list[Step], hardware: Hardware, intrinsics: Sequence[Intrinsic]
 ) -> Kernel:
-    return Kernel(static_binary(func, steps, hardware, intrinsics), tuned=True)
+    return kernel_of(static_binary(func, steps, hardware, intrinsics), tuned=True)
 
 
 def static_binary(
@@ -35,7 +37,7 @@ def static_binary(
     known = by_name(intrinsics)
     return cached(
         [func, steps, hardware, intrinsics_in(steps, known)],
-        lambda: compile_function(apply_steps(func, steps).mod["main"], hardware, known),
+        lambda: compile_with_constants(apply_steps(func, steps).mod["main"], hardware, known),
     )
 
 

@@ -8,6 +8,7 @@ from numbers import Integral, Real
 from typing import Any
 
 from autosched.analysis import FunctionLike, accept
+from autosched.analysis.constants import ConstantsLike, with_constants
 from autosched.campaign import Budget
 from autosched.dispatching import tune_for_sizes
 from autosched.errors import ArgumentError, AutoschedError
@@ -41,6 +42,7 @@ def tune(
     tf32: bool = False,
     rules: RulesLike = None,
     intrinsics: IntrinsicsLike = None,
+    constants: ConstantsLike = None,
     **pins: object,
 ) -> Any:
     """Search for the fastest correct schedule of `func` on this machine's `target`.
@@ -52,6 +54,7 @@ def tune(
     `shapes` gives each symbolic size a range, as in `{"m": (1, 4096)}`, or a list of likely values.
     Kernels are timed on `inputs`, in the order of the arguments; those left out are generated.
     `reference` maps the inputs to the written arguments, and `rtol` and `atol` apply to floats.
+    `constants` names arguments that never change; packing those is not timed.
     Any other keyword pins a decision to a value or a list of them, as in `tma=False`.
     """
     started = time.monotonic()
@@ -59,6 +62,7 @@ def tune(
     check_seed(seed)
     is_list = isinstance(func, list | tuple)
     listed = _read_list(func) if is_list else [Task(accept(func, symbolic=True))]
+    listed = [task._replace(func=with_constants(task.func, constants)) for task in listed]
     hints = {} if is_list else read_shapes(listed[0].func, shapes)
     hardware, chosen = describe_local(target), permitted(select(intrinsics), tf32)
     if hardware.is_gpu:

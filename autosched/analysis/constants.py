@@ -8,6 +8,7 @@ from tvm import tirx
 from tvm.ir import Call
 
 from autosched import effects, ir
+from autosched.analysis.sizes import sizes_of
 from autosched.errors import ArgumentError
 
 _ATTRIBUTE = "autosched.constants"
@@ -27,6 +28,8 @@ def with_constants(func: tirx.PrimFunc, names: ConstantsLike) -> tirx.PrimFunc:
     """`func` with these arguments marked as constant, beside any that are already."""
     if names is None:
         return func
+    if sizes := sizes_of(func):
+        raise ArgumentError(f"constants cannot be named while the size {sizes[0]} is symbolic.")
     listed = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
     changed = effects.stored(func.body) | effects.exposed(func.body)
     inputs = {n: x for n, x in enumerate(func.params) if tirx.is_buffer_var(x) and x not in changed}

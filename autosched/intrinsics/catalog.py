@@ -3,12 +3,34 @@
 from collections.abc import Iterable
 
 from autosched.errors import ArgumentError
-from autosched.intrinsics import cpu_vector, nvidia_fma, nvidia_mma, nvidia_wgmma, nvidia_wmma
+from autosched.intrinsics import (
+    arm_dot,
+    arm_i8mm,
+    cpu_vector,
+    nvidia_fma,
+    nvidia_mma,
+    nvidia_wgmma,
+    nvidia_wmma,
+    x86_amx,
+    x86_avx2,
+    x86_vnni,
+)
 from autosched.intrinsics.records import Intrinsic
 
 SHIPPED = {
     intrinsic.name: intrinsic
-    for family in (nvidia_wgmma, nvidia_mma, nvidia_wmma, nvidia_fma, cpu_vector)
+    for family in (
+        nvidia_wgmma,
+        nvidia_mma,
+        nvidia_wmma,
+        nvidia_fma,
+        x86_amx,
+        x86_vnni,
+        x86_avx2,
+        arm_i8mm,
+        arm_dot,
+        cpu_vector,
+    )
     for intrinsic in family.INTRINSICS
 }
 

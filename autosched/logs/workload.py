@@ -9,6 +9,7 @@ from tvm import s_tir, tirx
 from tvm.ir import Var
 
 from autosched import ir
+from autosched.analysis.constants import constant_positions, with_constant_positions
 from autosched.errors import LogError, summary
 from autosched.logs import likeness
 from autosched.logs.decoding import decode
@@ -33,6 +34,8 @@ class Workload:
     def of(cls, func: tirx.PrimFunc) -> "Workload":
         encoder = Encoder()
         program = [encoder.encode(func.params), encoder.encode(func.body)]
+        if constants := constant_positions(func):
+            program.append(["constants", *constants])
         name = func.attrs.get("global_symbol", "main") if func.attrs else "main"
         signature = f"{name}({', '.join(map(_described, func.params))})"
         shapes = [param.shape for param in func.params if tirx.is_buffer_var(param)]
@@ -49,7 +52,9 @@ class Workload:
         """A function with this key. Only its arguments and symbolic sizes have their old names."""
         names = re.findall(r"(?:\(|, )([^:,()]*): ", self.signature)
         try:
-            func = decode(self.program, names, self.size_names, self.owners)
+            func = decode(self.program and self.program[:2], names, self.size_names, self.owners)
+            for _, *constants in self.program[2:]:
+                func = with_constant_positions(func, constants)
             if Workload.of(func).key != self.key:
                 raise ValueError("its program is not the one that its key was made from")
         except Exception as error:  # TVM's constructors refuse bad nodes with errors of any kind.

@@ -15,7 +15,9 @@ from autosched.lowering.chains import lower_chain
 from autosched.lowering.sweeps import lower_sweep
 from autosched.lowering.tiles import is_tile_program, lower_tiles
 from autosched.lowering.tiles.launch import launch
+from autosched.lowering.tiles.packing import lower_packing
 from autosched.steps import marks
+from autosched.steps.pack_panels import PACKING
 
 _STACK_ELEMENTS = 4096
 
@@ -30,7 +32,7 @@ def lower_nest(
     """`outside` are the buffers and scalars around the nest; it allocates the `private` ones."""
     check_host_calls(nest, hardware)
     if is_tile_program(nest):
-        kinds = {marks.SWEEP: lower_sweep, marks.CHAIN: lower_chain}
+        kinds = {marks.SWEEP: lower_sweep, marks.CHAIN: lower_chain, PACKING: lower_packing}
         lower = kinds.get(str(nest.block.annotations[marks.TILES]), lower_tiles)
         body, passes = lower(nest, hardware, intrinsics), _tile_passes(hardware)
     else:

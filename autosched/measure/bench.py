@@ -13,6 +13,7 @@ import tvm_ffi
 from autosched.reference import Case
 from autosched.runtime.binary import PROBE
 from autosched.runtime.kernel import Kernel
+from autosched.runtime.prepared import forget_constants
 from autosched.runtime.views import view_at
 from autosched.symbolic import evaluate
 
@@ -56,6 +57,7 @@ class Bench(ABC):
         # The first case goes last, since its data stays in place for timing.
         for number, case in reversed(list(enumerate(self._cases))):
             self._restore(number, list(self._live))
+            forget_constants(kernel)
             kernel(*self._arguments(kernel, case, probing=False))
             for position in self._live:
                 if wrong := self._wrong_element(number, position):

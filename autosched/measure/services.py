@@ -12,13 +12,15 @@ from tvm import tirx
 
 from autosched.hardware import Hardware
 from autosched.intrinsics import Intrinsic
-from autosched.lowering import compile_function, compile_variant
+from autosched.lowering import compile_variant
+from autosched.lowering.constants import compile_with_constants
 from autosched.measure.cpu_bench import CpuBench
 from autosched.measure.cuda_bench import CudaBench
 from autosched.reference import Given, make_cases
 from autosched.reference.answers import with_answers
 from autosched.runtime.binary import Binary
 from autosched.runtime.kernel import Kernel
+from autosched.runtime.prepared import kernel_of
 from autosched.steps import Step
 from autosched.steps.replay import replay_steps
 
@@ -62,7 +64,7 @@ class Builder:
             return compile_variant(
                 job.symbolic, steps, job.sizes, job.hardware, job.intrinsics, by_block
             )
-        return compile_function(schedule.mod["main"], job.hardware, job.intrinsics, by_block)
+        return compile_with_constants(schedule.mod["main"], job.hardware, job.intrinsics, by_block)
 
 
 class Cases:
@@ -91,7 +93,7 @@ class Runner:
         self._kernels: list[Kernel] = []
 
     def load(self, binaries: Sequence[Binary]) -> None:
-        self._kernels = [Kernel(binary) for binary in binaries]
+        self._kernels = [kernel_of(binary) for binary in binaries]
         for kernel in self._kernels:
             kernel._load()
 

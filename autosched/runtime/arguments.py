@@ -45,7 +45,7 @@ def as_tensor(array: Any, parameter: Parameter) -> Any:
     if isinstance(array, np.ndarray):
         if parameter.written and not array.flags.writeable:
             raise ArgumentError(f"Argument {parameter.name} is an output, but it is read-only.")
-        if array.dtype.kind not in "biufc" and array.dtype == dtypes.as_numpy(parameter.dtype):
+        if array.dtype.isbuiltin != 1 and array.dtype == dtypes.as_numpy(parameter.dtype):
             return _from_small_floats(array, parameter)
     try:
         if isinstance(array, np.ndarray):

@@ -19,6 +19,7 @@ from autosched.steps import marks
 from autosched.steps.chain import fuse_chain
 from autosched.steps.editing import Edit
 from autosched.steps.inlining import inline_stages
+from autosched.steps.pack_panels import pack_panels
 from autosched.steps.share_loops import share_loops
 from autosched.steps.stage_contraction import stage_contraction
 from autosched.steps.sweep import sweep
@@ -156,6 +157,10 @@ class _Replay:
         self.names |= {f"{block}.{role}": name for role, name in staged.blocks.items()}
         self._restart(staged.func)
 
+    def pack_panels(self, fill: str, how: dict[str, Any]) -> None:
+        func, self.names[f"{fill}.pack"] = pack_panels(self.func, self.names[fill], **how)
+        self._restart(func)
+
     def sweep(self, block: str, followers: list[str], how: dict[str, Any]) -> None:
         made = sweep(self.edit, self.names[block], [self.names[x] for x in followers], **how)
         self.names |= {f"{block}.{role}": name for role, name in made.items()}
@@ -173,6 +178,6 @@ _VERBS: dict[str, Callable[..., None]] = {
     for verb in (
         "loops", "split", "fuse", "reorder", "bind", "parallel", "vectorize", "unroll", "inline",
         "cache_read", "cache_write", "compute_at", "reverse_compute_at", "set_scope", "annotate",
-        "stage_contraction", "sweep", "share_loops", "inline_stages", "fuse_chain",
+        "stage_contraction", "sweep", "share_loops", "inline_stages", "fuse_chain", "pack_panels",
     )
 }  # fmt: skip

@@ -9,13 +9,12 @@ from autosched.analysis.boxes import Box, find_box
 from autosched.errors import ScheduleError
 from autosched.intrinsics.reading import place_tile, plan_reading
 from autosched.layout import Layout, Spread
-from autosched.lowering.tiles.builder import Builder
 from autosched.lowering.tiles.bulk import BulkPort
 from autosched.lowering.tiles.epilogue import Epilogue, Registers, guard_and_stores
 from autosched.lowering.tiles.fragments import FragmentPort
 from autosched.lowering.tiles.product import Product
 from autosched.lowering.tiles.program import Move
-from autosched.lowering.tiles.storage import Arena, Tile
+from autosched.lowering.tiles.storage import Arena
 from autosched.steps import marks
 
 
@@ -149,16 +148,3 @@ def drain_staged(
         return ir.sequence([put, intrinsic.lane_barrier(), take, intrinsic.lane_barrier()])
 
     return builder.unrolled("i", rows, one_row)
-
-
-def drain_alone(builder: Builder, move: Move, sums: ir.Buffer, tile: Tile) -> ir.Stmt:
-    """One thread walks a whole tile of sums."""
-    epilogue = Epilogue(builder, move, sums, move.width)
-
-    def one_row(row: ir.Expr) -> ir.Stmt:
-        runs = move.columns // move.width
-        return builder.loop(
-            "run", runs, lambda run: epilogue.run_from(tile, 0, (row, run * move.width), (0, 0))
-        )
-
-    return builder.loop("row", move.rows, one_row)
