@@ -1,9 +1,13 @@
 """The description of a processor that every other part works from."""
 
 import json
+from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import cache
 
 from tvm.target import Target
+
+from autosched.hardware.noise import without_rocm_warnings
 
 
 @dataclass(frozen=True)
@@ -11,7 +15,7 @@ class Hardware:
     """A core is a CPU core or a GPU multiprocessor. Rates are rough: they only order guesses."""
 
     kind: str
-    """"cpu" or "cuda"."""
+    """"cpu", "cuda" or "rocm"."""
     name: str
     arch: str
     features: frozenset[str]
@@ -45,6 +49,11 @@ class Hardware:
         """Whether a vector access must start at a multiple of its size."""
         return self.is_gpu
 
+    @property
+    def caps_registers(self) -> bool:
+        """Whether its compiler can be told how many blocks must fit on a core."""
+        return self.kind == "cuda"
+
     def register_limit(self, threads: int, resident: int = 1) -> int:
         """For each thread, if so many blocks of so many threads are to fit on a core."""
         if not self.is_gpu:
@@ -61,4 +70,10 @@ class Hardware:
 
     @property
     def target(self) -> Target:
-        return Target(json.loads(self.target_json))
+        return _target(self.target_json)
+
+
+@cache
+def _target(text: str) -> Target:
+    with without_rocm_warnings() if '"rocm"' in text else nullcontext():
+        return Target(json.loads(text))

@@ -5,12 +5,15 @@ from typing import TypeAlias
 from tvm.target import Target
 
 from autosched.errors import TargetError
-from autosched.hardware import cpu, nvidia
+from autosched.hardware import amd, cpu, nvidia
 from autosched.hardware.description import Hardware
 
 TargetLike: TypeAlias = str | Target
 
-_CHOICES = '"cpu", "cuda", a TVM tag such as "nvidia/nvidia-a100", or a tvm.target.Target'
+_CHOICES = (
+    '"cpu", "cuda", a TVM tag such as "nvidia/nvidia-a100", an AMD architecture such as "gfx942", '
+    "or a tvm.target.Target"
+)
 
 
 def describe(target: TargetLike) -> Hardware:
@@ -22,6 +25,8 @@ def describe(target: TargetLike) -> Hardware:
             return cpu.describe_cpu(cpu.host_target())
         if target == "cuda":
             return nvidia.describe_device()
+        if target == "rocm" or target.startswith("gfx"):
+            return amd.describe_named(target)
         try:
             target = Target(target)
         except (ValueError, TypeError, RuntimeError) as error:
@@ -30,6 +35,8 @@ def describe(target: TargetLike) -> Hardware:
         return cpu.describe_cpu(target)
     if target.kind.name == "cuda":
         return nvidia.describe_gpu(target)
+    if target.kind.name == "rocm":
+        return amd.describe_gpu(target)
     raise TargetError(f"Targets of kind {target.kind.name!r} are not supported. Use {_CHOICES}.")
 
 
@@ -40,6 +47,8 @@ def describe_local(target: TargetLike) -> Hardware:
         if missing := missing_here(wanted):
             raise TargetError(f'This processor lacks {missing}, so use target "cpu" to tune here.')
         return wanted
+    if wanted.kind == "rocm":
+        raise amd.cannot_run(wanted)
     present = nvidia.describe_device()
     if present.arch != wanted.arch:
         raise TargetError(

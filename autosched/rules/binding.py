@@ -25,7 +25,8 @@ class ThreadBinding:
         if isinstance(loops, Declined):
             return loops
         outputs = draft.fuse(*loops)
-        sizes = [n for n in (32, 64, 128, 256, 512) if n <= draft.hardware.max_threads]
+        least, most = draft.hardware.lanes, draft.hardware.max_threads
+        sizes = [n for n in (32, 64, 128, 256, 512) if least <= n <= most]
         threads = draft.choose("threads", [n for n in sizes if n < 2 * outputs.extent] or sizes[:1])
         counts = [n for n in (1, 2, 4, 8) if n == 1 or n * threads <= outputs.extent]
         each = draft.choose("outputs", [n for n in counts if outputs.extent < _MAX_BLOCKS * n * 32])
@@ -44,7 +45,7 @@ def _bind_tiles(draft: Draft, tiling: Tiling) -> None:
     draft.bind(blocks, "blockIdx.x")
     for loop, axis in zip(tiling.group_loops, ("threadIdx.y", "threadIdx.z"), strict=True):
         draft.bind(loop, axis)
-    if tiling.crew is not None:
+    if tiling.crew is not None or not draft.hardware.caps_registers:
         return
     # Left alone, the compiler spends registers that a second block on the core could have had.
     wanted = -(-draft.usage.blocks // draft.hardware.cores)

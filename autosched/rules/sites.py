@@ -22,6 +22,7 @@ def find_parts(
 ) -> list[list[Site]]:
     """A part is a stage and those that may be fused with it, in order. No draft absorbs a stage
     of another part."""
+    intrinsics = tuple(each for each in intrinsics if each.requires <= hardware.features)
     chains: list[Chain] = []
     claimed: set[Stage] = set()
     for stage in program.stages:
