@@ -11,6 +11,7 @@ from autosched.layout import Layout
 _A = Layout.of(32, 16, lambda lane, value: (lane // 8 * 4 + value // 4, value % 4))
 _B = Layout.of(32, 16, lambda lane, value: (lane % 8 * 4 + value // 4, value % 4))
 _C = Layout.of(32, 16, lambda lane, value: (lane // 8 * 4 + value // 4, lane % 8 * 4 + value % 4))
+_MNEMONICS = {"float32": r"fma\.rn\.f32", "float64": r"fma\.rn\.f64", "int32": r"mad\.lo\.s32"}
 
 
 def _emit(c: Fragment, a: Fragment, b: Fragment) -> ir.Stmt:
@@ -33,6 +34,7 @@ INTRINSICS = tuple(
         lanes=32,
         copies=(ptx.CP_ASYNC,),
         lane_barrier=ptx.warp_barrier,
+        mnemonic=mnemonic,
     )
-    for dtype in ("float32", "float64", "int32")
+    for dtype, mnemonic in _MNEMONICS.items()
 )

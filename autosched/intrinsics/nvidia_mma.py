@@ -42,6 +42,7 @@ def _mma(dtype: str, total: str) -> Intrinsic:
         lane_barrier=ptx.warp_barrier,
         pair_fma=ptx.pair_fma,
         quick=ptx.QUICK,
+        mnemonic=text,
     )
 
 

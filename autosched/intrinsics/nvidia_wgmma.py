@@ -97,6 +97,7 @@ def _wgmma(a_type: str, b_type: str, total: str, from_registers: bool) -> Intrin
         approximate=size == 4,
         pair_fma=ptx.pair_fma,
         quick=ptx.QUICK,
+        mnemonic=rf"wgmma.mma_async.sync.aligned.m64n\d+k{depth}.{types}",
     )
 
 

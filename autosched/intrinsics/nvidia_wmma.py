@@ -49,6 +49,7 @@ def _wmma(dtype: str, total: str, words: int, types: str, generation: str) -> In
         lanes=32,
         copies=(ptx.CP_ASYNC,),
         lane_barrier=ptx.warp_barrier,
+        mnemonic=rf"wmma.mma.sync.aligned.\w+.\w+.{_SHAPE}.{types}",
     )
 
 

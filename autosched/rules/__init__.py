@@ -1,5 +1,6 @@
 """Schedule rules. Each makes one transformation, or declines and says why."""
 
+from autosched import plugins
 from autosched.rules.binding import ThreadBinding
 from autosched.rules.cache import CacheRead, CacheWrite
 from autosched.rules.chaining import Chaining
@@ -51,8 +52,9 @@ DECISIONS = frozenset({
 
 
 def default_rules() -> list[Rule | GraphRule]:
-    """The shipped rules, in the order in which they apply."""
+    """Installed plug-ins' rules, then the shipped ones, in the order in which they apply."""
     return [
+        *plugins.installed("autosched.rules", _admit),
         Inline(),
         Chaining(),
         MultiLevelTiling(),
@@ -69,3 +71,8 @@ def default_rules() -> list[Rule | GraphRule]:
         Unroll(),
         SideKernels(),
     ]
+
+
+def _admit(candidate: object, _: object) -> None:
+    if isinstance(candidate, type) or not isinstance(candidate, Rule | GraphRule):
+        raise TypeError(f"{candidate!r} is not a rule: an object with apply(draft)")
