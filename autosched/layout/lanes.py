@@ -46,7 +46,10 @@ class Layout:
         )
         for lane, value in product(range(lanes), range(values)):
             if layout(lane, value) != where(lane, value):
-                raise ValueError(f"value {value} of lane {lane} does not follow from its bits")
+                raise ValueError(
+                    f"value {value} of lane {lane} does not follow from its bits: they lead to "
+                    f"element {layout(lane, value)}, but the formula to {where(lane, value)}"
+                )
         return layout
 
     @property
@@ -84,6 +87,18 @@ class Layout:
         if self(*found) != element:
             raise ValueError(f"no lane holds element {element}")
         return found
+
+    def draw(self) -> str:
+        """The tile as text, with lane:value for each element, of the first lane that holds it."""
+        cells = {
+            self(lane, value): f"{lane}:{value}"
+            for lane, value in product(reversed(range(self.lanes)), range(self.values))
+        }
+        rows, columns = map(range, self.shape)
+        table = [["", *map(str, columns)]]
+        table += ([f"{row} |", *(cells.get((row, n), ".") for n in columns)] for row in rows)
+        width = max(len(cell) for line in table for cell in line)
+        return "\n".join(" ".join(cell.rjust(width) for cell in line) for line in table)
 
     def transposed(self) -> "Layout":
         return Layout(

@@ -1,7 +1,7 @@
 """Compiling CUDA source to a cubin, with exact arithmetic and without a GPU."""
 
 import re
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 from autosched.errors import ScheduleError, TargetError
@@ -34,6 +34,7 @@ class Cubin(NamedTuple):
     code: bytes
     registers: int
     """Of the kernel that uses most."""
+    ptx: str
 
 
 @cache
@@ -56,6 +57,7 @@ def require_compiler() -> tuple[Any, list[str]]:
     return nvrtc, [str(folder) for folder in folders]
 
 
+@lru_cache(maxsize=1)
 def compile_cuda(source: str, arch: str) -> Cubin:
     nvrtc, folders = require_compiler()
     options = [f"--gpu-architecture={arch}", "--std=c++17", "-default-device", "--ptxas-options=-v"]
@@ -75,11 +77,13 @@ def compile_cuda(source: str, arch: str) -> Cubin:
         ]:
             raise ScheduleError(slowed[0])
         code = _fetch(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN, program)
+        ptx = _fetch(nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX, program)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
     return Cubin(
         code,
         registers=max(map(int, re.findall(r"Used (\d+) registers", log)), default=0),
+        ptx=ptx.decode(errors="replace"),
     )
 
 
