@@ -12,10 +12,11 @@ import autosched
 from autosched import ir, workloads
 from autosched.analysis import accept
 from autosched.building import make_space
+from autosched.emulator.models import hopper
 from autosched.hardware import describe
 from autosched.intrinsics.catalog import select
 from autosched.steps import apply_steps
-from tests.support import chains, hopper, instructions, programs
+from tests.support import chains, programs
 from tests.support.emulator import emulate
 
 H100, WGMMA, MMA = "nvidia/nvidia-h100", "nvidia.wgmma", "nvidia.mma"
@@ -88,11 +89,11 @@ def test_keys_can_be_split_among_blocks(name, family):
 )
 def test_tiles_that_a_mask_empties_are_skipped(example, tiles, monkeypatch):
     pattern, issued = (
-        next(p for p, run in instructions.INSTRUCTIONS.items() if run is hopper.wgmma),
+        next(p for p, run in hopper.INSTRUCTIONS.items() if run is hopper.wgmma),
         [],
     )
     counted = lambda *given: (issued.append(given[0]), hopper.wgmma(*given))[1]  # noqa: E731
-    monkeypatch.setitem(instructions.INSTRUCTIONS, pattern, counted)
+    monkeypatch.setitem(hopper.INSTRUCTIONS, pattern, counted)
     check(example, **TILE)
     assert issued.count("64") == 4 * tiles  # Each warp issues the first product of a tile once.
 

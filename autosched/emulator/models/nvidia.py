@@ -1,44 +1,38 @@
 """What NVIDIA's instructions do, written from the PTX manual and not from the package's layouts."""
 
-import re
 from functools import partial
 
 import numpy as np
 
 from autosched import dtypes
-from tests.support import hopper
-from tests.support.hopper import TYPES, encode_tensor_map, scalar  # noqa: F401
-from tests.support.machine import complete
+from autosched.emulator.machine import Array, Pointer, Warp, complete, require
+from autosched.emulator.models import Models
+from autosched.emulator.models.hopper import TYPES
 
 GROUP, IN_GROUP = np.arange(32) // 4, np.arange(32) % 4
 
 
-def lookup(name):
-    for pattern, run in INSTRUCTIONS.items():
-        if found := re.fullmatch(pattern, name):
-            return partial(run, *found.groups())
-    raise AssertionError(f"no emulation of {name}")
-
-
-def registers(pointer, dtype, count):
+def registers(pointer: Pointer, dtype: str, count: int) -> Array:
     return pointer.read(dtype, count, alignment=4)
 
 
-def cp_async(size, warp, to, source, reads):
+def cp_async(size: str, warp: Warp, to: Pointer, source: Pointer, reads: Array) -> None:
     data = source.read("uint8", int(size), warp.active & (np.asarray(reads) != 0))
     to.write(np.full_like(data, 0xFF), warp.active)
     warp.copies[-1].append(partial(to.write, data, warp.active))
 
 
-def ldmatrix(count, transposing, warp, to, source):
-    count = int(count)
+def ldmatrix(
+    number: str, transposing: str | None, warp: Warp, to: Pointer, source: Pointer
+) -> None:
+    count = int(number)
     matrices = source.read("uint16", 8, np.arange(32) < 8 * count)[: 8 * count].reshape(count, 8, 8)
     matrices = matrices.mT if transposing else matrices
     to.write(matrices.reshape(count, 32, 2).transpose(1, 0, 2).reshape(32, -1), alignment=4)
 
 
-def mma(depth, total, kind, warp, c, a, b):
-    depth, total, kind = int(depth), TYPES[total], TYPES[kind]
+def mma(k: str, total: str, kind: str, warp: Warp, c: Pointer, a: Pointer, b: Pointer) -> None:
+    depth, total, kind = int(k), TYPES[total], TYPES[kind]
     packed = 4 // dtypes.size(kind)
     left, right = np.zeros((16, depth)), np.zeros((depth, 8))
     for i, values in enumerate(registers(a, kind, 4 * packed).T):
@@ -52,20 +46,21 @@ def mma(depth, total, kind, warp, c, a, b):
     c.write((sums + mine).astype(sums.dtype), alignment=4)
 
 
-def wmma_rows(pointer, stride, dtype):
+def wmma_rows(pointer: Pointer, stride: int, dtype: str) -> Pointer:
     """A pointer for each half of each row. WMMA's layout is secret, so any one will do."""
     size, lanes = dtypes.size(dtype), np.arange(32)
-    assert (
-        np.ptp(pointer.offset) == 0 and stride * size % 16 == 0 and np.all(pointer.offset % 16 == 0)
-    )
-    return pointer._replace(offset=pointer.offset + (lanes // 2 * stride + lanes % 2 * 8) * size)
+    require(np.ptp(pointer.offset) == 0, "the lanes point at different WMMA tiles")
+    require(stride * size % 16 == 0 and np.all(pointer.offset % 16 == 0), "a misaligned WMMA tile")
+    return pointer + (lanes // 2 * stride + lanes % 2 * 8) * size
 
 
-def wmma_load(order, kind, warp, to, source, stride):
+def wmma_load(order: str, kind: str, warp: Warp, to: Pointer, source: Pointer, stride: int) -> None:
     to.write(wmma_rows(source, stride, TYPES[kind]).read(TYPES[kind], 8), alignment=4)
 
 
-def wmma_mma(a_order, b_order, types, warp, c, a, b):
+def wmma_mma(
+    a_order: str, b_order: str, types: str, warp: Warp, c: Pointer, a: Pointer, b: Pointer
+) -> None:
     total, kind = {"f32_f32": ("f32", "f16")}.get(types) or types.split("_")[:2]
     left, right = (registers(x, TYPES[kind], 8).astype("float64").reshape(16, 16) for x in (a, b))
     product = (left if a_order == "row" else left.T) @ (right if b_order == "row" else right.T)
@@ -73,16 +68,11 @@ def wmma_mma(a_order, b_order, types, warp, c, a, b):
     c.write((sums + product.reshape(32, 8)).astype(sums.dtype), alignment=4)
 
 
-def wmma_store(kind, warp, to, sums, stride):
+def wmma_store(kind: str, warp: Warp, to: Pointer, sums: Pointer, stride: int) -> None:
     wmma_rows(to, stride, TYPES[kind]).write(registers(sums, TYPES[kind], 8))
 
 
-def shuffle(warp, values, distance):
-    assert warp.active.all(), "a shuffle without the whole warp"
-    return np.broadcast_to(values, 32)[np.arange(32) ^ distance]
-
-
-def fma_pairs(kind, warp, *words):
+def fma_pairs(kind: str, warp: Warp, *words: Array) -> Array:
     halves = (
         np.broadcast_to(word, 32).astype("uint32").view(dtypes.as_numpy(TYPES[kind]))
         for word in words
@@ -91,12 +81,11 @@ def fma_pairs(kind, warp, *words):
     return (a * b + c).astype(dtypes.as_numpy(TYPES[kind])).view("uint32")
 
 
-INSTRUCTIONS = {
+INSTRUCTIONS: Models = {
     r"fma_(b?f16)x2": fma_pairs,
     r"quick_min": lambda warp, x, y: np.minimum(x, y),
     r"quick_ex2": lambda warp, x: np.exp2(x),
     r"quick_rcp": lambda warp, x: np.float32(1) / x,
-    **hopper.INSTRUCTIONS,
     r"cp_async_(\d+)": cp_async,
     r"cp_async_commit": lambda warp: warp.copies.append([]),
     r"cp_async_wait_(\d+)": lambda allowed, warp: complete(warp.copies, allowed),
