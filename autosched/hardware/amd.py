@@ -65,11 +65,12 @@ def describe_gpu(target: Target) -> Hardware:
     )
 
 
-def cannot_run(hardware: Hardware) -> TargetError:
-    return TargetError(
-        f"Kernels for {hardware.name} cannot be run or tuned, since TVM's wheel has no ROCm "
-        "runtime. sample, compile and build work, and kernel.source is the assembly."
-    )
+def check_runnable(hardware: Hardware) -> None:
+    if hardware.kind == "rocm":
+        raise TargetError(
+            f"Kernels for {hardware.name} cannot be run, tuned or exported, since TVM's wheel has "
+            "no ROCm runtime. sample, compile and build work, and kernel.source is the assembly."
+        ) from None
 
 
 def _known(arch: str) -> str:

@@ -47,8 +47,7 @@ def describe_local(target: TargetLike) -> Hardware:
         if missing := missing_here(wanted):
             raise TargetError(f'This processor lacks {missing}, so use target "cpu" to tune here.')
         return wanted
-    if wanted.kind == "rocm":
-        raise amd.cannot_run(wanted)
+    amd.check_runnable(wanted)
     present = nvidia.describe_device()
     if present.arch != wanted.arch:
         raise TargetError(

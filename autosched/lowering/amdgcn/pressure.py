@@ -75,9 +75,10 @@ def _multiplies(statement: ir.Stmt) -> bool:
 
 
 def _ends_a_piece(statement: ir.Stmt) -> bool:
-    call = statement.value if isinstance(statement, tirx.Evaluate) else None
-    is_extern = isinstance(call, Call) and effects.call_name(call) == "call_extern"
-    return _is_product(statement) or (is_extern and "_sync_" in call.args[0].value)
+    call: ir.Expr = getattr(statement, "value", None)
+    if isinstance(call, Call) and effects.call_name(call) == "call_extern":
+        return "_sync_" in call.args[0].value
+    return _is_product(statement)
 
 
 def _needed(product: tirx.BufferStore) -> ir.Stmt:
