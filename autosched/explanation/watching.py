@@ -41,7 +41,8 @@ class Watcher:
     def note(self, draft: Draft, rule: Rule, declined: Declined | None) -> None:
         if self._latest.get(draft.block, [None])[0] is not draft:
             self._latest[draft.block] = draft, []
-        self._latest[draft.block][1].append((type(rule).__name__, declined and declined.reason))
+        reason = declined.reason if isinstance(declined, Declined) else None
+        self._latest[draft.block][1].append((type(rule).__name__, reason))
 
     def keep(self, trace: Trace) -> None:
         """The latest drafts have made a valid trace."""
