@@ -2,28 +2,27 @@
 
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from math import prod
 from numbers import Integral
 from random import Random
 
-from tvm import s_tir, tirx
+from tvm import s_tir
 
 from autosched.analysis import FunctionLike, accept
-from autosched.cost_model import BoostedRanker
+from autosched.analysis.sizes import sizes_of, specialise
 from autosched.errors import ArgumentError, AutoschedWarning
-from autosched.hardware import Hardware, TargetLike, describe
-from autosched.intrinsics import Intrinsic
+from autosched.guessing import Guesser
+from autosched.hardware import TargetLike, describe
 from autosched.intrinsics.catalog import IntrinsicsLike, by_name, permitted, select
-from autosched.logs import DEFAULT_LOG, Device, LogPath, Workload, best_first, read_log, records_for
+from autosched.kernels import dispatching_kernel, tuned_kernel, variants_of
+from autosched.logs import DEFAULT_LOG, Device, LogPath, Workload, best_dispatch, best_record
 from autosched.lowering import compile_function
-from autosched.rules import GraphRule, Rule, default_rules
 from autosched.runtime.kernel import Kernel
-from autosched.search import PartSearch
-from autosched.space import Space, Trace
-from autosched.space.pins import Pins
+from autosched.searching import RulesLike, check_seed, make_space
+from autosched.shapes import ShapesLike, read_shapes
+from autosched.space import Trace
 from autosched.steps import apply_steps
-
-RulesLike = Sequence[Rule | GraphRule] | None
+from autosched.transfer import Library
 
 
 def build(
@@ -33,28 +32,50 @@ def build(
     log: LogPath = DEFAULT_LOG,
     tf32: bool = False,
     intrinsics: IntrinsicsLike = None,
+    shapes: ShapesLike = None,
 ) -> Kernel:
-    """The best kernel in the log; or, with a warning, one from a default schedule."""
-    func, hardware, chosen = accept(func), describe(target), permitted(select(intrinsics), tf32)
-    schedule = _replay(func, hardware, log, tf32)
-    tuned = schedule is not None
-    if schedule is None:
-        missing = "" if os.path.exists(os.path.expanduser(log)) else " (it does not exist)"
-        warnings.warn(
-            f"The log {os.fspath(log)}{missing} has no record of {Workload.of(func).signature} on "
-            f"{hardware.name}, so the kernel is not tuned. Run autosched.tune first.",
-            AutoschedWarning,
-            stacklevel=2,
-        )
-        schedule = apply_steps(func, default_trace(make_space(func, hardware, None, chosen)).steps)
-    return Kernel(compile_function(schedule.mod["main"], hardware, by_name(chosen)), tuned)
+    """The best kernel in the log; or, with a warning, the one that is expected to be fastest.
+
+    `shapes` is needed only for symbolic sizes that the log has no record of.
+    """
+    func, hardware = accept(func, symbolic=True), describe(target)
+    chosen, key, device = (
+        permitted(select(intrinsics), tf32),
+        Workload.of(func).key,
+        Device.of(hardware),
+    )
+    dispatch = best_dispatch(log, key, device, tf32) if sizes_of(func) else None
+    hints = read_shapes(func, shapes) if shapes is not None or dispatch is None else {}
+    if dispatch is not None:
+        return dispatching_kernel(func, dispatch, hardware, chosen)
+    if (record := best_record(log, key, device, tf32)) is not None:
+        return tuned_kernel(func, record.trial.steps, hardware, chosen)
+    missing = "" if os.path.exists(os.path.expanduser(log)) else " (it does not exist)"
+    warnings.warn(
+        f"The log {os.fspath(log)}{missing} has no record of {Workload.of(func).signature} on "
+        f"{hardware.name}, so the kernel is not tuned. Run autosched.tune first.",
+        AutoschedWarning,
+        stacklevel=2,
+    )
+    guesser = Guesser(hardware, chosen, Library(log, device, tf32))
+    return Kernel(guesser.for_sizes(func, hints) if hints else guesser.static(func))
 
 
 def replay(
     func: FunctionLike, target: TargetLike, *, log: LogPath = DEFAULT_LOG, tf32: bool = False
 ) -> s_tir.Schedule | None:
-    """The best schedule in the log for this function and target, if there is one."""
-    return _replay(accept(func), describe(target), log, tf32)
+    """The best schedule in the log for this function and target, if there is one.
+
+    Symbolic sizes have several; this is the one that was tuned at the largest, for those.
+    """
+    func, device = accept(func, symbolic=True), Device.of(describe(target))
+    if not sizes_of(func):
+        record = best_record(log, Workload.of(func).key, device, tf32)
+        return record and apply_steps(func, record.trial.steps)
+    if (dispatch := best_dispatch(log, Workload.of(func).key, device, tf32)) is None:
+        return None
+    at, steps = max(variants_of(func, dispatch), key=lambda variant: prod(variant[0].values()))
+    return apply_steps(specialise(func, at), steps)
 
 
 def sample(
@@ -95,39 +116,3 @@ def compile(
         )
     known = by_name(select(intrinsics))
     return Kernel(compile_function(accept(schedule.mod, scheduled=True), describe(target), known))
-
-
-def make_space(
-    func: tirx.PrimFunc,
-    hardware: Hardware,
-    rules: RulesLike,
-    intrinsics: tuple[Intrinsic, ...],
-    pins: Mapping[str, object] | None = None,
-) -> Space:
-    if rules is not None and not isinstance(rules, Sequence):
-        raise ArgumentError(f"rules must be a list of rules, not a {type(rules).__name__}.")
-    return Space(
-        func, hardware, default_rules() if rules is None else rules, intrinsics, Pins(pins or {})
-    )
-
-
-def default_trace(space: Space) -> Trace:
-    """The cost model's first pick before any measurement."""
-    return make_search(space, seed=0).propose(1)[0]
-
-
-def make_search(space: Space, seed: int) -> PartSearch:
-    return PartSearch(space, lambda: BoostedRanker(space.hardware, seed), seed)
-
-
-def check_seed(seed: object) -> None:
-    if not isinstance(seed, Integral) or int(seed) < 0:
-        raise ArgumentError(f"seed must be a whole number from 0 up, not {seed!r}.")
-
-
-def _replay(
-    func: tirx.PrimFunc, hardware: Hardware, log: LogPath, tf32: bool
-) -> s_tir.Schedule | None:
-    records = records_for(read_log(log).records, Workload.of(func).key, Device.of(hardware), tf32)
-    ranking = best_first(records)
-    return apply_steps(func, ranking[0].trial.steps) if ranking else None

@@ -79,15 +79,15 @@ def tune_with_faults(func, target, faults, log):
 
 def check_killed_workers_cost_no_trial(target, log):
     """Between trials the runner and the builders are killed, and later every worker there is."""
-    run, victims, turns = Measurer._run, [], iter(range(100))
+    run, victims, turns = Measurer.run, [], iter(range(100))
 
     def after_killing(self, binary):
-        with self._device:
-            turn, doomed = next(turns), []
+        with self.pool.device:
+            turn, doomed, pool = next(turns), [], self.pool
             if turn == 1:
-                doomed = [worker.pid for worker in (self._runner, *self._idle, *self._busy)]
+                doomed = [worker.pid for worker in (self._runner, *pool._idle, *pool._busy)]
             elif turn == 4:
-                while self._busy:  # A build whose builder dies twice counts as a crash.
+                while pool._busy:  # A build whose builder dies twice counts as a crash.
                     time.sleep(0.01)
                 doomed = [each.pid for each in psutil.Process().children(recursive=True)]
             for pid in doomed:
@@ -98,7 +98,7 @@ def check_killed_workers_cost_no_trial(target, log):
 
     example = programs.EXAMPLES["float32"]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Measurer, "_run", after_killing)
+        patch.setattr(Measurer, "run", after_killing)
         result = autosched.tune(example.func, target, trials=10, log=log)
     assert len(victims) >= 5
     assert [trial.status for trial in result.trials] == ["ok"] * 10
