@@ -6,7 +6,6 @@ from math import prod
 from autosched import dtypes
 from autosched.analysis import FunctionLike, accept
 from autosched.analysis.chain import Chain, find_chain
-from autosched.building import RulesLike, make_space
 from autosched.explanation.counting import count_schedules
 from autosched.explanation.findings import Explanation, StageExplanation
 from autosched.explanation.watching import Seen, Watcher
@@ -16,6 +15,7 @@ from autosched.intrinsics.catalog import IntrinsicsLike, permitted, select
 from autosched.logs import Workload
 from autosched.rules import Chaining, default_rules
 from autosched.rules.draft import Site
+from autosched.searching import RulesLike, make_space
 
 _WALKS = 3000
 

@@ -8,13 +8,13 @@ from tvm import s_tir, te, tirx
 from tvm.target import Target
 
 from autosched.analysis import accept
-from autosched.building import make_space
 from autosched.errors import ScheduleError, TargetError
 from autosched.hardware import Hardware, TargetLike, amd, describe
 from autosched.hardware.nvidia import has_gpu
 from autosched.intrinsics import Intrinsic
 from autosched.reference import Case, make_cases
 from autosched.rules import default_rules
+from autosched.searching import make_space
 from autosched.steps import Step, apply_steps
 
 _PROCESSORS = {
