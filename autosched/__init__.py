@@ -16,6 +16,8 @@ from autosched.errors import (  # noqa: E402
     TuningError,
     WorkloadError,
 )
+from autosched.explanation import Explanation, explain  # noqa: E402
+from autosched.kit import IntrinsicError, IntrinsicReport, check_intrinsic  # noqa: E402
 from autosched.logs import Trial  # noqa: E402
 from autosched.rules import default_rules  # noqa: E402
 from autosched.run import TuningResult  # noqa: E402
@@ -27,6 +29,9 @@ __all__ = [
     "ArgumentError",
     "AutoschedError",
     "AutoschedWarning",
+    "Explanation",
+    "IntrinsicError",
+    "IntrinsicReport",
     "Kernel",
     "LogError",
     "ScheduleError",
@@ -36,8 +41,10 @@ __all__ = [
     "TuningResult",
     "WorkloadError",
     "build",
+    "check_intrinsic",
     "compile",
     "default_rules",
+    "explain",
     "replay",
     "sample",
     "tune",

@@ -13,7 +13,7 @@ from autosched.campaign import Budget
 from autosched.dispatching import tune_for_sizes
 from autosched.errors import ArgumentError, AutoschedError
 from autosched.hardware import TargetLike, describe_local
-from autosched.intrinsics.catalog import IntrinsicsLike, permitted, select
+from autosched.intrinsics.catalog import IntrinsicsLike, check_portable, permitted, select
 from autosched.logs import DEFAULT_LOG, LogPath, Workload
 from autosched.lowering.nvrtc import require_compiler
 from autosched.searching import RulesLike, check_seed
@@ -67,6 +67,7 @@ def tune(
     hardware, chosen = describe_local(target), permitted(select(intrinsics), tf32)
     if hardware.is_gpu:
         require_compiler()
+    check_portable(chosen)
     if reference is not None and not callable(reference):
         raise ArgumentError(
             f"reference must be a function of the inputs, not a {type(reference).__name__}."

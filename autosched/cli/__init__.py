@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Sequence
 
 from autosched import __version__
-from autosched.cli import commands
+from autosched.cli import commands, inspecting
 from autosched.errors import AutoschedError
 from autosched.logs import DEFAULT_LOG
 from autosched.workloads import NAMED
@@ -56,4 +56,5 @@ def _parser() -> argparse.ArgumentParser:
     build = add("build", "Compile the best logged schedule, without measuring.")
     build.add_argument("-o", "--output", metavar="FILE", help="write the source here; - prints it")
     add("show", "Summarise a log, or print one workload's best schedule.", "?")
+    inspecting.add_commands(subparsers)
     return parser

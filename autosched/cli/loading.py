@@ -3,6 +3,7 @@
 import importlib.util
 import sys
 from pathlib import Path
+from typing import Any
 
 import tvm
 from tvm import tirx
@@ -16,15 +17,22 @@ def load_workload(name: str) -> tirx.PrimFunc:
     """A built-in one; or, in a file, a PrimFunc, an IRModule or a function that returns either."""
     if name in NAMED:
         return accept(NAMED[name]())
-    file, _, attribute = name.rpartition(":")
-    if not file:
+    if not name.rpartition(":")[0]:
         raise WorkloadError(
             f"Unknown workload {name!r}. Use file.py:function, or {', '.join(NAMED)}."
         )
+    return accept(load_from_file(name, WorkloadError, "a function"))
+
+
+def load_from_file(name: str, failure: type[Exception], wanted: str) -> Any:
+    """What file.py:name is, or returns."""
+    file, _, attribute = name.rpartition(":")
+    if not file:
+        raise failure(f"Say what to take from the file, as in {name}:name.")
     path = Path(file)
     spec = importlib.util.spec_from_file_location(f"_autosched_{path.stem}", path)
     if not path.is_file() or spec is None or spec.loader is None:
-        raise WorkloadError(f"There is no Python file {file}.")
+        raise failure(f"There is no Python file {file}.")
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     sys.path.insert(0, str(path.resolve().parent))
     try:
@@ -33,7 +41,7 @@ def load_workload(name: str) -> tirx.PrimFunc:
         if callable(found) and not isinstance(found, tirx.PrimFunc | tvm.IRModule):
             found = found()
     except Exception as error:
-        raise WorkloadError(f"{name} raised {type(error).__name__}: {summary(error)}") from error
+        raise failure(f"{name} raised {type(error).__name__}: {summary(error)}") from error
     if found is None:
-        raise WorkloadError(f"{file} has nothing called {attribute!r} that gives a function.")
-    return accept(found)
+        raise failure(f"{file} has nothing called {attribute!r} that gives {wanted}.")
+    return found

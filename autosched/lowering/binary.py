@@ -15,6 +15,7 @@ from autosched import symbolic
 from autosched.errors import AutoschedError, ScheduleError, summary
 from autosched.hardware import Hardware
 from autosched.intrinsics import Intrinsic
+from autosched.lowering.amdgcn import compile_amdgcn
 from autosched.lowering.checks import resolve_addresses
 from autosched.lowering.entry import lower_entry
 from autosched.lowering.nests import full_target
@@ -75,6 +76,8 @@ def generate(entry: tirx.PrimFunc, parameters: tuple[Parameter, ...], hardware: 
         return Binary(*common, source=host_code, entry=name)
 
     ((target, device),) = devices.items()
+    if hardware.kind == "rocm":
+        return Binary(*common, source=compile_amdgcn(device, target), entry=name)
     with _source_only():
         device_module = codegen_build(transform.LowerIntrin()(device), target)
     source = device_module.inspect_source()

@@ -69,7 +69,10 @@ def fitting_pairs(
             alike = (
                 lanes(second.a) == lanes(second.c) == lanes(first.c) and first.roles is second.roles
             )
-            if alike and (not first.roles or isinstance(first.a.fragment, Described)):
+            whole = second.shape[2] % first.shape[1] == 0
+            as_wide = dtypes.size(first.b.dtype) == dtypes.size(second.b.dtype)
+            in_place = not first.roles or isinstance(first.a.fragment, Described)
+            if alike and whole and as_wide and in_place:
                 pairs.setdefault(first.name, (first, second))
     return pairs
 

@@ -14,7 +14,7 @@ import tvm
 
 from autosched import dtypes
 from autosched.errors import ArgumentError, TargetError
-from autosched.hardware import Hardware, nvidia
+from autosched.hardware import Hardware, amd, nvidia
 from autosched.hardware.targets import missing_here
 from autosched.runtime import cuda, threads
 from autosched.runtime.workspace import GIVE_BACK, TAKE, workspace_code
@@ -101,6 +101,7 @@ class Binary:
 
     def load(self) -> Any:
         """The entry function. This is the first point at which the device is needed."""
+        amd.check_runnable(self.hardware)
         if self.hardware.is_gpu:
             nvidia.driver()
             cuda.load_runtime()
@@ -113,6 +114,7 @@ class Binary:
     def module(self, for_export: bool = False) -> Any:
         """A TVM module that imports all that it calls. One `for_export` runs only once its
         `export_library` has made one library of it."""
+        amd.check_runnable(self.hardware)
         called = {each.entry: each for _, each in self.rows}
         has_workspace = self.hardware.is_gpu and self.workspace_bytes != 0
         siblings = [*called, *(TAKE, GIVE_BACK) * has_workspace] if for_export else []

@@ -5,6 +5,7 @@ from typing import Any
 import tvm
 import tvm_ffi
 
+from autosched.hardware import amd
 from autosched.runtime import arguments
 from autosched.runtime.binary import Binary
 
@@ -32,7 +33,7 @@ class Kernel:
 
     @property
     def source(self) -> str:
-        """CUDA C++ for a GPU, LLVM IR for a CPU."""
+        """CUDA C++ for an NVIDIA GPU, assembly for an AMD one, LLVM IR for a CPU."""
         return self._binary.source
 
     @property
@@ -52,6 +53,7 @@ class Kernel:
             else:
                 self._call_viewed(arrays)
         except (TypeError, ValueError, BufferError, RuntimeError, OverflowError):
+            amd.check_runnable(self._binary.hardware)
             arguments.diagnose(self._binary, arrays)
             if not (self._binary.sizes and any(0 in getattr(x, "shape", ()) for x in arrays)):
                 raise

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Set
 from difflib import get_close_matches
 
 from autosched.errors import ArgumentError
+from autosched.rules import DECISIONS
 
 _OPTIONS = (
     "time_limit",
@@ -49,7 +50,8 @@ class Pins:
         made = {name.partition(".")[2] for name in decisions}
         for name, values in self._allowed.items():
             is_off = any(value is False or (value == 1 and value is not True) for value in values)
-            if name not in made and not is_off:
+            # A user's rule need not apply to the stages that are tiled.
+            if name in DECISIONS and name not in made and not is_off:
                 return f"{name}={values}"
         return None
 

@@ -66,7 +66,7 @@ class Space:
         for site in self._sites:
             decider = Decider({}, rng, self.pins)
             self._apply_rules(Draft(site, decider), decider)
-            yield from (name.partition(".")[2] for name in decider.decisions)
+            yield from (name.partition(".")[2] for name in decider.options)
 
     def parts(self) -> dict[str, "Space"]:
         """The space of each part alone, by the handle of its first stage."""

@@ -52,6 +52,7 @@ class Decider:
         if (allowed := self._pins.allowed(name)) is not None:
             options = [option for option in options if option in allowed]
             if not options:
+                self.options[name] = options
                 raise Infeasible(f"{name.partition('.')[2]} cannot be {allowed}")
         wish = self._wishes.get(name)
         if wish in options:

@@ -105,7 +105,10 @@ def read_tile_program(nest: ir.Stmt, intrinsics: Mapping[str, Intrinsic]) -> Til
 
 def named_intrinsic(name: str, intrinsics: Mapping[str, Intrinsic]) -> Intrinsic:
     if name not in intrinsics:
-        raise ScheduleError(f"The schedule uses the intrinsic {name!r}. Pass it in intrinsics=.")
+        raise ScheduleError(
+            f"The schedule uses the intrinsic {name!r}, which is neither shipped nor installed. "
+            "Install the plug-in that has it, or pass it in intrinsics=."
+        )
     return intrinsics[name]
 
 
