@@ -4,10 +4,12 @@ import argparse
 import io
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from autosched import __version__
-from autosched.cli import commands
+from autosched.cli import commands, log_commands
+from autosched.cli.terminal import printable
 from autosched.errors import AutoschedError
 from autosched.logs import DEFAULT_LOG
 from autosched.workloads import NAMED
@@ -20,17 +22,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _report("warning", message)
-            options.command(options)
+            return int(options.command(options) or 0)
     except (AutoschedError, OSError) as error:
         _report("error", error)
         return 2
     except KeyboardInterrupt:
         return 130
-    return 0
 
 
 def _report(kind: str, message: object) -> None:
-    print(f"autosched: {kind}: {message}", file=sys.stderr)
+    print(f"autosched: {kind}: {printable(str(message))}", file=sys.stderr)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -39,14 +40,12 @@ def _parser() -> argparse.ArgumentParser:
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def add(name: str, summary: str, workload_count: str | None = None) -> argparse.ArgumentParser:
-        command = subparsers.add_parser(name, help=summary, description=summary)
-        command.set_defaults(command=getattr(commands, name))
+        command = _add(subparsers, getattr(commands, name), summary)
         named = ", ".join(NAMED)
         command.add_argument("workload", nargs=workload_count, help=f"file.py:function, or {named}")
         command.add_argument(
             "--target", help="cpu, cuda or a TVM tag (default: cuda if there is a GPU, else cpu)"
         )
-        command.add_argument("--log", default=DEFAULT_LOG, help="file or folder (%(default)s)")
         return command
 
     tune = add("tune", "Search for a fast schedule, and log every trial.")
@@ -56,4 +55,34 @@ def _parser() -> argparse.ArgumentParser:
     build = add("build", "Compile the best logged schedule, without measuring.")
     build.add_argument("-o", "--output", metavar="FILE", help="write the source here; - prints it")
     add("show", "Summarise a log, or print one workload's best schedule.", "?")
+    report = _add(subparsers, log_commands.report, "Write a log up as one HTML page.")
+    report.add_argument(
+        "-o", "--output", metavar="FILE", default="report.html", help="(%(default)s)"
+    )
+    report.add_argument("--no-source", action="store_true", help="do not compile the winners")
+    summary = "Merge, prune, verify or import logs."
+    _add_log_commands(subparsers.add_parser("log", help=summary, description=summary))
     return parser
+
+
+def _add_log_commands(parser: argparse.ArgumentParser) -> None:
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+    merge = _add(subparsers, log_commands.merge, "Add other logs' records to the log.")
+    merge.add_argument("sources", nargs="+", metavar="SOURCE", help="file or folder; not changed")
+    prune = _add(subparsers, log_commands.prune, "Drop the records that build would never use.")
+    prune.add_argument("--keep", type=int, default=1, metavar="COUNT", help="best schedules (1)")
+    prune.add_argument("--dry-run", action="store_true", help="only count")
+    verify = _add(subparsers, log_commands.verify, "Replay, compile and check the winners.")
+    verify.add_argument("--compile-only", action="store_true", help="run no kernel")
+    imported = _add(subparsers, log_commands.import_, "Add a MetaSchedule database to the log.")
+    imported.add_argument("database", metavar="FOLDER", help="MetaSchedule's work_dir")
+    imported.add_argument("--device", metavar="NAME", help="what it was timed on")
+
+
+def _add(subparsers: Any, run: Callable[..., Any], summary: str) -> argparse.ArgumentParser:
+    command: argparse.ArgumentParser = subparsers.add_parser(
+        run.__name__.rstrip("_"), help=summary, description=summary
+    )
+    command.set_defaults(command=run)
+    command.add_argument("--log", default=DEFAULT_LOG, help="file or folder (%(default)s)")
+    return command

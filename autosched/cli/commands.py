@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import closing
 from pathlib import Path
 
@@ -12,10 +12,15 @@ import autosched
 from autosched.analysis import Program
 from autosched.building import default_trace, make_space
 from autosched.cli.loading import load_workload
+from autosched.cli.terminal import printable
 from autosched.errors import LogError
 from autosched.hardware import describe, describe_local
 from autosched.hardware.nvidia import has_gpu
-from autosched.logs import Device, Log, Record, Trial, Workload, best_first, read_log, records_for
+from autosched.logs import Device, Log, Trial, Workload, best_first, read_log, records_for
+from autosched.logs.files import existing_files
+from autosched.logs.ranking import dispatch_for, sizes_among
+from autosched.logs.reading import by_workload
+from autosched.logs.rebuilding import function_at
 from autosched.measure import Measurer
 from autosched.measure.services import Job
 from autosched.progress import format_rate, format_time
@@ -50,24 +55,30 @@ def build(options: Namespace) -> None:
 
 
 def show(options: Namespace) -> None:
-    if not Path(options.log).expanduser().exists():
-        raise LogError(f"There is no log at {options.log}.")
-    log = read_log(options.log)
+    existing_files(options.log)
     if options.workload is None:
-        groups: dict[tuple[str, Device], list[Record]] = {}
-        for record in log.records:
-            groups.setdefault((record.workload, record.device), []).append(record)
-        print(
-            "\n".join(_summary(log, each) for each in groups.values()) or "The log has no trials."
+        summaries = (
+            _summary(key, log, device)
+            for key, log in by_workload(options.log)
+            for device in log.devices
         )
+        print("\n".join(summaries) or "The log has no trials.")
         return
     func, hardware = load_workload(options.workload), describe(_target(options))
-    records = records_for(log.records, Workload.of(func).key, Device.of(hardware))
-    if not (ranking := best_first(records)):
+    key, device = Workload.of(func).key, Device.of(hardware)
+    log = read_log(options.log, [key])
+    if dispatch := dispatch_for(log.dispatches, log.records, device, approximate=False):
+        print(_summary(key, log, dispatch.device))
+        for number, variant in enumerate(dispatch.variants):
+            print(printable(f"schedule {number}, made at {_listed(variant['at'])}:"))
+            instance = function_at(Workload.of(func), variant["at"])
+            print(apply_steps(instance, variant["steps"]).mod["main"].script())
+        return
+    if not (ranking := best_first(records_for(log.records, key, device))):
         raise LogError(f"{options.log} has no record of {options.workload} on {hardware.name}.")
     best = ranking[0].trial
-    print(_summary(log, records))
-    print("  " + ", ".join(f"{name}={value}" for name, value in best.decisions.items()))
+    print(_summary(key, log, ranking[0].device))
+    print(printable(f"  {_listed(best.decisions)}"))
     print(apply_steps(func, best.steps).mod["main"].script())
 
 
@@ -80,14 +91,26 @@ def _tally(trials: Iterable[Trial]) -> str:
     return ", ".join(f"{count} {status}" for status, count in counts.most_common()) or "none"
 
 
-def _summary(log: Log, records: list[Record]) -> str:
-    key, device, ranking = records[0].workload, records[0].device, best_first(records)
-    name = log.workloads[key].signature if key in log.workloads else key
-    best = format_time(ranking[0].trial.latency or 0) if ranking else "none"
-    trials = _tally(record.trial for record in records if not record.supersedes)
-    lines = name, f"  {device.name}, {device.cores} cores: best {best}; trials: {trials}"
-    # Names come from a file, which must not be able to steer the terminal.
-    return "\n".join("".join(filter(str.isprintable, line)) for line in lines)
+def _listed(values: Mapping[str, object]) -> str:
+    return ", ".join(f"{name}={value}" for name, value in values.items())
+
+
+def _summary(key: str, log: Log, device: Device) -> str:
+    records = [each for each in log.records if each.device == device]
+    lines = [log.workloads[key].signature if key in log.workloads else key]
+    for sizes in sizes_among(records):
+        ranking = best_first(records, sizes)
+        best = format_time(ranking[0].trial.latency or 0) if ranking else "none"
+        trials = (r.trial for r in records if not r.supersedes and (r.trial.sizes or {}) == sizes)
+        place = f"{device.name}, {device.cores} cores" + f", {_listed(sizes)}" * bool(sizes)
+        lines.append(f"  {place}: best {best}; trials: {_tally(trials)}")
+    dispatches = [each for each in log.dispatches if each.device == device]
+    if dispatch := dispatch_for(dispatches, records, device, approximate=True):
+        lines.append(f"  {device.name} dispatches among {len(dispatch.variants)} schedules:")
+        for ranges, variant in dispatch.table:
+            served = ", ".join(f"{name} in {low}..{high}" for name, (low, high) in ranges.items())
+            lines.append(f"    {served or 'any size'}: schedule {variant}")
+    return "\n".join(map(printable, lines))
 
 
 def _time_plain_loops(func: tirx.PrimFunc, target: str) -> float | None:

@@ -86,6 +86,12 @@ def is_folder(log: LogPath) -> bool:
     return path.is_dir() or os.fspath(log).endswith("/") or not (path.exists() or path.suffix)
 
 
+def existing_files(log: LogPath) -> list[Path]:
+    if not as_path(log).exists():
+        raise LogError(f"There is no log at {os.fspath(log)}.")
+    return files_of(log)
+
+
 def files_of(log: LogPath) -> list[Path]:
     """A file, or every .jsonl file in a folder. One that does not exist has none."""
     path = as_path(log)

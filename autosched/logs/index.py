@@ -142,7 +142,7 @@ class FileIndex:
                 self.workloads[entry.key].append(entry)
             elif isinstance(entry, Dispatch):
                 self.dispatches[entry.workload].append(entry)
-            else:
+            elif entry is not None:
                 start, held = (position, entry) if len(found) > 1 else (offset, None)
                 place = entry.trial.latency or 0, number, start, len(line), held
                 self.trials[entry.workload].setdefault(Head.of(entry), []).append(place)

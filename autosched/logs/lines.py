@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from io import BytesIO
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 from autosched.errors import AutoschedWarning, LogError
 from autosched.logs.records import Entry
@@ -18,6 +18,12 @@ TORN = "\t#torn"
 """Ends a line that an earlier writer did not finish."""
 _RECORD_START = re.compile(r'(?=\{\s*"version"\s*:)')
 _WARNINGS_PER_FILE = 10
+
+
+class Line(NamedTuple):
+    entry: Entry | None
+    """None if it is damaged."""
+    text: str
 
 
 @contextmanager
@@ -43,17 +49,18 @@ class LineParser:
         self.path = path
         self.damaged: dict[int, str] = {}
 
-    def parse(self, raw: bytes, number: int) -> list[tuple[Entry, str]]:
+    def parse(self, raw: bytes, number: int) -> list[Line]:
         """Each entry on a line, with its own text. Joined logs can share a line."""
         line = raw.decode(errors="replace")
         unfinished = not line.endswith("\n") or line.rstrip().endswith(TORN)
-        found = []
+        found: list[Line] = []
         for value, text in _pieces(line.rstrip().removesuffix(TORN)):
             try:
-                found.append((self._entry(value, number), text))
+                found.append(Line(self._entry(value, number), text))
             except Damaged as reason:
                 if not (unfinished and value is None):
                     self.damaged[number] = str(reason)
+                    found.append(Line(None, text))
         return found
 
     def warn(self) -> None:
@@ -78,6 +85,14 @@ class LineParser:
                 f"this release reads ({FORMAT_VERSION}). Upgrade autosched."
             )
         return from_json(value)
+
+
+def lines_of(path: Path) -> Iterator[Line]:
+    parser = LineParser(path)
+    with opened(path) as file:
+        for number, raw in enumerate(in_utf8(file), 1):
+            yield from parser.parse(raw, number)
+    parser.warn()
 
 
 def _pieces(line: str) -> list[tuple[dict[str, Any] | None, str]]:

@@ -2,18 +2,49 @@
 
 from collections.abc import Callable, Iterable, Mapping
 
-from autosched.logs.records import OK, WRONG, Device, Dispatch, Head, Record
+from autosched.logs.records import (
+    ANY_CPU,
+    IMPORTED,
+    OK,
+    WRONG,
+    Device,
+    Dispatch,
+    Head,
+    Record,
+    Trial,
+)
 from autosched.steps import fingerprint
 
 
 def nearest_device(devices: Iterable[Device], device: Device) -> Device | None:
-    """The most similar one of the same architecture."""
+    """The most similar one of the same architecture. Our own times come before imported ones."""
 
     def distance(each: Device) -> tuple[object, ...]:
-        apart = abs(each.cores - device.cores)
-        return each.is_imported, each.name != device.name, apart, each.name, -each.cores
+        unlike = each.arch != device.arch, each.name.removeprefix(IMPORTED) != device.name
+        return each.is_imported, *unlike, abs(each.cores - device.cores), each.name, -each.cores
 
-    return min((each for each in devices if each[:2] == device[:2]), key=distance, default=None)
+    return min((each for each in devices if _suits(each, device)), key=distance, default=None)
+
+
+def _suits(logged: Device, device: Device) -> bool:
+    portable = logged.is_imported and logged.arch == ANY_CPU
+    return logged.kind == device.kind and (logged.arch == device.arch or portable)
+
+
+def imported_seeds(records: Iterable[Record], device: Device, count: int = 3) -> list[Trial]:
+    """Of one workload: each imported device's best, unless this one has timed them itself."""
+    records = list(records)
+    tried = {
+        fingerprint(each.trial.steps)
+        for each in records
+        if each.device == device and not each.trial.decisions
+    }
+    others = dict.fromkeys(r.device for r in records if r.device.is_imported)
+    rankings = (
+        best_first(r for r in records if r.device == d) for d in others if _suits(d, device)
+    )
+    best = {fingerprint(r.trial.steps): r.trial for ranking in rankings for r in ranking[:count]}
+    return [trial for key, trial in best.items() if key not in tried]
 
 
 def records_for(
@@ -46,6 +77,12 @@ def best_first(records: Iterable[Record], sizes: Mapping[str, int] | None = None
         (r for r in correct if not (refuted and fingerprint(r.trial.steps) in refuted)),
         key=lambda record: (is_outdated(record), record.trial.latency or 0),
     )
+
+
+def sizes_among(records: Iterable[Record]) -> list[dict[str, int]]:
+    """Each set of symbolic sizes that was tried; for a function that has none, an empty one."""
+    found = {frozenset((r.trial.sizes or {}).items()): r.trial.sizes or {} for r in records}
+    return list(found.values())
 
 
 def outdated_among(correct: Iterable[Record | Head]) -> Callable[[Record | Head], bool]:

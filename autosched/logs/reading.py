@@ -12,7 +12,7 @@ from typing import BinaryIO
 
 from autosched.logs.files import LogPath, as_path, files_of
 from autosched.logs.index import FileIndex
-from autosched.logs.lines import LineParser, in_utf8, opened
+from autosched.logs.lines import lines_of, opened
 from autosched.logs.ranking import dispatch_for, nearest_device, outdated_among, refuted_by
 from autosched.logs.records import OK, WRONG, Device, Dispatch, Entry, Head, Record
 from autosched.logs.workload import Workload
@@ -20,6 +20,7 @@ from autosched.steps import fingerprint
 
 _Indexed = tuple[FileIndex, BinaryIO]
 _LOGS_REMEMBERED = 4
+_WORKLOADS_AT_ONCE = 32
 _indexes: dict[str, dict[str, FileIndex]] = {}
 """For each log, the least recently used first, the index of each of its files."""
 _lock = threading.RLock()
@@ -30,6 +31,11 @@ class Log:
     records: list[Record] = field(default_factory=list)
     workloads: dict[str, Workload] = field(default_factory=dict)
     dispatches: list[Dispatch] = field(default_factory=list)
+
+    @property
+    def devices(self) -> list[Device]:
+        timed = [each.device for each in self.records]
+        return list(dict.fromkeys(timed + [each.device for each in self.dispatches]))
 
     def add(self, entry: Entry) -> None:
         if isinstance(entry, Record):
@@ -47,6 +53,21 @@ def read_log(log: LogPath, workloads: Iterable[str] | None = None) -> Log:
         for entry in _everything(log) if workloads is None else _some(log, list(workloads)):
             contents.add(entry)
     return contents
+
+
+def by_workload(log: LogPath) -> Iterator[tuple[str, Log]]:
+    """What it holds of each workload that has any record, without holding them all at once."""
+    keys: dict[str, None] = {}
+    with _reading(log) as indexes:
+        for index in indexes:
+            with _open(index):
+                keys |= dict.fromkeys([*index.trials, *index.dispatches])
+    listed = list(keys)
+    for start in range(0, len(listed), _WORKLOADS_AT_ONCE):
+        parts = {key: Log() for key in listed[start : start + _WORKLOADS_AT_ONCE]}
+        for entry in _some(log, parts):
+            parts[entry.key if isinstance(entry, Workload) else entry.workload].add(entry)
+        yield from ((key, part) for key, part in parts.items() if part.records or part.dispatches)
 
 
 def tuned_workloads(log: LogPath) -> dict[Workload, set[Device]]:
@@ -120,12 +141,7 @@ def without_collection() -> Iterator[None]:
 
 
 def _everything(log: LogPath) -> Iterator[Entry]:
-    for path in files_of(log):
-        parser = LineParser(path)
-        with opened(path) as file:
-            for number, line in enumerate(in_utf8(file), 1):
-                yield from (entry for entry, _ in parser.parse(line, number))
-        parser.warn()
+    return (entry for path in files_of(log) for entry, _ in lines_of(path) if entry is not None)
 
 
 def _some(log: LogPath, keys: Collection[str]) -> list[Entry]:

@@ -8,8 +8,10 @@ from autosched.logs.workload import Workload
 
 OK = "ok"
 WRONG = "wrong_result"
-IMPORTED = "MetaSchedule"
+IMPORTED = "MetaSchedule on "
 """Begins the name of the device of imported records, whose timer is not ours."""
+ANY_CPU = "generic"
+"""The architecture of a target that names no processor."""
 
 
 @dataclass(frozen=True)

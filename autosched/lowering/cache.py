@@ -30,7 +30,7 @@ _OURS = re.compile(r"[0-9a-f]{64}\.kernel(\.\w+)?")
 """An entry, or one that is being written. Other files in the folder are left alone."""
 _PACKAGES = (
     "apache-tvm", "apache-tvm-ffi", "ml-dtypes", "numpy",
-    "nvidia-cuda-cccl", "nvidia-cuda-nvrtc", "nvidia-cuda-runtime",
+    "nvidia-cuda-cccl", "nvidia-cuda-crt", "nvidia-cuda-nvrtc", "nvidia-cuda-runtime",
 )  # fmt: skip
 # Read on import, so that it is the code which runs even if the files are edited later.
 _SOURCE = digest(

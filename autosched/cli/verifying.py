@@ -1,0 +1,99 @@
+"""Whether what `build` would take from a log still replays, compiles and is right."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from typing import Any, NamedTuple
+
+from tvm import tirx
+
+from autosched.errors import AutoschedError, LogError, TargetError, WorkloadError
+from autosched.hardware import Hardware, describe_local
+from autosched.intrinsics.catalog import by_name
+from autosched.logs import Device, Log, Workload, best_first
+from autosched.logs.encoding import key_of
+from autosched.logs.ranking import dispatch_for, sizes_among
+from autosched.logs.rebuilding import compiled, function_at, hardware_for
+from autosched.logs.records import OK
+from autosched.lowering.entry import parameters_of
+from autosched.measure import Measurer
+from autosched.measure.room import check_room
+from autosched.measure.services import Job
+from autosched.steps import Step, fingerprint
+
+CORRECT, COMPILED, SKIPPED, FAULT = "correct", "compiled", "skipped", "FAULT"
+
+
+class Winner(NamedTuple):
+    device: Device
+    sizes: dict[str, int]
+    steps: list[Step]
+    approximate: bool
+
+
+class Verdict(NamedTuple):
+    outcome: str
+    reason: str = ""
+
+
+def winners_in(contents: Log) -> list[Winner]:
+    """Of one workload: for each device, with and without tf32, and at each of its sizes."""
+    found: dict[Any, Winner] = {}
+    for device in contents.devices:
+        for tf32 in (False, True):
+            for each in _winners(contents, device, tf32):
+                found.setdefault((device, str(each.sizes), fingerprint(each.steps)), each)
+    return list(found.values())
+
+
+def judge(workload: Workload | None, winner: Winner, run: bool) -> Verdict:
+    if workload is None:
+        return Verdict(FAULT, "The log has no sound line that describes its function.")
+    try:
+        func = function_at(workload, winner.sizes)
+    except LogError as error:
+        # A function that calls out is sound, but only its owner can supply it.
+        return Verdict(SKIPPED if key_of(workload.program) == workload.key else FAULT, str(error))
+    except AutoschedError as error:
+        return Verdict(FAULT, str(error))
+    try:
+        hardware = hardware_for(winner.device)
+        compiled(func, winner.steps, hardware)
+    except TargetError as error:
+        return Verdict(SKIPPED, str(error))
+    except AutoschedError as error:
+        return Verdict(FAULT, str(error))
+    if not run:
+        return Verdict(COMPILED)
+    try:
+        here = describe_local(hardware.target)
+    except TargetError:
+        return Verdict(COMPILED, "No such device is here to run it.")
+    try:
+        return _checked(func, winner, here)
+    except WorkloadError as error:
+        return Verdict(COMPILED, str(error))
+    except AutoschedError as error:
+        return Verdict(FAULT, str(error))
+
+
+def _winners(contents: Log, device: Device, tf32: bool) -> Iterator[Winner]:
+    records = [each for each in contents.records if each.device == device]
+    allowed = [each for each in records if tf32 or not each.trial.approximate]
+    for sizes in sizes_among(allowed):
+        for best in best_first(allowed, sizes)[:1]:
+            yield Winner(device, sizes, best.trial.steps, best.trial.approximate)
+    dispatches = [each for each in contents.dispatches if each.device == device]
+    if dispatch := dispatch_for(dispatches, records, device, tf32):
+        for variant in dispatch.variants:
+            yield Winner(device, variant["at"], variant["steps"], dispatch.approximate)
+
+
+def _checked(func: tirx.PrimFunc, winner: Winner, hardware: Hardware) -> Verdict:
+    """In a worker process, as a search checks its trials."""
+    check_room(func, parameters_of(func), hardware)
+    job = Job(func, hardware, by_name(()), seed=0, tf32=winner.approximate)
+    with closing(Measurer(job, builders=1)) as measurer:
+        outcome = measurer.submit(winner.steps, lambda _: None).result()
+    if outcome.status == OK:
+        return Verdict(CORRECT)
+    return Verdict(FAULT, f"{outcome.status}: {outcome.error}")

@@ -1,0 +1,50 @@
+"""From a record back to a kernel, with nothing at hand but the log."""
+
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from tvm import tirx
+from tvm.target import Target, codegen
+
+from autosched.analysis import accept
+from autosched.errors import TargetError
+from autosched.hardware import Hardware, describe
+from autosched.intrinsics.catalog import by_name
+from autosched.logs.records import ANY_CPU, Device
+from autosched.logs.workload import Workload
+from autosched.lowering import compile_function
+from autosched.lowering.cache import cached, intrinsics_in
+from autosched.runtime.binary import Binary
+from autosched.steps import Step, apply_steps
+
+_TRIPLES = ("x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu")
+
+
+def hardware_for(device: Device) -> Hardware:
+    """This machine's if it is of that architecture, or else a description to compile for."""
+    with suppress(TargetError):
+        here = describe("cpu" if device.kind == "cpu" else "cuda")
+        if here.kind == device.kind and device.arch in (here.arch, ANY_CPU):
+            return here
+    if device.kind == "cuda" and re.fullmatch(r"sm_\d+", device.arch):
+        arch = "sm_90a" if device.arch == "sm_90" else device.arch
+        return replace(describe(Target({"kind": "cuda", "arch": arch})), cores=max(1, device.cores))
+    for triple in _TRIPLES if device.kind == "cpu" else ():
+        family = {"kind": "llvm", "mtriple": triple, "num-cores": max(1, device.cores)}
+        if device.arch in codegen.llvm_get_cpu_archlist(Target(family)):
+            return describe(Target(family | {"mcpu": device.arch}))
+    raise TargetError(f"No target is known for {device.kind} {device.arch}.")
+
+
+def compiled(func: tirx.PrimFunc, steps: Sequence[Step], hardware: Hardware) -> Binary:
+    known = by_name(())
+    return cached(
+        [func, steps, hardware, intrinsics_in(steps, known)],
+        lambda: compile_function(apply_steps(func, steps).mod["main"], hardware, known),
+    )
+
+
+def function_at(workload: Workload, sizes: Mapping[str, int]) -> tirx.PrimFunc:
+    return accept(workload.function())
