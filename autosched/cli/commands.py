@@ -17,7 +17,7 @@ from autosched.hardware import describe, describe_local
 from autosched.hardware.nvidia import has_gpu
 from autosched.logs import Device, Log, Trial, Workload, best_first, read_log, records_for
 from autosched.logs.files import existing_files
-from autosched.logs.ranking import dispatch_for, sizes_among
+from autosched.logs.ranking import bearing_on, dispatch_for, sizes_among
 from autosched.logs.reading import by_workload
 from autosched.logs.rebuilding import function_at
 from autosched.measure import Measurer
@@ -99,7 +99,7 @@ def _summary(key: str, log: Log, device: Device) -> str:
     records = [each for each in log.records if each.device == device]
     lines = [log.workloads[key].signature if key in log.workloads else key]
     for sizes in sizes_among(records):
-        ranking = best_first(records, sizes)
+        ranking = best_first(bearing_on(log.records, device), sizes)
         best = format_time(ranking[0].trial.latency or 0) if ranking else "none"
         trials = (r.trial for r in records if not r.supersedes and (r.trial.sizes or {}) == sizes)
         place = f"{device.name}, {device.cores} cores" + f", {_listed(sizes)}" * bool(sizes)

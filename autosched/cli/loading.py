@@ -36,4 +36,4 @@ def load_workload(name: str) -> tirx.PrimFunc:
         raise WorkloadError(f"{name} raised {type(error).__name__}: {summary(error)}") from error
     if found is None:
         raise WorkloadError(f"{file} has nothing called {attribute!r} that gives a function.")
-    return accept(found)
+    return accept(found, symbolic=True)

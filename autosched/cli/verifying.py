@@ -6,14 +6,16 @@ from typing import Any, NamedTuple
 
 from tvm import tirx
 
+from autosched.analysis import accept
 from autosched.errors import AutoschedError, LogError, TargetError, WorkloadError
 from autosched.hardware import Hardware, describe_local
 from autosched.intrinsics.catalog import by_name
 from autosched.logs import Device, Log, Workload, best_first
 from autosched.logs.encoding import key_of
-from autosched.logs.ranking import dispatch_for, sizes_among
-from autosched.logs.rebuilding import compiled, function_at, hardware_for
+from autosched.logs.ranking import bearing_on, dispatch_for, sizes_among
+from autosched.logs.rebuilding import compiled, function_at, hardware_for, named
 from autosched.logs.records import OK
+from autosched.lowering import compile_variant
 from autosched.lowering.entry import parameters_of
 from autosched.measure import Measurer
 from autosched.measure.room import check_room
@@ -58,6 +60,9 @@ def judge(workload: Workload | None, winner: Winner, run: bool) -> Verdict:
     try:
         hardware = hardware_for(winner.device)
         compiled(func, winner.steps, hardware)
+        if winner.sizes:
+            general, at = accept(workload.function(), symbolic=True), named(workload, winner.sizes)
+            compile_variant(general, winner.steps, at, hardware, by_name(()))
     except TargetError as error:
         return Verdict(SKIPPED, str(error))
     except AutoschedError as error:
@@ -77,7 +82,7 @@ def judge(workload: Workload | None, winner: Winner, run: bool) -> Verdict:
 
 
 def _winners(contents: Log, device: Device, tf32: bool) -> Iterator[Winner]:
-    records = [each for each in contents.records if each.device == device]
+    records = bearing_on(contents.records, device)
     allowed = [each for each in records if tf32 or not each.trial.approximate]
     for sizes in sizes_among(allowed):
         for best in best_first(allowed, sizes)[:1]:

@@ -31,9 +31,11 @@ def _suits(logged: Device, device: Device) -> bool:
     return logged.kind == device.kind and (logged.arch == device.arch or portable)
 
 
-def imported_seeds(records: Iterable[Record], device: Device, count: int = 3) -> list[Trial]:
-    """Of one workload: each imported device's best, unless this one has timed them itself."""
-    records = list(records)
+def imported_seeds(
+    records: Iterable[Record], workload: str, device: Device, count: int = 3
+) -> list[Trial]:
+    """Each imported device's best, unless this one has timed them itself."""
+    records = [each for each in records if each.workload == workload]
     tried = {
         fingerprint(each.trial.steps)
         for each in records
@@ -60,7 +62,16 @@ def records_for(
         if record.workload == workload and (approximate or not record.trial.approximate)
     ]
     nearest = nearest_device({each.device for each in allowed if each.trial.status == OK}, device)
-    return [record for record in allowed if record.device == nearest]
+    return [] if nearest is None else bearing_on(allowed, nearest)
+
+
+def bearing_on(records: Iterable[Record], device: Device) -> list[Record]:
+    return [each for each in records if has_a_say(each.device, each.trial.status, device)]
+
+
+def has_a_say(tried_on: Device, status: str, device: Device) -> bool:
+    """An imported schedule was never checked where it was timed, so any device can refute it."""
+    return tried_on == device or (device.is_imported and status == WRONG)
 
 
 def best_first(records: Iterable[Record], sizes: Mapping[str, int] | None = None) -> list[Record]:

@@ -13,7 +13,13 @@ from typing import BinaryIO
 from autosched.logs.files import LogPath, as_path, files_of
 from autosched.logs.index import FileIndex
 from autosched.logs.lines import lines_of, opened
-from autosched.logs.ranking import dispatch_for, nearest_device, outdated_among, refuted_by
+from autosched.logs.ranking import (
+    dispatch_for,
+    has_a_say,
+    nearest_device,
+    outdated_among,
+    refuted_by,
+)
 from autosched.logs.records import OK, WRONG, Device, Dispatch, Entry, Head, Record
 from autosched.logs.workload import Workload
 from autosched.steps import fingerprint
@@ -98,7 +104,7 @@ def best_record(
         heads = {head for index, _ in files for head in _heads(index, workload)}
         heads = {head for head in heads if approximate or not head.approximate}
         nearest = nearest_device({head.device for head in heads if head.status == OK}, device)
-        heads = {head for head in heads if head.device == nearest}
+        heads = {each for each in heads if nearest and has_a_say(each.device, each.status, nearest)}
         refuted = refuted_by(_records(files, [head for head in heads if head.status == WRONG]))
         correct = {head for head in heads if head.status == OK and head.sizes == wanted}
         is_outdated = outdated_among(correct)

@@ -9,6 +9,7 @@ from tvm import tirx
 from tvm.target import Target, codegen
 
 from autosched.analysis import accept
+from autosched.analysis.sizes import specialise
 from autosched.errors import TargetError
 from autosched.hardware import Hardware, describe
 from autosched.intrinsics.catalog import by_name
@@ -47,4 +48,12 @@ def compiled(func: tirx.PrimFunc, steps: Sequence[Step], hardware: Hardware) -> 
 
 
 def function_at(workload: Workload, sizes: Mapping[str, int]) -> tirx.PrimFunc:
-    return accept(workload.function())
+    func = accept(workload.function(), symbolic=bool(sizes))
+    return specialise(func, named(workload, sizes))
+
+
+def named(workload: Workload, sizes: Mapping[str, int]) -> dict[str, int]:
+    """Under the workload's names. One of the same key may have had others, in the same order."""
+    if set(sizes) == set(workload.size_names):
+        return dict(sizes)
+    return dict(zip(workload.size_names, sizes.values(), strict=False))

@@ -14,7 +14,8 @@ from pathlib import Path
 from autosched.errors import LogError
 from autosched.logs.files import LogPath, LogWriter, existing_files, files_of, is_folder, locked
 from autosched.logs.lines import Line, lines_of
-from autosched.logs.ranking import best_first, dispatch_for
+from autosched.logs.ranking import bearing_on, best_first, dispatch_for
+from autosched.logs.reading import Log
 from autosched.logs.records import OK, WRONG, Device, Dispatch, Record
 from autosched.logs.workload import Workload
 from autosched.steps import fingerprint
@@ -95,12 +96,12 @@ def _slimmed(line: Line) -> Line:
 
 
 def _needed(results: list[Record | Dispatch], keep: int) -> Iterator[Record | Dispatch]:
-    groups: dict[tuple[str, Device], list[Record | Dispatch]] = defaultdict(list)
+    workloads: dict[str, Log] = defaultdict(Log)
     for each in results:
-        groups[each.workload, each.device].append(each)
-    for (_, device), group in groups.items():
-        records = [each for each in group if isinstance(each, Record)]
-        dispatches = [each for each in group if isinstance(each, Dispatch)]
+        workloads[each.workload].add(each)
+    for log, device in ((each, device) for each in workloads.values() for device in each.devices):
+        records = bearing_on(log.records, device)
+        dispatches = [each for each in log.dispatches if each.device == device]
         for tf32 in (False, True):
             yield from _deciding([r for r in records if tf32 or not r.trial.approximate], keep)
             allowed = [each for each in dispatches if tf32 or not each.approximate]

@@ -1,22 +1,26 @@
 """`autosched log` and `autosched report`."""
 
+import re
 from dataclasses import replace
 from html.parser import HTMLParser
 from random import Random
 
 import pytest
+from tvm import te
 from tvm.script import tirx as T
 
 from autosched import workloads
 from autosched.analysis import accept
-from autosched.searching import make_space
+from autosched.analysis.sizes import specialise
 from autosched.cli import main
 from autosched.hardware import describe
 from autosched.hardware.nvidia import has_gpu
 from autosched.intrinsics.catalog import select
-from autosched.logs import Device, LogWriter, Record, Trial, Workload
+from autosched.logs import Device, Dispatch, LogWriter, Record, Trial, Workload
+from autosched.searching import make_space
 from tests.logs.test_files import H100
 from tests.logs.test_index import dispatch
+from tests.logs.test_workload import scaled_product
 from tests.support import awkward
 from tests.support.logged import ROOT
 
@@ -96,6 +100,22 @@ def test_verify_says_what_it_cannot_replay(run, log, func, steps, changes, statu
     add(log, func, Trial("ok", 1.0, {}, steps), **changes)
     outcome = run("log verify --compile-only")
     assert outcome[0] == status and said in outcome[1]
+
+
+def test_verify_and_report_take_a_function_with_symbolic_sizes(run, log):
+    func = accept(scaled_product(te.var("m")), symbolic=True)
+    workload, space = Workload.of(func), specialise(func, {"m": 16})
+    steps = make_space(space, describe("cpu"), None, select(None)).sample(Random(0)).steps
+    variants = [{"at": {"rows": 16}, "steps": steps}, {"at": {"rows": 8}, "steps": [["nothing"]]}]
+    LogWriter(log, HERE).append(
+        workload,
+        Record(workload.key, HERE, "run", Trial("ok", 1.0, {}, steps, sizes={"m": 16}), {}),
+        Dispatch(workload.key, HERE, "run", {}, variants, []),
+    )
+    status, out, _ = run("log verify --compile-only")
+    assert status == 1 and re.search(r"^FAULT.*rows=8.*'nothing'.*\n2 compiled, 1 FAULT", out, re.M)
+    assert run(f"report -o {log}.html")[0] == 0
+    assert "T.Buffer((16, 32)" in Page(log.with_suffix(".jsonl.html")).text
 
 
 def test_verify_counts_damage_as_a_fault(run, log):

@@ -93,13 +93,35 @@ def test_our_own_times_are_never_compared_with_imported_ones(tuned, log):
     import_metaschedule(tuned, log=log, device="another")
     records, here = read_log(log).records, Device.of(describe("cpu"))
     assert len({each.device for each in records}) == 2
-    seeds = imported_seeds(records, here)
+    seeds = imported_seeds(records, key := records[0].workload, here)
     assert [each.latency for each in seeds] == sorted(r.trial.latency for r in records[:4])[:3]
     slow = replace(records[0], device=here._replace(cores=99), trial=replace(seeds[0], latency=9.0))
     LogWriter(log, here).append(slow)
     assert best_record(log, slow.workload, here) == slow
-    assert imported_seeds([*records, replace(slow, device=here)], here) == seeds[1:]
-    assert not imported_seeds(records, Device.of(describe(A100)))
+    assert imported_seeds([*records, replace(slow, device=here)], key, here) == seeds[1:]
+    assert not imported_seeds(records, key, Device.of(describe(A100)))
+
+
+def test_an_imported_schedule_that_was_found_wrong_here_is_out(tuned, log):
+    import_metaschedule(tuned, log=log)
+    first, second, *_ = sorted(read_log(log).records, key=lambda each: each.trial.latency)
+    wrong, here = (
+        replace(first.trial, status="wrong_result", latency=None),
+        Device.of(describe("cpu")),
+    )
+    LogWriter(log, here).append(replace(first, device=here, trial=wrong))
+    assert best_record(log, first.workload, here) == second
+
+
+def test_a_search_measures_the_imported_best_beside_its_own(tuned, log):
+    import_metaschedule(tuned, log=log)
+    result = autosched.tune(respelt(), "cpu", trials=4, log=log)
+    tried = [(each.steps[0][0] == "tvm_trace", each.status) for each in result.trials]
+    assert tried == [(True, "ok")] * 3 + [(False, "ok")]
+    here = [each for each in read_log(log).records if not each.device.is_imported]
+    assert any(each.supersedes and each.trial.steps[0][0] == "tvm_trace" for each in here)
+    assert result.latency == min(each.trial.latency for each in here if each.supersedes)
+    MATMUL.check(autosched.build(MATMUL.func, "cpu", log=log))
 
 
 def test_failures_are_kept_and_unreadable_lines_are_named(tuned, log):

@@ -1,6 +1,6 @@
 """What the report knows of one workload's trials on one device."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -11,16 +11,16 @@ from tvm import s_tir, tirx
 
 from autosched import ir
 from autosched.analysis import Program
-from autosched.searching import make_space
 from autosched.cost_model.roofline import roofline, seconds_of
 from autosched.errors import AutoschedError
 from autosched.hardware import Hardware
 from autosched.intrinsics.catalog import by_name, select
 from autosched.logs import Device, LogPath, Record, Trial, Workload, best_first
-from autosched.logs.ranking import sizes_among
+from autosched.logs.ranking import bearing_on, sizes_among
 from autosched.logs.reading import by_workload
 from autosched.logs.rebuilding import compiled, function_at, hardware_for
 from autosched.lowering.cache import intrinsics_in
+from autosched.searching import make_space
 from autosched.steps import apply_steps
 
 _MOST_ESTIMATES = 300
@@ -51,13 +51,11 @@ class Search:
 
 def searches_in(log: LogPath, with_source: bool) -> Iterator[Search]:
     for key, contents in by_workload(log):
-        devices: dict[Device, list[Record]] = defaultdict(list)
-        for record in contents.records:
-            devices[record.device].append(record)
         workload = contents.workloads.get(key) or Workload(key, key, None)
-        for records in devices.values():
-            for sizes in sizes_among(records):
-                yield _search(workload, records, sizes, with_source)
+        for device in contents.devices:
+            records = bearing_on(contents.records, device)
+            for sizes in sizes_among(each for each in records if each.device == device):
+                yield _search(workload, device, records, sizes, with_source)
 
 
 def hertz(hardware: Hardware) -> float:
@@ -65,15 +63,19 @@ def hertz(hardware: Hardware) -> float:
 
 
 def _search(
-    workload: Workload, records: list[Record], sizes: dict[str, int], with_source: bool
+    workload: Workload,
+    device: Device,
+    records: list[Record],
+    sizes: dict[str, int],
+    with_source: bool,
 ) -> Search:
-    mine = [each for each in records if (each.trial.sizes or {}) == sizes]
+    mine = [each for each in records if (each.device, each.trial.sizes or {}) == (device, sizes)]
     # A pruned log may have nothing but finalists.
     trials = [r.trial for r in mine if not r.supersedes] or [r.trial for r in mine]
     failed = (each.trial for each in mine if each.trial.latency is None)
     search = Search(
         workload.signature,
-        records[0].device,
+        device,
         sizes,
         [trial.latency for trial in trials],
         Counter((trial.status, str(trial.error or "")) for trial in failed),
