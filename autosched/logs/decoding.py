@@ -208,8 +208,10 @@ class _Decoder:
                 self._variables.append(None)
                 shape, name = self._expressions(shape), _name(name, f"buffer{number}")
                 strides = [Var("stride", ir.dtype_of(size)) for size in shape]
-                view = {"strides": strides, "offset_factor": 1, "layout": None} if is_view else {}
-                buffer = tirx.decl_buffer(shape, _dtype(dtype), name, scope=scope, **view)
+                view = {"strides": strides, "offset_factor": 1} if is_view else {}
+                buffer = tirx.decl_buffer(
+                    shape, _dtype(dtype), name, scope=scope, layout=None, **view
+                )
                 self._variables[number] = buffer
                 return buffer
         raise _unexpected(node, "a buffer")
