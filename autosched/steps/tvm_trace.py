@@ -168,10 +168,15 @@ def _with_private_scratch(func: tirx.PrimFunc) -> tirx.PrimFunc:
     """TVM gives each thread its own copy of a global buffer that only one nest uses. Our lowering
     would have the threads share one in the workspace, and overwrite each other's sums."""
     root = func.body.block
-    uses = Counter(var for nest in ir.top_level_nests(root.body) for var in ir.variables(nest))
-    private = {
-        buffer: ir.new_buffer(buffer.name, buffer.shape, ir.element_type(buffer), "local")
-        for buffer in root.alloc_buffers
-        if uses[buffer] == 1 and buffer.scope() == "global"
-    }
-    return func.with_body(ir.substitute(func.body, private))
+    nests = [(nest, ir.variables(nest)) for nest in ir.top_level_nests(root.body)]
+    uses = Counter(var for _, used in nests for var in used)
+    private = [each for each in root.alloc_buffers if uses[each] == 1 and each.scope() == "global"]
+
+    def allocating(nest: ir.Stmt, used: set[Var]) -> ir.Stmt:
+        own = [each for each in private if each in used]
+        block = s_tir.SBlock([], [], [], "scratch", nest, alloc_buffers=own)
+        return s_tir.SBlockRealize([], True, block) if own else nest
+
+    shared = [each for each in root.alloc_buffers if each not in set(private)]
+    body = ir.sequence(allocating(*each) for each in nests)
+    return ir.with_root(func, body=body, alloc_buffers=shared)

@@ -71,6 +71,12 @@ def test_sampled_cpu_traces_give_right_kernels(log):
         assert bench_for(func).check(autosched.compile(apply_steps(func, steps), "cpu")) is None
 
 
+def test_threads_do_not_share_a_buffer_that_tvm_would_give_each_its_own(log):
+    func, steps = imported("cpu", log)[4]
+    assert "ComputeAt" in str(steps) and "Parallel" in str(steps)
+    assert not autosched.compile(apply_steps(func, steps), "cpu")._binary.workspace_bytes
+
+
 def test_sampled_cuda_traces_give_right_kernels(log):
     traces = imported("cuda", log)
     for func, steps in traces[1:6:2]:
