@@ -19,6 +19,7 @@ from autosched.errors import (  # noqa: E402
 from autosched.explanation import Explanation, explain  # noqa: E402
 from autosched.kit import IntrinsicError, IntrinsicReport, check_intrinsic  # noqa: E402
 from autosched.logs import Trial  # noqa: E402
+from autosched.logs.importing import import_metaschedule  # noqa: E402
 from autosched.rules import default_rules  # noqa: E402
 from autosched.run import TuningResult  # noqa: E402
 from autosched.runtime.kernel import Kernel  # noqa: E402
@@ -45,6 +46,7 @@ __all__ = [
     "compile",
     "default_rules",
     "explain",
+    "import_metaschedule",
     "replay",
     "sample",
     "tune",

@@ -16,6 +16,7 @@ from autosched.intrinsics import Intrinsic
 from autosched.intrinsics.catalog import by_name
 from autosched.logs import Device, LogPath, LogWriter, Workload, read_log
 from autosched.logs.journal import Journal
+from autosched.logs.ranking import imported_seeds
 from autosched.lowering.entry import parameters_of
 from autosched.lowering.nests import check_host_calls
 from autosched.measure import Measurer, Pool
@@ -127,7 +128,8 @@ class Tuner:
             mine = workload.key, device, task.sizes
             known = [r for r in log.records if (r.workload, r.device, r.trial.sizes) == mine]
             search = make_search(space, options.seed, library.experience(space))
-            subject = Subject(workload.key, known, task.sizes)
+            seeds = [] if options.pins else imported_seeds(log.records, workload.key, device)
+            subject = Subject(workload.key, known, task.sizes, seeds)
             self.runs.append(Run(space, search, measurer, subject, ledger))
 
     def _adopt_reference(

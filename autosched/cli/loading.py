@@ -21,7 +21,7 @@ def load_workload(name: str) -> tirx.PrimFunc:
         raise WorkloadError(
             f"Unknown workload {name!r}. Use file.py:function, or {', '.join(NAMED)}."
         )
-    return accept(load_from_file(name, WorkloadError, "a function"))
+    return accept(load_from_file(name, WorkloadError, "a function"), symbolic=True)
 
 
 def load_from_file(name: str, failure: type[Exception], wanted: str) -> Any:

@@ -114,8 +114,10 @@ def _loop_passes(hardware: Hardware) -> list[tvm.transform.Pass]:
     on_threads = [
         s_tir.transform.ThreadSync("shared"),
         s_tir.transform.ThreadSync("shared.dyn"),
+        s_tir.transform.InferFragment(),
         s_tir.transform.LowerThreadAllreduce(),
         s_tir.transform.MergeSharedMemoryAllocations(),
+        tirx.transform.StmtSimplify(),  # Folds the offsets that merging adds to vector indices.
     ]
     return [
         s_tir.transform.CanonicalizeLoop(),

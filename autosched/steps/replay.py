@@ -23,6 +23,7 @@ from autosched.steps.pack_panels import pack_panels
 from autosched.steps.share_loops import share_loops
 from autosched.steps.stage_contraction import stage_contraction
 from autosched.steps.sweep import sweep
+from autosched.steps.tvm_trace import apply_trace
 
 Step = list[Any]
 
@@ -54,7 +55,9 @@ def replay_steps(
         try:
             _VERBS[verb](state, *arguments)
         except (RuntimeError, ValueError, TypeError, LookupError) as error:
-            raise ScheduleError(f"Step {number}, {step}, failed: {summary(error)}") from error
+            raise ScheduleError(
+                f"Step {number}, {step!s:.300}, failed: {summary(error)}"
+            ) from error
     return state.sch, state.names
 
 
@@ -172,6 +175,9 @@ class _Replay:
     def share_loops(self, block: str, how: dict[str, Any]) -> None:
         share_loops(self.edit, self.names[block], **how)
 
+    def tvm_trace(self, trace: dict[str, Any]) -> None:
+        self._restart(apply_trace(self.func, **trace))
+
 
 _VERBS: dict[str, Callable[..., None]] = {
     verb: getattr(_Replay, verb)
@@ -179,5 +185,6 @@ _VERBS: dict[str, Callable[..., None]] = {
         "loops", "split", "fuse", "reorder", "bind", "parallel", "vectorize", "unroll", "inline",
         "cache_read", "cache_write", "compute_at", "reverse_compute_at", "set_scope", "annotate",
         "stage_contraction", "sweep", "share_loops", "inline_stages", "fuse_chain", "pack_panels",
+        "tvm_trace",
     )
 }  # fmt: skip
