@@ -1,0 +1,137 @@
+"""How the loads of one loop nest walk through memory, and splitting its axes to suit them."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import tirx
+from tvm.ir import Call, Expr, TensorLoad, Var
+
+from autosched import dtypes, ir
+from autosched.analysis.stage import Axis
+
+_COMPARISONS = (tirx.EQ, tirx.NE, tirx.LT, tirx.LE, tirx.GT, tirx.GE)
+_LOGICAL = {
+    tirx.And: tirx.And, tirx.BitwiseAnd: tirx.And, tirx.Or: tirx.Or, tirx.BitwiseOr: tirx.Or,
+}  # fmt: skip
+
+
+def new_axis(extent: int, reduction: bool = False) -> Axis:
+    return Axis(Var("k" if reduction else "i", "int32"), extent, reduction)
+
+
+def analyzer_of(axes: Sequence[Axis]) -> tvm.sym.Analyzer:
+    return ir.analyzer_over({axis.var: axis.extent for axis in axes})
+
+
+def position(indices: Sequence[ir.Expr], shape: Sequence[int]) -> ir.Expr:
+    """In row-major order."""
+    flat = tirx.const(0, "int32")
+    for index, extent in zip(indices, shape, strict=True):
+        flat = flat * extent + index
+    return flat
+
+
+def digits(flat: ir.Expr, shape: Sequence[int]) -> list[ir.Expr]:
+    """The inverse of `position`."""
+    found = [flat // prod(shape[n + 1 :]) for n in range(len(shape))]
+    return [each % shape[n] if n else each for n, each in enumerate(found)]
+
+
+def offset_of(load: TensorLoad, analyzer: tvm.sym.Analyzer) -> ir.Expr:
+    return analyzer.simplify(ir.merged_offset(load.source, load.indices, analyzer))
+
+
+def linear_form(load: TensorLoad, axes: Sequence[Axis]) -> list[int] | None:
+    """The stride of each axis and then the start, if the address is linear."""
+    offset = offset_of(load, analyzer_of(axes))
+    if not axes:
+        return [int(offset)] if isinstance(offset, tirx.IntImm) else None
+    found = tvm.sym.detect_linear_equation(offset, [axis.var for axis in axes])
+    is_known = len(found) and all(isinstance(each, tirx.IntImm) for each in found)
+    return [int(each) for each in found] if is_known else None
+
+
+def covering(load: TensorLoad, axes: Sequence[Axis]) -> list[Axis] | None:
+    """The axes that the load uses, outermost in memory first, if they visit each element once."""
+    form = linear_form(load, axes)
+    if form is None or form[-1]:
+        return None
+    order, size = [], 1
+    for stride, n in sorted((stride, n) for n, stride in enumerate(form[:-1]) if stride):
+        if stride != size:
+            return None
+        order.append(axes[n])
+        size *= axes[n].extent
+    return order[::-1] if size == prod(ir.shape_of(load.source)) else None
+
+
+def split(
+    axes: Sequence[Axis], value: ir.Expr, var: Var, inner: int
+) -> tuple[list[Axis], ir.Expr]:
+    (n,) = (n for n, axis in enumerate(axes) if axis.var.same_as(var))
+    high, low = (new_axis(size, axes[n].reduction) for size in (axes[n].extent // inner, inner))
+    finer = [*axes[:n], high, low, *axes[n + 1 :]]
+    return finer, tidied(ir.substitute(value, {var: high.var * inner + low.var}), finer)
+
+
+def find_division(value: ir.Expr, axes: Sequence[Axis]) -> tuple[Var, int] | None:
+    """An axis that some address divides, and by what, if splitting it would end that."""
+    extents, analyzer = {axis.var: axis.extent for axis in axes}, analyzer_of(axes)
+    kinds = tirx.FloorDiv, tirx.FloorMod
+    for load in (each for each in ir.loads(value) if ir.find(each, kinds)):
+        for each in ir.find(offset_of(load, analyzer), kinds):
+            if isinstance(each.a, Var) and isinstance(each.b, tirx.IntImm):
+                extent, inner = extents[each.a], int(each.b)
+                if 1 < inner < extent and extent % inner == 0:
+                    return each.a, inner
+    return None
+
+
+def tidied(value: ir.Expr, axes: Sequence[Axis]) -> ir.Expr:
+    """With simple indices, and no choice that is already made. Arithmetic on data is kept."""
+    analyzer = analyzer_of(axes)
+
+    def tidy(node: Any) -> ir.Expr:
+        if isinstance(node, TensorLoad):
+            indices = [x if isinstance(x, Var) else analyzer.simplify(x) for x in node.indices]
+            return tirx.BufferLoad(node.source, indices)
+        if isinstance(node, _COMPARISONS):
+            # Relax's `where` asks whether its condition, as a number, is above zero.
+            is_test = isinstance(node, tirx.LT) and ir.is_constant(node.a, 0)
+            if is_test and isinstance(node.b, tirx.Cast) and ir.dtype_of(node.b.value) == "bool":
+                return node.b.value
+            if any(map(_is_data, ir.find(node, Expr))):
+                return node
+            return known if isinstance(known := analyzer.simplify(node), tirx.IntImm) else node
+        if isinstance(node, tirx.Cast):
+            return tirx.const(node.value.value, ir.dtype_of(node)) if _is_exact_cast(node) else node
+        if isinstance(node, tirx.BitwiseNot | tirx.Not) and ir.dtype_of(node) == "bool":
+            is_known = isinstance(node.a, tirx.IntImm)
+            return tirx.const(not node.a.value, "bool") if is_known else tirx.Not(node.a)
+        if type(node) in _LOGICAL and ir.dtype_of(node) == "bool":
+            node = _LOGICAL[type(node)](node.a, node.b)
+            for one, other in ((node.a, node.b), (node.b, node.a)):
+                if isinstance(one, tirx.IntImm):
+                    return other if bool(one.value) == isinstance(node, tirx.And) else one
+        elif (parts := ir.choice_parts(node)) and isinstance(parts[0], tirx.IntImm):
+            return parts[1] if parts[0].value else parts[2]
+        return node
+
+    kinds = (TensorLoad, *_COMPARISONS, *_LOGICAL, tirx.Not, tirx.BitwiseNot, tirx.Cast, tirx.Select, Call)
+    return ir.rewrite(value, kinds, tidy)
+
+
+def _is_exact_cast(cast: ir.Expr) -> bool:
+    """Whether it is of a constant that it does not change."""
+    if not isinstance(cast.value, tirx.IntImm | tirx.FloatImm):
+        return False
+    number, dtype = cast.value.value, ir.dtype_of(cast)
+    with np.errstate(all="ignore"):
+        return bool(np.array(number).astype(dtypes.as_numpy(dtype)).item() == number)
+
+
+def _is_data(expr: ir.Expr) -> bool:
+    return isinstance(expr, TensorLoad) or dtypes.is_float(ir.dtype_of(expr))

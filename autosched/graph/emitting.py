@@ -1,0 +1,161 @@
+"""A group of nodes as a PrimFunc whose stages read each other at plain indices."""
+
+from collections.abc import Collection, Sequence
+from functools import partial
+from math import prod
+from typing import NamedTuple
+
+import tvm
+from tvm import s_tir, tirx
+from tvm.ir import TensorLoad, Var
+
+from autosched import dtypes, ir
+from autosched.analysis.function import unused_name
+from autosched.analysis.stage import Axis
+from autosched.graph import addresses
+from autosched.graph.nodes import Node, Reduction
+
+
+class View(NamedTuple):
+    """A node's memory, as a kernel or a caller sees it."""
+
+    node: Node
+    shape: tuple[int, ...]
+
+
+class Launch(NamedTuple):
+    func: tirx.PrimFunc
+    inputs: list[View]
+    outputs: list[View]
+
+
+class _Nest(NamedTuple):
+    axes: list[Axis]
+    value: ir.Expr
+
+    @property
+    def spatial(self) -> list[Axis]:
+        return [axis for axis in self.axes if not axis.reduction]
+
+
+def emit(nodes: Sequence[Node], stored: Collection[Node]) -> Launch:
+    nests = {node: _Nest(list(node.axes), node.value) for node in nodes}
+    while _split_once(nests):
+        pass
+    names, inputs, outputs = {"root"}, dict[View, ir.Buffer](), dict[View, ir.Buffer]()
+    buffers: dict[Node, ir.Buffer] = {}
+
+    def declare(name: str, shape: Sequence[int], dtype: str) -> ir.Buffer:
+        return ir.new_buffer(unused_name(name, names), shape, dtype)
+
+    def placed(node: Node, load: TensorLoad) -> ir.Expr:
+        source, axes = node.sources[load.source], nests[node].axes
+        shape, indices = ir.shape_of(load.source), list(load.indices)
+        if (order := addresses.covering(load, axes)) is not None:
+            shape, indices = _shape(order), _indices(order)
+        if source not in buffers:
+            if (view := View(source, shape)) not in inputs:
+                inputs[view] = declare("x", shape, source.dtype)
+            return ir.cast(ir.dtype_of(load), tirx.BufferLoad(inputs[view], indices))
+        if shape != (actual := ir.shape_of(buffers[source])):
+            indices = addresses.digits(addresses.position(indices, shape), actual)
+        return tirx.BufferLoad(buffers[source], indices)
+
+    def own_first(total: ir.Expr) -> ir.Expr:
+        """So that a residual makes the same kernel on either side."""
+        a, b = (isinstance(x, TensorLoad) and x.source in set(buffers.values()) for x in (total.a, total.b))
+        return tirx.Add(total.b, total.a) if b and not a else total
+
+    body = []
+    for node, nest in nests.items():
+        value = ir.rewrite(nest.value, TensorLoad, partial(placed, node))
+        value = ir.rewrite(value, tirx.Add, own_first)
+        value = addresses.tidied(ir.rewrite(value, tirx.Cast, _without_round_trip), nest.axes)
+        shape = _shape(nest.spatial)
+        buffers[node] = buffer = declare(node.name, shape, ir.dtype_of(value))
+        body.append(_stage(buffer, nest.axes, value, node.reduction))
+        if node in stored and node.dtype != ir.dtype_of(value):
+            rounded = ir.cast(node.dtype, tirx.BufferLoad(buffer, _indices(nest.spatial)))
+            buffer = declare("out", shape, node.dtype)
+            body.append(_stage(buffer, nest.spatial, rounded, None))
+        if node in stored:
+            outputs[View(node, shape)] = buffer
+    results = set(outputs.values())
+    inner = [buffer for buffer in buffers.values() if buffer not in results]
+    root = s_tir.SBlock([], [], [], "root", ir.sequence(body), alloc_buffers=inner)
+    params = [*inputs.values(), *outputs.values()]
+    attrs = {"global_symbol": _name(nodes), "tirx.noalias": True, "s_tir": True}
+    func = tirx.PrimFunc(params, s_tir.SBlockRealize([], True, root)).with_attr(attrs)
+    return Launch(func, list(inputs), list(outputs))
+
+
+def _name(nodes: Sequence[Node]) -> str:
+    return "_".join(list(dict.fromkeys(node.name for node in nodes))[:6])
+
+
+def _shape(axes: Sequence[Axis]) -> tuple[int, ...]:
+    return tuple(axis.extent for axis in axes) or (1,)
+
+
+def _indices(axes: Sequence[Axis]) -> list[ir.Expr]:
+    return [axis.var for axis in axes] or [tirx.const(0, "int32")]
+
+
+def _split_once(nests: dict[Node, _Nest]) -> bool:
+    """Where one stage sees a buffer in finer dimensions than another, split the other's axis."""
+    walks = [(node, node, nest.spatial) for node, nest in nests.items()]
+    for node, nest in nests.items():
+        for load in ir.loads(nest.value):
+            source = node.sources[load.source]
+            if source in nests and (order := addresses.covering(load, nest.axes)):
+                walks.append((node, source, order))
+    cuts: dict[Node, set[int]] = {node: set() for node in nests}
+    for _, source, order in walks:
+        cuts[source].update(prod(_shape(order[n:])) for n in range(len(order)))
+    for node, source, order in walks:
+        for n, axis in enumerate(order):
+            stride = prod(_shape(order[n + 1 :]))
+            for inner in sorted(cut // stride for cut in cuts[source] if cut % stride == 0):
+                if 1 < inner < axis.extent and axis.extent % inner == 0:
+                    nests[node] = _Nest(*addresses.split(*nests[node], axis.var, inner))
+                    return True
+    return False
+
+
+def _without_round_trip(cast: ir.Expr) -> ir.Expr:
+    inner = cast.value
+    if isinstance(inner, tirx.Cast) and dtypes.holds(ir.dtype_of(inner), ir.dtype_of(inner.value)):
+        return inner.value if ir.dtype_of(inner.value) == ir.dtype_of(cast) else cast
+    return cast
+
+
+def _stage(
+    buffer: ir.Buffer, axes: Sequence[Axis], value: ir.Expr, reduction: Reduction | None
+) -> ir.Stmt:
+    spatial = [axis for axis in axes if not axis.reduction] or [addresses.new_axis(1)]
+    axes = [*spatial, *(axis for axis in axes if axis.reduction)]
+    own = {axis.var: Var(f"v{axis.var.name}{n}", "int32") for n, axis in enumerate(axes)}
+    value, indices = ir.substitute(value, own), [own[axis.var] for axis in spatial]
+    result, reads, init = tirx.BufferLoad(buffer, indices), ir.loads(value), None
+    if reduction:
+        start, is_looped = ir.cast(ir.dtype_of(value), reduction.start), len(axes) > len(spatial)
+        init = tirx.BufferStore(buffer, start, indices) if is_looped else None
+        value = reduction.kind(result if is_looped else start, value)
+    kinds = tirx.IterVar.DataPar, tirx.IterVar.CommReduce
+    block = s_tir.SBlock(
+        [tirx.IterVar((0, x.extent), own[x.var], kinds[x.reduction]) for x in axes],
+        list(map(_region, reads)),
+        [_region(result)],
+        buffer.name,
+        tirx.BufferStore(buffer, value, indices),
+        init,
+    )
+    loops = [Var(f"{axis.var.name}{n}", "int32") for n, axis in enumerate(axes)]
+    nest = s_tir.SBlockRealize(loops, True, block)
+    for var, axis in reversed(list(zip(loops, axes, strict=True))):
+        nest = tirx.For(var, 0, axis.extent, tirx.ForKind.SERIAL, nest)
+    return nest
+
+
+def _region(load: TensorLoad) -> tirx.BufferRegion:
+    return tirx.BufferRegion(load.source, [tvm.ir.Range.from_min_extent(x, 1) for x in load.indices])

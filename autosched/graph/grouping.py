@@ -1,0 +1,113 @@
+"""Which nodes share a kernel. Any division is correct; this one follows what the rules can fuse."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from autosched import ir
+from autosched.graph.addresses import covering
+from autosched.graph.nodes import Node
+
+_MOST_NODES = 20
+_WIDEST_CHAIN = 256
+
+
+@dataclass(eq=False)
+class _Group:
+    nodes: list[Node]
+    position: int
+
+    @property
+    def products(self) -> list[Node]:
+        return [node for node in self.nodes if node.is_product]
+
+    @property
+    def reductions(self) -> list[Node]:
+        return [node for node in self.nodes if node.reduction]
+
+
+def group_nodes(nodes: Sequence[Node], outputs: Iterable[Node]) -> list[list[Node]]:
+    """The kernels in an order in which they can run, and so the nodes of each."""
+    grouper = _Grouper(nodes, outputs)
+    for position, node in enumerate(nodes):
+        grouper.place(node, position)
+    groups = sorted(set(grouper.homes.values()), key=lambda group: group.position)
+    return [group.nodes for group in groups]
+
+
+class _Grouper:
+    def __init__(self, nodes: Sequence[Node], outputs: Iterable[Node]) -> None:
+        self.homes: dict[Node, _Group] = {}
+        self._outputs = set(outputs)
+        self._users: dict[Node, set[Node]] = defaultdict(set)
+        for node in nodes:
+            for source in node.sources.values():
+                self._users[source].add(node)
+
+    def place(self, node: Node, position: int) -> None:
+        """Only the latest of its producers can take a node, as the others must have run."""
+        drawn = self._chain_into(node) if node.is_product else self._maps_into(node)
+        early = [each for group in drawn for each in group.nodes]
+        producers = [group for group in self._producers([*early, node]) if group not in drawn]
+        home = _Group([], position)
+        if producers and not node.is_product and producers[-1] not in self._producers(early):
+            has_room = len(early) + len(producers[-1].nodes) < _MOST_NODES
+            home = producers[-1] if has_room and self._fits(producers[-1], node) else home
+        home.nodes = [*early, *home.nodes, node]
+        self.homes |= dict.fromkeys(home.nodes, home)
+
+    def _producers(self, nodes: Iterable[Node]) -> list[_Group]:
+        sources = (source for node in nodes for source in node.sources.values())
+        found = {self.homes[source] for source in sources if source in self.homes}
+        return sorted(found, key=lambda group: group.position)
+
+    def _feeds_only(self, group: _Group, readers: Iterable[Node]) -> bool:
+        allowed = {*group.nodes, *readers}
+        return all(x not in self._outputs and self._users[x] <= allowed for x in group.nodes)
+
+    def _maps_into(self, node: Node) -> list[_Group]:
+        """The elementwise work that nothing else needs."""
+        maps = [x for x in self._producers([node]) if not x.reductions]
+        maps = [group for group in maps if self._feeds_only(group, [node])]
+        return maps if sum(len(group.nodes) for group in maps) < _MOST_NODES else []
+
+    def _chain_into(self, second: Node) -> list[_Group]:
+        """A first product and the work on its result, if with this one they are like attention."""
+        for middle in (x for x in self._producers([second]) if self._feeds_only(x, [second])):
+            for first in [middle] if middle.products else self._producers(middle.nodes):
+                if len(first.products) != 1 or not self._feeds_only(first, [*middle.nodes, second]):
+                    continue
+                (scores,) = first.products
+                weights = {x.size for x in second.sources.values() if x in middle.nodes}
+                is_narrow = max(scores.iterations, second.iterations) <= _WIDEST_CHAIN * scores.size
+                has_rows = first is not middle and bool(middle.reductions)
+                is_alike = has_rows or (_has_batch(scores) and _has_batch(second))
+                if is_alike and is_narrow and weights == {scores.size}:
+                    return list(dict.fromkeys([first, middle]))
+        return []
+
+    def _fits(self, group: _Group, node: Node) -> bool:
+        own = [load for load in ir.loads(node.value) if node.sources[load.source] in group.nodes]
+        if any(covering(load, node.axes) is None for load in own):
+            return False
+        if group.products:
+            is_map = not node.reduction and node.size == group.products[-1].size
+            return is_map and not self._is_residual_of_norm(group, node)
+        widest = max(each.iterations for each in group.nodes)
+        rows = {each.size for each in group.reductions}
+        if node.reduction:
+            return node.iterations == widest and rows <= {node.size}
+        return node.size in {widest, *rows}
+
+    def _is_residual_of_norm(self, group: _Group, node: Node) -> bool:
+        """A sweep streams a second input at full speed, where an epilogue would wait for it."""
+        others = (each for each in node.sources.values() if each not in group.nodes)
+        return any(each.size == node.size for each in others) and any(
+            user.reduction and user.iterations == node.size and not user.is_product
+            for user in self._users[node]
+        )
+
+
+def _has_batch(product: Node) -> bool:
+    spatial = {axis.var for axis in product.axes if not axis.reduction}
+    return bool(spatial.intersection(*map(ir.variables, ir.loads(product.value))))

@@ -1,0 +1,257 @@
+"""Nodes, which are loop nests with a result in memory, and values, which are ways to read them.
+
+Reshapes, transposes, slices and padding make no node: they become index arithmetic in whatever
+reads them. A node lays its result out as its main input lies, so a layout spreads by itself.
+Arithmetic on small floats is in float32, and a result is rounded when it leaves its kernel.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from math import prod
+from typing import Any, NamedTuple
+
+import tvm_ffi
+from tvm import tirx
+from tvm.ir import Call, Expr, TensorLoad
+
+from autosched import dtypes, ir
+from autosched.analysis.stage import Axis
+from autosched.graph import addresses
+from autosched.graph.addresses import new_axis
+from autosched.graph.folding import can_evaluate
+
+_MOST_REPEATED = 120
+"""The expression nodes of a value that is worked out again wherever it is read."""
+Formula = Callable[..., ir.Expr]
+
+
+def widened(dtype: str) -> str:
+    return "float32" if dtypes.is_float(dtype) and dtypes.size(dtype) < 4 else dtype
+
+
+class Reduction(NamedTuple):
+    extents: Sequence[int]
+    kind: type = tirx.Add
+    start: ir.Expr = 0
+    is_product: bool = False
+
+
+@dataclass(eq=False)
+class Node:
+    name: str
+    buffer: ir.Buffer
+    """Of the widened dtype."""
+    dtype: str
+    is_fixed: bool
+    """Whether it depends on the weights alone."""
+    origin: Any = None
+    """What the graph's maker knows it as, if it is given rather than computed."""
+    axes: Sequence[Axis] = ()
+    """Those of the buffer, and then any that are reduced."""
+    value: ir.Expr = None
+    reduction: Reduction | None = None
+    sources: dict[ir.Buffer, "Node"] = field(default_factory=dict)
+    """The node behind each buffer that it loads."""
+
+    @property
+    def size(self) -> int:
+        return prod(ir.shape_of(self.buffer))
+
+    @property
+    def iterations(self) -> int:
+        return prod(axis.extent for axis in self.axes)
+
+    @property
+    def is_product(self) -> bool:
+        return self.reduction is not None and self.reduction.is_product
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    axes: Sequence[Axis]
+    dtype: str
+    expr: ir.Expr
+    """Of the widened dtype."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(axis.extent for axis in self.axes)
+
+    def __call__(self, *indices: ir.Expr) -> ir.Expr:
+        """One element. It is broadcast as in NumPy, so there may be more indices than axes."""
+        pairs = zip(self.axes, indices[len(indices) - len(self.axes) :], strict=True)
+        return ir.substitute(self.expr, {axis.var: index for axis, index in pairs})
+
+
+class Graph:
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self._owners: dict[ir.Buffer, Node] = {}
+        self._aliases: dict[tuple[Node, tuple[int, ...]], ir.Buffer] = {}
+        self._maps: dict[Any, Value] = {}
+        """By their formulas, so that what every layer works out alike, as a mask, is done once."""
+        self._numbered: list[ir.Expr] = []
+
+    def given(self, origin: Any, shape: Sequence[int], dtype: str, is_fixed: bool) -> Value:
+        buffer = ir.new_buffer("given", shape, widened(dtype))
+        node = self._add(Node("given", buffer, dtype, is_fixed, origin))
+        return self._seen_as(node, shape, dtype)
+
+    def compute(
+        self,
+        name: str,
+        shape: Sequence[int],
+        dtype: str,
+        formula: Formula,
+        reduction: Reduction | None = None,
+        *,
+        in_order: bool = False,
+    ) -> Value:
+        """`formula` takes the indices, and then the reduced ones. With `in_order` the result is
+        stored, and in row-major order."""
+        spatial = [new_axis(extent) for extent in shape]
+        reduced = [new_axis(extent, True) for extent in (reduction.extents if reduction else ())]
+        value = formula(*(_index(axis) for axis in (*spatial, *reduced)))
+        axes = [axis for axis in (*spatial, *reduced) if axis.extent > 1]
+        value = addresses.tidied(ir.cast(widened(dtype), value), axes)
+        if reduction or in_order:
+            return self._stored(name, Value(spatial, dtype, value), axes, reduction, in_order)
+        result = Value(spatial, dtype, value)
+        if self._is_light(value, dtype):
+            return result
+        self._numbered += [new_axis(1).var for _ in shape[len(self._numbered) :]]
+        key = tuple(shape), dtype, tvm_ffi.StructuralKey(result(*self._numbered[: len(shape)]))
+        if key not in self._maps:
+            self._maps[key] = self._stored(name, result, axes, None, False)
+        return self._maps[key]
+
+    def _stored(
+        self, name: str, formula: Value, axes: list[Axis], reduction: Reduction | None, in_order: bool
+    ) -> Value:
+        spatial, shape, dtype, value = formula.axes, formula.shape, formula.dtype, formula.expr
+        places = {axis.var: axis.var for axis in axes}
+        while division := addresses.find_division(value, axes):
+            var, inner = division
+            n = next(n for n, axis in enumerate(axes) if axis.var.same_as(var))
+            axes, value = addresses.split(axes, value, var, inner)
+            places |= {axes[n].var: places[var] // inner, axes[n + 1].var: places[var] % inner}
+        kept = [axis for axis in axes if not axis.reduction]
+        if not (in_order or (reduction and reduction.is_product)):
+            used = ir.variables(value)
+            kept = _in_memory_order([axis for axis in kept if axis.var in used], axes, value)
+        sources = {load.source: self._owners[load.source] for load in ir.loads(value)}
+        is_fixed = not reduction and all(each.is_fixed for each in sources.values())
+        buffer = ir.new_buffer(name, [axis.extent for axis in kept], widened(dtype))
+        node = Node(name, buffer, dtype, is_fixed and can_evaluate(value), None)
+        node.axes = [*kept, *(axis for axis in axes if axis.reduction)]
+        node.value, node.reduction, node.sources = value, reduction, sources
+        self._add(node)
+        if in_order:
+            return self._seen_as(node, shape, dtype)
+        return Value(spatial, dtype, tirx.BufferLoad(buffer, [places[x.var] for x in kept]))
+
+    def permute(self, value: Value, order: Sequence[int]) -> Value:
+        return Value([value.axes[n] for n in order], value.dtype, value.expr)
+
+    def reshape(self, value: Value, shape: Sequence[int]) -> Value:
+        if node := self.stored_in(value):
+            return self._seen_as(node, shape, value.dtype)
+
+        def element(*indices: ir.Expr) -> ir.Expr:
+            # Dimensions are regrouped in the shortest stretches, so that indices stay simple.
+            found, old, new = [], list(value.shape), list(zip(indices, shape, strict=True))
+            while old:
+                merged, flat, size = [old.pop(0)], tirx.const(0, "int32"), 1
+                while size != prod(merged):
+                    if size < prod(merged):
+                        index, extent = new.pop(0)
+                        flat, size = flat * extent + index, size * extent
+                    else:
+                        merged.append(old.pop(0))
+                found += addresses.digits(flat, merged)
+            return value(*found)
+
+        return self.compute("reshape", shape, value.dtype, element)
+
+    def dense(self, value: Value) -> Value:
+        """As a whole buffer in row-major order. A copy joins its producer's kernel if it can."""
+        if (node := self.stored_in(value)) and node.dtype == value.dtype:
+            return self._seen_as(node, value.shape, value.dtype)
+        return self.copy(value)
+
+    def copy(self, value: Value) -> Value:
+        return self.compute("copy", value.shape, value.dtype, value, in_order=True)
+
+    def stored_in(self, value: Value) -> Node | None:
+        """The node whose memory the value is, in that very order."""
+        if not isinstance(value.expr, TensorLoad):
+            return None
+        axes = [axis for axis in value.axes if axis.extent > 1]
+        order = addresses.covering(value.expr, axes)
+        is_same = order is not None and list(map(id, order)) == list(map(id, axes))
+        return self.owner(value.expr) if is_same else None
+
+    def owner(self, load: TensorLoad) -> Node:
+        return self._owners[load.source]
+
+    def is_fixed(self, value: Value) -> bool:
+        return all(self.owner(load).is_fixed for load in ir.loads(value.expr))
+
+    def _add(self, node: Node) -> Node:
+        self.nodes.append(node)
+        self._owners[node.buffer] = node
+        return node
+
+    def _seen_as(self, node: Node, shape: Sequence[int], dtype: str) -> Value:
+        fresh = ir.new_buffer(node.name, shape, widened(node.dtype))
+        buffer = self._aliases.setdefault((node, tuple(shape)), fresh)
+        self._owners[buffer] = node
+        axes = [new_axis(extent) for extent in shape]
+        return Value(axes, dtype, tirx.BufferLoad(buffer, list(map(_index, axes))))
+
+    def _is_light(self, value: ir.Expr, dtype: str) -> bool:
+        """Whether it only moves or scales data, or is simple arithmetic on indices."""
+        parts = ir.find(value, Expr)
+        if len(parts) > _MOST_REPEATED:
+            return False
+        if not any(isinstance(part, TensorLoad) for part in parts):
+            return all(ir.is_choice(part) for part in parts if isinstance(part, Call))
+        core, _ = unscaled(value)
+        if isinstance(core, TensorLoad) and not core.same_as(value):
+            # Were it to be rounded before it is scaled, it might overflow.
+            return _only_moves(core) and self.owner(core).dtype == dtype
+        return _only_moves(value)
+
+
+def unscaled(value: ir.Expr) -> tuple[ir.Expr, float]:
+    """As an expression times a constant."""
+    if isinstance(value, tirx.Mul) and isinstance(value.a, tirx.FloatImm):
+        value = tirx.Mul(value.b, value.a)
+    if not (isinstance(value, tirx.Mul | tirx.Div) and isinstance(value.b, tirx.FloatImm)):
+        return value, 1.0
+    if not 0 < abs(factor := float(value.b.value)) < float("inf"):
+        return value, 1.0
+    core, scale = unscaled(value.a)
+    return core, scale * factor if isinstance(value, tirx.Mul) else scale / factor
+
+
+def _only_moves(value: ir.Expr) -> bool:
+    if parts := ir.choice_parts(value):
+        return not ir.loads(parts[0]) and all(map(_only_moves, parts[1:]))
+    if isinstance(value, TensorLoad):
+        return not ir.loads(value.indices)
+    return isinstance(value, tirx.IntImm | tirx.FloatImm)
+
+
+def _index(axis: Axis) -> ir.Expr:
+    return axis.var if axis.extent > 1 else tirx.const(0, "int32")
+
+
+def _in_memory_order(kept: list[Axis], axes: Sequence[Axis], value: ir.Expr) -> list[Axis]:
+    """As they lie in the first input that has them all."""
+    for load in ir.loads(value):
+        form = addresses.linear_form(load, axes) or []
+        strides = {axis.var: abs(stride) for axis, stride in zip(axes, form, strict=False)}
+        if all(strides.get(axis.var) for axis in kept):
+            return sorted(kept, key=lambda axis: -strides[axis.var])
+    return kept

@@ -1,0 +1,68 @@
+"""The kernels that compute some values of a graph, and the weights that they take."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from autosched import dtypes
+from autosched.graph.emitting import Launch, View, emit
+from autosched.graph.folding import evaluate
+from autosched.graph.grouping import group_nodes
+from autosched.graph.nodes import Graph, Node, Value
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    launches: list[Launch]
+    outputs: list[View]
+
+    @property
+    def folded(self) -> list[Node]:
+        """What is worked out from the weights ahead of time."""
+        views = [*(view for launch in self.launches for view in launch.inputs), *self.outputs]
+        nodes = dict.fromkeys(view.node for view in views)
+        return [node for node in nodes if node.is_fixed and node.origin is None]
+
+    @property
+    def fold_origins(self) -> list[Any]:
+        """The weights that it is worked out from."""
+        nodes = self.folded
+        for node in nodes:
+            nodes += [source for source in node.sources.values() if source not in nodes]
+        return [node.origin for node in nodes if node.origin is not None]
+
+    def fold(self, weight: Callable[[Any], Any]) -> dict[Node, Any]:
+        """The folded nodes as NumPy arrays, given the array for each origin."""
+
+        def array(node: Node, known: dict[Node, Any]) -> Any:
+            if node not in known and node.origin is not None:
+                known[node] = weight(node.origin)
+            elif node not in known:
+                sources = {buffer: array(source, known) for buffer, source in node.sources.items()}
+                known[node] = evaluate(node.value, node.axes, sources)
+            return known[node]
+
+        with np.errstate(over="ignore"):
+            return {x: np.array(array(x, {}), dtypes.as_numpy(x.dtype), order="C") for x in self.folded}
+
+
+def make_plan(graph: Graph, values: Sequence[Value], fresh: bool = False) -> Plan:
+    """With `fresh`, each output has memory of its own, which a kernel writes."""
+    outputs: list[View] = []
+    for value in values:
+        node = graph.owner(graph.dense(value).expr)
+        if fresh and (node.origin is not None or node.is_fixed or node in (x.node for x in outputs)):
+            node = graph.owner(graph.copy(value).expr)
+            node.is_fixed = False
+        outputs.append(View(node, value.shape))
+    results = {view.node for view in outputs}
+    needed = set(results)
+    for node in reversed(graph.nodes):
+        needed.update(node.sources.values() if node in needed else ())
+    computed = [x for x in graph.nodes if x in needed and x.origin is None and not x.is_fixed]
+    groups = group_nodes(computed, results)
+    for group in groups:
+        results.update(x for node in group for x in node.sources.values() if x not in group)
+    return Plan([emit(group, results) for group in groups], outputs)

@@ -1,0 +1,79 @@
+"""`extract`, `tune` and `ApplyLog`."""
+
+from typing import Any
+
+import tvm
+from tvm import relax
+
+from autosched.errors import WorkloadError
+from autosched.hardware import TargetLike, describe
+from autosched.logs import DEFAULT_LOG, LogPath
+from autosched.relax.kernels import Kernels, ModelKernel
+from autosched.relax.linking import as_module
+from autosched.relax.regions import Rewriter
+
+DEFAULT_TIME_LIMIT = 300.0
+
+
+def extract(mod: tvm.IRModule, target: TargetLike) -> list[ModelKernel]:
+    """The model's distinct kernels after fusion, in the order of their first launches."""
+    return _kernels_of(mod, target, DEFAULT_LOG).listed
+
+
+def tune(
+    mod: tvm.IRModule,
+    target: TargetLike,
+    *,
+    time_limit: float = DEFAULT_TIME_LIMIT,
+    log: LogPath = DEFAULT_LOG,
+    **options: Any,
+) -> list[ModelKernel]:
+    """Tune the model's kernels under one budget. Other options are those of `autosched.tune`."""
+    kernels = _kernels_of(mod, target, log)
+    if not kernels.listed:
+        raise WorkloadError(
+            "The module has no kernel of constant sizes to tune. If its sizes are symbolic, give "
+            "them values with relax.transform.BindSymbolicVars."
+        )
+    kernels.tune(time_limit, **options)
+    return kernels.listed
+
+
+@tvm.transform.module_pass(opt_level=0, name="autosched.ApplyLog")
+class ApplyLog:
+    """A pass that fuses a model and links the log's best kernels in, ready for `tvm.compile`.
+
+    Afterwards `kernels` says which of them were tuned, and `left` counts the operators that TVM's
+    own pipeline still has to compile.
+    """
+
+    def __init__(self, target: TargetLike, log: LogPath = DEFAULT_LOG) -> None:
+        describe(target)
+        self._target, self._log = target, log
+        self.kernels: list[ModelKernel] = []
+        self.left: dict[str, int] = {}
+
+    def transform_module(self, mod: tvm.IRModule, context: Any) -> tvm.IRModule:
+        kernels = Kernels(self._target, self._log)
+        rewriter = Rewriter(_accepted(mod), kernels.hardware.is_gpu, kernels.add, fold=True)
+        result = relax.transform.DeadCodeElimination()(relax.transform.Normalize()(rewriter.module()))
+        linked = [as_module(kernel, name) for name, kernel in kernels.build().items()]
+        self.kernels, self.left = kernels.listed, dict(rewriter.left)
+        return result.with_attr("external_mods", [*(mod.get_attr("external_mods") or ()), *linked])
+
+
+def _kernels_of(mod: tvm.IRModule, target: TargetLike, log: LogPath) -> Kernels:
+    kernels = Kernels(target, log)
+    Rewriter(_accepted(mod), kernels.hardware.is_gpu, kernels.add, fold=False).module()
+    return kernels
+
+
+def _accepted(mod: tvm.IRModule) -> tvm.IRModule:
+    if not isinstance(mod, tvm.IRModule):
+        raise WorkloadError(
+            f"Expected an IRModule of Relax functions, not a {type(mod).__name__}. Import the model "
+            "with autosched.torch.to_relax or one of tvm.relax.frontend's importers."
+        )
+    if not any(isinstance(func, relax.Function) for func in mod.functions.values()):
+        raise WorkloadError("The module has no Relax function. For a PrimFunc, use autosched.tune.")
+    return relax.transform.DeadCodeElimination()(mod)

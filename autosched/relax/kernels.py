@@ -1,0 +1,122 @@
+"""A model's distinct kernels: counting, tuning and building them."""
+
+import os
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+from tvm import tirx
+
+from autosched import building, tuning
+from autosched.errors import AutoschedWarning, ScheduleError
+from autosched.hardware import TargetLike, describe
+from autosched.hardware.cpu import usable_processors
+from autosched.logs import Device, LogPath, Workload, best_first, read_log, records_for
+from autosched.measure.workers import RemoteError, WorkerDied, WorkerTree
+from autosched.run import TuningResult
+from autosched.runtime.kernel import Kernel
+
+_KERNELS_FOR_A_PROCESS = 3
+_PROCESSORS_FOR_WORKERS = 3
+"""With fewer, starting them costs more than they save."""
+
+
+@dataclass
+class ModelKernel:
+    """One of a model's distinct kernels."""
+
+    name: str
+    func: tirx.PrimFunc = field(repr=False)
+    calls: int = 0
+    """How often one run of the model launches it."""
+    tuned: bool = False
+    """Whether its schedule comes from the log."""
+    result: TuningResult | None = None
+    """After a search."""
+
+
+class Kernels:
+    def __init__(self, target: TargetLike, log: LogPath) -> None:
+        self._target, self._log, self.hardware = target, log, describe(target)
+        self._by_key: dict[str, ModelKernel] = {}
+
+    @property
+    def listed(self) -> list[ModelKernel]:
+        return list(self._by_key.values())
+
+    def add(self, func: tirx.PrimFunc) -> str:
+        """Count a launch, and name its kernel."""
+        key = Workload.of(building.accept(func)).key
+        if key not in self._by_key:
+            self._by_key[key] = ModelKernel(f"{func.attrs['global_symbol']}_{key[:8]}", func)
+        self._by_key[key].calls += 1
+        return self._by_key[key].name
+
+    def tune(self, time_limit: float, missing_only: bool = False, **options: Any) -> None:
+        chosen = self._missing() if missing_only else self.listed
+        if not chosen:
+            return
+        share = time_limit / len(chosen)
+        for kernel in chosen:
+            kernel.result = tuning.tune(kernel.func, self._target, time_limit=share, log=self._log, **options)
+            kernel.tuned = True
+
+    def build(self) -> dict[str, Kernel]:
+        """By name. Those that the log lacks get default schedules, and one warning."""
+        kernels = self.listed
+        processes = min(usable_processors(), len(kernels) // _KERNELS_FOR_A_PROCESS + 1)
+        builder = _Builder(None, self._target, self._log)
+        if processes < _PROCESSORS_FOR_WORKERS:
+            built = [builder.build(kernel.name, kernel.func) for kernel in kernels]
+        else:
+            built = self._build_apart(min(usable_processors(), len(kernels)))
+        for kernel, each in zip(kernels, built, strict=True):
+            kernel.tuned = each.tuned
+        if missing := [kernel.name for kernel in kernels if not kernel.tuned]:
+            warnings.warn(
+                f"The log {os.fspath(self._log)} has no record on {self.hardware.name} for "
+                f"{len(missing)} of the model's {len(kernels)} kernels, so they are not tuned: "
+                f"{', '.join(missing[:5])}{', ...' * (len(missing) > 5)}",
+                AutoschedWarning,
+                stacklevel=2,
+            )
+        return {kernel.name: each for kernel, each in zip(kernels, built, strict=True)}
+
+    def _build_apart(self, processes: int) -> list[Kernel]:
+        """Lowering is Python, so threads would not do."""
+
+        def build(kernel: ModelKernel) -> Kernel:
+            try:
+                worker = tree.fork()
+                worker.hold(_Builder, self._target, self._log)
+                built: Kernel = worker.call("build", kernel.name, kernel.func)
+            except (RemoteError, WorkerDied) as error:
+                raise ScheduleError(f"Kernel {kernel.name} does not build: {error}") from error
+            worker.kill()
+            return built
+
+        with ExitStack() as stack:
+            threads, tree = stack.enter_context(ThreadPoolExecutor(processes)), WorkerTree()
+            stack.callback(tree.disconnect)
+            stack.callback(tree.kill)
+            return list(threads.map(build, self.listed))
+
+    def _missing(self) -> list[ModelKernel]:
+        records, device = read_log(self._log).records, Device.of(self.hardware)
+        known = self._by_key.items()
+        return [each for key, each in known if not best_first(records_for(records, key, device))]
+
+
+class _Builder:
+    def __init__(self, _: object, target: TargetLike, log: LogPath) -> None:
+        self._target, self._log = target, log
+
+    def build(self, name: str, func: tirx.PrimFunc) -> Kernel:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The log .* has no record", AutoschedWarning)
+            try:
+                return building.build(func, self._target, log=self._log)
+            except ScheduleError as error:
+                raise ScheduleError(f"Kernel {name}: {error}") from error

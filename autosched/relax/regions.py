@@ -1,0 +1,181 @@
+"""Replacing what a Relax function computes with calls of kernels.
+
+A region is a stretch of bindings that a graph can hold. Whatever lies between regions is kept.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Sequence
+from itertools import groupby
+from typing import Any
+
+import tvm
+from tvm import relax, tirx
+from tvm.ir import Call, Var
+
+from autosched import ir
+from autosched.analysis import accept
+from autosched.errors import WorkloadError
+from autosched.graph import Node, Plan, Value, View, make_plan
+from autosched.relax.operators import Legalizer, is_static, legalized, name_of, tensors_in
+from autosched.relax.projections import find_siblings, merge
+from autosched.relax.translating import Translation, can_translate
+
+
+def plan_region(
+    bindings: Sequence[Any],
+    wanted: Sequence[Var],
+    legalizer: Legalizer,
+    is_gpu: bool,
+    weights: Collection[Var] = (),
+    fresh: bool = False,
+) -> Plan:
+    """Its outputs are the wanted variables, with tuples flattened."""
+    known = Translation(bindings, legalizer, is_gpu, weights)
+    families = find_siblings(known)
+    for binding in bindings:
+        if binding.var in families:
+            merge(known, families[binding.var])
+        known[binding.var]  # In order, so that no translation has to recurse far.
+    return make_plan(known.graph, list(_flattened([known[var] for var in wanted])), fresh)
+
+
+def _flattened(nested: Any) -> Iterator[Value]:
+    if isinstance(nested, Value):
+        yield nested
+    else:
+        yield from (value for each in nested for value in _flattened(each))
+
+
+def _known_shape(call: Call) -> Any:
+    is_known = name_of(call) == "shape_of" and is_static(call.args[0].ty)
+    return call.args[0].ty.shape if is_known else call
+
+
+def _is_known_shape(expr: Any) -> bool:
+    return isinstance(expr, relax.ShapeExpr) and not ir.variables(expr)
+
+
+class Rewriter:
+    def __init__(
+        self, mod: tvm.IRModule, is_gpu: bool, symbol: Callable[[tirx.PrimFunc], str], fold: bool
+    ) -> None:
+        """`symbol` is asked what to call at each launch. Without `fold` the kernels are only
+        counted, and the module that results is of no use."""
+        self._mod, self._is_gpu, self._symbol, self._fold = mod, is_gpu, symbol, fold
+        self._legalizer = Legalizer()
+        self.left = Counter[str]()
+        """The operators that are left to TVM."""
+
+    def module(self) -> tvm.IRModule:
+        result = self._mod.clone()
+        for name, func in self._mod.functions_items():
+            if isinstance(func, relax.Function) and "Codegen" not in func.attrs:
+                body = ir.rewrite(func.body, Call, _known_shape)
+                body = self._body(body, Counter(ir.find(body, Var)))
+                result[name] = relax.Function(func.params, body, func.ret_ty, func.is_pure, func.attrs)
+        return result
+
+    def _body(self, body: Any, mentions: Counter[Var]) -> Any:
+        blocks = []
+        for block in body.blocks:
+            emitter = _Emitter(isinstance(block, relax.DataflowBlock))
+            # A known shape depends on nothing, so it need not part two regions.
+            bindings = sorted(block.bindings, key=lambda x: not _is_known_shape(x.value))
+            for can, run in groupby(bindings, lambda x: can_translate(x, self._legalizer)):
+                if can:
+                    self._region(list(run), mentions, emitter)
+                else:
+                    emitter.bindings += [self._other(binding, mentions) for binding in run]
+            blocks.append(type(block)(emitter.bindings))
+        return relax.SeqExpr(blocks, body.body)
+
+    def _region(self, bindings: list[Any], mentions: Counter[Var], emitter: "_Emitter") -> None:
+        inside = Counter(ir.find(bindings, Var))
+        wanted = [each.var for each in bindings if mentions[each.var] > inside[each.var]]
+        plan = plan_region(bindings, wanted, self._legalizer, self._is_gpu)
+        symbols = [self._symbol(launch.func) for launch in plan.launches]
+        if self._fold:
+            emitter.emit_plan(plan, symbols, wanted)
+
+    def _other(self, binding: Any, mentions: Counter[Var]) -> Any:
+        value = binding.value
+        if not isinstance(binding, relax.VarBinding):
+            return binding
+        if isinstance(value, relax.If):
+            sides = (self._body(side, mentions) for side in (value.true_branch, value.false_branch))
+            return relax.VarBinding(binding.var, relax.If(value.cond, *sides))
+        if found := self._as_written(value):
+            kind = binding.var.ty
+            kinds = list(kind.fields) if isinstance(kind, relax.TupleType) else kind
+            call = relax.call_dps_packed(self._symbol(found[0]), found[1], kinds)
+            return relax.VarBinding(binding.var, call)
+        self.left.update([name_of(value)] if name_of(value) else [])
+        return binding
+
+    def _as_written(self, call: Any) -> tuple[tirx.PrimFunc, list[Any]] | None:
+        """The function behind a call that cannot be fused, if it can be tuned by itself."""
+        if not (name_of(call) and all(is_static(x.ty) for x in (call, *tensors_in(call)))):
+            return None
+        if name_of(call) != "call_tir":
+            found, name = legalized(call), name_of(call).removeprefix("nn.")
+        elif len(call.args) == 2 and isinstance(call.args[1], relax.Tuple):
+            found, name = (self._mod[call.args[0]], list(call.args[1].fields)), call.args[0].name_hint
+        else:
+            return None
+        if found is None or found[0].attrs.get("tirx.is_scheduled"):
+            return None
+        try:
+            return accept(found[0]).with_attr("global_symbol", name.replace(".", "_")), found[1]
+        except WorkloadError:
+            return None
+
+
+class _Emitter:
+    def __init__(self, is_dataflow: bool) -> None:
+        self.bindings: list[Any] = []
+        self._new_var = relax.DataflowVar if is_dataflow else relax.Var
+
+    def emit_plan(self, plan: Plan, symbols: Sequence[str], wanted: Sequence[Var]) -> None:
+        arrays, held = plan.fold(lambda constant: constant.value.numpy()), dict[Node, Any]()
+
+        def tensor(view: View) -> Any:
+            node, kind = view.node, _type_of(view)
+            if node not in held and node in arrays:
+                held[node] = relax.const(tvm.runtime.tensor(arrays.pop(node).reshape(view.shape)))
+            elif node not in held:
+                held[node] = self._picked(node.origin)
+            if tuple(map(int, held[node].ty.shape.values)) == view.shape:
+                return held[node]
+            return self._emit(relax.op.memory.view(held[node], relax.ShapeExpr(view.shape)), kind)
+
+        for launch, symbol in zip(plan.launches, symbols, strict=True):
+            kinds = list(map(_type_of, launch.outputs))
+            call = relax.call_dps_packed(symbol, list(map(tensor, launch.inputs)), kinds)
+            result = self._emit(call, kinds[0] if len(kinds) == 1 else relax.TupleType(kinds))
+            for n, (view, kind) in enumerate(zip(launch.outputs, kinds, strict=True)):
+                item = result if len(kinds) == 1 else self._emit(relax.TupleGetItem(result, n), kind)
+                held[view.node] = item
+        outputs = map(tensor, plan.outputs)
+
+        def packed(kind: Any) -> Any:
+            if not isinstance(kind, relax.TupleType):
+                return next(outputs)
+            return self._emit(relax.Tuple([packed(each) for each in kind.fields]), kind)
+
+        for var in wanted:
+            value = packed(var.ty)
+            self.bindings.append(relax.VarBinding(var, value))
+
+    def _picked(self, origin: Any) -> Any:
+        if not isinstance(origin, relax.TupleGetItem):
+            return origin
+        whole = self._picked(origin.tuple_value)
+        return self._emit(relax.TupleGetItem(whole, origin.index), whole.ty.fields[origin.index])
+
+    def _emit(self, value: Call, kind: Any) -> Var:
+        self.bindings.append(relax.VarBinding(var := self._new_var("lv", kind), value))
+        return var
+
+
+def _type_of(view: View) -> Any:
+    return relax.TensorType(view.shape, view.node.dtype)

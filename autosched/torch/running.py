@@ -1,0 +1,116 @@
+"""Running a region's kernels on PyTorch's tensors, in PyTorch's memory and on its stream."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import fx
+from torch.utils.weak import WeakIdKeyDictionary
+from tvm import relax
+
+from autosched import dtypes
+from autosched.graph import Node
+from autosched.relax.operators import Legalizer
+from autosched.relax.regions import plan_region
+from autosched.runtime.binary import ALIGNMENT
+from autosched.runtime.kernel import Kernel
+from autosched.torch.division import Region, variable_for
+from autosched.torch.importing import Importer, dtype_name, name_of
+
+
+def prepared(tensor: torch.Tensor) -> torch.Tensor:
+    """As a kernel can take it."""
+    tensor = tensor.contiguous()
+    return tensor.clone() if tensor.data_ptr() % ALIGNMENT else tensor
+
+
+class RegionCall:
+    """Tensors come and go in the order in which they lie in memory, such as channels last."""
+
+    def __init__(self, region: Region, weights: Collection[fx.Node], legalizer: Legalizer) -> None:
+        self.__name__ = "autosched_region"
+        examples = [node.meta["val"] for node in region.outputs]
+        self.device = examples[0].device
+        self._orders = [_memory_order(node.meta["val"]) for node in region.inputs]
+        params = list(map(variable_for, (x.meta["val"] for x in region.inputs), self._orders))
+        bindings, wanted = _imported(region, params, self._orders)
+        fixed = [var for var, node in zip(params, region.inputs, strict=True) if node in weights]
+        self.plan = plan_region(bindings, wanted, legalizer, self.device.type != "cpu", fixed, True)
+        self.kernels: Sequence[Kernel] = ()
+        """One for each of the plan's launches, to be set before the first call."""
+        self._places = {var: n for n, var in enumerate(params)}
+        self._layouts = [(each.shape, each.stride()) for each in examples]
+        self._last_uses = {x.node: n for n, each in enumerate(self.plan.launches) for x in each.inputs}
+        self._last_uses |= {view.node: -1 for view in self.plan.outputs}
+        origins = {x: x.origin for x in self._last_uses if x.origin is not None}
+        self._given = {x: self._places[var] for x, var in origins.items() if var in self._places}
+        self._constants = [node for node in origins if node not in self._given]
+        self._weights = [self._places[x] for x in self.plan.fold_origins if x in self._places]
+        self._folded = WeakIdKeyDictionary()
+        """By the first weight, since equal modules share one graph."""
+
+    def __call__(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
+        held = self._fixed(tensors) | {
+            node: prepared(tensors[n].permute(self._orders[n])) for node, n in self._given.items()
+        }
+        for n, (launch, kernel) in enumerate(zip(self.plan.launches, self.kernels, strict=True)):
+            for node, shape in launch.outputs:
+                held[node] = torch.empty(shape, dtype=getattr(torch, node.dtype), device=self.device)
+            kernel(*(held[node].view(shape) for node, shape in (*launch.inputs, *launch.outputs)))
+            for node, _ in launch.inputs:
+                if self._last_uses[node] == n:
+                    held.pop(node, None)
+        pairs = zip(self.plan.outputs, self._layouts, strict=True)
+        return [held[view.node].as_strided(*layout) for view, layout in pairs]
+
+    def _fixed(self, tensors: Sequence[torch.Tensor]) -> dict[Node, torch.Tensor]:
+        """What comes of the weights alone is worked out again only when one of them changes."""
+        weights = [tensors[n] for n in self._weights]
+        state = [(x.data_ptr(), 0 if x.is_inference() else x._version) for x in weights]
+        key = weights[0] if weights else self.plan
+
+        def array(origin: Any) -> Any:
+            if (n := self._places.get(origin)) is None:
+                return origin.value.numpy()
+            return _as_array(tensors[n].permute(self._orders[n]))
+
+        if self._folded.get(key, [None])[0] != state:
+            arrays = self.plan.fold(array) | {x: array(x.origin) for x in self._constants}
+            self._folded[key] = state, {x: _as_tensor(y, self.device) for x, y in arrays.items()}
+        return self._folded[key][1]  # type: ignore[no-any-return]
+
+
+def _imported(
+    region: Region, params: list[Any], orders: list[list[int]]
+) -> tuple[list[Any], list[Any]]:
+    """The bindings, and the variable of each output."""
+    importer = Importer()
+    importer.block_builder = builder = relax.BlockBuilder()
+
+    def permuted(value: Any, order: Sequence[int]) -> Any:
+        return builder.emit(relax.op.permute_dims(value, order))
+
+    with builder.function("main", params):
+        for node, param, order in zip(region.inputs, params, orders, strict=True):
+            importer.env[node] = permuted(param, np.argsort(order).tolist())
+        for node in region.nodes:
+            importer.env[node] = importer.convert_map[name_of(node)](node)
+        wanted = [permuted(importer.env[x], _memory_order(x.meta["val"])) for x in region.outputs]
+        builder.emit_func_output(wanted)
+    return [each for block in builder.get()["main"].body.blocks for each in block.bindings], wanted
+
+
+def _memory_order(example: torch.Tensor) -> list[int]:
+    return sorted(range(example.ndim), key=lambda n: -example.stride(n))
+
+
+def _as_array(tensor: torch.Tensor) -> Any:
+    """By way of bytes, as NumPy has no bfloat16 of its own."""
+    raw = tensor.detach().contiguous().cpu().view(-1).view(torch.uint8).numpy()
+    return raw.view(dtypes.as_numpy(dtype_name(tensor.dtype)))
+
+
+def _as_tensor(array: Any, device: torch.device) -> torch.Tensor:
+    raw = torch.from_numpy(array.reshape(-1).view(np.uint8))
+    return prepared(raw.view(getattr(torch, array.dtype.name)).to(device))

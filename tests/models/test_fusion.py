@@ -1,0 +1,90 @@
+"""What models come to on Hopper: which kernels, by which rules, and their emulated results."""
+
+from random import Random
+
+import numpy as np
+import pytest
+
+torch = pytest.importorskip("torch")
+
+import autosched  # noqa: E402
+from autosched import dtypes  # noqa: E402
+from autosched.analysis import accept  # noqa: E402
+from autosched.building import make_space  # noqa: E402
+from autosched.hardware import describe  # noqa: E402
+from autosched.intrinsics.catalog import select  # noqa: E402
+from autosched.relax.operators import Legalizer  # noqa: E402
+from autosched.relax.regions import plan_region  # noqa: E402
+from autosched.steps import apply_steps  # noqa: E402
+from autosched.torch import to_relax  # noqa: E402
+from tests.models import networks  # noqa: E402
+from tests.support import hopper  # noqa: E402, F401
+from tests.support.emulator import emulate  # noqa: E402
+
+H100 = "nvidia/nvidia-h100"
+RULES = ("stage_contraction", "fuse_chain", "sweep", "share_loops")
+
+
+def emulated(model, inputs):
+    """The model's result, and each launch's trace."""
+    main = to_relax(torch.export.export(model, inputs))["main"]
+    bindings = [each for block in main.body.blocks for each in block.bindings]
+    plan = plan_region(bindings, [main.body.body], Legalizer(), is_gpu=True)
+    given = {var: each.numpy() for var, each in zip(main.params, inputs, strict=True)}
+    held, traces = plan.fold(lambda constant: constant.value.numpy()), []
+
+    def array(node, shape):
+        if node not in held and node.origin is None:
+            held[node] = np.full(shape, np.nan).astype(dtypes.as_numpy(node.dtype))
+        elif node not in held:
+            held[node] = given[node.origin] if node.origin in given else node.origin.value.numpy()
+        return held[node].reshape(shape)
+
+    for launch in plan.launches:
+        pins = {"split_k": 1, "tma": True, "pack_a": False, "pack_b": False}
+        space = make_space(accept(launch.func), describe(H100), None, select(["nvidia.wgmma"]), pins)
+        samples = [space.sample(Random(seed)) for seed in range(12)]
+        traces.append(min(samples, key=lambda x: (len(x.usages), -copies_in_bulk(x))))
+        schedule = apply_steps(space.func, traces[-1].steps)
+        emulate(schedule, [array(*view) for view in (*launch.inputs, *launch.outputs)])
+    return torch.from_numpy(array(*plan.outputs[0])), traces
+
+
+def copies_in_bulk(trace):
+    return sum(value == "tma" for name, value in trace.decisions.items() if ".copy_" in name)
+
+
+def rules_of(trace):
+    return "+".join(step[0] for step in trace.steps if step[0] in RULES)
+
+
+def test_a_residual_network_has_one_kernel_for_each_convolution():
+    model, inputs = networks.residual(torch.float16)
+    result, traces = emulated(model, inputs)
+    networks.assert_close(result, model, inputs)
+    tiled, sweep = "stage_contraction", "sweep"
+    assert list(map(rules_of, traces)) == [sweep, tiled, sweep, tiled, tiled, sweep, tiled]
+    stem, pointwise = traces[1], traces[4]
+    assert {value for name, value in stem.decisions.items() if "vector_" in name} == {8}
+    assert copies_in_bulk(pointwise) == 2
+
+
+@pytest.mark.parametrize("spelled_out", [False, True])
+def test_attention_with_a_mask_is_one_chain_after_one_projection(spelled_out):
+    model, inputs = networks.encoder(torch.float16, tokens=16, spelled_out=spelled_out)
+    result, traces = emulated(model, inputs)
+    networks.assert_close(result, model, inputs)
+    expected = ["sweep", "stage_contraction", "fuse_chain", "stage_contraction", "sweep"]
+    assert list(map(rules_of, traces)) == expected
+    assert copies_in_bulk(traces[1]) == copies_in_bulk(traces[3]) == 2
+
+
+def test_equal_layers_share_their_kernels():
+    layers = [networks.unit(16, 16, 3) for _ in range(3)]
+    model, image = networks.randomised(torch.nn.Sequential(*layers)), torch.randn(1, 16, 4, 4)
+    kernels = autosched.relax.extract(to_relax(torch.export.export(model, (image,))), H100)
+    assert [(x.name.rpartition("_")[0], x.calls) for x in kernels] == [
+        ("copy", 1),
+        ("conv_batch_norm", 2),
+        ("conv_batch_norm_copy", 1),
+    ]

@@ -1,0 +1,67 @@
+"""A pretrained model predicts the same through every way in."""
+
+import numpy as np
+import pytest
+import tvm
+from tvm import relax
+
+import autosched
+
+torch, transformers, onnx = map(pytest.importorskip, ("torch", "transformers", "onnx"))
+
+SENTENCES = [
+    "A cat sleeps on the sofa.",
+    "The stock market fell sharply today.",
+    "A kitten is napping.",
+    "Shares dropped.",
+]
+
+
+@pytest.fixture(scope="module")
+def minilm():
+    from huggingface_hub import hf_hub_download
+
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    try:
+        tokens = transformers.AutoTokenizer.from_pretrained(name)(SENTENCES, padding=True)
+        model = transformers.AutoModel.from_pretrained(name).eval().requires_grad_(False)
+        path = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    except OSError as error:
+        pytest.skip(f"the model cannot be downloaded: {error}")
+    names = "input_ids", "attention_mask", "token_type_ids"
+    return model, path, {name: torch.tensor(tokens[name]) for name in names}
+
+
+def through_relax(mod, inputs, log):
+    apply_log = autosched.relax.ApplyLog("cpu", log)
+    machine = relax.VirtualMachine(tvm.compile(apply_log(mod), "llvm"), tvm.cpu())
+    assert not apply_log.left and len(apply_log.kernels) < 12
+    return machine["main"](*(tvm.runtime.tensor(each.numpy()) for each in inputs.values()))
+
+
+def exported(model, path, inputs, log):
+    mod = autosched.torch.to_relax(torch.export.export(model, tuple(inputs.values())))
+    return through_relax(mod, inputs, log)[0].numpy()
+
+
+def from_onnx(model, path, inputs, log):
+    from tvm.relax.frontend.onnx import from_onnx
+
+    mod = from_onnx(onnx.load(path), {name: list(each.shape) for name, each in inputs.items()})
+    return through_relax(mod, inputs, log).numpy()
+
+
+def compiled(model, path, inputs, log):
+    call = torch.compile(model, backend=autosched.torch.backend, options={"log": log})
+    return call(**inputs)[0].numpy()
+
+
+@pytest.mark.parametrize("way", [exported, from_onnx, compiled])
+def test_minilm_pairs_the_same_sentences(way, minilm, log):
+    model, _, inputs = minilm
+    with pytest.warns(autosched.AutoschedWarning, match="matmul_add"):
+        states = way(*minilm, log)
+    np.testing.assert_allclose(states, model(**inputs)[0].numpy(), atol=1e-4)
+    vectors = (states * inputs["attention_mask"].numpy()[..., None]).sum(1)
+    vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
+    assert list(np.argsort(vectors @ vectors.T)[:, -2]) == [2, 3, 0, 1]
