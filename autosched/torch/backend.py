@@ -84,6 +84,7 @@ class _Compiled:
         module, legalizer = self._module, Legalizer()
         if self._symbols:
             module = make_fx(module, tracing_mode="fake", _allow_non_fake_inputs=True)(*inputs)
+            module.graph.eliminate_dead_code()
         placeholders = module.graph.find_nodes(op="placeholder")
         weights = {*(placeholders[n] for n in self._weights), *module.graph.find_nodes(op="get_attr")}
         division = Division(module.graph, weights, legalizer)

@@ -63,7 +63,7 @@ def test_pytorch_keeps_what_we_cannot_take_and_its_effects(built, log):
     torch.testing.assert_close(*outcomes, check_stride=True)
     turned, tail, row, *_ = outcomes[0]
     assert tail.data_ptr() == turned[0, 1].data_ptr() and row.data_ptr() == x.data_ptr()
-    assert [each.name.rpartition("_")[0] for each in built[0]] == ["matmul_relu", "add_softmax_add"]
+    assert [each.name.rpartition("_")[0] for each in built[0]] == ["matmul_relu", "add_softmax"]
 
 
 def test_each_new_size_gets_kernels_of_its_own(built, log):
