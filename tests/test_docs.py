@@ -17,6 +17,8 @@ EXAMPLES = {
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_example(name, tmp_path, monkeypatch):
     assert "assert " in EXAMPLES[name]
+    for optional in re.findall(r"^import .*?\b(torch|onnx)\b", EXAMPLES[name], re.MULTILINE):
+        pytest.importorskip(optional)
     monkeypatch.chdir(tmp_path)
     (script := tmp_path / "example.py").write_text(EXAMPLES[name])
     runpy.run_path(str(script))

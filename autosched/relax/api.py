@@ -9,7 +9,7 @@ from autosched.errors import WorkloadError
 from autosched.hardware import TargetLike, describe
 from autosched.logs import DEFAULT_LOG, LogPath
 from autosched.relax.kernels import Kernels, ModelKernel
-from autosched.relax.linking import as_module
+from autosched.relax.linking import as_module, prepare
 from autosched.relax.regions import Rewriter
 
 DEFAULT_TIME_LIMIT = 300.0
@@ -47,17 +47,18 @@ class ApplyLog:
     own pipeline still has to compile.
     """
 
-    def __init__(self, target: TargetLike, log: LogPath = DEFAULT_LOG) -> None:
+    def __init__(self, target: TargetLike, log: LogPath = DEFAULT_LOG, *, tf32: bool = False) -> None:
         describe(target)
-        self._target, self._log = target, log
+        self._target, self._log, self._tf32 = target, log, tf32
         self.kernels: list[ModelKernel] = []
         self.left: dict[str, int] = {}
 
     def transform_module(self, mod: tvm.IRModule, context: Any) -> tvm.IRModule:
         kernels = Kernels(self._target, self._log)
+        prepare(kernels.hardware)
         rewriter = Rewriter(_accepted(mod), kernels.hardware.is_gpu, kernels.add, fold=True)
         result = relax.transform.DeadCodeElimination()(relax.transform.Normalize()(rewriter.module()))
-        linked = [as_module(kernel, name) for name, kernel in kernels.build().items()]
+        linked = list(map(as_module, kernels.build(self._tf32).values()))
         self.kernels, self.left = kernels.listed, dict(rewriter.left)
         return result.with_attr("external_mods", [*(mod.get_attr("external_mods") or ()), *linked])
 

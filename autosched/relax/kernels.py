@@ -1,6 +1,7 @@
 """A model's distinct kernels: counting, tuning and building them."""
 
 import os
+import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -10,15 +11,16 @@ from typing import Any
 from tvm import tirx
 
 from autosched import building, tuning
+from autosched.analysis import accept
 from autosched.errors import AutoschedWarning, ScheduleError
 from autosched.hardware import TargetLike, describe
 from autosched.hardware.cpu import usable_processors
-from autosched.logs import Device, LogPath, Workload, best_first, read_log, records_for
+from autosched.logs import Device, LogPath, Workload, best_record
 from autosched.measure.workers import RemoteError, WorkerDied, WorkerTree
+from autosched.relax.linking import named
 from autosched.run import TuningResult
 from autosched.runtime.kernel import Kernel
 
-_KERNELS_FOR_A_PROCESS = 3
 _PROCESSORS_FOR_WORKERS = 3
 """With fewer, starting them costs more than they save."""
 
@@ -48,7 +50,7 @@ class Kernels:
 
     def add(self, func: tirx.PrimFunc) -> str:
         """Count a launch, and name its kernel."""
-        key = Workload.of(building.accept(func)).key
+        key = Workload.of(accept(func)).key
         if key not in self._by_key:
             self._by_key[key] = ModelKernel(f"{func.attrs['global_symbol']}_{key[:8]}", func)
         self._by_key[key].calls += 1
@@ -63,15 +65,15 @@ class Kernels:
             kernel.result = tuning.tune(kernel.func, self._target, time_limit=share, log=self._log, **options)
             kernel.tuned = True
 
-    def build(self) -> dict[str, Kernel]:
+    def build(self, tf32: bool = False) -> dict[str, Kernel]:
         """By name. Those that the log lacks get default schedules, and one warning."""
         kernels = self.listed
-        processes = min(usable_processors(), len(kernels) // _KERNELS_FOR_A_PROCESS + 1)
-        builder = _Builder(None, self._target, self._log)
+        processes = min(usable_processors(), len(kernels))
+        builder = _Builder(self._target, self._log, tf32)
         if processes < _PROCESSORS_FOR_WORKERS:
             built = [builder.build(kernel.name, kernel.func) for kernel in kernels]
         else:
-            built = self._build_apart(min(usable_processors(), len(kernels)))
+            built = self._build_apart(builder, processes)
         for kernel, each in zip(kernels, built, strict=True):
             kernel.tuned = each.tuned
         if missing := [kernel.name for kernel in kernels if not kernel.tuned]:
@@ -84,19 +86,20 @@ class Kernels:
             )
         return {kernel.name: each for kernel, each in zip(kernels, built, strict=True)}
 
-    def _build_apart(self, processes: int) -> list[Kernel]:
+    def _build_apart(self, builder: "_Builder", processes: int) -> list[Kernel]:
         """Lowering is Python, so threads would not do."""
 
         def build(kernel: ModelKernel) -> Kernel:
             try:
-                worker = tree.fork()
-                worker.hold(_Builder, self._target, self._log)
-                built: Kernel = worker.call("build", kernel.name, kernel.func)
+                if not hasattr(own, "worker"):
+                    own.worker = tree.fork()
+                    own.worker.hold(lambda _: builder)
+                built: Kernel = own.worker.call("build", kernel.name, kernel.func)
             except (RemoteError, WorkerDied) as error:
                 raise ScheduleError(f"Kernel {kernel.name} does not build: {error}") from error
-            worker.kill()
             return built
 
+        own = threading.local()
         with ExitStack() as stack:
             threads, tree = stack.enter_context(ThreadPoolExecutor(processes)), WorkerTree()
             stack.callback(tree.disconnect)
@@ -104,19 +107,20 @@ class Kernels:
             return list(threads.map(build, self.listed))
 
     def _missing(self) -> list[ModelKernel]:
-        records, device = read_log(self._log).records, Device.of(self.hardware)
-        known = self._by_key.items()
-        return [each for key, each in known if not best_first(records_for(records, key, device))]
+        device = Device.of(self.hardware)
+        return [x for key, x in self._by_key.items() if not best_record(self._log, key, device)]
 
 
+@dataclass(frozen=True)
 class _Builder:
-    def __init__(self, _: object, target: TargetLike, log: LogPath) -> None:
-        self._target, self._log = target, log
+    target: TargetLike
+    log: LogPath
+    tf32: bool
 
     def build(self, name: str, func: tirx.PrimFunc) -> Kernel:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The log .* has no record", AutoschedWarning)
             try:
-                return building.build(func, self._target, log=self._log)
+                return building.build(named(func, name), self.target, log=self.log, tf32=self.tf32)
             except ScheduleError as error:
                 raise ScheduleError(f"Kernel {name}: {error}") from error

@@ -1,9 +1,28 @@
 """Kernels that were compiled apart, as modules that a Relax build imports."""
-import tvm
-from autosched.runtime.binary import _scratch_file
-from pathlib import Path
-def as_module(kernel, name):
-    assert not kernel._binary.workspace_bytes or True
-    with _scratch_file() as path:
-        Path(path).write_text(kernel._binary.host_code.replace("__tvm_ffi_main", "__tvm_ffi_"+name).replace("__tvm_ffi__", "__tvm_ffi__"))
-        return tvm.get_global_func("ffi.Module.load_from_file.ll")(path, "ll")
+
+from typing import Any
+
+from tvm import tirx
+
+from autosched.hardware import Hardware, nvidia
+from autosched.lowering.binary import ENTRY
+from autosched.runtime import cuda, threads
+from autosched.runtime.kernel import Kernel
+
+
+def named(func: tirx.PrimFunc, symbol: str) -> tirx.PrimFunc:
+    """An exported model is one library, in which each kernel needs symbols of its own."""
+    return func.with_attr(ENTRY, symbol)
+
+
+def prepare(hardware: Hardware) -> None:
+    """TVM holds a cubin only in its CUDA runtime, which needs the driver."""
+    if hardware.is_gpu:
+        nvidia.driver()
+        cuda.load_runtime()
+    else:
+        threads.configure()
+
+
+def as_module(kernel: Kernel) -> Any:
+    return kernel._binary.module(for_export=True)

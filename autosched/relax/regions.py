@@ -63,6 +63,8 @@ class Rewriter:
         counted, and the module that results is of no use."""
         self._mod, self._is_gpu, self._symbol, self._fold = mod, is_gpu, symbol, fold
         self._legalizer = Legalizer()
+        self._may_mutate = False
+        """If so, a result may share its memory with no constant or other result."""
         self.left = Counter[str]()
         """The operators that are left to TVM."""
 
@@ -71,6 +73,8 @@ class Rewriter:
         for name, func in self._mod.functions_items():
             if isinstance(func, relax.Function) and "Codegen" not in func.attrs:
                 body = ir.rewrite(func.body, Call, _known_shape)
+                calls = map(name_of, ir.find(body, Call))
+                self._may_mutate = not func.is_pure or any("inplace" in each for each in calls)
                 body = self._body(body, Counter(ir.find(body, Var)))
                 result[name] = relax.Function(func.params, body, func.ret_ty, func.is_pure, func.attrs)
         return result
@@ -92,7 +96,7 @@ class Rewriter:
     def _region(self, bindings: list[Any], mentions: Counter[Var], emitter: "_Emitter") -> None:
         inside = Counter(ir.find(bindings, Var))
         wanted = [each.var for each in bindings if mentions[each.var] > inside[each.var]]
-        plan = plan_region(bindings, wanted, self._legalizer, self._is_gpu)
+        plan = plan_region(bindings, wanted, self._legalizer, self._is_gpu, fresh=self._may_mutate)
         symbols = [self._symbol(launch.func) for launch in plan.launches]
         if self._fold:
             emitter.emit_plan(plan, symbols, wanted)

@@ -2,5 +2,6 @@
 
 from autosched.torch.backend import backend
 from autosched.torch.importing import to_relax
+from autosched.torch.operators import custom_op
 
-__all__ = ["backend", "to_relax"]
+__all__ = ["backend", "custom_op", "to_relax"]

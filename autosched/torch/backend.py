@@ -85,19 +85,20 @@ class _Compiled:
         if self._symbols:
             module = make_fx(module, tracing_mode="fake", _allow_non_fake_inputs=True)(*inputs)
             module.graph.eliminate_dead_code()
+            module.recompile()
         placeholders = module.graph.find_nodes(op="placeholder")
         weights = {*(placeholders[n] for n in self._weights), *module.graph.find_nodes(op="get_attr")}
         division = Division(module.graph, weights, legalizer)
         calls = {n: RegionCall(each, weights, legalizer) for n, each in division.regions.items()}
-        for kind in {call.device.type for call in calls.values()}:
-            kernels = Kernels(kind, self._log)
-            own = [call for call in calls.values() if call.device.type == kind]
-            names = [[kernels.add(each.func) for each in call.plan.launches] for call in own]
-            if self._time_limit is not None:
-                kernels.tune(self._time_limit, missing_only=True)
-            built = kernels.build()
-            for call, listed in zip(own, names, strict=True):
-                call.kernels = [built[name] for name in listed]
+        if not calls:
+            return module
+        kernels = Kernels(division.device.type, self._log)
+        names = {x: [kernels.add(each.func) for each in x.plan.launches] for x in calls.values()}
+        if self._time_limit is not None:
+            kernels.tune(self._time_limit, missing_only=True)
+        built = kernels.build()
+        for call, listed in names.items():
+            call.kernels = [built[name] for name in listed]
         return fx.GraphModule(module, division.joined(dict(calls)))
 
 

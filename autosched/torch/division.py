@@ -52,6 +52,9 @@ class Division:
         self._graph, self._turns = graph, dict[fx.Node, int]()
         self._repeated: set[fx.Node] = set()
         fixed, last, importer = set(weights), 0, Importer()
+        examples = (node.meta.get("val") for node in graph.nodes)
+        devices = [each.device for each in examples if isinstance(each, torch.Tensor)]
+        self.device = next((each for each in devices if each.type == "cuda"), torch.device("cpu"))
         for node in graph.nodes:
             sources = node.all_input_nodes
             turn = max((self._turns[each] for each in sources), default=0)
@@ -59,7 +62,7 @@ class Division:
                 self._repeated.update([node] if sources[0] in self._repeated else [])
             elif node.op in ("placeholder", "get_attr"):
                 pass
-            elif not _can_take(node, importer, legalizer):
+            elif not _can_take(node, self.device, importer, legalizer):
                 turn = last = max(last, turn + turn % 2)  # In order, for those with effects.
             elif name_of(node) in _VIEWS or (name_of(node) in _MAPS and fixed.issuperset(sources)):
                 self._repeated.add(node)
@@ -115,7 +118,7 @@ def variable_for(example: torch.Tensor, order: Collection[int] | None = None) ->
     return relax.Var("x", relax.TensorType(shape, dtype_name(example.dtype)))
 
 
-def _can_take(node: fx.Node, importer: Importer, legalizer: Legalizer) -> bool:
+def _can_take(node: fx.Node, device: torch.device, importer: Importer, legalizer: Legalizer) -> bool:
     """Found by importing it alone."""
     name, result = name_of(node), node.meta.get("val")
     if name not in _VIEWS | _MAPS | _WORTHWHILE or any(map(arguments(node).get, _AS_DECLARED)):
@@ -125,9 +128,9 @@ def _can_take(node: fx.Node, importer: Importer, legalizer: Legalizer) -> bool:
             return False
         result = result[0]
     examples = [result, *(each.meta.get("val") for each in node.all_input_nodes)]
-    if not all(type(x).__name__.endswith("Tensor") and x.layout == torch.strided for x in examples):
+    if not all(isinstance(each, torch.Tensor) for each in examples):
         return False
-    if {each.device for each in examples} != {result.device} or not (result.is_cpu or result.is_cuda):
+    if {(each.device, each.layout) for each in examples} != {(device, torch.strided)}:
         return False
     importer.block_builder = builder = relax.BlockBuilder()
     try:

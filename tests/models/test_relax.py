@@ -1,5 +1,7 @@
 """Relax modules, tuned and built on the CPU."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import tvm
@@ -9,7 +11,7 @@ from tvm.script import relax as R
 from tvm.script import tirx as T
 
 import autosched
-from autosched.relax import kernels
+from autosched.relax import api, kernels
 
 untuned = pytest.mark.filterwarnings("ignore::autosched.AutoschedWarning")
 
@@ -104,8 +106,15 @@ def test_what_cannot_be_fused_still_runs(log):
 
 
 @untuned
-def test_hopper_kernels_go_through_tvms_cuda_pipeline_and_into_its_graphs(log, tmp_path):
-    x, w = (relax.Var(name, relax.TensorType((256, 256), "float16")) for name in "xw")
+def test_hopper_kernels_go_through_tvms_cuda_pipeline_and_into_its_graphs(log, monkeypatch):
+    def without_cubin(kernel):
+        assert "wgmma" in kernel.source and f"{kernel._binary.entry}_kernel" in kernel.source
+        return replace(kernel._binary, device_code=b"").module(for_export=True)
+
+    # Only the device's own module needs a driver.
+    monkeypatch.setattr(api, "prepare", lambda hardware: None)
+    monkeypatch.setattr(api, "as_module", without_cubin)
+    x, w = (relax.Var(name, relax.TensorType((2048, 2048), "float16")) for name in "xw")
     builder, target = relax.BlockBuilder(), tvm.target.Target("nvidia/nvidia-h100")
     with builder.function("main", [x, w], {"num_input": 1}):
         for _ in range(4):
@@ -115,8 +124,7 @@ def test_hopper_kernels_go_through_tvms_cuda_pipeline_and_into_its_graphs(log, t
     with tvm.transform.PassContext(config={"relax.backend.use_cuda_graph": True}):
         executable = tvm.compile(linked, target)
     assert "cuda_graph.run_or_capture" in executable.as_text()
-    executable.export_library(str(library := tmp_path / "model.so"))
-    assert b"matmul_gelu" in (content := library.read_bytes()) and b"sm_90a" in content
+    assert executable.as_text().count("call  matmul_gelu") == 4
 
 
 @pytest.mark.parametrize(
