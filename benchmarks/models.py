@@ -116,7 +116,9 @@ def compare(model, given, mod: tvm.IRModule, log: Path, mode: str | None) -> tup
     calls = {
         "eager": partial(theirs, their_input),
         "Relax": lambda: main(tensor)[0],
-        "backend": partial(torch.compile(model, backend=autosched.torch.backend, options=options), given),
+        "backend": partial(
+            torch.compile(model, backend=autosched.torch.backend, options=options), given
+        ),
     }
     if mode:
         calls["torch.compile"] = partial(torch.compile(theirs, mode=mode), their_input)

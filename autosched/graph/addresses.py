@@ -1,6 +1,7 @@
 """How the loads of one loop nest walk through memory, and splitting its axes to suit them."""
 
 from collections.abc import Sequence
+from functools import reduce
 from math import prod
 from typing import Any
 
@@ -11,6 +12,7 @@ from tvm.ir import Call, Expr, TensorLoad, Var
 
 from autosched import dtypes, ir
 from autosched.analysis.stage import Axis
+from autosched.effects import call_name
 
 _COMPARISONS = (tirx.EQ, tirx.NE, tirx.LT, tirx.LE, tirx.GT, tirx.GE)
 _LOGICAL = {
@@ -68,9 +70,7 @@ def covering(load: TensorLoad, axes: Sequence[Axis]) -> list[Axis] | None:
     return order[::-1] if size == prod(ir.shape_of(load.source)) else None
 
 
-def split(
-    axes: Sequence[Axis], value: ir.Expr, var: Var, inner: int
-) -> tuple[list[Axis], ir.Expr]:
+def split(axes: Sequence[Axis], value: ir.Expr, var: Var, inner: int) -> tuple[list[Axis], ir.Expr]:
     (n,) = (n for n, axis in enumerate(axes) if axis.var.same_as(var))
     high, low = (new_axis(size, axes[n].reduction) for size in (axes[n].extent // inner, inner))
     finer = [*axes[:n], high, low, *axes[n + 1 :]]
@@ -106,6 +106,10 @@ def tidied(value: ir.Expr, axes: Sequence[Axis]) -> ir.Expr:
             if any(map(_is_data, ir.find(node, Expr))):
                 return node
             return known if isinstance(known := analyzer.simplify(node), tirx.IntImm) else node
+        if isinstance(node, Call) and call_name(node) == "pow":
+            base, power = node.args
+            is_small = ir.is_constant(power, 2) or ir.is_constant(power, 3)
+            return reduce(tirx.Mul, [base] * int(power.value)) if is_small else node
         if isinstance(node, tirx.Cast):
             return tirx.const(node.value.value, ir.dtype_of(node)) if _is_exact_cast(node) else node
         if isinstance(node, tirx.BitwiseNot | tirx.Not) and ir.dtype_of(node) == "bool":
@@ -120,7 +124,16 @@ def tidied(value: ir.Expr, axes: Sequence[Axis]) -> ir.Expr:
             return parts[1] if parts[0].value else parts[2]
         return node
 
-    kinds = (TensorLoad, *_COMPARISONS, *_LOGICAL, tirx.Not, tirx.BitwiseNot, tirx.Cast, tirx.Select, Call)
+    kinds = (
+        TensorLoad,
+        *_COMPARISONS,
+        *_LOGICAL,
+        tirx.Not,
+        tirx.BitwiseNot,
+        tirx.Cast,
+        tirx.Select,
+        Call,
+    )
     return ir.rewrite(value, kinds, tidy)
 
 

@@ -63,7 +63,10 @@ def emit(nodes: Sequence[Node], stored: Collection[Node]) -> Launch:
 
     def own_first(total: ir.Expr) -> ir.Expr:
         """So that a residual makes the same kernel on either side."""
-        a, b = (isinstance(x, TensorLoad) and x.source in set(buffers.values()) for x in (total.a, total.b))
+        a, b = (
+            isinstance(x, TensorLoad) and x.source in set(buffers.values())
+            for x in (total.a, total.b)
+        )
         return tirx.Add(total.b, total.a) if b and not a else total
 
     body = []
@@ -144,8 +147,8 @@ def _stage(
     kinds = tirx.IterVar.DataPar, tirx.IterVar.CommReduce
     block = s_tir.SBlock(
         [tirx.IterVar((0, x.extent), own[x.var], kinds[x.reduction]) for x in axes],
-        list(map(_region, reads)),
-        [_region(result)],
+        _regions(reads),
+        _regions([result]),
         buffer.name,
         tirx.BufferStore(buffer, value, indices),
         init,
@@ -157,5 +160,15 @@ def _stage(
     return nest
 
 
-def _region(load: TensorLoad) -> tirx.BufferRegion:
-    return tirx.BufferRegion(load.source, [tvm.ir.Range.from_min_extent(x, 1) for x in load.indices])
+def _regions(loads: Sequence[TensorLoad]) -> list[tirx.BufferRegion]:
+    """TVM's primitives want one for each buffer."""
+    regions = []
+    for buffer in dict.fromkeys(load.source for load in loads):
+        accesses = [load.indices for load in loads if load.source.same_as(buffer)]
+        spans = [
+            (first, 1) if all(ir.same(first, each) for each in others) else (0, extent)
+            for extent, first, *others in zip(buffer.shape, *accesses, strict=True)
+        ]
+        ranges = [tvm.ir.Range.from_min_extent(ir.cast("int32", x), n) for x, n in spans]
+        regions.append(tirx.BufferRegion(buffer, ranges))
+    return regions

@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from tvm import tirx
+
 from autosched import ir
 from autosched.graph.addresses import covering
 from autosched.graph.nodes import Node
@@ -80,8 +82,8 @@ class _Grouper:
                 (scores,) = first.products
                 weights = {x.size for x in second.sources.values() if x in middle.nodes}
                 is_narrow = max(scores.iterations, second.iterations) <= _WIDEST_CHAIN * scores.size
-                has_rows = first is not middle and bool(middle.reductions)
-                is_alike = has_rows or (_has_batch(scores) and _has_batch(second))
+                has_max = any(x.reduction and x.reduction.kind is tirx.Max for x in middle.nodes)
+                is_alike = has_max or (_has_batch(scores) and _has_batch(second))
                 if is_alike and is_narrow and weights == {scores.size}:
                     return list(dict.fromkeys([first, middle]))
         return []
@@ -92,20 +94,24 @@ class _Grouper:
             return False
         if group.products:
             is_map = not node.reduction and node.size == group.products[-1].size
-            return is_map and not self._is_residual_of_norm(group, node)
+            return is_map and not self._belongs_to_sweep(group, node)
         widest = max(each.iterations for each in group.nodes)
         rows = {each.size for each in group.reductions}
         if node.reduction:
             return node.iterations == widest and rows <= {node.size}
         return node.size in {widest, *rows}
 
-    def _is_residual_of_norm(self, group: _Group, node: Node) -> bool:
-        """A sweep streams a second input at full speed, where an epilogue would wait for it."""
-        others = (each for each in node.sources.values() if each not in group.nodes)
-        return any(each.size == node.size for each in others) and any(
-            user.reduction and user.iterations == node.size and not user.is_product
+    def _belongs_to_sweep(self, group: _Group, node: Node) -> bool:
+        """As a square does that is only summed. So does a residual before a norm: a sweep streams a
+        second input at full speed, where an epilogue would wait for it."""
+        reduces = [
+            bool(user.reduction) and user.iterations == node.size and not user.is_product
             for user in self._users[node]
-        )
+        ]
+        sources = node.sources.values()
+        is_residual = any(each.size == node.size for each in sources if each not in group.nodes)
+        is_extra = any(len(self._users[each]) > 1 for each in sources if each in group.nodes)
+        return any(reduces) and (is_residual or (is_extra and all(reduces)))
 
 
 def _has_batch(product: Node) -> bool:

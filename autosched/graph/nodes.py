@@ -126,7 +126,12 @@ class Graph:
         return self._maps[key]
 
     def _stored(
-        self, name: str, formula: Value, axes: list[Axis], reduction: Reduction | None, in_order: bool
+        self,
+        name: str,
+        formula: Value,
+        axes: list[Axis],
+        reduction: Reduction | None,
+        in_order: bool,
     ) -> Value:
         spatial, shape, dtype, value = formula.axes, formula.shape, formula.dtype, formula.expr
         places = {axis.var: axis.var for axis in axes}

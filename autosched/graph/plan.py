@@ -45,7 +45,9 @@ class Plan:
             return known[node]
 
         with np.errstate(over="ignore"):
-            return {x: np.array(array(x, {}), dtypes.as_numpy(x.dtype), order="C") for x in self.folded}
+            return {
+                x: np.array(array(x, {}), dtypes.as_numpy(x.dtype), order="C") for x in self.folded
+            }
 
 
 def make_plan(graph: Graph, values: Sequence[Value], fresh: bool = False) -> Plan:
@@ -53,7 +55,9 @@ def make_plan(graph: Graph, values: Sequence[Value], fresh: bool = False) -> Pla
     outputs: list[View] = []
     for value in values:
         node = graph.owner(graph.dense(value).expr)
-        if fresh and (node.origin is not None or node.is_fixed or node in (x.node for x in outputs)):
+        if fresh and (
+            node.origin is not None or node.is_fixed or node in (x.node for x in outputs)
+        ):
             node = graph.owner(graph.copy(value).expr)
             node.is_fixed = False
         outputs.append(View(node, value.shape))

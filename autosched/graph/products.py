@@ -106,16 +106,16 @@ def attention(
 ) -> Value:
     """Of Q, K and V as [batch, token, head, feature], and perhaps a bias. A query sees keys up to
     `diagonal` past its own position, if that is given. One that sees none gives zeros."""
-    (q, left), (k, right), bias = *(_operand(graph, each) for each in inputs[:2]), inputs[3:]
-    v, gain = _operand(graph, inputs[2])
-    (batch, queries, heads, depth), (_, keys, kv_heads, columns) = q.shape, v.shape
+    by_head = (graph.permute(each, (0, 2, 1, 3)) for each in inputs[:3])
+    (q, left), (k, right), (v, gain) = (_operand(graph, each) for each in by_head)
+    (batch, heads, queries, depth), (_, kv_heads, keys, columns) = q.shape, v.shape
     dtype, wide, sharing = inputs[0].dtype, widened(q.dtype), heads // kv_heads
     rate = tirx.const(left * right * (depth**-0.5 if scale is None else scale), wide)
     square = batch, heads, queries, keys
 
     def product(b: ir.Expr, h: ir.Expr, i: ir.Expr, j: ir.Expr, d: ir.Expr) -> ir.Expr:
-        key = _factor(k(b, j, h // sharing, d), k.dtype, wide)
-        return _factor(q(b, i, h, d), q.dtype, wide) * key
+        key = _factor(k(b, h // sharing, j, d), k.dtype, wide)
+        return _factor(q(b, h, i, d), q.dtype, wide) * key
 
     def score(b: ir.Expr, h: ir.Expr, i: ir.Expr, j: ir.Expr) -> ir.Expr:
         value = products(b, h, i, j) * rate
@@ -129,10 +129,10 @@ def attention(
         return exp(*at) / (tirx.max(total(*at[:3]), least) if may_see_none else total(*at[:3]))
 
     def mix(b: ir.Expr, h: ir.Expr, i: ir.Expr, e: ir.Expr, j: ir.Expr) -> ir.Expr:
-        element = _factor(v(b, j, h // sharing, e), v.dtype, wide)
+        element = _factor(v(b, h // sharing, j, e), v.dtype, wide)
         return _factor(weights(b, h, i, j), v.dtype, wide) * element
 
-    bias = [each for each in bias if not ir.is_constant(each.expr, 0)]
+    bias = [each for each in inputs[3:] if not ir.is_constant(each.expr, 0)]
     may_see_none = bool(bias) or (diagonal or 0) < 0
     products = graph.compute("attention", square, wide, product, _summed(depth))
     scores = graph.compute("scores", square, wide, score)

@@ -12,8 +12,6 @@ from autosched.relax.kernels import Kernels, ModelKernel
 from autosched.relax.linking import as_module, prepare
 from autosched.relax.regions import Rewriter
 
-DEFAULT_TIME_LIMIT = 300.0
-
 
 def extract(mod: tvm.IRModule, target: TargetLike) -> list[ModelKernel]:
     """The model's distinct kernels after fusion, in the order of their first launches."""
@@ -24,7 +22,7 @@ def tune(
     mod: tvm.IRModule,
     target: TargetLike,
     *,
-    time_limit: float = DEFAULT_TIME_LIMIT,
+    time_limit: float | None = None,
     log: LogPath = DEFAULT_LOG,
     **options: Any,
 ) -> list[ModelKernel]:
@@ -47,7 +45,9 @@ class ApplyLog:
     own pipeline still has to compile.
     """
 
-    def __init__(self, target: TargetLike, log: LogPath = DEFAULT_LOG, *, tf32: bool = False) -> None:
+    def __init__(
+        self, target: TargetLike, log: LogPath = DEFAULT_LOG, *, tf32: bool = False
+    ) -> None:
         describe(target)
         self._target, self._log, self._tf32 = target, log, tf32
         self.kernels: list[ModelKernel] = []
@@ -57,7 +57,9 @@ class ApplyLog:
         kernels = Kernels(self._target, self._log)
         prepare(kernels.hardware)
         rewriter = Rewriter(_accepted(mod), kernels.hardware.is_gpu, kernels.add, fold=True)
-        result = relax.transform.DeadCodeElimination()(relax.transform.Normalize()(rewriter.module()))
+        result = relax.transform.DeadCodeElimination()(
+            relax.transform.Normalize()(rewriter.module())
+        )
         linked = list(map(as_module, kernels.build(self._tf32).values()))
         self.kernels, self.left = kernels.listed, dict(rewriter.left)
         return result.with_attr("external_mods", [*(mod.get_attr("external_mods") or ()), *linked])
@@ -72,8 +74,8 @@ def _kernels_of(mod: tvm.IRModule, target: TargetLike, log: LogPath) -> Kernels:
 def _accepted(mod: tvm.IRModule) -> tvm.IRModule:
     if not isinstance(mod, tvm.IRModule):
         raise WorkloadError(
-            f"Expected an IRModule of Relax functions, not a {type(mod).__name__}. Import the model "
-            "with autosched.torch.to_relax or one of tvm.relax.frontend's importers."
+            f"Expected an IRModule of Relax functions, not a {type(mod).__name__}. Import the "
+            "model with autosched.torch.to_relax or one of tvm.relax.frontend's importers."
         )
     if not any(isinstance(func, relax.Function) for func in mod.functions.values()):
         raise WorkloadError("The module has no Relax function. For a PrimFunc, use autosched.tune.")

@@ -56,14 +56,16 @@ class Kernels:
         self._by_key[key].calls += 1
         return self._by_key[key].name
 
-    def tune(self, time_limit: float, missing_only: bool = False, **options: Any) -> None:
+    def tune(self, time_limit: float | None, missing_only: bool = False, **options: Any) -> None:
         chosen = self._missing() if missing_only else self.listed
         if not chosen:
             return
-        share = time_limit / len(chosen)
-        for kernel in chosen:
-            kernel.result = tuning.tune(kernel.func, self._target, time_limit=share, log=self._log, **options)
-            kernel.tuned = True
+        weighted = [(kernel.func, kernel.calls) for kernel in chosen]
+        results = tuning.tune(
+            weighted, self._target, time_limit=time_limit, log=self._log, **options
+        )
+        for kernel, result in zip(chosen, results, strict=True):
+            kernel.result, kernel.tuned = result, True
 
     def build(self, tf32: bool = False) -> dict[str, Kernel]:
         """By name. Those that the log lacks get default schedules, and one warning."""

@@ -12,7 +12,8 @@ from autosched import ir
 from autosched.graph import Graph, Value, products
 from autosched.graph.nodes import widened
 from autosched.relax.operators import dtype_of, name_of, shape_of
-from autosched.relax.translating import ATTENTIONS, RESHAPES, Translation
+from autosched.relax.spellings import ATTENTIONS, RESHAPES
+from autosched.relax.translating import Translation
 
 
 class Projection(NamedTuple):
@@ -44,7 +45,9 @@ def merge(known: Translation, family: Sequence[Projection]) -> None:
     zeros = graph.compute("zeros", [], dtype, lambda: tirx.const(0, widened(dtype)))
     weight = _joined(graph, [graph.permute(known[x.call.args[1]], (1, 0)) for x in family], widths)
     shape = *shape_of(first)[:-1], sum(widths)
-    whole = products.matmul(graph, known[first.args[0]], graph.permute(weight, (1, 0)), shape, dtype)
+    whole = products.matmul(
+        graph, known[first.args[0]], graph.permute(weight, (1, 0)), shape, dtype
+    )
     if any(each.bias is not None for each in family):
         parts = [zeros if each.bias is None else known[each.bias] for each in family]
         bias, total = _joined(graph, parts, widths), whole

@@ -76,7 +76,9 @@ class Rewriter:
                 calls = map(name_of, ir.find(body, Call))
                 self._may_mutate = not func.is_pure or any("inplace" in each for each in calls)
                 body = self._body(body, Counter(ir.find(body, Var)))
-                result[name] = relax.Function(func.params, body, func.ret_ty, func.is_pure, func.attrs)
+                result[name] = relax.Function(
+                    func.params, body, func.ret_ty, func.is_pure, func.attrs
+                )
         return result
 
     def _body(self, body: Any, mentions: Counter[Var]) -> Any:
@@ -123,7 +125,10 @@ class Rewriter:
         if name_of(call) != "call_tir":
             found, name = legalized(call), name_of(call).removeprefix("nn.")
         elif len(call.args) == 2 and isinstance(call.args[1], relax.Tuple):
-            found, name = (self._mod[call.args[0]], list(call.args[1].fields)), call.args[0].name_hint
+            found, name = (
+                (self._mod[call.args[0]], list(call.args[1].fields)),
+                call.args[0].name_hint,
+            )
         else:
             return None
         if found is None or found[0].attrs.get("tirx.is_scheduled"):
@@ -157,7 +162,9 @@ class _Emitter:
             call = relax.call_dps_packed(symbol, list(map(tensor, launch.inputs)), kinds)
             result = self._emit(call, kinds[0] if len(kinds) == 1 else relax.TupleType(kinds))
             for n, (view, kind) in enumerate(zip(launch.outputs, kinds, strict=True)):
-                item = result if len(kinds) == 1 else self._emit(relax.TupleGetItem(result, n), kind)
+                item = (
+                    result if len(kinds) == 1 else self._emit(relax.TupleGetItem(result, n), kind)
+                )
                 held[view.node] = item
         outputs = map(tensor, plan.outputs)
 

@@ -1,6 +1,6 @@
 """autosched in PyTorch: custom operators, a backend for `torch.compile`, and exported programs."""
 
-from autosched.torch.backend import backend
+from autosched.torch.compiling import backend
 from autosched.torch.importing import to_relax
 from autosched.torch.operators import custom_op
 

@@ -118,7 +118,9 @@ def variable_for(example: torch.Tensor, order: Collection[int] | None = None) ->
     return relax.Var("x", relax.TensorType(shape, dtype_name(example.dtype)))
 
 
-def _can_take(node: fx.Node, device: torch.device, importer: Importer, legalizer: Legalizer) -> bool:
+def _can_take(
+    node: fx.Node, device: torch.device, importer: Importer, legalizer: Legalizer
+) -> bool:
     """Found by importing it alone."""
     name, result = name_of(node), node.meta.get("val")
     if name not in _VIEWS | _MAPS | _WORTHWHILE or any(map(arguments(node).get, _AS_DECLARED)):

@@ -71,7 +71,7 @@ def arguments(node: fx.Node) -> dict[str, Any]:
     return {each.name: each.default_value for each in declared} | given | dict(node.kwargs)
 
 
-class Importer(ExportedProgramImporter):  # type: ignore[misc]
+class Importer(ExportedProgramImporter):
     def create_convert_map(self) -> dict[str, Callable[[fx.Node], Any]]:
         converters = super().create_convert_map()
         converters |= {name: partial(self._binary, op) for name, op in BINARY.items()}
@@ -122,7 +122,9 @@ class Importer(ExportedProgramImporter):  # type: ignore[misc]
 
     def _select(self, node: fx.Node) -> Any:
         x, axis, index = self.retrieve_args(node)
-        return self._emit(relax.op.take, x, self._cast(index, "int64"), axis, "wrap" if index < 0 else "fast")
+        return self._emit(
+            relax.op.take, x, self._cast(index, "int64"), axis, "wrap" if index < 0 else "fast"
+        )
 
     def _choice(self, node: fx.Node) -> Any:
         sides = (self._cast(each, dtype_name(node.meta["val"].dtype)) for each in node.args[1:])
@@ -138,7 +140,9 @@ class Importer(ExportedProgramImporter):  # type: ignore[misc]
 
         total = self._emit(relax.op.matmul, *(self.env[each] for each in node.args[-2:]))
         total, beta = scaled(total, named.get("alpha", 1)), named.get("beta", 0)
-        return self._emit(relax.op.add, total, scaled(self.env[node.args[0]], beta)) if beta else total
+        return (
+            self._emit(relax.op.add, total, scaled(self.env[node.args[0]], beta)) if beta else total
+        )
 
     def _convolution_in_dtype(self, node: fx.Node) -> Any:
         named = arguments(node)

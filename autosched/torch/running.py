@@ -41,7 +41,9 @@ class RegionCall:
         """One for each of the plan's launches, to be set before the first call."""
         self._places = {var: n for n, var in enumerate(params)}
         self._layouts = [(each.shape, each.stride()) for each in examples]
-        self._last_uses = {x.node: n for n, each in enumerate(self.plan.launches) for x in each.inputs}
+        self._last_uses = {
+            x.node: n for n, each in enumerate(self.plan.launches) for x in each.inputs
+        }
         self._last_uses |= {view.node: -1 for view in self.plan.outputs}
         origins = {x: x.origin for x in self._last_uses if x.origin is not None}
         self._given = {x: self._places[var] for x, var in origins.items() if var in self._places}
@@ -56,7 +58,9 @@ class RegionCall:
         }
         for n, (launch, kernel) in enumerate(zip(self.plan.launches, self.kernels, strict=True)):
             for node, shape in launch.outputs:
-                held[node] = torch.empty(shape, dtype=getattr(torch, node.dtype), device=self.device)
+                held[node] = torch.empty(
+                    shape, dtype=getattr(torch, node.dtype), device=self.device
+                )
             kernel(*(held[node].view(shape) for node, shape in (*launch.inputs, *launch.outputs)))
             for node, _ in launch.inputs:
                 if self._last_uses[node] == n:
@@ -78,7 +82,7 @@ class RegionCall:
         if self._folded.get(key, [None])[0] != state:
             arrays = self.plan.fold(array) | {x: array(x.origin) for x in self._constants}
             self._folded[key] = state, {x: _as_tensor(y, self.device) for x, y in arrays.items()}
-        return self._folded[key][1]  # type: ignore[no-any-return]
+        return self._folded[key][1]
 
 
 def _imported(

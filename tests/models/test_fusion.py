@@ -10,11 +10,11 @@ torch = pytest.importorskip("torch")
 import autosched  # noqa: E402
 from autosched import dtypes  # noqa: E402
 from autosched.analysis import accept  # noqa: E402
-from autosched.building import make_space  # noqa: E402
 from autosched.hardware import describe  # noqa: E402
 from autosched.intrinsics.catalog import select  # noqa: E402
 from autosched.relax.operators import Legalizer  # noqa: E402
 from autosched.relax.regions import plan_region  # noqa: E402
+from autosched.searching import make_space  # noqa: E402
 from autosched.steps import apply_steps  # noqa: E402
 from autosched.torch import to_relax  # noqa: E402
 from tests.models import networks  # noqa: E402
@@ -42,7 +42,9 @@ def emulated(model, inputs):
 
     for launch in plan.launches:
         pins = {"split_k": 1, "tma": True, "pack_a": False, "pack_b": False}
-        space = make_space(accept(launch.func), describe(H100), None, select(["nvidia.wgmma"]), pins)
+        space = make_space(
+            accept(launch.func), describe(H100), None, select(["nvidia.wgmma"]), pins
+        )
         samples = [space.sample(Random(seed)) for seed in range(12)]
         traces.append(min(samples, key=lambda x: (len(x.usages), -copies_in_bulk(x))))
         schedule = apply_steps(space.func, traces[-1].steps)

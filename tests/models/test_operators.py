@@ -16,7 +16,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 
 @pytest.fixture
 def seen(monkeypatch):
-    """Kernels are planned as for a GPU, and run as plain loops. Gives the operators of each side."""
+    """Plans as for a GPU, and runs plain loops. Gives the operators of each side."""
     ours, theirs = set(), set()
 
     def build(kernels):
@@ -87,7 +87,9 @@ def convolutions(x, w, d, b):
     y = F.batch_norm(stem, b, b * b + 1, b + 2, b - 1).relu()
     return (
         F.max_pool2d(F.conv2d(y, d, padding=2, dilation=2, groups=8), 3, 2, 1, ceil_mode=True),
-        F.avg_pool2d(F.conv2d(y, d.reshape(4, 2, 3, 3), stride=(1, 2), padding=1, groups=4), 2, 1, 1),
+        F.avg_pool2d(
+            F.conv2d(y, d.reshape(4, 2, 3, 3), stride=(1, 2), padding=1, groups=4), 2, 1, 1
+        ),
         F.adaptive_avg_pool2d(y, (3, 1)).flatten(1) @ w.flatten()[:48].view(24, 2),
         F.conv1d(x[:, :, 0], w[:, :, 0], stride=3),
         F.conv3d(x[:, None], w[:, None], padding=1),

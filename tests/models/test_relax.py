@@ -70,7 +70,10 @@ def check_layers(executable):
 def test_tuned_kernels_are_linked_into_an_ordinary_build(log, tmp_path):
     before = Layers.script()
     found = autosched.relax.tune(Layers, "cpu", time_limit=4, log=log)
-    assert [(x.name.rpartition("_")[0], x.calls) for x in found] == [("matmul_relu", 2), ("softmax", 1)]
+    assert [(x.name.rpartition("_")[0], x.calls) for x in found] == [
+        ("matmul_relu", 2),
+        ("softmax", 1),
+    ]
     assert all(each.result.latency > 0 for each in found)
 
     logged, apply_log = log.read_bytes(), autosched.relax.ApplyLog("cpu", log)

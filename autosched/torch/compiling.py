@@ -38,7 +38,7 @@ def backend(
     def for_inference(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         facts = TracingContext.get().fw_metadata
         weights = set(facts.static_input_indices) - set(facts.mutated_inp_runtime_indices)
-        return make_boxed_func(_Compiled(graph, weights, **options))  # type: ignore[no-any-return]
+        return make_boxed_func(_Compiled(graph, weights, **options))
 
     def for_training(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         warnings.warn(
@@ -47,16 +47,18 @@ def backend(
             AutoschedWarning,
             stacklevel=2,
         )
-        return make_boxed_func(graph)  # type: ignore[no-any-return]
+        return make_boxed_func(graph)
 
     table = core_aten_decompositions()
     compile_graph = aot_autograd(
         inference_compiler=for_inference,
         fw_compiler=for_training,
         bw_compiler=lambda graph, _: make_boxed_func(graph),
-        decompositions={op: table[op] for op in table if op.__name__.split(".")[0] not in ATTENTIONS},
+        decompositions={
+            op: table[op] for op in table if op.__name__.split(".")[0] not in ATTENTIONS
+        },
     )
-    return compile_graph(module, examples)  # type: ignore[no-any-return]
+    return compile_graph(module, examples)
 
 
 class _Compiled:
@@ -87,7 +89,10 @@ class _Compiled:
             module.graph.eliminate_dead_code()
             module.recompile()
         placeholders = module.graph.find_nodes(op="placeholder")
-        weights = {*(placeholders[n] for n in self._weights), *module.graph.find_nodes(op="get_attr")}
+        weights = {
+            *(placeholders[n] for n in self._weights),
+            *module.graph.find_nodes(op="get_attr"),
+        }
         division = Division(module.graph, weights, legalizer)
         calls = {n: RegionCall(each, weights, legalizer) for n, each in division.regions.items()}
         if not calls:

@@ -1,0 +1,182 @@
+"""The operators whose definitions in TVM would not fuse well, or would not fold."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from math import prod
+from typing import TYPE_CHECKING, Any
+
+from tvm import relax, tirx
+from tvm.ir import Call, Var
+
+from autosched import dtypes, ir
+from autosched.graph import Value, products
+from autosched.graph.nodes import widened
+from autosched.relax.operators import dtype_of, name_of, shape_of
+
+if TYPE_CHECKING:
+    from autosched.relax.translating import Translation
+
+RESHAPES = frozenset({"reshape", "flatten", "squeeze", "expand_dims", "nn.batch_flatten"})
+CONVOLUTIONS = frozenset({"nn.conv1d", "nn.conv2d", "nn.conv3d"})
+ATTENTIONS = frozenset({"nn.attention", "nn.attention_bias"})
+
+
+def own_translation(call: Call) -> Callable[[Translation, Call], Any] | None:
+    name = name_of(call)
+    if name in CONVOLUTIONS:
+        layouts = call.attrs.data_layout + call.attrs.kernel_layout + call.attrs.out_layout
+        return _convolution if layouts.isalpha() and layouts.isupper() else None
+    if name in ATTENTIONS:
+        return _attention if call.attrs.window_size is None else None
+    if name == "nn.batch_norm":
+        return None if call.attrs.training else _batch_norm
+    if name == "arange":
+        return (
+            _arange if all(isinstance(x, tirx.IntImm | tirx.FloatImm) for x in call.args) else None
+        )
+    if name == "shape_to_tensor":
+        extents = call.args[0].ty.values
+        return None if extents is None or ir.variables(extents) else _extents
+    if name == "take":
+        is_plain = call.attrs.mode == "fast" and isinstance(call.args[1].ty, relax.TensorType)
+        return _take if is_plain and call.attrs.axis is not None else None
+    own = {"index_tensor": _index, "matmul": _matmul, "permute_dims": _permute, "astype": _astype}
+    return _reshape if name in RESHAPES else own.get(name)
+
+
+def _reshape(known: Translation, call: Call) -> Value:
+    return known.graph.reshape(known[call.args[0]], shape_of(call))
+
+
+def _permute(known: Translation, call: Call) -> Value:
+    value, axes = known[call.args[0]], call.attrs.axes
+    order = range(len(value.shape))[::-1] if axes is None else [int(axis) for axis in axes]
+    return known.graph.permute(value, order)
+
+
+def _astype(known: Translation, call: Call) -> Value:
+    value, dtype = known[call.args[0]], dtype_of(call)
+    if dtype == value.dtype:
+        return value
+    return known.graph.compute("cast", value.shape, dtype, lambda *i: ir.cast(dtype, value(*i)))
+
+
+def _arange(known: Translation, call: Call) -> Value:
+    """TVM would make a table of it, which hides what a mask lets through."""
+    (start, _, step), dtype = (each.value for each in call.args), dtype_of(call)
+    exact = "int64" if isinstance(start + step, int) else "float64"
+
+    def element(index: ir.Expr) -> ir.Expr:
+        return ir.cast(dtype, ir.cast(exact, index) * ir.cast(exact, step) + ir.cast(exact, start))
+
+    return known.graph.compute("arange", shape_of(call), dtype, element)
+
+
+def _extents(known: Translation, call: Call) -> Value:
+    first, *others = (ir.cast("int64", each) for each in call.args[0].ty.values)
+
+    def element(index: ir.Expr) -> ir.Expr:
+        value = first
+        for n, extent in enumerate(others, 1):
+            value = tirx.Select(index < n, value, extent)
+        return value
+
+    return known.graph.compute("shape", shape_of(call), "int64", element)
+
+
+def _take(known: Translation, call: Call) -> Value:
+    return _gathered(
+        known, call, int(call.attrs.axis) % call.args[0].ty.ndim, [known[call.args[1]]]
+    )
+
+
+def _index(known: Translation, call: Call) -> Value:
+    return _gathered(known, call, 0, known[call.args[1]])
+
+
+def _gathered(known: Translation, call: Call, first: int, indices: Sequence[Value]) -> Value:
+    """The indices are broadcast together, and pick along the axes from `first` on."""
+    table, end = known[call.args[0]], first + max(len(each.shape) for each in indices)
+
+    def picked(index: ir.Expr, extent: int) -> ir.Expr:
+        if name_of(call) == "take" and ir.loads(index):
+            return index  # Its mode promises that they are in bounds.
+        return tirx.Select(index < 0, index + extent, index)
+
+    def element(*at: ir.Expr) -> ir.Expr:
+        places = (picked(x(*at[first:end]), table.shape[n]) for n, x in enumerate(indices, first))
+        return table(*at[:first], *places, *at[end:])
+
+    return known.graph.compute("take", shape_of(call), table.dtype, element)
+
+
+def _matmul(known: Translation, call: Call) -> Value:
+    a, b = (known[each] for each in call.args)
+    return products.matmul(known.graph, a, b, shape_of(call), dtype_of(call))
+
+
+def _attention(known: Translation, call: Call) -> Value:
+    inputs, scale = [known[each] for each in call.args], call.attrs.scale
+    extra_keys = inputs[1].shape[1] - inputs[0].shape[1]
+    diagonal = {None: None, "TopLeft": 0, "BottomRight": abs(extra_keys)}[call.attrs.causal_mask]
+    return products.attention(known.graph, inputs, None if scale is None else scale.value, diagonal)
+
+
+def _convolution(known: Translation, call: Call, gain: Value | None = None) -> Value:
+    """`gain` multiplies each filter."""
+    graph, attrs = known.graph, call.attrs
+    sides = "DHW"[5 - len(attrs.data_layout) :]
+    inner = f"N{sides}C"
+    x = graph.permute(known[call.args[0]], [attrs.data_layout.index(c) for c in inner])
+    w = graph.permute(known[call.args[1]], [attrs.kernel_layout.index(c) for c in f"O{sides}I"])
+    if gain is not None:
+        w = graph.compute("scale", w.shape, w.dtype, lambda o, *i, w=w: w(o, *i) * gain(o))
+    shape = [shape_of(call)[attrs.out_layout.index(c)] for c in inner]
+    steps = attrs.strides, attrs.padding, attrs.dilation
+    window = products.Window(*([int(n) for n in each][: len(sides)] for each in steps))
+    by_rows = known.is_gpu and products.has_short_runs(x, w, window)
+    define = products.convolution_by_rows if by_rows else products.convolution
+    result = define(graph, x, w, shape, dtype_of(call), window)
+    return graph.permute(result, [inner.index(c) for c in attrs.out_layout])
+
+
+def _batch_norm(known: Translation, call: Call) -> list[Value]:
+    """As a gain and a shift for each channel. A convolution's weights take the gain."""
+    graph, attrs, source = known.graph, call.attrs, call.args[0]
+    x, gamma, beta, mean, variance = (known[each] for each in call.args)
+    axis, wide = int(attrs.axis) % len(x.shape), widened(x.dtype)
+
+    def gain_of(c: ir.Expr) -> ir.Expr:
+        spread = tirx.sqrt(ir.cast(wide, variance(c)) + tirx.const(attrs.epsilon, wide))
+        return ir.cast(wide, gamma(c) if attrs.scale else 1) / spread
+
+    def shift_of(c: ir.Expr) -> ir.Expr:
+        centre = ir.cast(wide, mean(c))
+        if bias is not None:
+            centre -= bias(*(c if n == axis else 0 for n in range(len(x.shape))))
+        return ir.cast(wide, beta(c) if attrs.center else 0) - centre * gain(c)
+
+    gain = graph.compute("batch_norm", mean.shape, wide, gain_of)
+    conv, bias = _convolution_before(known, source, axis) if graph.is_fixed(gain) else (None, None)
+    shift = graph.compute("batch_norm", mean.shape, wide, shift_of)
+    x = x if conv is None else _convolution(known, conv, gain)
+
+    def element(*at: ir.Expr) -> ir.Expr:
+        return (x(*at) * gain(at[axis]) if conv is None else x(*at)) + shift(at[axis])
+
+    return [graph.compute("batch_norm", x.shape, x.dtype, element), mean, variance]
+
+
+def _convolution_before(known: Translation, var: Var, axis: int) -> tuple[Any, Value | None]:
+    """The convolution with constant weights that a variable alone is made of, and its bias."""
+    call: Any = known.exprs.get(var)
+    bias = None
+    if name_of(call) == "add" and len(known.users[var]) == 1 and known.is_weight(call.args[1]):
+        var, bias = call.args[0], known[call.args[1]]
+        lengths = (1,) * (len(shape_of(call)) - len(bias.shape)) + bias.shape
+        call = known.exprs.get(var) if prod(lengths) == lengths[axis] else None
+    if name_of(call) not in CONVOLUTIONS or len(known.users[var]) != 1:
+        return None, None
+    fits = call.attrs.out_layout[axis] == "C" and dtypes.is_float(dtype_of(call.args[1]))
+    return (call, bias) if fits and known.is_weight(call.args[1]) else (None, None)
