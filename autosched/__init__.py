@@ -1,5 +1,8 @@
 """A tensor program autoscheduler on Apache TVM."""
 
+from importlib import import_module
+from types import ModuleType
+
 from autosched import versions
 
 versions.check_ffi()
@@ -52,3 +55,10 @@ __all__ = [
     "tune",
     "workloads",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """These are imported when they are first used, so that nobody else waits for PyTorch."""
+    if name in ("relax", "torch"):
+        return import_module(f"autosched.{name}")
+    raise AttributeError(f"module 'autosched' has no attribute {name!r}")

@@ -24,6 +24,8 @@ from autosched.lowering.probes import SWITCH, probes_of
 from autosched.lowering.signature import Signature, parameters_of
 from autosched.runtime.binary import Binary, Parameter
 
+ENTRY = "autosched.entry"
+"""The attribute by which a function asks for a symbol other than "main"."""
 _SOURCE_ONLY = "TVM_COMPILE_FORCE_FALLBACK"
 _environment_lock = threading.Lock()
 
@@ -37,6 +39,7 @@ def compile_function(
     name: str = "main",
 ) -> Binary:
     """Needs no device. Given the part of each block, by name, it makes a probed binary."""
+    name = str(func.attrs.get(ENTRY, name))
     try:
         with full_target(hardware):
             probes = probes_of(func, parts) if parts else {}

@@ -10,6 +10,7 @@ from tvm.ir import Var
 from autosched import ir
 from autosched.analysis.sizes import named_shapes
 from autosched.analysis.stage import read_stage
+from autosched.analysis.updates import read_first
 from autosched.lowering.checks import check
 from autosched.lowering.names import c_name
 from autosched.runtime.binary import Parameter
@@ -18,9 +19,16 @@ from autosched.symbolic import Coverage, Domain, Size, evaluate
 
 def parameters_of(func: tirx.PrimFunc) -> tuple[Parameter, ...]:
     written, shapes = read_stage(func.body).writes, named_shapes(func)
+    updated = written & read_first(func.body)
     sizes = {var for buffer in shapes for var in ir.find(list(buffer.shape), Var)}
     return tuple(
-        Parameter(str(param.name), shapes[param], ir.element_type(param), param in written)
+        Parameter(
+            str(param.name),
+            shapes[param],
+            ir.element_type(param),
+            param in written,
+            updated=param in updated,
+        )
         if tirx.is_buffer_var(param)
         else Parameter(str(param.name), (), ir.dtype_of(param), False, True, param in sizes)
         for param in func.params

@@ -4,7 +4,7 @@ import os
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from math import prod
 from pathlib import Path
@@ -41,6 +41,8 @@ class Parameter:
     """Whether it is passed as a number."""
     is_size: bool = False
     """Whether that number is the size of its name."""
+    updated: bool = field(default=False, compare=False)
+    """Whether it is read before it is written."""
 
     def __str__(self) -> str:
         return f"{self.name}: {self.dtype}{'' if self.is_scalar else list(self.shape)}"
@@ -112,7 +114,7 @@ class Binary:
         return self.module()[self.entry]
 
     def module(self, for_export: bool = False) -> Any:
-        """A TVM module that imports all that it calls. One `for_export` runs only once its
+        """A TVM module that imports all that it calls. One `for_export` also runs once its
         `export_library` has made one library of it."""
         amd.check_runnable(self.hardware)
         called = {each.entry: each for _, each in self.rows}
@@ -134,9 +136,13 @@ def _calling_siblings(code: str, names: list[str]) -> str:
     added = ["declare i32 @TVMFFIFunctionCreate(ptr, ptr, ptr, ptr)"] * bool(names)
     for name in names:
         finder = f"define internal i32 @__tvm_func_handle_init.{name}"
-        code = code.replace(f"{finder}(", f"{finder}.unused(")
+        code = code.replace(f"{finder}(", f"{finder}.apart(")
         added.append(
-            f"declare i32 @__tvm_ffi_{name}(ptr, ptr, i32, ptr)\n{finder}(ptr %found) {{\n"
+            f"declare extern_weak i32 @__tvm_ffi_{name}(ptr, ptr, i32, ptr)\n"
+            f"{finder}(ptr %found) {{\n  %missing = icmp eq ptr @__tvm_ffi_{name}, null\n"
+            "  br i1 %missing, label %apart, label %together\napart:\n"
+            f"  %imported = call i32 @__tvm_func_handle_init.{name}.apart(ptr %found)\n"
+            "  ret i32 %imported\ntogether:\n"
             f"  %status = call i32 @TVMFFIFunctionCreate(ptr null, ptr @__tvm_ffi_{name}, "
             "ptr null, ptr %found)\n  ret i32 %status\n}"
         )
