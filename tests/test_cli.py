@@ -22,6 +22,11 @@ def double(X: T.Buffer((64, 128), "float32"), Y: T.Buffer((64, 128), "float32"))
 def make():
     return double
 
+def rows():
+    from tvm import te
+    x = te.placeholder((te.var("m"), 16), name="X")
+    return te.create_prim_func([x, te.compute(x.shape, lambda i, j: x[i, j] * 2)])
+
 def broken():
     return 1 / 0
 """
@@ -45,6 +50,13 @@ def test_tune_build_and_show(run, tmp_path):
     assert 'T.sblock("double")' in run("show ops.py:double")[1]
 
 
+def test_a_range_of_sizes_is_tuned_pruned_shown_and_built(run):
+    assert "geometric mean" in run("tune ops.py:rows --shape m=1..64 --trials 2")[1]
+    assert main(["log", "prune"]) == main(["log", "verify", "--compile-only"]) == 0
+    assert re.search(r"m in 1\.\.\d+: schedule 0.*T\.sblock", run("show ops.py:rows")[1], re.S)
+    assert "from the log" in run("build ops.py:rows")[1]
+
+
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
@@ -52,6 +64,7 @@ def test_tune_build_and_show(run, tmp_path):
         ("tune missing.py:f", "no Python file missing.py"),
         ("tune ops.py:triple", "nothing called 'triple'"),
         ("tune ops.py:broken", "ZeroDivisionError"),
+        ("tune ops.py:rows", "shapes"),
         ("tune matmul --trials 0", "trials"),
         ("show --log missing.jsonl", "no log at"),
     ],

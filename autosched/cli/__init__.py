@@ -52,6 +52,14 @@ def _parser() -> argparse.ArgumentParser:
     tune.add_argument("--time-limit", type=float, metavar="SECONDS", help="60, without --trials")
     tune.add_argument("--trials", type=int, metavar="COUNT")
     tune.add_argument("--seed", type=int, default=0)
+    tune.add_argument(
+        "--shape",
+        type=_shape,
+        action="append",
+        default=[],
+        metavar="NAME=VALUES",
+        help="for each symbolic size, a range or likely values: m=1..4096 or m=1,8,64",
+    )
     build = add("build", "Compile the best logged schedule, without measuring.")
     build.add_argument("-o", "--output", metavar="FILE", help="write the source here; - prints it")
     add("show", "Summarise a log, or print one workload's best schedule.", "?")
@@ -63,6 +71,16 @@ def _parser() -> argparse.ArgumentParser:
     summary = "Merge, prune, verify or import logs."
     _add_log_commands(subparsers.add_parser("log", help=summary, description=summary))
     return parser
+
+
+def _shape(text: str) -> tuple[str, tuple[int, ...] | list[int]]:
+    name, _, values = text.partition("=")
+    try:
+        if ".." in values:
+            return name, tuple(map(int, values.split("..")))
+        return name, list(map(int, values.split(",")))
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not like m=1..4096 or m=1,8,64") from None
 
 
 def _add_log_commands(parser: argparse.ArgumentParser) -> None:

@@ -31,9 +31,15 @@ from autosched.steps import apply_steps
 def tune(options: Namespace) -> None:
     func, target = load_workload(options.workload), _target(options)
     budget = {"time_limit": options.time_limit, "trials": options.trials}
-    result = autosched.tune(func, target, seed=options.seed, log=options.log, **budget)
+    shapes = dict(options.shape) or None
+    result = autosched.tune(
+        func, target, shapes=shapes, seed=options.seed, log=options.log, **budget
+    )
     print(f"{Workload.of(func).signature} on {describe_local(target).name}")
     print(f"trials:   {_tally(result.trials)}")
+    if shapes:
+        print(f"best:     {format_time(result.latency)}, as a geometric mean over the sizes")
+        return
     print(f"best:     {format_time(result.latency)}, {format_rate(Program(func), result.latency)}")
     for block, reason in result.serial.items():
         print(f"serial:   block {block}, since {reason}")

@@ -9,9 +9,9 @@ from pathlib import Path
 from autosched.cli import verifying
 from autosched.cli.terminal import printable
 from autosched.errors import ArgumentError, AutoschedWarning
+from autosched.importing import import_metaschedule
 from autosched.logs import upkeep
 from autosched.logs.files import existing_files
-from autosched.logs.importing import import_metaschedule
 from autosched.logs.lines import lines_of
 from autosched.logs.reading import by_workload
 

@@ -10,12 +10,12 @@ from autosched.analysis import accept
 from autosched.errors import AutoschedError, LogError, TargetError, WorkloadError
 from autosched.hardware import Hardware, describe_local
 from autosched.intrinsics.catalog import by_name
+from autosched.kernels import static_binary, variant_binary
 from autosched.logs import Device, Log, Workload, best_first
 from autosched.logs.encoding import key_of
 from autosched.logs.ranking import bearing_on, dispatch_for, sizes_among
-from autosched.logs.rebuilding import compiled, function_at, hardware_for, named
+from autosched.logs.rebuilding import function_at, hardware_for, named
 from autosched.logs.records import OK
-from autosched.lowering import compile_variant
 from autosched.lowering.entry import parameters_of
 from autosched.measure import Measurer
 from autosched.measure.room import check_room
@@ -59,10 +59,10 @@ def judge(workload: Workload | None, winner: Winner, run: bool) -> Verdict:
         return Verdict(FAULT, str(error))
     try:
         hardware = hardware_for(winner.device)
-        compiled(func, winner.steps, hardware)
+        static_binary(func, winner.steps, hardware, ())
         if winner.sizes:
             general, at = accept(workload.function(), symbolic=True), named(workload, winner.sizes)
-            compile_variant(general, winner.steps, at, hardware, by_name(()))
+            variant_binary(general, (at, winner.steps), hardware, ())
     except TargetError as error:
         return Verdict(SKIPPED, str(error))
     except AutoschedError as error:

@@ -1,7 +1,7 @@
-"""From a record back to a kernel, with nothing at hand but the log."""
+"""From a record back to its function and target, with nothing at hand but the log."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 
@@ -12,13 +12,8 @@ from autosched.analysis import accept
 from autosched.analysis.sizes import specialise
 from autosched.errors import TargetError
 from autosched.hardware import Hardware, describe
-from autosched.intrinsics.catalog import by_name
 from autosched.logs.records import ANY_CPU, Device
 from autosched.logs.workload import Workload
-from autosched.lowering import compile_function
-from autosched.lowering.cache import cached, intrinsics_in
-from autosched.runtime.binary import Binary
-from autosched.steps import Step, apply_steps
 
 _TRIPLES = ("x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu")
 
@@ -37,14 +32,6 @@ def hardware_for(device: Device) -> Hardware:
         if device.arch in codegen.llvm_get_cpu_archlist(Target(family)):
             return describe(Target(family | {"mcpu": device.arch}))
     raise TargetError(f"No target is known for {device.kind} {device.arch}.")
-
-
-def compiled(func: tirx.PrimFunc, steps: Sequence[Step], hardware: Hardware) -> Binary:
-    known = by_name(())
-    return cached(
-        [func, steps, hardware, intrinsics_in(steps, known)],
-        lambda: compile_function(apply_steps(func, steps).mod["main"], hardware, known),
-    )
 
 
 def function_at(workload: Workload, sizes: Mapping[str, int]) -> tirx.PrimFunc:

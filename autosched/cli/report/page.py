@@ -88,7 +88,7 @@ def _failures(numbered: _Numbered) -> Markup:
         listed = tag("div", *(tag("span", f"{n} × {text}", class_="long") for text, n in common))
         share = f"{messages.total() / total:.1%}"
         rows.append([status, messages.total(), share, listed])
-    return table(["kind", "trials", "of all", "most frequent messages"], rows)
+    return table(["kind", "trials", "rate", "most frequent messages"], rows)
 
 
 def _section(number: int, search: Search) -> Markup:

@@ -15,10 +15,11 @@ from autosched.cost_model.roofline import roofline, seconds_of
 from autosched.errors import AutoschedError
 from autosched.hardware import Hardware
 from autosched.intrinsics.catalog import by_name, select
+from autosched.kernels import static_binary
 from autosched.logs import Device, LogPath, Record, Trial, Workload, best_first
 from autosched.logs.ranking import bearing_on, sizes_among
 from autosched.logs.reading import by_workload
-from autosched.logs.rebuilding import compiled, function_at, hardware_for
+from autosched.logs.rebuilding import function_at, hardware_for
 from autosched.lowering.cache import intrinsics_in
 from autosched.searching import make_space
 from autosched.steps import apply_steps
@@ -108,7 +109,7 @@ def _add_what_needs_the_function(
     search.peaks = {each.name: 2 * each.rate * cycles for each in used}
     search.schedule = apply_steps(func, search.winner.steps).mod["main"].script()
     if with_source:
-        search.source = compiled(func, search.winner.steps, hardware).source
+        search.source = static_binary(func, search.winner.steps, hardware, ()).source
 
 
 def _estimates(

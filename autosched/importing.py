@@ -14,11 +14,12 @@ import tvm
 from autosched.analysis import accept
 from autosched.errors import AutoschedWarning, LogError, ScheduleError, TargetError, summary
 from autosched.hardware import describe
+from autosched.kernels import static_binary
 from autosched.logs import metaschedule
 from autosched.logs.files import DEFAULT_LOG, LogPath, as_lines, as_path
 from autosched.logs.lines import Line
 from autosched.logs.ranking import best_first
-from autosched.logs.rebuilding import compiled, hardware_for
+from autosched.logs.rebuilding import hardware_for
 from autosched.logs.records import IMPORTED, Device, Entry, Record
 from autosched.logs.upkeep import add_missing
 from autosched.logs.workload import Workload
@@ -130,7 +131,7 @@ def _with_a_winner_that_compiles(workload: Workload, records: list[Record]) -> l
     ranking = best_first(records)
     for record in ranking[:_MOST_ATTEMPTS]:
         try:
-            compiled(func, record.trial.steps, hardware)
+            static_binary(func, record.trial.steps, hardware, ())
             break
         except TargetError:  # No compiler for it is installed here.
             break
