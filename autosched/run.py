@@ -69,6 +69,8 @@ class Subject(NamedTuple):
     key: str
     known: Sequence[Record]
     sizes: Mapping[str, int] | None = None
+    seeds: Sequence[Trial] = ()
+    """Imported schedules. They are no part of the space, and are only measured."""
 
 
 class Run:
@@ -87,6 +89,7 @@ class Run:
         self._probed = {s: numbers[part] for s, part in stages.items()} if len(numbers) > 1 else {}
         """The number of each stage's part, if there are several."""
         self._resume()
+        self._seeds = [Trace({}, {}, seed.steps, {}) for seed in subject.seeds]
         self.proposed = 0
         self.is_used_up = False
         self.in_flight: deque[_Batch] = deque()
@@ -111,8 +114,9 @@ class Run:
         return not self.leaders and len(self._trials) >= enough
 
     def propose(self, count: int) -> None:
+        traces, self._seeds = self._seeds[:count], self._seeds[count:]
         with self.measurer.pool.undisturbed():
-            traces = self._search.propose(count)
+            traces += self._search.propose(count - len(traces)) if count > len(traces) else []
         self.is_used_up = not traces
         self._submit(traces)
 
@@ -127,7 +131,8 @@ class Run:
         for trace, future in self.in_flight.popleft():
             with suppress(Cancelled):
                 outcome = future.result()
-                self._search.observe(trace, outcome.latency, self._named(outcome))
+                if trace.usages:
+                    self._search.observe(trace, outcome.latency, self._named(outcome))
                 self.curve.add(outcome.latency)
         self.is_used_up = False  # A failure may have left something to try again.
 
@@ -193,8 +198,10 @@ class Run:
     def _submit(self, traces: list[Trace]) -> None:
         batch = []
         for number, trace in enumerate(traces, self.proposed):
-            done = partial(self._finish, number, trace, self._search.expected_seconds(trace))
-            batch.append((trace, self.measurer.submit(trace.steps, done, self._probed)))
+            expected = self._search.expected_seconds(trace) if trace.usages else math.inf
+            done = partial(self._finish, number, trace, expected)
+            probed = self._probed if trace.usages else {}
+            batch.append((trace, self.measurer.submit(trace.steps, done, probed)))
         self.proposed += len(traces)
         self.in_flight += [batch] if batch else []
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from autosched import __version__
-from autosched.cli import commands, log_commands
+from autosched.cli import commands, inspecting, log_commands
 from autosched.cli.terminal import printable
 from autosched.errors import AutoschedError
 from autosched.logs import DEFAULT_LOG
@@ -63,6 +63,7 @@ def _parser() -> argparse.ArgumentParser:
     build = add("build", "Compile the best logged schedule, without measuring.")
     build.add_argument("-o", "--output", metavar="FILE", help="write the source here; - prints it")
     add("show", "Summarise a log, or print one workload's best schedule.", "?")
+    inspecting.add_commands(subparsers)
     report = _add(subparsers, log_commands.report, "Write a log up as one HTML page.")
     report.add_argument(
         "-o", "--output", metavar="FILE", default="report.html", help="(%(default)s)"

@@ -1,6 +1,6 @@
 """What multi-level tiling leaves for the rules that follow it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from autosched import dtypes
@@ -8,6 +8,7 @@ from autosched.analysis import Factor
 from autosched.hardware import Hardware
 from autosched.intrinsics import Intrinsic, Operand
 from autosched.intrinsics.roles import BulkCopy, Roles
+from autosched.layout.panels import Panels
 
 if TYPE_CHECKING:
     from autosched.rules.draft import Loop
@@ -29,11 +30,20 @@ class OperandTile:
     """Fragments side by side in one group's registers."""
     strip: int
     """Their extent along the operand's own axis."""
-    packed_from: Factor | None
+    packed_from: Factor | None = None
     """What `factor` was before a kernel of its own wrote it out aligned, if one does."""
     late: bool = False
     """Whether the operand is computed as its fragments are read. If so, `operand`, `factor` and
     `shape` are those of the load that it is computed from."""
+    constant: bool = False
+    """Whether it is the same in every call, so that packing it costs nothing."""
+    panels: Panels | None = None
+    in_place: bool = False
+    """Whether its panels are the whole operand's, so that no block fills them."""
+
+    def in_order(self, transposed: bool) -> "OperandTile":
+        shape = self.shape if transposed == self.transposed else self.shape[::-1]
+        return replace(self, transposed=transposed, shape=shape)
 
     @property
     def loaded_bytes_each(self) -> float:
@@ -102,4 +112,4 @@ class Tiling:
 
 
 def registers_for(operand: Operand, fragments: int, hardware: Hardware) -> int:
-    return fragments * -(-operand.bytes // hardware.register_bytes)
+    return 0 if operand.dedicated else fragments * -(-operand.bytes // hardware.register_bytes)
