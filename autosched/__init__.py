@@ -20,9 +20,9 @@ from autosched.errors import (  # noqa: E402
     WorkloadError,
 )
 from autosched.explanation import Explanation, explain  # noqa: E402
+from autosched.importing import import_metaschedule  # noqa: E402
 from autosched.kit import IntrinsicError, IntrinsicReport, check_intrinsic  # noqa: E402
 from autosched.logs import Trial  # noqa: E402
-from autosched.logs.importing import import_metaschedule  # noqa: E402
 from autosched.rules import default_rules  # noqa: E402
 from autosched.run import TuningResult  # noqa: E402
 from autosched.runtime.kernel import Kernel  # noqa: E402

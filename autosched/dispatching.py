@@ -26,11 +26,13 @@ from autosched.shapes import Cell, Hint, Sizes, anchors_of, cells_of, distance, 
 from autosched.steps import fingerprint
 from autosched.tuner import Options, Task, Tuner
 
-_MOST_ANCHORS, _MOST_VARIANTS = 10, 8
-_SECONDS_AN_ANCHOR, _TRIALS_AN_ANCHOR = 10, 4
-_CANDIDATES_EACH = 14
+_MOST_ANCHORS, _MOST_VARIANTS = 20, 12
+_SECONDS_AN_ANCHOR, _TRIALS_AN_ANCHOR = 6, 4
+_CANDIDATES = 160
 _SHARE_FOR_CHOOSING = 0.2
-_FARTHEST = 1.5
+_SHARE_FOR_TIMING = 0.7
+"""Of that; the rest is for the last checks."""
+_FARTHEST = 2.5
 """A candidate is timed only so far from the sizes that it was made for."""
 
 
@@ -85,7 +87,8 @@ class _Choice:
         earlier = best_dispatch(options.log, self._key, self._device, options.tf32)
         used = {fingerprint(each["steps"]) for each in earlier.variants} if earlier else set()
         for run, task in zip(self._tuner.runs, tasks, strict=True):
-            found = {fingerprint(t.steps): (t, b) for t, b in run.varied_leaders(_CANDIDATES_EACH)}
+            leaders = run.varied_leaders(_CANDIDATES // len(tasks))
+            found = {fingerprint(trial.steps): (trial, binary) for trial, binary in leaders}
             for rank, record in enumerate(run.ranking()):
                 key = fingerprint(record.trial.steps)
                 is_wanted = key not in found and (rank == 0 or key in used)
@@ -110,19 +113,24 @@ class _Choice:
 
     def time(self, seconds: float) -> None:
         """On the largest sizes' memory. The guesses stay if that fails, as indices may."""
-        guessed, largest = self._times, self._tuner.runs[0]
-        apart = np.array(
-            [[distance(x.at, cell.at) for cell in self._cells] for x in self._candidates]
-        )
-        apart[np.isinf(guessed)] = np.inf
-        wanted = np.isfinite(apart) & (apart <= np.maximum(_FARTHEST, apart.min(axis=0)))
-        binaries, sizes = [x.binary for x in self._candidates], [cell.at for cell in self._cells]
-        if largest not in self._tuner.errors:
+        if (largest := self._tuner.runs[0]) in self._tuner.errors:
+            return
+        guessed, binaries = self._times, [each.binary for each in self._candidates]
+        plan = []
+        for column, cell in zip(guessed.T, self._cells, strict=True):
             # The likeliest come first, since time may run out.
-            order = [[n for n in np.argsort(x) if wanted[n, c]] for c, x in enumerate(guessed.T)]
-            times = largest.measurer.survey(binaries, sizes, order, max(seconds, 0) / 2)
-            if times is not None:
-                self._times = np.where(np.isfinite(times).any(axis=0), times, guessed)
+            serving = [n for n in np.argsort(column) if column[n] < np.inf]
+            near = [n for n in serving if distance(self._candidates[n].at, cell.at) < _FARTHEST]
+            order = near or serving[:1]
+            plan += [
+                (at, [n for n in order if binaries[n].serves(at)]) for at in (cell.at, cell.ragged)
+            ]
+        times = largest.measurer.survey(binaries, plan, max(seconds, 0) * _SHARE_FOR_TIMING)
+        if times is not None:
+            full, ragged = times[:, 0::2], times[:, 1::2]
+            both = np.sqrt(full * ragged)
+            both = np.where(np.isfinite(both).any(axis=0), both, full)
+            self._times = np.where(np.isfinite(both).any(axis=0), both, guessed)
 
     def check(self) -> None:
         """Each variant once more, where its tiles are least likely to come out even."""
@@ -191,7 +199,7 @@ class _Choice:
 
         fastest = {x.run: x.run.ranking()[0].trial.latency or 0 for x in self._candidates}
         columns = []
-        for _, at in self._cells:
+        for _, at, _ in self._cells:
             nearest = min(self._candidates, key=lambda each: distance(each.at, at))
             columns.append([guess(each, at, nearest) for each in self._candidates])
         return np.array(columns).T

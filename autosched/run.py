@@ -163,7 +163,7 @@ class Run:
 
     def varied_leaders(self, count: int) -> list[tuple[Trial, Binary]]:
         """At symbolic sizes: the fastest, and the fastest of each way of cutting the work up."""
-        return [*self.leaders[:3], *sorted(self._by_shape.values(), key=_latency)[1 : count - 2]]
+        return [*self.leaders[:2], *sorted(self._by_shape.values(), key=_latency)[1 : count - 1]]
 
     def refute(self, trial: Trial, outcome: Outcome, sizes: Mapping[str, int]) -> None:
         """Log that a candidate failed at other sizes."""

@@ -20,7 +20,7 @@ _MOST_CELLS = 128
 _FINEST_STEP = 64
 """Few tiles are smaller, so a kernel's time changes little between its multiples."""
 _ALIGNED = 16
-_SMALL = 32
+_SMALL = 96
 """Sizes well below this want the same schedule."""
 
 
@@ -35,6 +35,9 @@ class Cell(NamedTuple):
 
     box: Box
     at: Sizes
+    """The largest."""
+    ragged: Sizes
+    """Smaller ones, aligned alike, at which the last tiles are mostly empty."""
 
 
 def read_shapes(func: tirx.PrimFunc, shapes: ShapesLike) -> dict[str, Hint]:
@@ -92,10 +95,18 @@ def cells_of(func: tirx.PrimFunc, hints: Mapping[str, Hint]) -> list[Cell]:
     def cell(box: Box, step: int, offset: int) -> Cell:
         rounded = {x: high - (high - offset) % step for x, (_, high) in box.items() if x in inner}
         at = {x: rounded[x] if rounded.get(x, 0) >= low else high for x, (low, high) in box.items()}
-        return Cell(box, at)
+        steps = {x: step if x in inner else 2 for x in box}
+        back = {x: (at[x] - box[x][0]) * 3 // 4 // steps[x] * steps[x] for x in box}
+        return Cell(box, at, {x: at[x] - back[x] * (not hints[x].likely) for x in box})
 
     aligned, odd = ([cell(box, *how) for box in boxes] for how in ((_ALIGNED, 0), (2, 1)))
-    return [x for x in aligned + [x for x in odd if x not in aligned] if _is_possible(func, x.at)]
+    seen = [each.at for each in aligned]
+    cells = aligned + [each for each in odd if each.at not in seen]
+    return [
+        each if _is_possible(func, each.ragged) else each._replace(ragged=each.at)
+        for each in cells
+        if _is_possible(func, each.at)
+    ]
 
 
 def _spans(hint: Hint, in_octave: float) -> Iterator[tuple[int, int]]:
@@ -123,7 +134,7 @@ def _is_possible(func: tirx.PrimFunc, at: Sizes) -> bool:
 
 def distance(one: Mapping[str, int], other: Mapping[str, int]) -> float:
     scale = sum(abs(log((one[x] + _SMALL) / (other[x] + _SMALL))) for x in one)
-    return scale + any(one[x] % 2 != other[x] % 2 and min(one[x], other[x]) > _SMALL for x in one)
+    return scale + any(one[x] % 2 != other[x] % 2 and min(one[x], other[x]) > _ALIGNED for x in one)
 
 
 def anchors_of(cells: Sequence[Cell], count: int) -> list[Sizes]:

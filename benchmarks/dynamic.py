@@ -24,11 +24,11 @@ SIDE, COUNT = 4096, 30
 SHAPES = {"m": (1, SIDE)}
 
 
-def unseen_rows(func) -> list[int]:
+def unseen_rows(func, seed: int) -> list[int]:
     """Half are uniform and half log-uniform. The tuner searches, times and checks at none."""
     func = accept(func, symbolic=True)
-    cells, rng, rows = cells_of(func, read_shapes(func, SHAPES)), Random(0), set()
-    seen = {cell.at["m"] for cell in cells} | {cell.box["m"][0] for cell in cells} | {4}
+    cells, rng, rows = cells_of(func, read_shapes(func, SHAPES)), Random(seed), set()
+    seen = {m for box, at, ragged in cells for m in (at["m"], ragged["m"], box["m"][0])} | {4}
     while len(rows) < COUNT:
         rows |= {rng.randint(1, SIDE) if len(rows) % 2 else round(SIDE ** rng.random())} - seen
     return sorted(rows)
@@ -37,8 +37,9 @@ def unseen_rows(func) -> list[int]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--time-limit", type=float, default=120)
-    parser.add_argument("--log", type=Path, default=ROOT / "tuning_logs" / "h100-dynamic.jsonl")
+    parser.add_argument("--log", type=Path, default=ROOT / "tuning_logs" / "dynamic-h100.jsonl")
     parser.add_argument("--keep-log", action="store_true", help="time the logged kernel again")
+    parser.add_argument("--seed", type=int, default=0, help="for the 30 sizes")
     options = parser.parse_args()
     func = autosched.workloads.matmul(te.var("m"), SIDE, SIDE, layout="nt")
     if not options.keep_log:
@@ -50,7 +51,7 @@ def main() -> None:
     kernel = autosched.build(func, "cuda", log=options.log)
     print(len(read_log(options.log).dispatches[-1].variants), "variants")
     weights, ratios, cells = torch.randn(SIDE, SIDE, device="cuda").half(), {}, {}
-    for m in (*unseen_rows(func), 5000):
+    for m in (*unseen_rows(func, options.seed), 5000):
         x = torch.randn(m, SIDE, device="cuda").half()
         kernel(x, weights, out := torch.full_like(x, float("nan")))
         check(torch.nn.functional.linear, [x, weights], out)
@@ -61,8 +62,8 @@ def main() -> None:
     print(*listed, sep="\n")
     mean, worst = statistics.geometric_mean(ratios.values()), min(ratios, key=ratios.__getitem__)
     row = [f"**{mean:.2f}×**", cells[worst], cells[max(ratios, key=ratios.__getitem__)]]
-    header = "workload", "geometric mean", "least, at m", "greatest", "outside the range, m = 5000"
-    write_table("dynamic", header, {"linear": [*row, f"{outside:.2f}×"]})
+    header = "sizes", "geometric mean", "least, at m", "greatest", "outside the range, m = 5000"
+    write_table("dynamic", header, {f"seed {options.seed}": [*row, f"{outside:.2f}×"]})
 
 
 if __name__ == "__main__":

@@ -127,7 +127,7 @@ def test_the_table_keeps_each_cells_choice_and_covers_the_ranges(m, k, rng):
     def holds(box, at):
         return all(low <= at[name] <= high for name, (low, high) in box.items())
 
-    assert all(holds(*cell) for cell in cells)
+    assert all(holds(box, at) and holds(box, ragged) for box, at, ragged in cells)
     for _ in range(20):
         at = {name: rng.randint(min(hint), max(hint)) for name, hint in (("m", m), ("k", k))}
         wanted = next(n for cell, n in zip(cells, chosen, strict=True) if holds(cell.box, at))

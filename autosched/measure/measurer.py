@@ -13,6 +13,7 @@ from autosched.measure.bench import Inexact
 from autosched.measure.holder import Holder
 from autosched.measure.pool import Pool
 from autosched.measure.services import Job, Runner, Timing
+from autosched.measure.survey import SurveyPlan
 from autosched.measure.workers import Cancelled, RemoteError, Worker, WorkerDied, WorkerTimedOut
 from autosched.reference import Given
 from autosched.runtime.binary import Binary
@@ -131,8 +132,7 @@ class Measurer:
     def survey(
         self,
         binaries: Sequence[Binary],
-        sizes: Sequence[Mapping[str, int]],
-        order: Sequence[Sequence[int]],
+        plan: SurveyPlan,
         seconds: float,
     ) -> Any:
         """Each one's time at each of some smaller sizes. None if that could not be done."""
@@ -141,9 +141,9 @@ class Measurer:
             try:
                 runner = self._loaded(binaries)
                 seconds = min(seconds - (time.monotonic() - started), _LONGEST_SURVEY)
-                timeout = max(seconds, 0) + len(sizes) * self._run_timeout()
+                timeout = max(seconds, 0) + len(plan) * self._run_timeout()
                 with self.pool.quiet():
-                    return runner.call("survey", sizes, order, seconds, timeout=timeout)
+                    return runner.call("survey", plan, seconds, timeout=timeout)
             except _FAILURES:
                 return None
             finally:

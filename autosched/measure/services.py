@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
 from tvm import tirx
 
 from autosched.hardware import Hardware
@@ -16,6 +15,7 @@ from autosched.lowering import compile_variant
 from autosched.lowering.constants import compile_with_constants
 from autosched.measure.cpu_bench import CpuBench
 from autosched.measure.cuda_bench import CudaBench
+from autosched.measure.survey import SurveyPlan, survey
 from autosched.reference import Given, make_cases
 from autosched.reference.answers import with_answers
 from autosched.runtime.binary import Binary
@@ -26,7 +26,6 @@ from autosched.steps.replay import replay_steps
 
 _TIMING_SECONDS = 0.02
 _LONG_SECONDS = 0.5
-_CONTENDING, _SURVEY_ROUNDS = 1.15, 3
 _HOPELESS = 1.5
 """A candidate this many times slower than the best is timed only briefly."""
 
@@ -132,36 +131,8 @@ class Runner:
             for kernel, taken in zip(self._kernels, times, strict=True)
         ]
 
-    def survey(
-        self, sizes: Sequence[Mapping[str, int]], order: Sequence[Sequence[int]], seconds: float
-    ) -> Any:
-        """The time of each loaded kernel at each of some sizes, unchecked; infinite if it was not
-        taken. Each size has an order of kernels, of which at least the first is timed."""
-        times, end = np.full((len(self._kernels), len(sizes)), np.inf), time.monotonic() + seconds
-        for column, (at, numbers) in enumerate(zip(sizes, order, strict=True)):
-            if not numbers or not self._bench.resize(self._kernels[0], at):
-                continue
-            share = (end - time.monotonic()) / (len(sizes) - column)
-            halfway, first = time.monotonic() + share / 2, {}
-            for n in numbers:
-                first[n] = min(self._bench.time(self._kernels[n], 2))
-                if time.monotonic() > halfway:
-                    break
-            # Contenders take turns, so that the device's clock is alike for all.
-            contenders: dict[int, list[float]] = {
-                n: [] for n in first if first[n] < _CONTENDING * min(first.values())
-            }
-            for _ in range(_SURVEY_ROUNDS):
-                for n, taken in contenders.items():
-                    taken += self._bench.time(self._kernels[n], 2)
-                if time.monotonic() > halfway + share / 2:
-                    break
-            drift = max(
-                1, statistics.median(statistics.median(x) / first[n] for n, x in contenders.items())
-            )
-            for n, once in first.items():
-                times[n, column] = statistics.median(contenders.get(n, [once * drift]))
-        return times
+    def survey(self, plan: SurveyPlan, seconds: float) -> Any:
+        return survey(self._bench, self._kernels, plan, seconds)
 
 
 def _runs_within(seconds: float, latency: float, least: int) -> int:

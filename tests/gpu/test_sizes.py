@@ -6,6 +6,7 @@ from functools import cache
 import pytest
 import tvm
 
+import autosched
 from autosched.general import compile_general
 from autosched.hardware import describe
 from autosched.intrinsics.catalog import SHIPPED
@@ -53,6 +54,17 @@ def test_a_sampled_schedule_serves_other_sizes(name, family, pins):
         pytest.skip("the GPU has no wgmma")
     example = EXAMPLES[name]
     check(example, variant(example, f"nvidia.{family}", **pins), (example.at, *example.others))
+
+
+@pytest.mark.parametrize("name", ["all sizes", "softmax", "causal"])
+def test_one_tuning_serves_its_range_and_beyond(name, log):
+    example = EXAMPLES[name]
+    shapes = {size: (1, value) for size, value in example.at.items()}
+    result = autosched.tune(example.func, "cuda", shapes=shapes, trials=8, log=log)
+    assert [trial.error for trial in result.trials] == [None] * 8
+    beyond = {size: value + 3 for size, value in example.at.items()}
+    binary = autosched.build(example.func, "cuda", log=log)._binary
+    check(example, binary, (example.at, *example.others, beyond))
 
 
 def test_the_general_kernel_and_its_plain_loops():

@@ -19,6 +19,14 @@ def test_tuned_kernels_replay_and_match_numpy(name, log):
     example.check(programs.on_tvm_tensors(kernel, tvm.cuda(0)))
 
 
+def test_a_list_shares_one_budget(log):
+    examples = [programs.EXAMPLES[name] for name in ("gelu", "softmax", "int8_nt")]
+    results = autosched.tune([each.func for each in examples], "cuda", trials=12, log=log)
+    assert [trial.error for result in results for trial in result.trials] == [None] * 12
+    for example, result in zip(examples, results, strict=True):
+        example.check(programs.on_tvm_tensors(result.kernel, tvm.cuda(0)))
+
+
 def test_each_faulty_kernel_costs_one_trial(log):
     kinds = ["wrong_result", "run_error", "timeout"]
     result = faults.tune_with_faults(programs.EXAMPLES["float32"].func, "cuda", kinds, log)

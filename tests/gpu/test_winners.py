@@ -2,6 +2,7 @@
 
 import pytest
 
+import autosched
 from autosched.hardware import describe
 from tests.support.logged import H100_LOGS, workload_of
 
@@ -13,6 +14,12 @@ def test_winner_matches_float64(log):
     pytest.importorskip("torch")
     if describe("cuda").arch != "sm_90":
         pytest.skip("the logs are for sm_90")
-    from benchmarks.gpu import checked_call
+    from benchmarks import attention, gpu
 
-    assert checked_call(workload_of(log), log)[0].tuned
+    if (name := workload_of(log)) in attention.NAMES:
+        kernel = autosched.build(attention.problem(name)[0], "cuda", log=log)
+        kernel(*(arguments := attention.arguments(name)))
+        attention.check(name, arguments)
+    else:
+        kernel, _ = gpu.checked_call(name, log)
+    assert kernel.tuned
