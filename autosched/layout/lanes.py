@@ -44,8 +44,10 @@ class Layout:
             tuple(where(1 << bit, 0) for bit in range(lanes.bit_length() - 1)),
             tuple(where(0, 1 << bit) for bit in range(values.bit_length() - 1)),
         )
-        for lane, value in product(range(lanes), range(values)):
-            if layout(lane, value) != where(lane, value):
+        starts = [layout(lane) for lane in range(lanes)]
+        steps = [layout(0, value) for value in range(values)]
+        for (lane, start), (value, step) in product(enumerate(starts), enumerate(steps)):
+            if (start[0] + step[0], start[1] + step[1]) != where(lane, value):
                 raise ValueError(
                     f"value {value} of lane {lane} does not follow from its bits: they lead to "
                     f"element {layout(lane, value)}, but the formula to {where(lane, value)}"

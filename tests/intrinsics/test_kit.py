@@ -33,8 +33,14 @@ def with_lanes_swapped(intrinsic, role):
     return replace(intrinsic, **{role: replace(operand, fragment=layout, loads=())})
 
 
-def test_every_shipped_intrinsic_passes():
-    report = autosched.check_intrinsic(list(SHIPPED))
+def test_every_shipped_intrinsic_passes_and_an_unchecked_one_warns():
+    def emit(c, a, b):
+        word = tirx.call_llvm_pure_intrin("float32", "llvm.amdgcn.fract", c[0])
+        return tirx.SeqStmt([MFMA.emit(c, a, b), c.store(word)])
+
+    unmodelled = replace(MFMA, name="mine", emit=emit, mnemonic="")
+    with pytest.warns(autosched.AutoschedWarning, match="No result of mine was checked"):
+        report = autosched.check_intrinsic([*SHIPPED, unmodelled])
     for name in ("emulation", "assembly"):
         assert [x.intrinsic for x in report.named(name) if x.status == "passed"] == list(SHIPPED)
     run = {check.intrinsic: check.status for check in report.named("hardware")}
@@ -98,15 +104,6 @@ def test_each_check_fails_or_is_skipped_on_its_own():
         ["passed", "passed", "failed", "failed"],
     ]
     assert "no model of fmaf" in str(report) and "crashed" in str(report)
-
-
-def test_a_result_that_nothing_could_check_is_a_warning():
-    def emit(c, a, b):
-        word = tirx.call_llvm_pure_intrin("float32", "llvm.amdgcn.fract", c[0])
-        return tirx.SeqStmt([MFMA.emit(c, a, b), c.store(word)])
-
-    with pytest.warns(autosched.AutoschedWarning, match="No result of mine was checked"):
-        autosched.check_intrinsic(replace(MFMA, name="mine", emit=emit))
 
 
 def test_a_target_without_the_instruction_is_refused():

@@ -3,6 +3,7 @@
 import os
 import platform
 import re
+import runpy
 import subprocess
 import sys
 import threading
@@ -67,14 +68,6 @@ def install(folder, name, groups):
     (info / "entry_points.txt").write_text("\n".join(lines))
 
 
-def run_script(script, folder, *paths):
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, (ROOT, *paths)))}
-    command = [sys.executable, str(script)]
-    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
-
-
 def test_the_tutorial_shows_the_example_as_it_is():
     blocks = re.findall(r"```(?:py|toml)\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.S)
     files = [EXAMPLE / name for name in ("autosched_pmaddwd.py", "pyproject.toml", "tune.py")]
@@ -83,10 +76,15 @@ def test_the_tutorial_shows_the_example_as_it_is():
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs SSE2")
-def test_the_tutorial_runs_and_its_log_needs_its_package(tmp_path):
+def test_the_tutorial_runs_and_its_log_needs_its_package(tmp_path, monkeypatch, capsys):
     project = tomllib.loads((EXAMPLE / "pyproject.toml").read_text())["project"]
     install(tmp_path, project["name"], project["entry-points"])
-    assert run_script(EXAMPLE / "tune.py", tmp_path, tmp_path, EXAMPLE).count(" passed ") == 4
+    with monkeypatch.context() as installed:
+        installed.chdir(tmp_path)
+        for folder in (tmp_path, EXAMPLE):
+            installed.syspath_prepend(folder)
+        runpy.run_path(str(EXAMPLE / "tune.py"))
+    assert capsys.readouterr().out.count(" passed ") == 4
     func = autosched.workloads.matmul(128, 128, 128, "int16", "nt")
     with pytest.raises(autosched.ScheduleError, match=r"'example\.pmaddwd'.*Install the plug-in"):
         autosched.build(func, "cpu", log=tmp_path / "tuning_logs")
@@ -95,7 +93,9 @@ def test_the_tutorial_runs_and_its_log_needs_its_package(tmp_path):
 def test_a_scripts_own_plugins_reach_the_workers(tmp_path):
     text = f"{DEFINITIONS}\nlog = 'log.jsonl'\n{TUNING}\nprint(len(result.trials))"
     (script := tmp_path / "script.py").write_text(text)
-    assert run_script(script, tmp_path).strip() == "2"
+    command, environment = [sys.executable, str(script)], os.environ | {"PYTHONPATH": str(ROOT)}
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert done.stdout.strip() == "2", done.stderr
 
 
 def test_a_notebooks_plugins_reach_the_workers(log):

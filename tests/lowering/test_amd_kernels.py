@@ -12,8 +12,12 @@ from tvm.target import Target
 import autosched
 from autosched import dtypes, workloads
 from autosched.emulator import emulate
-from autosched.intrinsics.catalog import select
+from autosched.emulator.statements import run_entry
+from autosched.hardware import describe
+from autosched.intrinsics.catalog import SHIPPED, select
 from autosched.lowering.amdgcn.floats import with_plain_floats
+from autosched.lowering.amdgcn.pressure import frugal
+from autosched.lowering.entry import lower_entry
 from tests.support import chains, irregular, programs, streaming
 
 TARGETS = ("gfx90a", "gfx942", "gfx1100")
@@ -80,6 +84,26 @@ def test_emulated_kernels_match_numpy_and_compile(name, target):
     (schedule,) = autosched.sample(SMALL[name].func, target, 1)
     SMALL[name].check(lambda *arrays: emulate(schedule, arrays, target))
     assert "s_endpgm" in autosched.compile(schedule, target).source
+
+
+def test_a_kernel_that_would_spill_is_cut_into_pieces(monkeypatch):
+    tile = {"repeat_columns": 4, "repeat_rows": 1, "group_columns": 1, "group_rows": 4, "steps": 8}
+    pipeline = {"stages": 2, "prefetch": False, "interleave": True, "store": "direct"}
+    (schedule,) = autosched.sample(LARGE["gemm"], "gfx1100", 1, **tile, **pipeline)
+    assert most(autosched.compile(schedule, "gfx1100").source, "vgpr_spill_count") == 0
+    monkeypatch.setattr("autosched.lowering.amdgcn.assembly.frugal", lambda kernel: kernel)
+    assert most(autosched.compile(schedule, "gfx1100").source, "vgpr_spill_count") > 0
+
+
+def test_cutting_a_kernel_into_pieces_keeps_its_result():
+    example, hardware = programs.EXAMPLES["conv"], describe("gfx1100")
+    (schedule,) = autosched.sample(example.func, "gfx1100", 1, split_k=1, pack_b=False)
+    entry, size = lower_entry(schedule.mod["main"], hardware, SHIPPED)
+    entry = tirx.transform.UnrollLoop()(tvm.IRModule({"main": entry}))["main"]
+    cut = entry.with_body(frugal(entry.body))
+    hints = {"autosched_(?:hidden|needed|in_order)": lambda warp, value=0: value}
+    assert "autosched_needed" in cut.script()
+    example.check(lambda *arrays: run_entry(cut, size, arrays, hardware, {}, hints))
 
 
 def test_a_barrier_waits_for_the_stores_before_it():

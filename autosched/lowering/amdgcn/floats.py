@@ -37,10 +37,14 @@ def check_functions(body: ir.Stmt) -> None:
             is_wide = ir.dtype_of(call).startswith("float64")
             name = called if called in _INEXACT or (is_wide and called in _ONLY_IN_FLOAT32) else ""
         if name:
-            raise ScheduleError(
-                f"The function calls {name} on {ir.dtype_of(call)}, which on an AMD GPU needs "
-                "ROCm's device library. That is not linked."
-            )
+            raise _needs_library(name, call)
+
+
+def _needs_library(name: str, call: Call) -> ScheduleError:
+    return ScheduleError(
+        f"The function calls {name} on {ir.dtype_of(call)}, which on an AMD GPU needs ROCm's "
+        "device library. That is not linked."
+    )
 
 
 def _element(expr: ir.Expr) -> str:
@@ -70,6 +74,8 @@ def _in_float32(expr: ir.Expr) -> ir.Expr:
     name, arguments = effects.call_name(expr), list(expr.args)
     if name in (*_ONLY_MOVE_BITS, "address_of", "buffer_data") or "extern" in name:
         return expr
+    if name in ("exp10", "fmod") or (name == "erf" and _element(expr) == "float64"):
+        raise _needs_library(name, expr)
     if not any(_is_narrow(each) or _element(each) == "float16" for each in arguments):
         return _multiplied_out(expr)
     result = _like(expr, "float32") if "float" in _element(expr) else ir.dtype_of(expr)
