@@ -4,7 +4,7 @@ import os
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from math import prod
 from pathlib import Path
@@ -14,7 +14,7 @@ import tvm
 
 from autosched import dtypes
 from autosched.errors import ArgumentError, TargetError
-from autosched.hardware import Hardware, nvidia
+from autosched.hardware import Hardware, amd, nvidia
 from autosched.hardware.targets import missing_here
 from autosched.runtime import cuda, threads
 from autosched.runtime.workspace import GIVE_BACK, TAKE, workspace_code
@@ -41,6 +41,8 @@ class Parameter:
     """Whether it is passed as a number."""
     is_size: bool = False
     """Whether that number is the size of its name."""
+    updated: bool = field(default=False, compare=False)
+    """Whether it is read before it is written."""
 
     def __str__(self) -> str:
         return f"{self.name}: {self.dtype}{'' if self.is_scalar else list(self.shape)}"
@@ -101,6 +103,7 @@ class Binary:
 
     def load(self) -> Any:
         """The entry function. This is the first point at which the device is needed."""
+        amd.check_runnable(self.hardware)
         if self.hardware.is_gpu:
             nvidia.driver()
             cuda.load_runtime()
@@ -111,8 +114,9 @@ class Binary:
         return self.module()[self.entry]
 
     def module(self, for_export: bool = False) -> Any:
-        """A TVM module that imports all that it calls. One `for_export` runs only once its
+        """A TVM module that imports all that it calls. One `for_export` also runs once its
         `export_library` has made one library of it."""
+        amd.check_runnable(self.hardware)
         called = {each.entry: each for _, each in self.rows}
         has_workspace = self.hardware.is_gpu and self.workspace_bytes != 0
         siblings = [*called, *(TAKE, GIVE_BACK) * has_workspace] if for_export else []
@@ -132,9 +136,13 @@ def _calling_siblings(code: str, names: list[str]) -> str:
     added = ["declare i32 @TVMFFIFunctionCreate(ptr, ptr, ptr, ptr)"] * bool(names)
     for name in names:
         finder = f"define internal i32 @__tvm_func_handle_init.{name}"
-        code = code.replace(f"{finder}(", f"{finder}.unused(")
+        code = code.replace(f"{finder}(", f"{finder}.apart(")
         added.append(
-            f"declare i32 @__tvm_ffi_{name}(ptr, ptr, i32, ptr)\n{finder}(ptr %found) {{\n"
+            f"declare extern_weak i32 @__tvm_ffi_{name}(ptr, ptr, i32, ptr)\n"
+            f"{finder}(ptr %found) {{\n  %missing = icmp eq ptr @__tvm_ffi_{name}, null\n"
+            "  br i1 %missing, label %apart, label %together\napart:\n"
+            f"  %imported = call i32 @__tvm_func_handle_init.{name}.apart(ptr %found)\n"
+            "  ret i32 %imported\ntogether:\n"
             f"  %status = call i32 @TVMFFIFunctionCreate(ptr null, ptr @__tvm_ffi_{name}, "
             "ptr null, ptr %found)\n  ret i32 %status\n}"
         )

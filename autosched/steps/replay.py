@@ -19,9 +19,11 @@ from autosched.steps import marks
 from autosched.steps.chain import fuse_chain
 from autosched.steps.editing import Edit
 from autosched.steps.inlining import inline_stages
+from autosched.steps.pack_panels import pack_panels
 from autosched.steps.share_loops import share_loops
 from autosched.steps.stage_contraction import stage_contraction
 from autosched.steps.sweep import sweep
+from autosched.steps.tvm_trace import apply_trace
 
 Step = list[Any]
 
@@ -53,7 +55,9 @@ def replay_steps(
         try:
             _VERBS[verb](state, *arguments)
         except (RuntimeError, ValueError, TypeError, LookupError) as error:
-            raise ScheduleError(f"Step {number}, {step}, failed: {summary(error)}") from error
+            raise ScheduleError(
+                f"Step {number}, {step!s:.300}, failed: {summary(error)}"
+            ) from error
     return state.sch, state.names
 
 
@@ -156,6 +160,10 @@ class _Replay:
         self.names |= {f"{block}.{role}": name for role, name in staged.blocks.items()}
         self._restart(staged.func)
 
+    def pack_panels(self, fill: str, how: dict[str, Any]) -> None:
+        func, self.names[f"{fill}.pack"] = pack_panels(self.func, self.names[fill], **how)
+        self._restart(func)
+
     def sweep(self, block: str, followers: list[str], how: dict[str, Any]) -> None:
         made = sweep(self.edit, self.names[block], [self.names[x] for x in followers], **how)
         self.names |= {f"{block}.{role}": name for role, name in made.items()}
@@ -167,12 +175,16 @@ class _Replay:
     def share_loops(self, block: str, how: dict[str, Any]) -> None:
         share_loops(self.edit, self.names[block], **how)
 
+    def tvm_trace(self, trace: dict[str, Any]) -> None:
+        self._restart(apply_trace(self.func, **trace))
+
 
 _VERBS: dict[str, Callable[..., None]] = {
     verb: getattr(_Replay, verb)
     for verb in (
         "loops", "split", "fuse", "reorder", "bind", "parallel", "vectorize", "unroll", "inline",
         "cache_read", "cache_write", "compute_at", "reverse_compute_at", "set_scope", "annotate",
-        "stage_contraction", "sweep", "share_loops", "inline_stages", "fuse_chain",
+        "stage_contraction", "sweep", "share_loops", "inline_stages", "fuse_chain", "pack_panels",
+        "tvm_trace",
     )
 }  # fmt: skip
