@@ -7,6 +7,7 @@ import argparse
 import copy
 import os
 import time
+import traceback
 from functools import partial
 from pathlib import Path
 
@@ -126,22 +127,23 @@ def compare(model, given, mod: tvm.IRModule, log: Path, mode: str | None) -> tup
     for name, call in calls.items():
         try:
             graphs[name], result = captured(call)
-        except Exception as error:
-            if name != "torch.compile":
+        except Exception:
+            if name in ("eager", "Relax"):
                 raise
-            print(f"torch.compile failed: {error}")  # It needs a C compiler.
+            traceback.print_exc()  # Inductor needs a C compiler. The cell is left empty.
             continue
         errors[name] = ((result.float() - exact).norm() / exact.norm()).item()
         (alone,) = time_in_turns(graphs[name].replay)
         print(f"{name}: {alone:.0f} µs alone, off by {errors[name]:.1e}", flush=True)
         assert errors[name] <= 2 * errors["eager"] or name == "torch.compile"
     times = dict(zip(graphs, time_in_turns(*(x.replay for x in graphs.values())), strict=True))
+    shown = {name: f"{each:.0f}" for name, each in times.items()}
     cells = [
         str(len(kernels)),
         str(sum(kernel.calls for kernel in kernels)),
-        *(f"{times[name]:.0f}" for name in ("Relax", "backend", "eager")),
+        *(shown.get(name, "") for name in ("Relax", "backend", "eager")),
         f"**{times['eager'] / times['Relax']:.2f}×**",
-        f"{times['torch.compile']:.0f}" if "torch.compile" in times else "",
+        shown.get("torch.compile", ""),
         *(f"{errors[name]:.1e}" for name in ("Relax", "eager")),
     ]
     return cells, f"{seconds:.0f}"
@@ -170,7 +172,8 @@ def main() -> None:
 
     for name in options.models:
         (model, given), log = make(name), log_of(options.logs, name)
-        mod = autosched.torch.to_relax(torch.export.export(model, (given,)))
+        program = torch.export.export(copy.deepcopy(model).cpu(), (given.cpu(),))
+        mod = autosched.torch.to_relax(program)
         if not options.keep_logs:
             tune(mod, log, options.time_limit)
         if not options.only_tune:

@@ -5,6 +5,7 @@ import pytest
 torch = pytest.importorskip("torch")
 
 import autosched  # noqa: E402
+from autosched.graph import Plan  # noqa: E402
 from autosched.relax.kernels import Kernels  # noqa: E402
 from autosched.torch import backend  # noqa: E402
 from tests.models import networks  # noqa: E402
@@ -36,14 +37,17 @@ def test_it_tunes_once_and_then_replays(built, log):
     assert log.read_bytes() == logged
 
 
-def test_folded_weights_follow_the_modules_own(built, log):
+def test_folded_weights_follow_the_modules_own(built, log, monkeypatch):
+    folds, fold = [], Plan.fold
+    monkeypatch.setattr(Plan, "fold", lambda *given: (folds.append(1), fold(*given))[1])
     one, other = (networks.randomised(networks.unit(4, 8, 3), torch.bfloat16) for _ in range(2))
     x = torch.randn(2, 4, 5, 5).bfloat16().to(memory_format=torch.channels_last)
     call = compiled(lambda model, x: model(x), log)
     for model in (one, other, one):
-        networks.assert_close(result := call(model, x), model, [x])
-        assert result.stride() == model(x).stride()
+        networks.assert_close(call(model, x), model, [x])
+        assert call(model, x).stride() == model(x).stride()
         model[1].running_var.mul_(3)
+    assert len(folds) == 3
     ((kernel,),) = built
     assert len(kernel.func.params) == 4, "the input, the weights, a shift and the output"
 

@@ -7,7 +7,13 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
+from torch._decomp import get_decompositions  # noqa: E402
+from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
+
 import autosched  # noqa: E402
+from autosched.logs import Workload  # noqa: E402
+from autosched.torch.division import Division  # noqa: E402
+from autosched.torch.running import RegionCall  # noqa: E402
 from autosched import dtypes  # noqa: E402
 from autosched.analysis import accept  # noqa: E402
 from autosched.hardware import describe  # noqa: E402
@@ -90,3 +96,25 @@ def test_equal_layers_share_their_kernels():
         ("conv_batch_norm", 2),
         ("conv_batch_norm_copy", 1),
     ]
+
+
+@pytest.mark.parametrize(
+    ("variant", "arguments"),
+    [("flash", (0.0, True)), ("efficient", (None, False, 0.0, True)), ("cudnn", (None, False, 0.0, True))],
+)
+def test_each_of_pytorchs_gpu_attentions_is_read_alike(variant, arguments):
+    def kernel_of(operator, *arguments):
+        def attend(q, k, v):
+            return operator(q, k, v, *arguments, scale=0.5)[0].transpose(1, 2).clone()
+
+        inputs = [torch.empty(2, 64, 4, 32).half().transpose(1, 2) for _ in range(3)]
+        graph = make_fx(attend, core_table, tracing_mode="fake")(*inputs).graph
+        graph.eliminate_dead_code()
+        (region,) = Division(graph, (), Legalizer()).regions.values()
+        (launch,) = RegionCall(region, (), Legalizer()).plan.launches
+        return launch.func
+
+    aten, core_table = torch.ops.aten, get_decompositions([torch.ops.aten.transpose.int])
+    theirs = getattr(aten, f"_scaled_dot_product_{variant}_attention")
+    checked = kernel_of(aten._scaled_dot_product_flash_attention_for_cpu, 0.0, True)
+    assert Workload.of(kernel_of(theirs, *arguments)).key == Workload.of(checked).key
