@@ -15,6 +15,7 @@ from autosched import symbolic
 from autosched.errors import AutoschedError, ScheduleError, summary
 from autosched.hardware import Hardware
 from autosched.intrinsics import Intrinsic
+from autosched.lowering.amdgcn import compile_amdgcn
 from autosched.lowering.checks import resolve_addresses
 from autosched.lowering.entry import lower_entry
 from autosched.lowering.nests import full_target
@@ -23,6 +24,8 @@ from autosched.lowering.probes import SWITCH, probes_of
 from autosched.lowering.signature import Signature, parameters_of
 from autosched.runtime.binary import Binary, Parameter
 
+ENTRY = "autosched.entry"
+"""The attribute by which a function asks for a symbol other than "main"."""
 _SOURCE_ONLY = "TVM_COMPILE_FORCE_FALLBACK"
 _environment_lock = threading.Lock()
 
@@ -36,6 +39,7 @@ def compile_function(
     name: str = "main",
 ) -> Binary:
     """Needs no device. Given the part of each block, by name, it makes a probed binary."""
+    name = str(func.attrs.get(ENTRY, name))
     try:
         with full_target(hardware):
             probes = probes_of(func, parts) if parts else {}
@@ -75,6 +79,8 @@ def generate(entry: tirx.PrimFunc, parameters: tuple[Parameter, ...], hardware: 
         return Binary(*common, source=host_code, entry=name)
 
     ((target, device),) = devices.items()
+    if hardware.kind == "rocm":
+        return Binary(*common, source=compile_amdgcn(device, target), entry=name)
     with _source_only():
         device_module = codegen_build(transform.LowerIntrin()(device), target)
     source = device_module.inspect_source()
