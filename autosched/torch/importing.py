@@ -102,7 +102,8 @@ class Importer(ExportedProgramImporter):
         if isinstance(operand, int | float):
             return relax.const(tvm.runtime.tensor(np.array(operand).astype(dtypes.as_numpy(dtype))))
         if not isinstance(operand.ty, relax.TensorType):
-            operand = self._emit(relax.op.full, (), relax.prim_value(operand), "int64")
+            sizes = self._emit(relax.op.shape_to_tensor, relax.ShapeExpr([operand]))
+            operand = self._emit(relax.op.reshape, sizes, ())
         is_same = str(operand.ty.dtype.dtype) == dtype
         return operand if is_same else self._emit(relax.op.astype, operand, dtype)
 

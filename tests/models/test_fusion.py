@@ -11,18 +11,18 @@ from torch._decomp import get_decompositions  # noqa: E402
 from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
 
 import autosched  # noqa: E402
-from autosched.logs import Workload  # noqa: E402
-from autosched.torch.division import Division  # noqa: E402
-from autosched.torch.running import RegionCall  # noqa: E402
 from autosched import dtypes  # noqa: E402
 from autosched.analysis import accept  # noqa: E402
 from autosched.hardware import describe  # noqa: E402
 from autosched.intrinsics.catalog import select  # noqa: E402
+from autosched.logs import Workload  # noqa: E402
 from autosched.relax.operators import Legalizer  # noqa: E402
 from autosched.relax.regions import plan_region  # noqa: E402
 from autosched.searching import make_space  # noqa: E402
 from autosched.steps import apply_steps  # noqa: E402
 from autosched.torch import to_relax  # noqa: E402
+from autosched.torch.division import Division  # noqa: E402
+from autosched.torch.running import RegionCall  # noqa: E402
 from tests.models import networks  # noqa: E402
 from tests.support import hopper  # noqa: E402, F401
 from tests.support.emulator import emulate  # noqa: E402
@@ -100,7 +100,11 @@ def test_equal_layers_share_their_kernels():
 
 @pytest.mark.parametrize(
     ("variant", "arguments"),
-    [("flash", (0.0, True)), ("efficient", (None, False, 0.0, True)), ("cudnn", (None, False, 0.0, True))],
+    [
+        ("flash", (0.0, True)),
+        ("efficient", (None, False, 0.0, True)),
+        ("cudnn", (None, False, 0.0, True)),
+    ],
 )
 def test_each_of_pytorchs_gpu_attentions_is_read_alike(variant, arguments):
     def kernel_of(operator, *arguments):

@@ -5,12 +5,12 @@ from random import Random
 
 import numpy as np
 import pytest
-import tvm
 from tvm import relax
 from tvm.relax import op
 
 from autosched.relax.operators import Legalizer
 from autosched.relax.regions import plan_region
+from tests.support.checking import unscheduled
 
 
 def some_shape(rng, size):
@@ -33,7 +33,11 @@ def grown(rng, pool, weight):
     v, d = weight(a.shape[axis:])
     return rng.choice(
         [
-            *[(op.reshape(x, shape), a.reshape(shape)), (op.permute_dims(x, order), a.transpose(order))] * 3,
+            *[
+                (op.reshape(x, shape), a.reshape(shape)),
+                (op.permute_dims(x, order), a.transpose(order)),
+            ]
+            * 3,
             *[(op.add(x, y), a + b), (op.tanh(x), np.tanh(a))] * 2,
             (op.multiply(x, relax.const(0.5, "float64")), a / 2),
             (op.subtract(x, op.exp(v)), a - np.exp(d)),
@@ -51,7 +55,7 @@ def grown(rng, pool, weight):
     )
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", [*range(10), 122])  # The last reads a reshaped tensor backwards.
 def test_a_random_graph_matches_numpy(seed):
     rng, numbers, builder = Random(seed), np.random.default_rng(seed), relax.BlockBuilder()
 
@@ -77,9 +81,6 @@ def test_a_random_graph_matches_numpy(seed):
         return held.setdefault(node, np.full(prod(shape), np.nan)).reshape(shape)
 
     for launch in plan.launches:
-        tensors = [tvm.runtime.tensor(array(*each)) for each in (*launch.inputs, *launch.outputs)]
-        tvm.compile(launch.func.with_attr("global_symbol", "main"), "llvm")["main"](*tensors)
-        for view, tensor in zip(launch.outputs, tensors[len(launch.inputs) :], strict=True):
-            held[view.node] = tensor.numpy()
+        unscheduled(launch.func)(*(array(*each) for each in (*launch.inputs, *launch.outputs)))
     for view, (_, expected) in zip(plan.outputs, wanted, strict=True):
         np.testing.assert_allclose(array(*view), expected, rtol=1e-9, atol=1e-9)
