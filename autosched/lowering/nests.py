@@ -12,6 +12,7 @@ from autosched.errors import WorkloadError
 from autosched.hardware import Hardware
 from autosched.intrinsics import Intrinsic
 from autosched.lowering.chains import lower_chain
+from autosched.lowering.reversals import forward_divisions
 from autosched.lowering.sweeps import lower_sweep
 from autosched.lowering.tiles import is_tile_program, lower_tiles
 from autosched.lowering.tiles.launch import launch
@@ -133,6 +134,7 @@ def _loop_passes(hardware: Hardware) -> list[tvm.transform.Pass]:
         s_tir.transform.AnnotateIrregularLoop(),
         s_tir.transform.InjectSoftwarePipeline(),
         s_tir.transform.LowerOpaqueBlock(),
+        forward_divisions(),
         tirx.transform.FlattenBuffer(),
         *_widen_small_floats(hardware),
         tirx.transform.NarrowDataType(32),
