@@ -6,6 +6,7 @@ from math import prod
 from autosched import dtypes
 from autosched.analysis import FunctionLike, accept
 from autosched.analysis.chain import Chain, find_chain
+from autosched.analysis.constants import ConstantsLike, with_constants
 from autosched.explanation.counting import count_schedules
 from autosched.explanation.findings import Explanation, StageExplanation
 from autosched.explanation.watching import Seen, Watcher
@@ -27,10 +28,12 @@ def explain(
     tf32: bool = False,
     rules: RulesLike = None,
     intrinsics: IntrinsicsLike = None,
+    constants: ConstantsLike = None,
     **pins: object,
 ) -> Explanation:
     """The space that `tune` would search with these options. Print it, or read its fields."""
-    func, hardware, chosen, watcher = accept(func), describe(target), select(intrinsics), Watcher()
+    func = with_constants(accept(func), constants)
+    hardware, chosen, watcher = describe(target), select(intrinsics), Watcher()
     rules = default_rules() if rules is None else rules
     if isinstance(rules, Sequence):
         rules = [watched for rule in rules for watched in watcher.watch(rule)]
