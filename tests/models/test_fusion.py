@@ -24,7 +24,6 @@ from autosched.torch import to_relax  # noqa: E402
 from autosched.torch.division import Division  # noqa: E402
 from autosched.torch.running import RegionCall  # noqa: E402
 from tests.models import networks  # noqa: E402
-from tests.support import hopper  # noqa: E402, F401
 from tests.support.emulator import emulate  # noqa: E402
 
 H100 = "nvidia/nvidia-h100"
