@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from autosched.hardware import describe
+
 Call = Callable[[], Any]
 
 
@@ -42,7 +44,8 @@ def checked_peers(
     a, b = factors[0], factors[1].T if layout == "nt" else factors[1]
     if a.dtype == "float32":
         return {"NumPy": partial(np.matmul, a, b, out=aligned(answer))}
-    if (torch := _optional("torch")) is None:
+    # Without VNNI, PyTorch runs plain loops instead of oneDNN, and they are no peer.
+    if "avx512vnni" not in describe("cpu").features or (torch := _optional("torch")) is None:
         return {}
     left, right, expected = map(_tensor, (a, b, answer))
     makers = _PEERS[str(a.dtype)]
