@@ -11,8 +11,8 @@ from autosched.errors import ArgumentError
 from autosched.hardware import Hardware
 from autosched.intrinsics import Intrinsic
 from autosched.rules import GraphRule, Rule, default_rules
-from autosched.search import PartSearch
-from autosched.space import Decisions, Space, Trace
+from autosched.search import Hint, PartSearch
+from autosched.space import Space, Trace
 from autosched.space.pins import Pins
 
 RulesLike = Sequence[Rule | GraphRule] | None
@@ -22,8 +22,8 @@ class Experience(NamedTuple):
     """What a search knows before it starts."""
 
     prior: Prior
-    hints: Mapping[str, Sequence[Decisions]]
-    """For each part, decisions that were fast on similar ones, the most similar first."""
+    hints: Mapping[str, Sequence[Hint]]
+    """By part."""
 
 
 def make_space(
@@ -48,8 +48,8 @@ def default_trace(space: Space) -> Trace:
 def make_search(space: Space, seed: int, experience: Experience | None = None) -> PartSearch:
     prior, hints = experience or (Prior.shipped(space.hardware), {})
     search = PartSearch(space, lambda part: BoostedModel(part, prior, seed), seed)
-    for part, decisions in hints.items():
-        search.hint(part, decisions)
+    for part, own in hints.items():
+        search.hint(part, own)
     return search
 
 

@@ -20,6 +20,7 @@ from autosched.logs import (
     records_for,
     tuned_workloads,
 )
+from autosched.search import Hint
 from autosched.searching import Experience
 from autosched.space import Decisions, Space
 
@@ -27,7 +28,8 @@ _SHORTLIST = 24
 _NEIGHBOURS = 6
 _RECORDS_EACH = 160
 _HINTS_EACH = 3
-_TOO_UNLIKE = 12.0
+_ALIKE, _TOO_UNLIKE = 4.0, 12.0
+_CREDIT, _CREDIT_THAT_LEADS = 0.1, 10.0
 
 
 class _Lesson(NamedTuple):
@@ -48,20 +50,25 @@ class Library:
         ]
         self._lessons: dict[str, list[_Lesson]] = {}
 
-    def experience(self, space: Space) -> Experience:
+    def experience(self, space: Space, prior: Prior | None = None) -> Experience:
+        prior = Prior.shipped(space.hardware) if prior is None else prior
         own = Workload.of(space.func)
         others = (each for each in self._workloads if each.key != own.key)
         shortlist = nsmallest(_SHORTLIST, others, key=lambda each: (_gap(own, each), each.key))
         nearest = sorted(shortlist, key=lambda each: each.family != own.family)[:_NEIGHBOURS]
         lessons = [lesson for each in nearest for lesson in self._lessons_of(each, space)]
-        hints: dict[str, list[Decisions]] = {}
+        hints: dict[str, list[Hint]] = {}
         useful: dict[int, _Lesson] = {}
         for handle, part in space.parts().items():
             apart = sorted((unlikeness(part, each.space), n) for n, each in enumerate(lessons))
             similar = {n: lessons[n] for distance, n in apart if distance < _TOO_UNLIKE}
-            hints[handle] = [x for each in similar.values() for x in _fastest(each, part)]
+            fastest = (x for each in similar.values() for x in _fastest(each, part))
+            hints[handle] = [Hint(decisions, _CREDIT) for decisions in fastest]
+            if hints[handle] and not prior.layers and apart[0][0] < _ALIKE:
+                # With only a roofline to go by, the nearest record is the better first guess.
+                hints[handle][0] = hints[handle][0]._replace(credit=_CREDIT_THAT_LEADS)
             useful |= similar
-        return Experience(Prior.shipped(space.hardware).taught(useful.values()), hints)
+        return Experience(prior.taught(useful.values()), hints)
 
     def _lessons_of(self, workload: Workload, like: Space) -> list[_Lesson]:
         if workload.key not in self._lessons:

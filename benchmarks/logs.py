@@ -4,42 +4,40 @@ python -m benchmarks.logs
 """
 
 import json
+import lzma
 import os
 import subprocess
 import sys
-import tarfile
 import tempfile
 from itertools import cycle
 from pathlib import Path
 from random import Random
 
+from autosched.analysis import accept
+from autosched.logs import Workload
+from autosched.workloads import NAMED
 from benchmarks.tables import ROOT, write_table
+from training import data
 
 HEADER = (
     "records, workloads",
     "log, MB",
-    "first read, s",
+    "first build, s",
     "peak memory, MB",
-    "each later read, ms",
+    "each later build, ms",
 )
 CACHE_HEADER = ("workload", "first process, s", "second process, s")
 TARGET = "nvidia/nvidia-h100"
 TRIALS_IN_A_RUN = 600
 
 READ = """
-import json, resource, sys, time
-from autosched import workloads
-from autosched.analysis import accept
-from autosched.hardware import describe
-from autosched.logs import Device, Workload, best_record
-
-key = Workload.of(accept(workloads.NAMED["gemm_1k"]())).key
-device = Device.of(describe(sys.argv[2]))
+import json, resource, sys, time, autosched
+func = autosched.workloads.NAMED["gemm_1k"]()
 peak = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 before, times = peak(), []
 for _ in range(6):
     started = time.perf_counter()
-    assert best_record(sys.argv[1], key, device)
+    assert autosched.build(func, sys.argv[2], log=sys.argv[1]).tuned
     times.append(time.perf_counter() - started)
 print(json.dumps([times[0], peak() - before, sum(times[1:]) / 5]))
 """
@@ -53,9 +51,10 @@ print(time.perf_counter() - started)
 
 def write_log(path: Path, records: int, workloads: int) -> None:
     """A real search's lines over and over, with other times, runs and keys."""
-    with tarfile.open(ROOT / "tuning_logs" / "complete.tar.xz") as archive:
-        name = next(name for name in archive.getnames() if name.endswith("h100-gemm_1k.jsonl"))
-        workload, *lines = map(json.loads, archive.extractfile(name))
+    with lzma.open(data.SUITE) as file:
+        logged = list(map(json.loads, file))
+    wanted = Workload.of(accept(NAMED["gemm_1k"]())).key
+    workload, *lines = (x for x in logged if wanted in (x.get("key"), x.get("workload")))
     trials, rng = cycle(line for line in lines if line["kind"] == "trial"), Random(0)
     with path.open("w") as file:
         for number in range(workloads):
@@ -76,7 +75,9 @@ def run(script: str, log: Path, *arguments: str, **environment: str):
 
 def measure_reading(folder: Path, records: int, workloads: int) -> list[str]:
     write_log(log := folder / "log.jsonl", records, workloads)
-    first, memory, later = run(READ, log)
+    cache = str(folder / "cache")
+    run(BUILD, log, "gemm_1k", AUTOSCHED_CACHE=cache)  # So that compiling is left out.
+    first, memory, later = run(READ, log, AUTOSCHED_CACHE=cache)
     return [
         f"{log.stat().st_size / 1e6:.0f}",
         f"{first:.2f}",

@@ -1,7 +1,10 @@
 """Searches over recorded measurements, which need no GPU."""
 
+import lzma
+import tempfile
 from collections.abc import Callable
 from functools import cache
+from pathlib import Path
 from random import Random
 
 import numpy as np
@@ -10,12 +13,15 @@ from autosched.analysis import accept
 from autosched.cost_model import BoostedModel, Prior
 from autosched.hardware import describe
 from autosched.intrinsics.catalog import select
+from autosched.logs import Device
 from autosched.search import Evolution
-from autosched.searching import make_space
+from autosched.searching import Experience, make_space
 from autosched.space import Decisions, Trace, mutate
+from autosched.transfer import Library
 from benchmarks.recording import FOLDER
 from training import data
 
+HARDWARE = describe("nvidia/nvidia-h100")
 BATCH = 4
 _PARENTS = 8
 
@@ -25,10 +31,10 @@ class Recording:
     A mutation gives the one whose decisions differ least from those wished for."""
 
     def __init__(self, name: str) -> None:
-        log = data.read([FOLDER / f"{name}.jsonl.xz"])
+        self.path = FOLDER / f"{name}.jsonl.xz"
+        log = data.read([self.path])
         (workload,) = log.workloads.values()
-        hardware = describe("nvidia/nvidia-h100")
-        self.space = make_space(accept(workload.function()), hardware, None, select(None))
+        self.space = make_space(accept(workload.function()), HARDWARE, None, select(None))
         recalled = ((self.space.recall(r.trial.decisions), r.trial.latency) for r in log.records)
         pairs = [(trace, latency) for trace, latency in recalled if trace]
         self.traces = [trace for trace, _ in pairs]
@@ -74,11 +80,11 @@ def evolution_alone(recorded: Recording, seed: int, trials: int) -> list[Trace]:
     return tried
 
 
-def guided(recorded: Recording, seed: int, trials: int, with_prior: bool) -> list[Trace]:
+def guided(recorded: Recording, seed: int, trials: int, experience: Experience) -> list[Trace]:
     """The product's own search. It stops early once nothing faster is left."""
-    space = recorded.space
-    prior = Prior.shipped(space.hardware) if with_prior else Prior()
-    evolution, tried = Evolution(recorded, BoostedModel(space, prior, seed), seed, 0.25), []
+    model = BoostedModel(recorded.space, experience.prior, seed)
+    evolution, tried = Evolution(recorded, model, seed, effort=0.25), []
+    evolution.hint(each for hints in experience.hints.values() for each in hints)
     while len(tried) < trials and (batch := evolution.propose(BATCH)):
         latencies = [recorded.latencies[trace.key] for trace in batch]
         evolution.observe(batch, latencies)
@@ -86,6 +92,14 @@ def guided(recorded: Recording, seed: int, trials: int, with_prior: bool) -> lis
         if recorded.best in latencies:
             break
     return tried
+
+
+@cache
+def _from_the_suites_log(recorded: Recording) -> Experience:
+    """As on a device that has no prior."""
+    with tempfile.TemporaryDirectory() as folder:
+        (log := Path(folder, "log.jsonl")).write_bytes(lzma.decompress(data.SUITE.read_bytes()))
+        return Library(log, Device.of(HARDWARE), tf32=False).experience(recorded.space, Prior())
 
 
 def speeds(recorded: Recording, tried: list[Trace], trials: int) -> np.ndarray:
@@ -97,6 +111,7 @@ def speeds(recorded: Recording, tried: list[Trace], trials: int) -> np.ndarray:
 STRATEGIES: dict[str, Callable[[Recording, int, int], list[Trace]]] = {
     "random": random_search,
     "evolution alone": evolution_alone,
-    "with the model": lambda *how: guided(*how, with_prior=False),
-    "with the prior": lambda *how: guided(*how, with_prior=True),
+    "with the model": lambda *how: guided(*how, Experience(Prior(), {})),
+    "with a log": lambda *how: guided(*how, _from_the_suites_log(how[0])),
+    "with the prior": lambda *how: guided(*how, Experience(Prior.shipped(HARDWARE), {})),
 }

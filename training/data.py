@@ -8,6 +8,7 @@ from pathlib import Path
 from autosched.logs import Log, read_log
 
 FOLDER = Path(__file__).parent / "data"
+SUITE = FOLDER / "h100-suite.jsonl.xz"
 
 
 def read(paths: Iterable[Path]) -> Log:

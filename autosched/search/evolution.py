@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from math import ceil
 from random import Random
+from typing import NamedTuple
 
 from autosched.cost_model import CostModel
 from autosched.space import Decisions, Space, Trace, crossover, mutate
@@ -19,8 +20,14 @@ _EXPLORATION = 0.15
 _TRIALS_BEFORE_EXPLORING = 16
 _CROWDING = 0.03
 """What a candidate's score loses for each one taken before it that cuts the work up alike."""
-_BENEFIT_OF_DOUBT = 0.1
-"""What a hint's score gains, since it has been fast on a similar function."""
+
+
+class Hint(NamedTuple):
+    """Decisions that were fast on a similar function."""
+
+    decisions: Decisions
+    credit: float
+    """What the nearest candidate's score gains for that."""
 
 
 class Evolution:
@@ -35,16 +42,17 @@ class Evolution:
         self._measured: list[tuple[float, Trace]] = []
         self._awaited: dict[str, Hashable] = {}
         self._hints: dict[str, Trace] = {}
+        self._credits: dict[str, float] = {}
 
     def exclude(self, keys: Iterable[str]) -> None:
         """Never propose these."""
         self._taken.update(keys)
 
-    def hint(self, decisions: Iterable[Decisions]) -> None:
-        """Start from the candidates that come nearest to these."""
-        for wishes in decisions:
+    def hint(self, hints: Iterable[Hint]) -> None:
+        for wishes, credit in hints:
             if (trace := self._space.generate(wishes, self._rng)) is not None:
                 self._hints.setdefault(trace.key, trace)
+                self._credits.setdefault(trace.key, credit)
 
     def observe(self, traces: Sequence[Trace], latencies: Sequence[float | None]) -> None:
         self._model.update(traces, latencies)
@@ -100,7 +108,7 @@ class Evolution:
     def _ranked(self) -> list[tuple[float, Trace]]:
         traces = list(self._population.values())
         scored = (
-            (score + _BENEFIT_OF_DOUBT * (trace.key in self._hints), trace)
+            (score + self._credits.get(trace.key, 0), trace)
             for score, trace in zip(self._model.scores(traces), traces, strict=True)
         )
         return sorted(scored, key=lambda pair: -pair[0])

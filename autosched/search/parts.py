@@ -6,7 +6,7 @@ from math import exp
 from random import Random
 
 from autosched.cost_model import CostModel
-from autosched.search.evolution import Evolution
+from autosched.search.evolution import Evolution, Hint
 from autosched.space import Decisions, Space, Trace
 
 _FULL_EFFORT_PARTS = 3
@@ -59,8 +59,8 @@ class PartSearch:
         """Never propose these."""
         self._taken.update(keys)
 
-    def hint(self, part: str, decisions: Iterable[Decisions]) -> None:
-        self._parts[part].evolution.hint(decisions)
+    def hint(self, part: str, hints: Iterable[Hint]) -> None:
+        self._parts[part].evolution.hint(hints)
 
     def expected_seconds(self, trace: Trace) -> float:
         """Of a trace that was proposed or recalled."""

@@ -13,7 +13,8 @@ pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:The log")]
 
 NETWORKS = {
     "residual": lambda: networks.residual(torch.float16, width=64, side=64),
-    "encoder": lambda: networks.encoder(torch.float16, tokens=200, width=128),
+    # For cuDNN, PyTorch makes a mask finite, so that an empty sequence no longer gives zeros.
+    "encoder": lambda: networks.encoder(torch.float16, tokens=200, shortest=1, width=128),
     "spelled out": lambda: networks.encoder(
         torch.bfloat16, tokens=200, width=128, spelled_out=True
     ),

@@ -85,6 +85,17 @@ def test_fused_and_shared_records_of_format_1_still_give_right_kernels(name):
     example.check(lambda *arrays: emulate(schedule, arrays))
 
 
+def test_a_dispatch_record_of_format_1_gives_the_table_it_always_gave():
+    func = workloads.matmul(te.var("rows"), 4096, 4096, layout="nt")
+    kernel = autosched.build(func, "nvidia/nvidia-h100", log=FORMAT_1 / "dispatch.jsonl")
+    (dispatch,) = read_log(FORMAT_1 / "dispatch.jsonl").dispatches
+    served = {}
+    for box, variant in dispatch.table:
+        for rows in box["m"]:
+            served.setdefault(kernel._binary.chosen({"rows": rows}).entry, set()).add(variant)
+    assert kernel.tuned and sorted(map(list, served.values())) == [[n] for n in range(8)]
+
+
 @pytest.mark.parametrize("log", H100_LOGS, ids=lambda log: log.stem)
 def test_the_benchmarks_logs_replay_and_compile_without_a_gpu(log):
     func = workloads.NAMED[workload_of(log)]()

@@ -58,10 +58,10 @@ def residual(dtype=torch.float32, width=16, side=16):
     return randomised(Residual(width), dtype), (torch.randn(2, 3, side, side).to(dtype),)
 
 
-def encoder(dtype=torch.float32, tokens=8, **options):
-    """The last sequence has no tokens, unless its attention is spelled out."""
+def encoder(dtype=torch.float32, tokens=8, shortest=0, **options):
+    """The last sequence has `shortest` tokens, and one at least if its attention is spelled out."""
     torch.manual_seed(0)
-    lengths = torch.tensor([[tokens - 3], [1 if options.get("spelled_out") else 0]])
+    lengths = torch.tensor([[tokens - 3], [1 if options.get("spelled_out") else shortest]])
     inputs = torch.randint(50, (2, tokens)), torch.arange(tokens) < lengths
     return randomised(Encoder(**options), dtype), inputs
 
