@@ -8,14 +8,12 @@ from functools import partial
 from typing import NamedTuple
 
 from autosched.errors import AutoschedError
-from autosched.hardware.cpu import available_memory
-from autosched.measure.room import runners_that_fit
+from autosched.measure.room import is_short_of_memory, runners_that_fit
 from autosched.run import Run
 
 _BATCHES_IN_FLIGHT = 3
 _ROUNDS_OF_FEW_TRIALS = 4
 _SHARED_BATCH = 8
-_SPARE_BYTES = 4 << 30
 
 
 class Budget(NamedTuple):
@@ -45,7 +43,7 @@ class Campaign:
             self._batch = max(1, min(self._batch, each_round))
             self._depth = max(1, min(self._depth, each_round // self._batch))
         largest = max(run.measurer.argument_bytes for run in weights)
-        self._most_awake = runners_that_fit(largest, self._runs[0].space.hardware)
+        self._most_awake = runners_that_fit(largest, self._runs[0].measurer.pool.room())
         self._awake: list[Run] = []
 
     def run(self, with_finalists: bool) -> None:
@@ -150,7 +148,7 @@ class Campaign:
         idle = (each for each in self._awake[:-1] if not each.in_flight)
         if len(self._awake) > self._most_awake and (longest_idle := next(idle, None)):
             self._awake.remove(longest_idle)
-            longest_idle.measurer.rest(forget_cases=available_memory() < _SPARE_BYTES)
+            longest_idle.measurer.rest(forget_cases=is_short_of_memory())
         run.measurer.wake()
 
     def _weight(self, run: Run) -> float:

@@ -18,7 +18,7 @@ from autosched.campaign import Budget
 from autosched.errors import AutoschedError
 from autosched.kernels import dispatching_kernel
 from autosched.logs import Device, Dispatch, Trial, Workload, best_dispatch
-from autosched.measure import Measurer
+from autosched.measure import AnyMeasurer, WorkersLost
 from autosched.run import Run, TuningResult
 from autosched.runtime.binary import Binary
 from autosched.search.cover import cover
@@ -140,8 +140,13 @@ class _Choice:
             for number, at, measurer in started:
                 checked.add(number)
                 candidate = self._candidates[number]
-                with suppress(AutoschedError):  # The function may make no sense at those sizes.
+                try:
                     outcome = measurer.run(candidate.binary)
+                except WorkersLost:
+                    raise
+                except AutoschedError:
+                    pass  # The function may make no sense at those sizes.
+                else:
                     if outcome.status != "ok":
                         candidate.run.refute(candidate.trial, outcome, at)
                         self._refuted.add(number)
@@ -204,7 +209,7 @@ class _Choice:
             columns.append([guess(each, at, nearest) for each in self._candidates])
         return np.array(columns).T
 
-    def _start_check(self, number: int, chosen: list[int | None]) -> tuple[int, Sizes, Measurer]:
+    def _start_check(self, number: int, chosen: list[int | None]) -> tuple[int, Sizes, AnyMeasurer]:
         cell = self._cells[chosen.index(number)]
         serves, at = self._candidates[number].binary.serves, dict(cell.at)
         for name, (low, high) in cell.box.items():

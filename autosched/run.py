@@ -20,7 +20,7 @@ from autosched.errors import TuningError
 from autosched.kernels import tuned_kernel
 from autosched.logs import Device, Record, Trial, best_first
 from autosched.logs.journal import Journal
-from autosched.measure import Cancelled, Measurer, Outcome
+from autosched.measure import AnyMeasurer, Cancelled, Outcome
 from autosched.rules.sites import serial_blocks
 from autosched.runtime.binary import Binary
 from autosched.runtime.kernel import Kernel
@@ -45,6 +45,8 @@ class TuningResult:
     serial: dict[str, str] = field(default_factory=dict)
     """The blocks that could not safely be made parallel, each with the reason."""
     _build: Callable[[], Kernel] | None = field(default=None, repr=False, compare=False)
+    device: str = ""
+    """The name of what it was timed on."""
 
     @cached_property
     def kernel(self) -> Kernel:
@@ -75,7 +77,12 @@ class Subject(NamedTuple):
 
 class Run:
     def __init__(
-        self, space: Space, search: PartSearch, measurer: Measurer, subject: Subject, ledger: Ledger
+        self,
+        space: Space,
+        search: PartSearch,
+        measurer: AnyMeasurer,
+        subject: Subject,
+        ledger: Ledger,
     ) -> None:
         self.space, self.measurer, self.curve = space, measurer, Curve()
         self._search, self._subject, self._ledger = search, subject, ledger
@@ -187,6 +194,7 @@ class Run:
             self.trials,
             serial_blocks(space.program, space.hardware),
             partial(tuned_kernel, func, best.steps, space.hardware, space.intrinsics),
+            space.hardware.name,
         )
 
     def failure(self) -> TuningError:

@@ -11,7 +11,6 @@ from tvm import tirx
 from autosched.campaign import Budget, Campaign
 from autosched.errors import AutoschedError, LogError
 from autosched.hardware import Hardware
-from autosched.hardware.cpu import usable_processors
 from autosched.intrinsics import Intrinsic
 from autosched.intrinsics.catalog import by_name
 from autosched.logs import Device, LogPath, LogWriter, Workload, read_log
@@ -19,7 +18,7 @@ from autosched.logs.journal import Journal
 from autosched.logs.ranking import imported_seeds
 from autosched.lowering.entry import parameters_of
 from autosched.lowering.nests import check_host_calls
-from autosched.measure import Measurer, Pool
+from autosched.measure import AnyMeasurer, Fleet, FleetMeasurer, Measurer, local_pool
 from autosched.measure.given import ask_reference, read_given
 from autosched.measure.room import check_room
 from autosched.measure.services import Job
@@ -42,6 +41,7 @@ class Options:
     atol: float | None = None
     inputs: Sequence[Any] | None = None
     reference: Callable[..., Any] | None = None
+    cluster: Fleet | None = None
 
 
 class Task(NamedTuple):
@@ -58,22 +58,22 @@ class Tuner:
     def __init__(self, tasks: Sequence[Task], options: Options, budget: Budget) -> None:
         self._tasks, self.options, self._budget = tasks, options, budget
         self._givens = []
+        room = options.cluster.room() if options.cluster else None
         for task in tasks:
             check_host_calls(task.func.body, options.hardware)
             parameters = parameters_of(task.func)
-            check_room(task.func, parameters, options.hardware)
+            check_room(task.func, parameters, options.hardware, room)
             self._givens.append(read_given(parameters, options.inputs, options.rtol, options.atol))
         self.runs: list[Run] = []
         self.errors: dict[Run, AutoschedError] = {}
-        self._measurers: list[Measurer] = []
+        self._measurers: list[AnyMeasurer] = []
 
     @contextmanager
     def started(self, salvage: Callable[[], object]) -> Iterator[None]:
         """`salvage` gives the result that a LogError carries."""
-        hardware = self.options.hardware
         # The log is closed after the workers, which may still be adding to it.
         with ExitStack() as last, ExitStack() as workers:
-            self.pool = Pool(hardware, max(1, usable_processors() - hardware.is_gpu))
+            self.pool = self.options.cluster or local_pool(self.options.hardware)
             workers.callback(self._end_workers)
             self._prepare(last, salvage)
             yield
@@ -84,7 +84,7 @@ class Tuner:
         self.errors = campaign.errors
         campaign.run(with_finalists)
 
-    def measurer_for(self, task: Task, given: Any = None) -> Measurer:
+    def measurer_for(self, task: Task, given: Any = None) -> AnyMeasurer:
         options = self.options
         known = by_name(options.intrinsics)
         job = Job(
@@ -96,7 +96,10 @@ class Tuner:
             task.symbolic,
             task.sizes,
         )
-        self._measurers.append(Measurer(job, self.pool, given))
+        if isinstance(self.pool, Fleet):
+            self._measurers.append(FleetMeasurer(job, self.pool, given))
+        else:
+            self._measurers.append(Measurer(job, self.pool, given))
         return self._measurers[-1]
 
     def _prepare(self, last: ExitStack, salvage: Callable[[], object]) -> None:
@@ -133,7 +136,7 @@ class Tuner:
             self.runs.append(Run(space, search, measurer, subject, ledger))
 
     def _adopt_reference(
-        self, reference: Callable[..., Any], func: tirx.PrimFunc, measurer: Measurer
+        self, reference: Callable[..., Any], func: tirx.PrimFunc, measurer: AnyMeasurer
     ) -> None:
         read, written = measurer.holder.question()
         given = self.options.inputs or ()

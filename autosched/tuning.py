@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from numbers import Integral, Real
 from typing import Any
 
@@ -16,6 +16,8 @@ from autosched.hardware import TargetLike, describe_local
 from autosched.intrinsics.catalog import IntrinsicsLike, check_portable, permitted, select
 from autosched.logs import DEFAULT_LOG, LogPath, Workload
 from autosched.lowering.nvrtc import require_compiler
+from autosched.measure import WorkersLost
+from autosched.measure.cluster import fleet_on
 from autosched.searching import RulesLike, check_seed
 from autosched.shapes import ShapesLike, read_shapes
 from autosched.tuner import Options, Task, Tuner
@@ -43,9 +45,10 @@ def tune(
     rules: RulesLike = None,
     intrinsics: IntrinsicsLike = None,
     constants: ConstantsLike = None,
+    cluster: str | None = None,
     **pins: object,
 ) -> Any:
-    """Search for the fastest correct schedule of `func` on this machine's `target`.
+    """Search for the fastest correct schedule of `func` on `target`.
 
     The search ends after `time_limit` seconds or `trials` new trials, whichever is given and
     comes first; with neither, once it has converged; or at Ctrl-C. It resumes from what `log`
@@ -55,6 +58,8 @@ def tune(
     Kernels are timed on `inputs`, in the order of the arguments; those left out are generated.
     `reference` maps the inputs to the written arguments, and `rtol` and `atol` apply to floats.
     `constants` names arguments that never change; packing those is not timed.
+    All of this machine's GPUs of one model are used; or with `cluster`, which is "auto" or an
+    address such as "ray://head:10001", the nodes of a Ray cluster.
     Any other keyword pins a decision to a value or a list of them, as in `tma=False`.
     """
     started = time.monotonic()
@@ -64,9 +69,7 @@ def tune(
     listed = _read_list(func) if is_list else [Task(accept(func, symbolic=True))]
     listed = [task._replace(func=with_constants(task.func, constants)) for task in listed]
     hints = {} if is_list else read_shapes(listed[0].func, shapes)
-    hardware, chosen = describe_local(target), permitted(select(intrinsics), tf32)
-    if hardware.is_gpu:
-        require_compiler()
+    chosen = permitted(select(intrinsics), tf32)
     check_portable(chosen)
     if reference is not None and not callable(reference):
         raise ArgumentError(
@@ -76,14 +79,17 @@ def tune(
         raise ArgumentError("inputs, reference and shapes belong to one function, not to a list.")
     if hints and inputs is not None:
         raise ArgumentError("inputs have one size, so they cannot be given with shapes.")
-    options = Options(
-        hardware, log, int(seed), tf32, rules, chosen, pins, rtol, atol, inputs, reference
-    )
     is_open = time_limit is None and trials is None
     budget = Budget(started, LONGEST_BY_DEFAULT if is_open else time_limit, trials, is_open)
-    if hints:
-        return tune_for_sizes(listed[0].func, hints, options, budget)
-    return _tune_listed(listed, is_list, options, budget)
+    with nullcontext() if cluster is None else fleet_on(cluster, target) as fleet:
+        hardware = fleet.hardware if fleet else describe_local(target)
+        if hardware.is_gpu and not fleet:
+            require_compiler()
+        given = rtol, atol, inputs, reference
+        options = Options(hardware, log, int(seed), tf32, rules, chosen, pins, *given, fleet)
+        if hints:
+            return tune_for_sizes(listed[0].func, hints, options, budget)
+        return _tune_listed(listed, is_list, options, budget)
 
 
 def _tune_listed(listed: list[Task], is_list: bool, options: Options, budget: Budget) -> Any:
@@ -103,8 +109,9 @@ def _tune_listed(listed: list[Task], is_list: bool, options: Options, budget: Bu
         found = []
         for number, (key, task) in enumerate(zip(keys, listed, strict=True)):
             with _naming(number if is_list else None, "The others were tuned, and are in the log."):
-                if runs[key] in tuner.errors:
-                    raise tuner.errors[runs[key]]
+                error = tuner.errors.get(runs[key])
+                if error and not (isinstance(error, WorkersLost) and runs[key].ranking()):
+                    raise error
                 found.append(runs[key].result(task.func))
         return found if is_list else found[0]
 

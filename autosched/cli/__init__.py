@@ -52,6 +52,7 @@ def _parser() -> argparse.ArgumentParser:
     tune.add_argument("--time-limit", type=float, metavar="SECONDS", help="60, without --trials")
     tune.add_argument("--trials", type=int, metavar="COUNT")
     tune.add_argument("--seed", type=int, default=0)
+    tune.add_argument("--cluster", metavar="ADDRESS", help="use Ray: auto, or ray://HOST:PORT")
     tune.add_argument(
         "--shape",
         type=_shape,

@@ -12,7 +12,7 @@ import autosched
 from autosched.analysis import Program
 from autosched.cli.loading import load_workload
 from autosched.cli.terminal import printable
-from autosched.errors import LogError
+from autosched.errors import ArgumentError, LogError
 from autosched.hardware import describe, describe_local
 from autosched.hardware.nvidia import has_gpu
 from autosched.logs import Device, Log, Trial, Workload, best_first, read_log, records_for
@@ -29,13 +29,21 @@ from autosched.steps import apply_steps
 
 
 def tune(options: Namespace) -> None:
+    if options.cluster is not None and not options.target:
+        raise ArgumentError("--cluster needs --target, since this machine's devices are not used.")
     func, target = load_workload(options.workload), _target(options)
     budget = {"time_limit": options.time_limit, "trials": options.trials}
     shapes = dict(options.shape) or None
     result = autosched.tune(
-        func, target, shapes=shapes, seed=options.seed, log=options.log, **budget
+        func,
+        target,
+        shapes=shapes,
+        seed=options.seed,
+        log=options.log,
+        cluster=options.cluster,
+        **budget,
     )
-    print(f"{Workload.of(func).signature} on {describe_local(target).name}")
+    print(f"{Workload.of(func).signature} on {result.device}")
     print(f"trials:   {_tally(result.trials)}")
     if shapes:
         print(f"best:     {format_time(result.latency)}, as a geometric mean over the sizes")
@@ -43,6 +51,8 @@ def tune(options: Namespace) -> None:
     print(f"best:     {format_time(result.latency)}, {format_rate(Program(func), result.latency)}")
     for block, reason in result.serial.items():
         print(f"serial:   block {block}, since {reason}")
+    if options.cluster:
+        return
     if (plain := _time_plain_loops(func, target)) is None:
         print("speed-up: unknown, since the plain loops take too long to time")
     else:

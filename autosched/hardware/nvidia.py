@@ -2,9 +2,11 @@
 
 import json
 import re
+import uuid
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from tvm.target import Target
 
@@ -25,6 +27,17 @@ _GENERATIONS = {
 }
 # TVM's tags give the limit on static shared memory; kernels here use the dynamic kind.
 _STATIC_SHARED_BYTES = 48 << 10
+
+
+class Gpu(NamedTuple):
+    hardware: Hardware
+    identity: str
+    memory: int
+
+    @property
+    def selector(self) -> str:
+        """What CUDA_VISIBLE_DEVICES calls it, whatever the numbering."""
+        return f"{'MIG' if ' MIG ' in self.hardware.name else 'GPU'}-{uuid.UUID(self.identity)}"
 
 
 def driver() -> Any:
@@ -57,22 +70,32 @@ def has_gpu() -> bool:
 
 
 @cache
-def device_identity() -> str:
-    """The same for the first visible GPU in every process, however they number it."""
+def device_identity(number: int = 0) -> str:
+    """The same for a GPU in every process, however they number it."""
     cuda = driver()
-    return bytes(checked(cuda.cuDeviceGetUuid(checked(cuda.cuDeviceGet(0)))).bytes).hex()
+    return bytes(checked(cuda.cuDeviceGetUuid(checked(cuda.cuDeviceGet(number)))).bytes).hex()
 
 
-def device_memory() -> int:
-    """The bytes of the first visible GPU."""
+def device_memory(number: int = 0) -> int:
+    """In bytes."""
     cuda = driver()
-    return int(checked(cuda.cuDeviceTotalMem(checked(cuda.cuDeviceGet(0)))))
+    return int(checked(cuda.cuDeviceTotalMem(checked(cuda.cuDeviceGet(number)))))
 
 
-def describe_device() -> Hardware:
-    """The first visible GPU."""
+def visible_gpus() -> list[Gpu]:
+    """Except those that are too old, or do not answer."""
+    found = []
+    for number in range(checked(driver().cuDeviceGetCount())):
+        with suppress(TargetError, RuntimeError):
+            described = describe_device(number)
+            found.append(Gpu(described, device_identity(number), device_memory(number)))
+    return found
+
+
+def describe_device(number: int = 0) -> Hardware:
+    """One of the visible GPUs."""
     cuda = driver()
-    device = checked(cuda.cuDeviceGet(0))
+    device = checked(cuda.cuDeviceGet(number))
 
     def read(name: str) -> int:
         attribute = getattr(cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")

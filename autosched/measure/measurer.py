@@ -41,16 +41,19 @@ class Outcome(NamedTuple):
 
 
 class Measurer:
-    def __init__(self, job: Job, builders: int | Pool, given: Given | None = None) -> None:
-        """With a number of builders it has a pool of its own, and starts on the cases at once."""
+    def __init__(self, job: Job, builders: int | Pool, given: Given | Holder | None = None) -> None:
+        """With a number of builders it has a pool of its own, and starts on the cases at once.
+        Given another's holder, it shares those cases."""
         self._job, self._owns_pool = job, isinstance(builders, int)
         self.pool = Pool(job.hardware, builders) if isinstance(builders, int) else builders
         self._starting = threading.RLock()
         self._runner: Worker | None = None
-        self._best = float("inf")
+        self.best = float("inf")
         self._cancelled_at: float | None = None
         self.argument_bytes = sum(each.bytes for each in parameters_of(job.func))
-        self.holder = Holder(self.pool, job, given or Given())
+        self.holder = (
+            given if isinstance(given, Holder) else Holder(self.pool, job, given or Given())
+        )
         self._ready: Future[Any] | None = None
         self.build_seconds = 0.0
         """How long the latest build took."""
@@ -197,7 +200,7 @@ class Measurer:
                 runner = self._loaded([binary])
                 waiting = {"timeout": self._run_timeout(), "cancelled": self._is_past_grace}
                 with self.pool.quiet():
-                    outcome = _judged(runner.call("measure", self._best, **waiting), binary)
+                    outcome = _judged(runner.call("measure", self.best, **waiting), binary)
             except TuningError:
                 raise
             except _FAILURES as error:
@@ -205,14 +208,14 @@ class Measurer:
             if outcome.status not in ("ok", "inexact"):
                 # It may have written anywhere, or left the device's context unusable.
                 self._drop_runner()
-            self._best = min(self._best, outcome.latency or self._best)
+            self.best = min(self.best, outcome.latency or self.best)
             return outcome
 
     def _run_timeout(self) -> float:
         checking = self.argument_bytes / _CHECKED_BYTES_A_SECOND
-        if self._best == float("inf"):
+        if self.best == float("inf"):
             return FIRST_RUN_TIMEOUT + checking
-        return LEAST_RUN_TIMEOUT + 30 * self._best + checking
+        return LEAST_RUN_TIMEOUT + 30 * self.best + checking
 
     def _loaded(self, binaries: Sequence[Binary]) -> Worker:
         """A runner that is ready to run them. The last may have been killed while it was idle."""
@@ -226,7 +229,7 @@ class Measurer:
     def _ready_runner(self) -> Worker:
         with self._starting:
             if self._runner is None or not self._runner.is_connected:
-                self._runner = self.pool.start(self.holder.fork, Runner, self._job)
+                self._runner = self.pool.start(self.holder.fork, Runner, self._job, self.pool.gpu)
             return self._runner
 
     def _drop_runner(self) -> None:

@@ -1,5 +1,6 @@
 """What the measurers of one call share: the builders, and the device."""
 
+import copy
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -9,6 +10,8 @@ from typing import Any
 
 from autosched.errors import TuningError
 from autosched.hardware import Hardware
+from autosched.hardware.nvidia import Gpu
+from autosched.measure.room import Room, room_here
 from autosched.measure.services import Builder, Job
 from autosched.measure.turns import gpu_turn
 from autosched.measure.workers import Cancelled, RemoteError, Worker, WorkerDied, WorkerTree
@@ -22,10 +25,21 @@ class Pool:
         self.tree = WorkerTree()
         self.threads = ThreadPoolExecutor(4 * max(builders, 8) + 1)
         self.device = threading.RLock()
+        self.gpu: Gpu | None = None
+        """Unless it is the first visible one."""
         self.build_slots = threading.Semaphore(builders)
         self._lock = threading.Lock()
         self._idle: dict[Worker, Job] = {}
         self._busy: set[Worker] = set()
+
+    def on(self, gpu: Gpu | None) -> "Pool":
+        """The same builders with another device. Only the original is closed."""
+        view = copy.copy(self)
+        view.device, view.gpu = threading.RLock(), gpu
+        return view
+
+    def room(self) -> Room:
+        return room_here(self._hardware)
 
     @contextmanager
     def builder(self, job: Job, fresh: bool = False) -> Iterator[Worker]:
@@ -51,11 +65,11 @@ class Pool:
         finally:
             self._busy.discard(worker)
 
-    def start(self, fork: Callable[[], Worker], service: type, job: Job) -> Worker:
+    def start(self, fork: Callable[[], Worker], service: type, job: Job, *more: Any) -> Worker:
         for _ in range(3):
             try:
                 worker = fork()
-                worker.hold(service, job)
+                worker.hold(service, job, *more)
                 return worker
             except (RemoteError, WorkerDied) as error:
                 if self.tree.is_killed:
@@ -69,7 +83,7 @@ class Pool:
 
     def quiet(self) -> AbstractContextManager[None]:
         """For timing."""
-        return gpu_turn() if self._hardware.is_gpu else self._builders_paused()
+        return gpu_turn(self.gpu) if self._hardware.is_gpu else self._builders_paused()
 
     def close(self) -> None:
         self.tree.kill()

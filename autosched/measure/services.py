@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from tvm import tirx
 
 from autosched.hardware import Hardware
+from autosched.hardware.nvidia import Gpu
 from autosched.intrinsics import Intrinsic
 from autosched.lowering import compile_variant
 from autosched.lowering.constants import compile_with_constants
@@ -85,7 +86,9 @@ class Cases:
 class Runner:
     """Forked from the process that computed the cases, so that losing one is cheap."""
 
-    def __init__(self, held: Cases, job: Job) -> None:
+    def __init__(self, held: Cases, job: Job, gpu: Gpu | None = None) -> None:
+        if gpu is not None:  # No process that this one descends from has started CUDA.
+            os.environ["CUDA_VISIBLE_DEVICES"] = gpu.selector
         kind = CudaBench if job.hardware.is_gpu else CpuBench
         self._bench = kind(held.cases, held.names, job.hardware)
         self._bench.sizes = job.sizes or {}

@@ -7,14 +7,14 @@ import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 
-from autosched.hardware.nvidia import device_identity
+from autosched.hardware.nvidia import Gpu, device_identity
 
 _PATIENCE_SECONDS = 2.0
 """A search that was suspended in its turn must not stop the others."""
 
 
-def gpu_turn() -> AbstractContextManager[None]:
-    return turn_on(device_identity())
+def gpu_turn(gpu: Gpu | None = None) -> AbstractContextManager[None]:
+    return turn_on(gpu.identity if gpu else device_identity())
 
 
 @contextmanager
