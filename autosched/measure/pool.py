@@ -20,9 +20,9 @@ from autosched.measure.workers import Cancelled, RemoteError, Worker, WorkerDied
 class Pool:
     """Each candidate has a thread here that sees it through; the threads mostly wait."""
 
-    def __init__(self, hardware: Hardware, builders: int) -> None:
+    def __init__(self, hardware: Hardware, builders: int, guarded: bool = False) -> None:
         self._hardware, self.builders = hardware, builders
-        self.tree = WorkerTree()
+        self.tree = WorkerTree(guarded)
         self.threads = ThreadPoolExecutor(4 * max(builders, 8) + 1)
         self.device = threading.RLock()
         self.gpu: Gpu | None = None

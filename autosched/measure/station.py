@@ -17,7 +17,7 @@ class Station:
     """Functions and devices are known by numbers. Calls block, and come from many threads."""
 
     def __init__(self, hardware: Hardware, builders: int, gpus: Sequence[Gpu]) -> None:
-        self._pool = Pool(hardware, builders)
+        self._pool = Pool(hardware, builders, guarded=True)
         self._devices = [self._pool.on(gpu) for gpu in gpus] or [self._pool]
         self._measurers: dict[int, list[Measurer]] = {}
 

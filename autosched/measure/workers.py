@@ -28,6 +28,14 @@ from autosched.measure.workers import serve_root
 del sys.modules["torch"]
 serve_root(int(sys.argv[1]))
 """
+# Ray kills an actor's children, which leaves the root no time to end those that hang or are paused.
+_GUARD = """
+import os, signal, sys
+if not os.fork():
+    os.close(int(sys.argv[1]))
+    os.read({}, 1)
+    os.killpg(0, signal.SIGKILL)
+"""
 _POLL_SECONDS = 0.05
 
 
@@ -117,7 +125,9 @@ class Worker:
 class WorkerTree:
     """The root worker and all that descend from it. They end when this process does."""
 
-    def __init__(self) -> None:
+    def __init__(self, guarded: bool = False) -> None:
+        """If `guarded`, they do so even if the root is killed along with this process."""
+        self._lifeline = Pipe(duplex=False) if guarded else ()
         self._processes: list[subprocess.Popen[bytes]] = []
         self._lock = threading.Lock()
         self.is_killed = False
@@ -145,14 +155,18 @@ class WorkerTree:
 
     def disconnect(self) -> None:
         self._root.disconnect()
+        for end in self._lifeline:
+            end.close()
 
     def _start_root(self) -> Worker:
         ours, theirs = Pipe()
         paths = map(os.path.abspath, sys.path)
+        watched = [end.fileno() for end in self._lifeline[:1]]
+        code = _GUARD.format(*watched) + _START if watched else _START
         with theirs:
             process = subprocess.Popen(
-                [sys.executable, "-c", _START, str(theirs.fileno()), *paths],
-                pass_fds=[theirs.fileno()],
+                [sys.executable, "-c", code, str(theirs.fileno()), *paths],
+                pass_fds=[theirs.fileno(), *watched],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 start_new_session=True,  # Ctrl-C is for the tuner alone.

@@ -3,7 +3,7 @@
 import importlib
 import sys
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import psutil
 import pytest
@@ -13,6 +13,7 @@ from autosched import versions
 from autosched.cli import main
 from autosched.logs import read_log
 from autosched.measure import actors
+from autosched.measure.workers import WorkerTree
 from autosched.run import Run
 from tests.support import programs, ray_cluster
 
@@ -119,11 +120,22 @@ def test_a_last_worker_that_hangs_leaves_the_best_so_far_and_the_session(cluster
     after_trials(monkeypatch, 2, freeze)
     with pytest.warns(autosched.AutoschedWarning, match="1 of 1 workers were lost.*best so far"):
         result = autosched.tune(EXAMPLE.func, "cpu", trials=40, log=log, cluster="auto")
-    workers[-1].resume()
+    with suppress(psutil.NoSuchProcess):
+        workers[-1].resume()
     assert {trial.status for trial in result.trials} == {"ok"} and len(result.trials) < 40
     assert len(read_log(log).records) == len(result.trials)
     EXAMPLE.check(autosched.build(EXAMPLE.func, "cpu", log=log))
     assert ray.is_initialized() and have_ended(workers)
+
+
+def test_a_paused_worker_ends_though_its_root_is_killed_as_ray_does():
+    with ExitStack() as stack:
+        stack.callback((tree := WorkerTree(guarded=True)).kill)
+        stack.callback((worker := tree.fork()).disconnect)
+        (paused := psutil.Process(worker.pid)).suspend()
+        paused.parent().kill()
+        tree.disconnect()
+        assert have_ended([paused])
 
 
 def test_a_cluster_that_does_not_fit_says_why(cluster, log, monkeypatch, capsys):
