@@ -39,7 +39,7 @@ def _with_stored_bindings(body: ir.Stmt) -> ir.Stmt:
 
 
 def _with_exact_float8(body: ir.Stmt) -> ir.Stmt:
-    """TVM reads every float8 as a normal number, even zero. It widens the body's own buffers."""
+    """TVM takes every float8 for a normal number, even zero. It widens the body's own buffers."""
     own = {each.buffer for each in ir.find(body, tirx.AllocBuffer)}
     own.update(each for block in ir.find(body, s_tir.SBlock) for each in block.alloc_buffers)
 
@@ -49,18 +49,37 @@ def _with_exact_float8(body: ir.Stmt) -> ir.Stmt:
     def decode(load: TensorLoad) -> ir.Expr:
         return _decoded(load) if is_packed(load.source) else load
 
-    def with_decoded_loads(store: ir.Stmt) -> ir.Stmt:
+    def respelt(store: ir.Stmt) -> ir.Stmt:
         reads_bits = any(
-            effects.call_name(call) == "reinterpret" and _is_narrow(call.args[0])
+            effects.call_name(call) == "reinterpret" and any(map(_is_narrow, (call, call.args[0])))
             for call in ir.find(store.value, Call)
         )
-        if is_packed(store.buffer) or reads_bits:
+        if reads_bits or (is_packed(store.buffer) and isinstance(store.value, TensorLoad)):
             return store
         value = ir.rewrite(store.value, TensorLoad, decode)
+        value = _encoded(value, store.buffer) if is_packed(store.buffer) else value
         return tirx.BufferStore(store.buffer, value, store.indices)
 
-    reads_float8 = any(is_packed(load.source) for load in ir.loads(body))
-    return ir.rewrite(body, tirx.BufferStore, with_decoded_loads) if reads_float8 else body
+    touched = [load.source for load in ir.loads(body)] + list(effects.stored(body))
+    return ir.rewrite(body, tirx.BufferStore, respelt) if any(map(is_packed, touched)) else body
+
+
+def _encoded(value: ir.Expr, buffer: ir.Buffer) -> ir.Expr:
+    """Rounded to the nearest, and saturating as a GPU does."""
+    fraction, bias, not_finite = _FLOAT8[ir.element_type(buffer)]
+    lanes, dropped = ir.dtype_of(value).removeprefix(ir.element_type(buffer)), 23 - fraction
+    wide = ir.cast(f"float32{lanes}", value.value if isinstance(value, tirx.Cast) else value)
+    bits = tirx.reinterpret(f"int32{lanes}", wide)
+    magnitude = bits & 0x7FFFFFFF
+    rounded = magnitude - (127 - bias << 23) + (2 ** (dropped - 1) - 1 + (magnitude >> dropped & 1))
+    # Adding a large power of two leaves a denormal's code, rounded, in the lowest bits.
+    shifted = tirx.reinterpret(f"float32{lanes}", magnitude) + 2.0 ** (dropped + 1 - bias)
+    small = tirx.reinterpret(f"int32{lanes}", shifted) & 0xFF
+    finite = tirx.Select(
+        magnitude < 128 - bias << 23, small, tirx.min(rounded >> dropped, not_finite - 1)
+    )
+    code = tirx.Select(magnitude > 0xFF << 23, finite | 0x7F, finite) | bits >> 24 & 0x80
+    return tirx.reinterpret(ir.dtype_of(value), ir.cast(f"uint8{lanes}", code))
 
 
 def _decoded(load: TensorLoad) -> ir.Expr:

@@ -1,3 +1,4 @@
+import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -68,3 +69,17 @@ def test_every_float8_is_read_exactly(dtype):
         out = np.ones((256, 8), "float32")
         autosched.compile(schedule, "cpu")(values, np.ones((1, 8), "float32"), out)
         np.testing.assert_array_equal(out, values.astype("float32").repeat(8, 1))
+
+
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2"])
+@pytest.mark.parametrize("lanes", [1, 8])
+def test_every_float16_is_stored_as_the_nearest_float8(dtype, lanes):
+    x, kind = te.placeholder((1 << 16,), "float16"), np.dtype(getattr(ml_dtypes, dtype))
+    func = te.create_prim_func([x, te.compute(x.shape, lambda i: x[i].astype(dtype))])
+    (schedule,) = autosched.sample(func, "cpu", 1, lanes=lanes)
+    values, out = np.arange(1 << 16, dtype="uint16").view("float16"), np.empty(1 << 16, kind)
+    autosched.compile(schedule, "cpu")(values, out)
+    largest = float(ml_dtypes.finfo(kind).max)
+    with np.errstate(invalid="ignore"):
+        expected = values.astype("float32").clip(-largest, largest).astype(kind)
+    np.testing.assert_array_equal(out.astype("float32"), expected.astype("float32"))
