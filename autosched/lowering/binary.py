@@ -1,7 +1,6 @@
 """Generating the host's and the device's code for a scheduled function."""
 
 import os
-import struct
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -21,8 +20,9 @@ from autosched.lowering.entry import lower_entry
 from autosched.lowering.nests import full_target
 from autosched.lowering.nvrtc import compile_cuda
 from autosched.lowering.probes import SWITCH, probes_of
+from autosched.lowering.rereading import may_use_stale_loads, with_loads_named
 from autosched.lowering.signature import Signature, parameters_of
-from autosched.runtime.binary import Binary, Parameter
+from autosched.runtime.binary import Binary, Parameter, sized
 
 ENTRY = "autosched.entry"
 """The attribute by which a function asks for a symbol other than "main"."""
@@ -81,13 +81,16 @@ def generate(entry: tirx.PrimFunc, parameters: tuple[Parameter, ...], hardware: 
     ((target, device),) = devices.items()
     if hardware.kind == "rocm":
         return Binary(*common, source=compile_amdgcn(device, target), entry=name)
+    device = transform.LowerIntrin()(device)
     with _source_only():
-        device_module = codegen_build(transform.LowerIntrin()(device), target)
+        device_module = codegen_build(device, target)
+        if may_use_stale_loads(device_module.inspect_source()):
+            device_module = codegen_build(with_loads_named(device), target)
     source = device_module.inspect_source()
     cubin = compile_cuda(source, str(target.attrs["arch"]))
     host_module.import_module(device_module)
     packed = tvm.get_global_func("runtime.ModulePackImportsToTensor")(host_module).numpy().tobytes()
-    device_code = _sized(b"cubin") + _launch_table(packed, source) + _sized(cubin.code)
+    device_code = sized(b"cubin") + _launch_table(packed, source) + sized(cubin.code)
     return Binary(*common, source, device_code, cubin.registers, entry=name)
 
 
@@ -106,13 +109,9 @@ def _source_only() -> Iterator[None]:
                 os.environ[_SOURCE_ONLY] = before
 
 
-def _sized(content: bytes) -> bytes:
-    return struct.pack("<Q", len(content)) + content
-
-
 def _launch_table(packed: bytes, source: str) -> bytes:
     """TVM serialises a CUDA module as its kind, its size, its format, this table and its code."""
-    tag, code = _sized(b"cuda"), _sized(source.encode())
+    tag, code = sized(b"cuda"), sized(source.encode())
     start = packed.index(tag) + len(tag) + 8
     if not (packed.startswith(tag, start) and packed.endswith(code)):
         raise ScheduleError("This TVM serialises CUDA modules in a way that is not known.")

@@ -1,6 +1,6 @@
 """Lowering each top-level loop nest on its own, as far as plain statements."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from math import prod
 
 import tvm
@@ -8,7 +8,7 @@ from tvm import s_tir, tirx
 from tvm.ir import Var
 
 from autosched import cpu_floats, effects, ir, symbolic
-from autosched.errors import WorkloadError
+from autosched.errors import ScheduleError, WorkloadError
 from autosched.hardware import Hardware
 from autosched.intrinsics import Intrinsic
 from autosched.lowering.chains import lower_chain
@@ -39,7 +39,7 @@ def lower_nest(
     else:
         _require_countable(nest)
         root = s_tir.SBlock([], [], [], "root", nest, alloc_buffers=list(private))
-        body, passes = s_tir.SBlockRealize([], True, root), _loop_passes(hardware)
+        body, passes = s_tir.SBlockRealize([], True, root), _loop_passes(hardware, nest)
     if not hardware.is_gpu:
         body = cpu_floats.respell(body)
     attrs = {"global_symbol": "main", "tirx.noalias": True, "s_tir": True}
@@ -110,8 +110,17 @@ def _tile_passes(hardware: Hardware) -> list[tvm.transform.Pass]:
     return [*_widen_small_floats(hardware), tirx.transform.UnrollLoop()]
 
 
-def _loop_passes(hardware: Hardware) -> list[tvm.transform.Pass]:
+def _loop_passes(hardware: Hardware, nest: ir.Stmt) -> list[tvm.transform.Pass]:
     """The part of TVM's s_tir pipeline that comes before host and device are split."""
+    asked = {str(key) for block in ir.find(nest, s_tir.SBlock) for key in block.annotations}
+    asked |= {each.scope() for each in filter(tirx.is_buffer_var, ir.variables(nest))}
+    if hardware.is_gpu and "warp" in asked:  # Each lane would get a copy, and fill only its part.
+        raise ScheduleError('Buffers of scope "warp" are not supported. Use "shared" or "local".')
+
+    def if_asked(word: str, make: Callable[[], tvm.transform.Pass]) -> list[tvm.transform.Pass]:
+        """For an annotation or a memory scope that only others' schedules have."""
+        return [make()] if hardware.is_gpu and any(word in each for each in asked) else []
+
     on_threads = [
         s_tir.transform.ThreadSync("shared"),
         s_tir.transform.ThreadSync("shared.dyn"),
@@ -127,12 +136,16 @@ def _loop_passes(hardware: Hardware) -> list[tvm.transform.Pass]:
         s_tir.transform.PlanAndUpdateBufferAllocationLocation(),
         s_tir.transform.ConvertBlocksToOpaque(),
         s_tir.transform.LiftThreadBinding(),
+        *if_asked("memory_local_stage", s_tir.transform.ManifestSharedMemoryLocalStage),
         s_tir.transform.CompactBufferAllocation(),
+        *if_asked("auto_copy", s_tir.transform.LowerAutoCopy),
         s_tir.transform.UnifyThreadBinding(),
         s_tir.transform.LowerMatchBuffer(),
         s_tir.transform.StmtSimplify(),
+        *if_asked("permuted_layout", s_tir.transform.InjectPermutedLayout),
         s_tir.transform.AnnotateIrregularLoop(),
         s_tir.transform.InjectSoftwarePipeline(),
+        *if_asked("m16n8k8", s_tir.transform.TransformMmaBufferLayout),
         s_tir.transform.LowerOpaqueBlock(),
         forward_divisions(),
         tirx.transform.FlattenBuffer(),

@@ -1,6 +1,7 @@
 """A compiled function as plain data, which can go from process to process."""
 
 import os
+import struct
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -120,7 +121,7 @@ class Binary:
         called = {each.entry: each for _, each in self.rows}
         has_workspace = self.hardware.is_gpu and self.workspace_bytes != 0
         siblings = [*called, *(TAKE, GIVE_BACK) * has_workspace] if for_export else []
-        module = load_llvm(_calling_siblings(self.host_code, siblings))
+        module = load_llvm(calling_siblings(self.host_code, siblings))
         if self.device_code:
             load_device = tvm.get_global_func("ffi.Module.load_from_bytes.cuda")
             module.import_module(load_device(self.device_code))
@@ -131,7 +132,7 @@ class Binary:
         return module
 
 
-def _calling_siblings(code: str, names: list[str]) -> str:
+def calling_siblings(code: str, names: list[str]) -> str:
     """TVM looks a packed function up in a library's imports, but never in the library itself."""
     added = ["declare i32 @TVMFFIFunctionCreate(ptr, ptr, ptr, ptr)"] * bool(names)
     for name in names:
@@ -149,9 +150,14 @@ def _calling_siblings(code: str, names: list[str]) -> str:
     return "\n".join([code, *added])
 
 
+def sized(content: bytes) -> bytes:
+    """As TVM serialises a string."""
+    return struct.pack("<Q", len(content)) + content
+
+
 def load_llvm(code: str) -> Any:
     try:
-        with _scratch_file() as path:
+        with scratch_file() as path:
             Path(path).write_text(code)
             return tvm.get_global_func("ffi.Module.load_from_file.ll")(path, "ll")
     except OSError as error:
@@ -164,8 +170,8 @@ _shared_module = cache(load_llvm)
 
 
 @contextmanager
-def _scratch_file() -> Iterator[str]:
-    """TVM reads LLVM IR only from a path. One in memory works when the disk is full."""
+def scratch_file() -> Iterator[str]:
+    """TVM reads and writes code only at a path. One in memory works when the disk is full."""
     if hasattr(os, "memfd_create") and os.path.isdir("/proc/self/fd"):
         with open(os.memfd_create("host.ll")) as file:
             yield f"/proc/self/fd/{file.fileno()}"
