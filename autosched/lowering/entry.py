@@ -49,10 +49,10 @@ def lower_entry(
     workspace, switch = Var("workspace", "handle"), Var(SWITCH.name, SWITCH.dtype)
     body = []
     for buffer, start in plan.starts.items():
-        body.append(tirx.DeclBuffer(buffer, data=_pointer_into(workspace, start, buffer)))
+        body.append(tirx.DeclBuffer(buffer, data=pointer_into(workspace, start, buffer)))
     for buffer, given, about in zip(params, declared, described, strict=True):
         if not buffer.same_as(given):
-            data = _pointer_into(given, 0, buffer) if about.is_empty else given.data
+            data = pointer_into(given, 0, buffer) if about.is_empty else given.data
             body.append(tirx.DeclBuffer(buffer, data=data))
     sizes = list(domain.known) if domain else []
     for position, (nest, seen) in enumerate(zip(nests, mentioned, strict=True)):
@@ -100,7 +100,7 @@ def _fence(memory: Var) -> ir.Stmt:
     return tirx.Evaluate(tirx.call_extern("int32", "pthread_equal", memory, memory))
 
 
-def _pointer_into(memory: Var, start: int, buffer: ir.Buffer) -> ir.Expr:
+def pointer_into(memory: Var, start: int, buffer: ir.Buffer) -> ir.Expr:
     arguments = [memory, ir.cast("int64", start)]
     pointer_type = tirx.buffer_data_pointer_type(buffer)
     return Call("tirx.handle_add_byte_offset", arguments, ret_ty=pointer_type)

@@ -1,5 +1,6 @@
 """The callable that a user gets."""
 
+import os
 from typing import Any
 
 import tvm
@@ -8,6 +9,7 @@ import tvm_ffi
 from autosched.hardware import amd
 from autosched.runtime import arguments
 from autosched.runtime.binary import Binary
+from autosched.runtime.library import write_library
 
 _PASSED_AS_THEY_ARE = ("float32", "float64", "int64")
 """Scalars that need neither rounding nor a check of their range."""
@@ -40,6 +42,10 @@ class Kernel:
     def tuned(self) -> bool:
         """Whether its schedule came from a log."""
         return self._tuned
+
+    def export(self, path: str | os.PathLike[str]) -> None:
+        """Write a shared library whose function "main" runs this with TVM's runtime alone."""
+        write_library([self._binary], path)
 
     def __repr__(self) -> str:
         listed = ", ".join(map(str, self._binary.parameters))

@@ -1,6 +1,9 @@
 """Kernels that keep what they have made of their constant arguments."""
 
+import os
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +16,7 @@ from autosched.hardware import nvidia
 from autosched.runtime import arguments, cuda
 from autosched.runtime.binary import Binary, Parameter
 from autosched.runtime.kernel import Kernel
+from autosched.runtime.library import write_library
 
 _CACHE_LINE_BYTES = 64
 
@@ -27,6 +31,8 @@ class PreparedBinary(Binary):
     """The positions of the constant arguments that they are made from."""
     given: int
     """The caller's arguments."""
+    join: Callable[["PreparedBinary"], list[Binary]]
+    """Compiles an entry that prepares on every call, and gives it with the two that it calls."""
 
 
 class _Prepared(NamedTuple):
@@ -47,6 +53,11 @@ class PreparedKernel(Kernel):
         every = binary.parameters
         self._parameters = every[: binary.given] + every[binary.given + len(self._made) :]
         self._prepared: _Prepared | None = None
+        self._joined = partial(binary.join, binary)
+
+    def export(self, path: str | os.PathLike[str]) -> None:
+        """A library cannot keep its caller's arrays alive, so it prepares on every call."""
+        write_library(self._joined(), path)
 
     def __repr__(self) -> str:
         listed = ", ".join(map(str, self._parameters))

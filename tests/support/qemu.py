@@ -16,6 +16,7 @@ import tvm
 import tvm_ffi
 
 from autosched import dtypes
+from autosched.runtime.library import renamed
 from autosched.runtime.prepared import PreparedBinary
 
 needs_qemu = pytest.mark.skipif(
@@ -111,7 +112,10 @@ def _execute(binary, arrays):
     numbers = _LINUX | {"BASE": _BASE, "SIZE": len(image), "COUNT": len(arrays)}
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        codes = {"kernel": binary.host_code, "runtime": Template(_RUNTIME).substitute(numbers)}
+        codes = {
+            "kernel": renamed(binary, "main"),
+            "runtime": Template(_RUNTIME).substitute(numbers),
+        }
         objects = [_assemble(folder / stem, code) for stem, code in codes.items()]
         subprocess.run(["ld.lld", "-static", "-o", folder / "program", *objects], check=True)
         (folder / "before").write_bytes(image)
