@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from tvm import s_tir, te
+from tvm.script import tirx as T
 
 import autosched
 from autosched.steps import apply_steps
@@ -32,11 +33,30 @@ def unrolled_staging(scope):
     return schedule
 
 
-@pytest.mark.parametrize("scope", ["local", "shared"])
+@pytest.mark.parametrize("scope", ["local", "shared.dyn"])
 def test_a_vector_is_read_again_once_its_buffer_is_refilled(scope, tmp_path):
     x, out = np.arange(384, dtype="int32").reshape(3, 128), np.zeros((3, 128), "float32")
     run_source(unrolled_staging(scope), (x, out), tmp_path)
     np.testing.assert_array_equal(out, x)
+
+
+@T.prim_func(s_tir=True)
+def counting(Count: T.Buffer((4,), "int32"), Out: T.Buffer((4, 4), "float32")):
+    for _ in T.thread_binding(1, thread="threadIdx.x"):
+        with T.sblock("count"):
+            for j in T.vectorized(4):
+                Out[0, j] = T.Cast("float32", Count[j])
+            for i in range(3):
+                for j in T.vectorized(4):
+                    Out[i + 1, j] = T.Cast("float32", Count[j])
+                for j in T.vectorized(4):
+                    Count[j] = Count[j] + 1
+
+
+def test_a_loop_reads_what_its_last_round_wrote(tmp_path):
+    count, out = np.arange(4, dtype="int32"), np.zeros((4, 4), "float32")
+    run_source(s_tir.Schedule(counting), (count, out), tmp_path)
+    np.testing.assert_array_equal(out, np.add.outer([0, 0, 1, 2], range(4)))
 
 
 def test_warp_memory_is_refused():

@@ -31,7 +31,8 @@ def kernel_for(kind, target):
     if kind in STATIC:
         example, pins = STATIC[kind]
         if kind == "static" and hardware.arch == "sm_90a":
-            pins = {"intrinsics": ["nvidia.wgmma.shared"]}  # Its host code makes tensor maps.
+            # So that its host code makes tensor maps.
+            pins = {"intrinsics": ["nvidia.wgmma.shared"], "store": "tma"}
         return autosched.compile(autosched.sample(example.func, target, 1, **pins)[0], target)
     variant = compile_variant(SIZED.func, SIZED.steps(target), SIZED.at, hardware, SHIPPED)
     return Kernel(link([variant], [({"m": (100, 300)}, 0)], compile_plain(SIZED.func, hardware)))
