@@ -86,6 +86,7 @@ def cuda_modules():
 def test_a_gpu_library_holds_its_cubins_and_all_that_it_calls(kind, cuda_modules, tmp_path):
     (kernel := exported.kernel_for(kind, H100)).export(path := tmp_path / "kernel.so")
     binary = kernel._binary
+    assert kind != "static" or "cuTensorMapEncodeTiled" in binary.host_code
     parts = [row for _, row in binary.rows] or [binary]
     parts += [binary.prepare] if kind == "constants" else []
     library = tvm.runtime.load_module(str(path))

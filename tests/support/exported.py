@@ -30,7 +30,7 @@ def kernel_for(kind, target):
     hardware = describe(target)
     if kind in STATIC:
         example, pins = STATIC[kind]
-        if kind == "static" and hardware.arch == "sm_90a":
+        if kind == "static" and hardware.arch.startswith("sm_90"):
             # So that its host code makes tensor maps.
             pins = {"intrinsics": ["nvidia.wgmma.shared"], "store": "tma"}
         return autosched.compile(autosched.sample(example.func, target, 1, **pins)[0], target)
