@@ -46,6 +46,8 @@ def test_tune_build_and_show(run, tmp_path):
     assert status == 0 and "3 ok" in out and re.search(r"speed-up: [\d.]+×", out)
     assert "from the log" in run("build ops.py:make -o kernel.ll")[1]
     assert "define" in (tmp_path / "kernel.ll").read_text()
+    assert run("build ops.py:make -o kernel.so")[0] == 0
+    assert (tmp_path / "kernel.so").read_bytes().startswith(b"\x7fELF")
     assert re.search(r"double\(X: float32\[64, 128\].*\n.*3 ok", run("show")[1])
     assert 'T.sblock("double")' in run("show ops.py:double")[1]
 

@@ -61,7 +61,9 @@ def _parser() -> argparse.ArgumentParser:
         help="for each symbolic size, a range or likely values: m=1..4096 or m=1,8,64",
     )
     build = add("build", "Compile the best logged schedule, without measuring.")
-    build.add_argument("-o", "--output", metavar="FILE", help="write the source here; - prints it")
+    build.add_argument(
+        "-o", "--output", metavar="FILE", help="a library if it ends in .so, else source; - prints"
+    )
     add("show", "Summarise a log, or print one workload's best schedule.", "?")
     inspecting.add_commands(subparsers)
     report = _add(subparsers, log_commands.report, "Write a log up as one HTML page.")

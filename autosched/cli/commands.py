@@ -55,7 +55,9 @@ def build(options: Namespace) -> None:
     if options.output == "-":
         print(kernel.source)
         return
-    if options.output:
+    if options.output and options.output.endswith(".so"):
+        kernel.export(options.output)
+    elif options.output:
         Path(options.output).write_text(kernel.source)
     print(f"Built {kernel!r} from {'the log' if kernel.tuned else 'a default schedule'}.")
 
