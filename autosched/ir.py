@@ -107,7 +107,22 @@ def variables(root: Any) -> set[Var]:
 
 def rewrite(root: Any, kind: Any, replace: Callable[[Any], Any]) -> Any:
     """Replace every node of a type, children first."""
-    return tvm_ffi.structural_map(root, (kind, replace))
+    raised: list[BaseException] = []
+
+    def replaced(node: Any) -> Any:
+        try:
+            return replace(node)
+        except BaseException as error:
+            raised.append(error)
+            raise
+
+    try:
+        return tvm_ffi.structural_map(root, (kind, replaced))
+    except Exception:
+        if not raised:
+            raise
+    # On its way through TVM, an exception of a class that it does not know is a RuntimeError.
+    raise raised[0]
 
 
 def substitute(root: Any, values: Mapping[Var, Expr]) -> Any:

@@ -2,8 +2,10 @@
 
 import pytest
 from hypothesis import given, settings, strategies
+from tvm import tirx
 
 import autosched
+from autosched import ir
 from benchmarks.generator import generate
 from benchmarks.programs import first_fault
 from tests.support.emulator import emulate
@@ -21,3 +23,16 @@ def test_a_sampled_schedule_gives_the_functions_result(target, seed):
 
 def test_a_wrong_kernel_is_noticed():
     assert "should be" in first_fault(generate(0, 1000), 0, lambda *arrays: None)
+
+
+def test_a_refusal_deep_in_an_expression_keeps_its_class():
+    """Looking for a chain, analysis gives up inside one of TVM's traversals."""
+    func = generate(54, 2_000)
+    (schedule,) = autosched.sample(func, "nvidia/nvidia-h100", 1)
+    assert first_fault(func, 0, lambda *arrays: emulate(schedule, arrays)) is None
+
+    def refuse(_):
+        raise autosched.WorkloadError("no")
+
+    with pytest.raises(autosched.WorkloadError):
+        ir.rewrite(func.body, tirx.For, refuse)

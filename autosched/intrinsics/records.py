@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from math import prod
 from typing import Any
 
@@ -143,7 +144,7 @@ class Operand:
         fixed = isinstance(self.fragment, Described) and not self.fragment.transposes
         return (False,) if fixed else (False, True)
 
-    @property
+    @cached_property
     def bytes(self) -> int:
         """Of its elements, in each lane."""
         in_place = isinstance(self.fragment, Described)

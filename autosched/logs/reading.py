@@ -1,6 +1,5 @@
 """Asking a log for what it holds. A process reads each file once, and then only what is added."""
 
-import gc
 import os
 import threading
 from collections import defaultdict
@@ -10,6 +9,7 @@ from dataclasses import dataclass, field
 from heapq import heapify, heappop
 from typing import BinaryIO
 
+from autosched.garbage import without_collection
 from autosched.logs.files import LogPath, as_path, files_of
 from autosched.logs.index import FileIndex
 from autosched.logs.lines import lines_of, opened
@@ -132,18 +132,6 @@ def best_dispatch(
         wrong = {h for index, _ in files for h in _heads(index, workload) if h.status == WRONG}
         dispatches = [each for index, _ in files for each in index.dispatches.get(workload, ())]
         return dispatch_for(dispatches, _records(files, wrong), device, approximate)
-
-
-@contextmanager
-def without_collection() -> Iterator[None]:
-    """Parsing makes many lists and no cycles; looking for some would be most of its time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _everything(log: LogPath) -> Iterator[Entry]:

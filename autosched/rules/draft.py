@@ -1,6 +1,6 @@
 """One stage while the rules work on it: its loops as plain data, and the steps so far."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -22,6 +22,7 @@ from autosched.rules.tiles import Tiling
 from autosched.rules.usage import Usage
 from autosched.steps import Step
 
+Kept = TypeVar("Kept")
 Option = TypeVar("Option", bound=int | str | bool)
 
 
@@ -64,6 +65,17 @@ class Site:
     @property
     def handle(self) -> str:
         return self.handles[self.stage.name]
+
+    def remembered(self, key: Hashable, make: Callable[[], Kept]) -> Kept:
+        """For what many of its drafts would work out alike."""
+        if key not in self._memory:
+            self._memory[key] = make()
+        kept: Kept = self._memory[key]
+        return kept
+
+    @cached_property
+    def _memory(self) -> dict[Hashable, Any]:
+        return {}
 
     @cached_property
     def walks(self) -> dict[int, Walk]:

@@ -49,9 +49,15 @@ def choose_repeats(draft: Draft, intrinsic: Intrinsic, atoms: list[int]) -> tupl
         # Dedicated registers that are left empty are of use to nothing else.
         return draft.choose(name, options[-1:] if intrinsic.c.dedicated else options, likely)
 
-    options = [n for n in _up_to(intrinsic.widths or _REPEATS, atoms[1]) if fits(1, n)]
+    options = draft.site.remembered(
+        ("repeat_columns", intrinsic.name, atoms[1]),
+        lambda: [n for n in _up_to(intrinsic.widths or _REPEATS, atoms[1]) if fits(1, n)],
+    )
     columns = choose("repeat_columns", options, _ROUND)
-    options = [n for n in _up_to(_REPEATS, atoms[0]) if fits(n, columns)]
+    options = draft.site.remembered(
+        ("repeat_rows", intrinsic.name, atoms[0], columns),
+        lambda: [n for n in _up_to(_REPEATS, atoms[0]) if fits(n, columns)],
+    )
     return choose("repeat_rows", options, [] if draft.hardware.is_gpu else options[-2:]), columns
 
 

@@ -1,6 +1,7 @@
 """The tiling driver. Whatever it knows of an instruction comes from the intrinsic's record."""
 
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 
 from autosched import dtypes
 from autosched.analysis import Contraction, Factor
@@ -44,7 +45,9 @@ class MultiLevelTiling:
         may_flip = draft.hardware.is_gpu and (rows < min(columns, _FEW_ROWS) or computes_b)
         if may_flip and draft.choose("swap", [False, True]):
             contraction = contraction.flipped()
-        fitting = _fitting_intrinsics(draft, contraction)
+        fitting = draft.site.remembered(
+            ("intrinsics", contraction.swapped), partial(_fitting_intrinsics, draft, contraction)
+        )
         if isinstance(fitting, Declined):
             return fitting
         untiled = [UNTILED] if min(rows, columns) < _THIN else []

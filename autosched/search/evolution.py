@@ -8,6 +8,7 @@ from random import Random
 from typing import NamedTuple
 
 from autosched.cost_model import CostModel
+from autosched.garbage import without_collection
 from autosched.space import Decisions, Space, Trace, crossover, mutate
 
 _FIRST_SAMPLES = 600
@@ -68,7 +69,8 @@ class Evolution:
 
     def propose(self, count: int) -> list[Trace]:
         """The most promising first. Fewer than asked for means that the space is used up."""
-        self._breed(is_first=len(self._population) <= count)
+        with without_collection():
+            self._breed(is_first=len(self._population) <= count)
         ranked = self._ranked()
         may_explore = count - max(1, _TRIALS_BEFORE_EXPLORING - len(self._taken))
         explored = sum(self._rng.random() < _EXPLORATION for _ in range(may_explore))
