@@ -160,7 +160,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=list(MODELS), help=", ".join(MODELS))
     parser.add_argument("--time-limit", type=float, default=480)
-    parser.add_argument("--logs", type=Path, default=ROOT / "tuning_logs")
+    parser.add_argument("--logs", type=Path, default=ROOT / "tuning_logs" / "models")
     parser.add_argument("--keep-logs", action="store_true", help="time the logged winners again")
     parser.add_argument("--only-tune", action="store_true", help="write the logs, and stop")
     parser.add_argument("--compile-mode", default="default", help="torch.compile's, or ''")
