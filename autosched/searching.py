@@ -45,9 +45,11 @@ def default_trace(space: Space) -> Trace:
     return make_search(space, seed=0).propose(1)[0]
 
 
-def make_search(space: Space, seed: int, experience: Experience | None = None) -> PartSearch:
+def make_search(
+    space: Space, seed: int, experience: Experience | None = None, effort: float = 1
+) -> PartSearch:
     prior, hints = experience or (Prior.shipped(space.hardware), {})
-    search = PartSearch(space, lambda part: BoostedModel(part, prior, seed), seed)
+    search = PartSearch(space, lambda part: BoostedModel(part, prior, seed), seed, effort)
     for part, own in hints.items():
         search.hint(part, own)
     return search

@@ -27,6 +27,9 @@ from autosched.run import Ledger, Run, Subject
 from autosched.searching import RulesLike, make_search, make_space
 from autosched.transfer import Library
 
+_SECONDS_FOR_FULL_EFFORT = 8
+_LEAST_EFFORT = 0.25
+
 
 @dataclass(frozen=True)
 class Options:
@@ -130,10 +133,17 @@ class Tuner:
         ):
             mine = workload.key, device, task.sizes
             known = [r for r in log.records if (r.workload, r.device, r.trial.sizes) == mine]
-            search = make_search(space, options.seed, library.experience(space))
+            search = make_search(space, options.seed, library.experience(space), self._effort())
             seeds = [] if options.pins else imported_seeds(log.records, workload.key, device)
             subject = Subject(workload.key, known, task.sizes, seeds)
             self.runs.append(Run(space, search, measurer, subject, ledger))
+
+    def _effort(self) -> float:
+        """One thread proposes for a whole list, and must leave time to measure."""
+        count, seconds = len(self._tasks), self._budget.seconds
+        if count == 1 or seconds is None or self._tasks[0].sizes:
+            return 1
+        return max(_LEAST_EFFORT, min(1, seconds / count / _SECONDS_FOR_FULL_EFFORT))
 
     def _adopt_reference(
         self, reference: Callable[..., Any], func: tirx.PrimFunc, measurer: AnyMeasurer

@@ -49,7 +49,12 @@ def _parser() -> argparse.ArgumentParser:
         return command
 
     tune = add("tune", "Search for a fast schedule, and log every trial.")
-    tune.add_argument("--time-limit", type=float, metavar="SECONDS", help="60, without --trials")
+    tune.add_argument(
+        "--time-limit",
+        type=float,
+        metavar="SECONDS",
+        help="without it or --trials: until converged",
+    )
     tune.add_argument("--trials", type=int, metavar="COUNT")
     tune.add_argument("--seed", type=int, default=0)
     tune.add_argument("--cluster", metavar="ADDRESS", help="use Ray: auto, or ray://HOST:PORT")

@@ -42,9 +42,11 @@ class _Part:
 class PartSearch:
     """Each part has an evolution of its own. A trial carries a proposal from every one."""
 
-    def __init__(self, space: Space, new_model: Callable[[Space], CostModel], seed: int) -> None:
+    def __init__(
+        self, space: Space, new_model: Callable[[Space], CostModel], seed: int, effort: float = 1
+    ) -> None:
         self._space, spaces = space, space.parts()
-        effort = max(_LEAST_EFFORT, min(1, _FULL_EFFORT_PARTS / max(len(spaces), 1)))
+        effort = max(_LEAST_EFFORT, effort * min(1, _FULL_EFFORT_PARTS / max(len(spaces), 1)))
         self._parts = {
             name: _Part(each, Evolution(each, new_model(each), seed + number, effort))
             for number, (name, each) in enumerate(spaces.items())
