@@ -31,9 +31,10 @@ TARGET = "nvidia/nvidia-h100"
 TRIALS_IN_A_RUN = 600
 
 READ = """
-import json, resource, sys, time, autosched
+import json, sys, time, autosched
 func = autosched.workloads.NAMED["gemm_1k"]()
-peak = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+# getrusage would start from the parent's peak.
+peak = lambda: int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) / 1024
 before, times = peak(), []
 for _ in range(6):
     started = time.perf_counter()
