@@ -52,14 +52,21 @@ def tune_for_sizes(
         int(seconds / _SECONDS_AN_ANCHOR) + 1 if seconds else _MOST_ANCHORS,
         -(-trials // _TRIALS_AN_ANCHOR) if trials else _MOST_ANCHORS,
     )
-    tasks = [Task(specialise(func, at), None, func, at) for at in anchors_of(cells, count)]
+    anchors = anchors_of(cells, count)
+    # What the log would have used competes again, however small this budget is.
+    key, device = Workload.of(func).key, Device.of(options.hardware)
+    earlier = best_dispatch(options.log, key, device, options.tf32)
+    variants = earlier.variants if earlier else []
+    used_before = [cell.at for cell in cells if any(x["at"] == cell.at for x in variants)]
+    anchors += [at for at in used_before if at not in anchors]
+    tasks = [Task(specialise(func, at), None, func, at) for at in anchors]
     searching = budget._replace(seconds=seconds and seconds * (1 - _SHARE_FOR_CHOOSING))
     tuner = Tuner(tasks, options, searching)
     choice = _Choice(func, hints, cells, tuner)
     with tuner.started(salvage=choice.result):
         try:
             tuner.search(with_finalists=False)
-            choice.gather(tasks)
+            choice.gather(tasks, {fingerprint(each["steps"]) for each in variants})
             choice.time(budget.started + seconds - time.monotonic() if seconds else np.inf)
             choice.check()
         except KeyboardInterrupt:
@@ -81,11 +88,8 @@ class _Choice:
         """Of each candidate in each cell."""
         self._refuted: set[int] = set()
 
-    def gather(self, tasks: list[Task]) -> None:
-        """This call's best of each shape, beside what the log would have used."""
-        options = self._tuner.options
-        earlier = best_dispatch(options.log, self._key, self._device, options.tf32)
-        used = {fingerprint(each["steps"]) for each in earlier.variants} if earlier else set()
+    def gather(self, tasks: list[Task], used: set[str]) -> None:
+        """This call's best of each shape, beside the log's best and those that it `used`."""
         for run, task in zip(self._tuner.runs, tasks, strict=True):
             leaders = run.varied_leaders(_CANDIDATES // len(tasks))
             found = {fingerprint(trial.steps): (trial, binary) for trial, binary in leaders}

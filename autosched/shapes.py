@@ -110,18 +110,26 @@ def cells_of(func: tirx.PrimFunc, hints: Mapping[str, Hint]) -> list[Cell]:
 
 
 def _spans(hint: Hint, in_octave: float) -> Iterator[tuple[int, int]]:
-    ends = list(hint.likely)
-    if len(ends) > _MOST_CELLS * in_octave / 16 + 4:
-        ends = ends[:: -round(len(ends) / (_MOST_CELLS * in_octave / 16 + 1))][::-1]
-    end = 8
-    while not hint.likely and end < hint.most:
-        ends += [end] * (end >= hint.least)
-        octave = 1 << end.bit_length() - 1
-        finest = min(octave, _FINEST_STEP)
-        end += max(finest, octave // int(in_octave)) if in_octave >= 1 else 0
-        end <<= 0 if in_octave >= 1 else round(1 / in_octave)
+    ends = _thinned(hint.likely, in_octave) if hint.likely else _round_sizes(hint, in_octave)
     ends = sorted({*ends, hint.most})
     return zip([hint.least, *(end + 1 for end in ends)], ends, strict=False)
+
+
+def _thinned(likely: Sequence[int], in_octave: float) -> list[int]:
+    """At most about as many as a range of eight octaves would have."""
+    most = 8 * in_octave
+    return list(likely if len(likely) <= most + 4 else likely[:: -round(len(likely) / (most + 1))])
+
+
+def _round_sizes(hint: Hint, in_octave: float) -> list[int]:
+    sizes = [8]
+    while (last := sizes[-1]) < hint.most:
+        octave = 1 << last.bit_length() - 1
+        if in_octave >= 1:
+            sizes.append(last + max(min(octave, _FINEST_STEP), octave // int(in_octave)))
+        else:
+            sizes.append(last << round(1 / in_octave))
+    return [size for size in sizes if hint.least <= size < hint.most]
 
 
 def _is_possible(func: tirx.PrimFunc, at: Sizes) -> bool:

@@ -14,6 +14,7 @@ from tvm.script import tirx as T
 import autosched
 from autosched import ir, workloads
 from autosched.analysis import accept
+from autosched.dispatching import _Choice
 from autosched.kernels import variants_of
 from autosched.logs import Dispatch, read_log
 from autosched.measure import Measurer, Outcome
@@ -33,7 +34,7 @@ def check_linear(kernel, m, k):
     np.testing.assert_allclose(out, a @ b.T, rtol=1e-4, atol=1e-4)
 
 
-def test_one_tuning_serves_every_size_and_replays_under_other_names(log):
+def test_one_tuning_serves_every_size_and_replays_under_other_names(log, monkeypatch):
     result = autosched.tune(
         linear(), "cpu", shapes={"m": (1, 200), "k": [16, 40]}, trials=8, log=log
     )
@@ -48,6 +49,13 @@ def test_one_tuning_serves_every_size_and_replays_under_other_names(log):
     inside, outside = ({"rows": m, "depth": 40} for m in (200, 201))
     assert kernel._binary.chosen(inside) is not kernel._binary.chosen(outside)
     assert ir.same(autosched.replay(linear(), "cpu", log=log).mod, result.schedule.mod)
+
+    # A shorter call searches at one size only, but must not forget what serves the others.
+    compared, time = [], _Choice.time
+    monkeypatch.setattr(_Choice, "time", lambda x, s: compared.extend(x._candidates) or time(x, s))
+    autosched.tune(linear(), "cpu", shapes={"m": (1, 200), "k": [16, 40]}, trials=1, log=log)
+    for variant in read_log(log).dispatches[0].variants:
+        assert (variant["at"], variant["steps"]) in [(x.at, x.trial.steps) for x in compared]
 
 
 @T.prim_func(s_tir=True)

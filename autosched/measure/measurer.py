@@ -142,11 +142,11 @@ class Measurer:
         started = time.monotonic()
         with self.pool.device:
             try:
-                runner = self._loaded(binaries)
+                runner = self._loaded([])
                 seconds = min(seconds - (time.monotonic() - started), _LONGEST_SURVEY)
-                timeout = max(seconds, 0) + len(plan) * self._run_timeout()
+                timeout = BUILD_TIMEOUT + max(seconds, 0) + len(plan) * self._run_timeout()
                 with self.pool.quiet():
-                    return runner.call("survey", plan, seconds, timeout=timeout)
+                    return runner.call("survey", binaries, plan, seconds, timeout=timeout)
             except _FAILURES:
                 return None
             finally:

@@ -134,8 +134,8 @@ class Runner:
             for kernel, taken in zip(self._kernels, times, strict=True)
         ]
 
-    def survey(self, plan: SurveyPlan, seconds: float) -> Any:
-        return survey(self._bench, self._kernels, plan, seconds)
+    def survey(self, binaries: Sequence[Binary], plan: SurveyPlan, seconds: float) -> Any:
+        return survey(self._bench, list(map(kernel_of, binaries)), plan, seconds)
 
 
 def _runs_within(seconds: float, latency: float, least: int) -> int:

@@ -15,21 +15,26 @@ SurveyPlan = Sequence[tuple[Mapping[str, int], Sequence[int]]]
 
 _CONTENDING = 1.15
 _ROUNDS = 3
+_SHARE_FOR_LOADING = 0.6
 
 
 def survey(bench: Bench, kernels: Sequence[Kernel], plan: SurveyPlan, seconds: float) -> Any:
     """Each kernel's time at each of the sizes; infinite if it was not taken."""
     times, end = np.full((len(kernels), len(plan)), np.inf), time.monotonic() + seconds
-    # A kernel's first call loads it, which must not use up the first sizes' share.
-    for number, kernel in enumerate(kernels):
-        at = next((at for at, numbers in plan if number in numbers), None)
-        if at is not None and time.monotonic() < end and bench.resize(kernel, at):
-            bench.time(kernel, 1)
-    for column, (at, numbers) in enumerate(plan):
+    # A kernel's first call loads it, which is slow. Those that some size ranks highest go first.
+    loaded: set[int] = set()
+    wishes = ((rank, n, at) for at, numbers in plan for rank, n in enumerate(numbers))
+    for rank, number, at in sorted(wishes, key=lambda wish: wish[:2]):
+        has_time = not rank or time.monotonic() < end - seconds * (1 - _SHARE_FOR_LOADING)
+        if number not in loaded and has_time and bench.resize(kernels[number], at):
+            bench.time(kernels[number], 1)
+            loaded.add(number)
+    for column, (at, wanted) in enumerate(plan):
+        numbers = [n for n in wanted if n in loaded]
         if numbers and bench.resize(kernels[0], at):
             share = (end - time.monotonic()) / (len(plan) - column)
             taken = _in_two_rounds(bench, [kernels[n] for n in numbers], share)
-            times[list(numbers[: len(taken)]), column] = taken
+            times[numbers[: len(taken)], column] = taken
     return times
 
 
