@@ -71,13 +71,25 @@ def _connect(address: object, stack: ExitStack) -> Any:
         if endpoint:  # Ray would go on trying for minutes.
             socket.create_connection(endpoint, _CONNECT_SECONDS).close()
         stack.callback(ray.shutdown)
-        ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+        _open_session(ray, address)
     except Exception as error:
         raise TargetError(
             f'The Ray cluster "{address}" cannot be reached: {summary(error).rstrip(".")}. '
             "One is started with `ray start --head`."
         ) from error
     return ray
+
+
+def _open_session(ray: Any, address: object) -> None:
+    """The head starts a server for each client, and now and then that one does not come up."""
+    for attempts_left in (2, 1, 0):
+        try:
+            ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+            return
+        except Exception as error:
+            if not attempts_left or "Starting Ray client server failed" not in str(error):
+                raise
+            ray.shutdown()
 
 
 def _endpoint(address: object) -> tuple[str, int]:
