@@ -6,7 +6,7 @@ import pytest
 from autosched import Trial, workloads
 from autosched.analysis import Program
 from autosched.cli import main
-from autosched.logs import Device, LogWriter, Record
+from autosched.logs import Device, LogWriter, Record, read_log
 from autosched.progress import Progress
 
 SOURCE = """
@@ -55,7 +55,12 @@ def test_tune_build_and_show(run, tmp_path):
 def test_a_range_of_sizes_is_tuned_pruned_shown_and_built(run):
     assert "geometric mean" in run("tune ops.py:rows --shape m=1..64 --trials 2")[1]
     assert main(["log", "prune"]) == main(["log", "verify", "--compile-only"]) == 0
-    assert re.search(r"m in 1\.\.\d+: schedule 0.*T\.sblock", run("show ops.py:rows")[1], re.S)
+    # Which schedule serves which sizes is up to the timings.
+    shown, (dispatch,) = run("show ops.py:rows")[1], read_log("tuning_logs").dispatches
+    rows = re.findall(r"m in (\d+)\.\.(\d+): schedule (\d+)", shown)
+    assert [[{"m": [int(a), int(b)]}, int(n)] for a, b, n in rows] == dispatch.table
+    assert (rows[0][0], rows[-1][1]) == ("1", "64")
+    assert shown.count("def main(") == len(dispatch.variants) and "T.sblock" in shown
     assert "from the log" in run("build ops.py:rows")[1]
 
 
