@@ -3,10 +3,11 @@
 import statistics
 import time
 import uuid
-from collections.abc import Mapping
+import warnings
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from math import prod
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from tvm import tirx
 
 from autosched.analysis.sizes import specialise
 from autosched.campaign import Budget
-from autosched.errors import AutoschedError
+from autosched.errors import AutoschedError, AutoschedWarning
 from autosched.kernels import dispatching_kernel
 from autosched.logs import Device, Dispatch, Trial, Workload, best_dispatch
 from autosched.measure import AnyMeasurer, WorkersLost
@@ -62,58 +63,57 @@ def tune_for_sizes(
     tasks = [Task(specialise(func, at), None, func, at) for at in anchors]
     searching = budget._replace(seconds=seconds and seconds * (1 - _SHARE_FOR_CHOOSING))
     tuner = Tuner(tasks, options, searching)
-    choice = _Choice(func, hints, cells, tuner)
+    choice = _Choice(func, hints, cells, tuner, partial(Dispatch, key, device))
     with tuner.started(salvage=choice.result):
         try:
             tuner.search(with_finalists=False)
-            choice.gather(tasks, {fingerprint(each["steps"]) for each in variants})
+            choice.gather(anchors, {fingerprint(each["steps"]) for each in variants})
             choice.time(budget.started + seconds - time.monotonic() if seconds else np.inf)
             choice.check()
         except KeyboardInterrupt:
             if not any(run.leaders for run in tuner.runs):
                 raise
-            choice.keep_to_leaders(tasks)
-        tuner.journal.add(choice.dispatch())
+            choice.gather(anchors, None)
+        tuner.journal.add(choice.dispatch)
     return choice.result()
 
 
 class _Choice:
     def __init__(
-        self, func: tirx.PrimFunc, hints: Mapping[str, Hint], cells: list[Cell], tuner: Tuner
+        self,
+        func: tirx.PrimFunc,
+        hints: Mapping[str, Hint],
+        cells: list[Cell],
+        tuner: Tuner,
+        new_dispatch: Callable[..., Dispatch],
     ) -> None:
         self._func, self._hints, self._cells, self._tuner = func, hints, cells, tuner
-        self._key, self._device = Workload.of(func).key, Device.of(tuner.options.hardware)
+        self._new_dispatch = new_dispatch
         self._candidates: list[_Candidate] = []
         self._times: Any = None
         """Of each candidate in each cell."""
         self._refuted: set[int] = set()
 
-    def gather(self, tasks: list[Task], used: set[str]) -> None:
-        """This call's best of each shape, beside the log's best and those that it `used`."""
-        for run, task in zip(self._tuner.runs, tasks, strict=True):
-            leaders = run.varied_leaders(_CANDIDATES // len(tasks))
+    def gather(self, anchors: list[Sizes], used: set[str] | None) -> None:
+        """Once: this call's best of each shape, beside the log's best and those that it `used`.
+        With None, only what is compiled already."""
+        if self._times is not None:
+            return
+        candidates: list[_Candidate] = []
+        for run, at in zip(self._tuner.runs, anchors, strict=True):
+            leaders = run.varied_leaders(_CANDIDATES // len(anchors))
             found = {fingerprint(trial.steps): (trial, binary) for trial, binary in leaders}
             for rank, record in enumerate(run.ranking()):
                 key = fingerprint(record.trial.steps)
-                is_wanted = key not in found and (rank == 0 or key in used)
+                is_wanted = used is not None and key not in found and (rank == 0 or key in used)
                 if is_wanted and (binary := run.measurer.build(record.trial.steps).binary):
                     found[key] = record.trial, binary
-            at = dict(task.sizes or {})
-            self._candidates += (_Candidate(run, at, *pair) for pair in found.values())
-        if not self._candidates:
+            candidates += (_Candidate(run, at, *pair) for pair in found.values())
+        if not candidates:
             first = self._tuner.runs[0]
             raise self._tuner.errors.get(first) or first.failure()
+        self._candidates = candidates
         self._times = self._guessed_times()
-
-    def keep_to_leaders(self, tasks: list[Task]) -> None:
-        if self._times is None:
-            pairs = zip(self._tuner.runs, tasks, strict=True)
-            self._candidates = [
-                _Candidate(run, dict(task.sizes or {}), *run.leaders[0])
-                for run, task in pairs
-                if run.leaders
-            ]
-            self._times = self._guessed_times()
 
     def time(self, seconds: float) -> None:
         """On the largest sizes' memory. The guesses stay if that fails, as indices may."""
@@ -148,48 +148,51 @@ class _Choice:
                     outcome = measurer.run(candidate.binary)
                 except WorkersLost:
                     raise
-                except AutoschedError:
-                    pass  # The function may make no sense at those sizes.
+                except AutoschedError as error:  # The function may make no sense at those sizes.
+                    warnings.warn(
+                        f"A schedule was checked only at {candidate.at}, where it was tuned, since "
+                        f"the function cannot be run at {at}: {error}",
+                        AutoschedWarning,
+                        stacklevel=4,
+                    )
                 else:
                     if outcome.status != "ok":
                         candidate.run.refute(candidate.trial, outcome, at)
                         self._refuted.add(number)
                 measurer.rest(forget_cases=True)
 
+    @cached_property
     def dispatch(self) -> Dispatch:
-        chosen = self._chosen()
-        numbers = {n: place for place, n in enumerate(sorted({x for x in chosen if x is not None}))}
-        variants = [self._candidates[n] for n in numbers]
-        return Dispatch(
-            self._key,
-            self._device,
+        chosen, used = self._final
+        variants = [self._candidates[n] for n in used]
+        return self._new_dispatch(
             uuid.uuid4().hex[:12],
             {name: hint._asdict() for name, hint in self._hints.items()},
             [{"at": each.at, "steps": each.trial.steps} for each in variants],
-            table_of(self._cells, [None if n is None else numbers[n] for n in chosen]),
+            table_of(self._cells, [None if n is None else used.index(n) for n in chosen]),
             any(each.trial.approximate for each in variants),
         )
 
     def result(self) -> TuningResult:
-        tuner, chosen = self._tuner, self._chosen()
-        used = [self._candidates[n] for n in sorted({x for x in chosen if x is not None})]
+        (chosen, used), tuner, options = self._final, self._tuner, self._tuner.options
         if not used:
             raise tuner.runs[0].failure()
-        largest = max(used, key=lambda each: prod(each.at.values()))
+        largest = max((self._candidates[n] for n in used), key=lambda each: prod(each.at.values()))
         times = [self._times[n, cell] for cell, n in enumerate(chosen) if n is not None]
-        options = tuner.options
         return replace(
             largest.run.result(largest.run.space.func, largest.trial),
             latency=statistics.geometric_mean(times),
             trials=sorted((x for run in tuner.runs for x in run.trials), key=lambda x: x.elapsed),
             _build=partial(
-                dispatching_kernel,
-                self._func,
-                self.dispatch(),
-                options.hardware,
-                options.intrinsics,
+                dispatching_kernel, self._func, self.dispatch, options.hardware, options.intrinsics
             ),
         )
+
+    @cached_property
+    def _final(self) -> tuple[list[int | None], list[int]]:
+        """Each cell's candidate, and all of those in order."""
+        chosen = self._chosen()
+        return chosen, sorted({n for n in chosen if n is not None})
 
     def _chosen(self) -> list[int | None]:
         times = self._times.copy()

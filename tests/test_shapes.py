@@ -20,6 +20,7 @@ from autosched.logs import Dispatch, read_log
 from autosched.measure import Measurer, Outcome
 from autosched.search.cover import cover
 from autosched.shapes import anchors_of, cells_of, read_shapes, table_of
+from autosched.tuner import Tuner
 
 RNG = np.random.default_rng(0)
 
@@ -85,6 +86,34 @@ def test_a_variant_that_fails_at_another_size_is_dropped(log, monkeypatch):
     x, out = RNG.standard_normal((77, 32), "float32"), np.empty(77, "float32")
     kernel(x, out, 77)
     np.testing.assert_allclose(out, x.sum(1), atol=1e-4)
+
+
+def test_a_last_check_that_cannot_be_made_is_reported(log, monkeypatch):
+    run = Measurer.run
+
+    def refused_when_odd(self, binary):
+        if self._job.sizes["n"] % 2:
+            raise autosched.WorkloadError("out of bounds")
+        return run(self, binary)
+
+    monkeypatch.setattr(Measurer, "run", refused_when_odd)
+    with pytest.warns(autosched.AutoschedWarning, match=r"only at .*128.*65.*: out of bounds"):
+        autosched.tune(row_sums, "cpu", shapes={"n": (65, 128)}, trials=1, log=log)
+
+
+@pytest.mark.parametrize("step", [(Tuner, "search"), (_Choice, "time"), (_Choice, "check")])
+def test_ctrl_c_keeps_a_kernel_for_every_size(step, log, monkeypatch):
+    original = getattr(*step)
+
+    def interrupted(*arguments, **options):
+        original(*arguments, **options)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(*step, interrupted)
+    autosched.tune(linear(), "cpu", shapes={"m": (1, 40), "k": 16}, trials=2, log=log)
+    kernel = autosched.build(linear(), "cpu", log=log)
+    assert kernel.tuned
+    check_linear(kernel, 33, 16)
 
 
 def test_without_a_record_build_needs_the_ranges_and_warns(log):
