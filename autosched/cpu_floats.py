@@ -1,9 +1,9 @@
-"""Respelling the float operations that TVM cannot compile for a CPU as they are written."""
+"""Respelling the operations that TVM cannot compile for a CPU as they are written."""
 
 from tvm import s_tir, tirx
 from tvm.ir import Call, Expr, TensorLoad, Var
 
-from autosched import effects, ir
+from autosched import booleans, effects, ir
 
 _SPELLED_OUT = ("tanh", "sinh", "cosh", "tan")
 _SUFFIXES = {"float32": "f", "float64": ""}
@@ -13,7 +13,7 @@ _FLOAT8 = {"float8_e4m3fn": (3, 7, 0x7F), "float8_e5m2": (2, 15, 0x7C)}
 
 def respell(body: ir.Stmt) -> ir.Stmt:
     body = ir.rewrite(_with_exact_float8(_with_stored_bindings(body)), Call, _in_float32)
-    return ir.rewrite(body, Call, _from_library)
+    return ir.rewrite(booleans.on_integers(body), Call, _from_library)
 
 
 def _with_stored_bindings(body: ir.Stmt) -> ir.Stmt:

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.special import erf
-from tvm import s_tir, te
+from tvm import s_tir, te, tirx
 
 import autosched
 from autosched import dtypes
@@ -29,6 +29,20 @@ def test_sampled_schedules_match_numpy(name):
 def test_any_size_and_transposition_matches_numpy(sizes, dtype, layout, seed):
     example = programs.matmul(*sizes, dtype, layout)
     example.check(autosched.compile(autosched.sample(example.func, "cpu", 1, seed)[0], "cpu"))
+
+
+def test_booleans_are_compared_and_added(log):
+    pairs = {
+        tirx.EQ: np.equal, tirx.NE: np.not_equal, tirx.LT: np.less, tirx.GE: np.greater_equal,
+        tirx.Min: np.minimum, tirx.Max: np.maximum, tirx.Add: np.add, tirx.Mul: np.multiply,
+    }  # fmt: skip
+    a, b = te.placeholder((64,), "bool", "A"), te.placeholder((64,), "float32", "B")
+    results = [te.compute((64,), lambda i: op(a[i], b[i] > 0)) for op in pairs]  # noqa: B023
+    func, rng = te.create_prim_func([a, b, *results]), np.random.default_rng(0)
+    x, y, got = rng.random(64) < 0.5, rng.standard_normal(64, "float32"), np.empty((8, 64), bool)
+    autosched.tune(func, "cpu", trials=1, log=log).kernel(x, y, *got)
+    np.testing.assert_array_equal(got.view("uint8"), [each(x, y > 0) for each in pairs.values()])
+    assert "s_endpgm" in autosched.compile(autosched.sample(func, "gfx942", 1)[0], "gfx942").source
 
 
 @pytest.mark.skipif("avx2" not in describe("cpu").features, reason="needs AVX2")

@@ -5,12 +5,12 @@ from typing import Any
 from tvm import tirx
 from tvm.ir import Call, TensorLoad
 
-from autosched import dtypes, effects, ir
+from autosched import booleans, dtypes, effects, ir
 from autosched.lowering.amdgcn.floats import with_plain_floats
 
 
 def respell(body: ir.Stmt) -> ir.Stmt:
-    body = _with_static_tiles(_without_views(body))
+    body = _with_static_tiles(_without_views(booleans.on_integers(body)))
     return with_plain_floats(ir.rewrite(body, Call, _among_lanes))
 
 
