@@ -17,7 +17,7 @@ from autosched.logs import DEFAULT_LOG, LogPath
 from autosched.relax.kernels import Kernels
 from autosched.relax.operators import Legalizer
 from autosched.torch.division import Division
-from autosched.torch.importing import ATTENTIONS
+from autosched.torch.nodes import ATTENTIONS
 from autosched.torch.running import RegionCall
 
 _OPTIONS = ("log", "time_limit")

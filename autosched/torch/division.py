@@ -11,7 +11,8 @@ from tvm import relax
 
 from autosched.relax.operators import Legalizer, is_static, shape_of
 from autosched.relax.translating import can_translate
-from autosched.torch.importing import ATTENTIONS, BINARY, Importer, arguments, dtype_name, name_of
+from autosched.torch.converters import BINARY, Importer
+from autosched.torch.nodes import ATTENTIONS, dtype_name, name_of
 
 
 def _defaults(names: str) -> set[str]:
@@ -33,8 +34,6 @@ _WORTHWHILE = _defaults(" ".join(ATTENTIONS)) | _defaults("""
     max_pool2d_with_indices mean.dim mm native_layer_norm sum.dim_IntList
 """)
 """A region without one of these is left to PyTorch."""
-_AS_DECLARED = ("divisor_override", "half_to_float")
-"""Arguments that the importer would ignore."""
 
 
 @dataclass
@@ -123,7 +122,7 @@ def _can_take(
 ) -> bool:
     """Found by importing it alone."""
     name, result = name_of(node), node.meta.get("val")
-    if name not in _VIEWS | _MAPS | _WORTHWHILE or any(map(arguments(node).get, _AS_DECLARED)):
+    if name not in _VIEWS | _MAPS | _WORTHWHILE:
         return False
     if isinstance(result, list | tuple):
         if name not in _VIEWS and any(user.args[1] for user in node.users):

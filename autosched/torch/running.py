@@ -15,8 +15,9 @@ from autosched.relax.operators import Legalizer
 from autosched.relax.regions import plan_region
 from autosched.runtime.binary import ALIGNMENT
 from autosched.runtime.kernel import Kernel
+from autosched.torch.converters import Importer
 from autosched.torch.division import Region, variable_for
-from autosched.torch.importing import Importer, dtype_name, name_of
+from autosched.torch.nodes import dtype_name, name_of
 
 
 def prepared(tensor: torch.Tensor) -> torch.Tensor:

@@ -3,6 +3,8 @@
 import pytest
 import tvm
 
+from autosched.booleans import on_integers
+
 torch = pytest.importorskip("torch")
 
 from torch.nn import functional as F  # noqa: E402
@@ -21,6 +23,7 @@ def seen(monkeypatch):
 
     def build(kernels):
         plain = {x.name: x.func.with_attr("global_symbol", "main") for x in kernels.listed}
+        plain = {name: x.with_body(on_integers(x.body)) for name, x in plain.items()}
         built = {name: tvm.compile(func, "llvm").jit()["main"] for name, func in plain.items()}
         return {name: (lambda *xs, f=f: f(*(x.detach() for x in xs))) for name, f in built.items()}
 
@@ -58,6 +61,17 @@ def binary(x, y):
         torch.where((x > y) & (x <= 1) | ~(y >= 0), x, 0.25) + (whole == 1) + (whole != 2.5),
         torch.logical_or(torch.logical_and(x < 0, x != y), torch.logical_not(x == y.sum(0))),
         (x < y).sum(1) + (x >= y).sum(1) + (x <= y).sum(1) + (x > 0).sum(1),
+    )
+
+
+def whole_numbers(x, y):
+    whole, a, b = (x * 3).to(torch.int64), x > 0, y > 0
+    odd = whole * 2 + 1
+    return (
+        (odd.reciprocal() + odd.abs().rsqrt() + whole.sigmoid() + whole.cos() + 3 / odd).sum(1),
+        (whole.clamp(min=-1) + whole.clamp(max=2) + whole.clamp(-0.5, 1.5)).sum(1),
+        ((a == b) * 1 + (a < b) * 2 + (a != b) * 4 + torch.maximum(a, b) * 8).sum(1),
+        (whole + torch.arange(12, -2, -2) + torch.arange(0.5, 2.2, 0.25)).sum(0),
     )
 
 
@@ -111,6 +125,7 @@ def attentions(q, k, v):
 CASES = {
     unary: [(5, 7)],
     binary: [(5, 7), (5, 7)],
+    whole_numbers: [(5, 7), (5, 7)],
     movement: [(4, 6, 8)],
     linear: [(2, 6, 16), (16, 16), (16,)],
     convolutions: [(2, 3, 12, 13), (8, 3, 5, 3), (8, 1, 3, 3), (8,)],

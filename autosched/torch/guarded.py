@@ -1,0 +1,109 @@
+"""TVM's importer for PyTorch's graphs, held to PyTorch's dtypes and shapes.
+
+Left alone, it widens every product to float32, after which a float16 model no longer type-checks,
+it works on integers where PyTorch would first convert them, and it ignores some arguments.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+import tvm
+from torch import fx
+from tvm import relax
+from tvm.relax.frontend.torch.exported_program_translator import ExportedProgramImporter
+
+from autosched import dtypes
+from autosched.errors import WorkloadError, summary
+from autosched.graph.nodes import widened
+from autosched.relax.operators import is_static, shape_of
+from autosched.torch.nodes import arguments, dtype_name, name_of
+
+_IGNORED_ARGUMENTS = ("divisor_override", "half_to_float", "dropout_p", "train")
+_SCANS = ("cumsum.default", "cumprod.default")
+_WITH_CONDITIONS = ("where.self", "masked_fill.Scalar")
+
+
+class GuardedImporter(ExportedProgramImporter):
+    def _guarded(self, convert: Callable[[fx.Node], Any], node: fx.Node) -> Any:
+        try:
+            if reason := _refusal(node):
+                raise NotImplementedError(reason)
+            promoted = self._promoted(node)
+            given = {each: self.env[each] for each in promoted}
+            self.env |= promoted
+            result = convert(node)
+            self.env |= given
+            return self._as_expected(result, node.meta.get("val"))
+        except WorkloadError:
+            raise
+        except Exception as error:  # TVM refuses in every way that there is.
+            raise WorkloadError(f"{name_of(node)}, at {node.name}: {summary(error)}") from error
+
+    def _promoted(self, node: fx.Node) -> dict[fx.Node, Any]:
+        """The operands that PyTorch converts before it starts."""
+        name, result = name_of(node), node.meta.get("val")
+        if name in _SCANS:
+            first = self._cast(node.args[0], dtype_name(result.dtype))
+            return {node.args[0]: self._cast(first, widened(dtype_name(result.dtype)))}
+        is_map = torch.Tag.pointwise in getattr(node.target, "tags", ())
+        if not (is_map and _is_float(result)) or name in _WITH_CONDITIONS:
+            return {}
+        return {
+            each: self._cast(each, widened(dtype_name(result.dtype)))
+            for each in node.all_input_nodes
+            if isinstance(example := each.meta.get("val"), torch.Tensor) and not _is_float(example)
+        }
+
+    def _as_expected(self, result: Any, expected: Any) -> Any:
+        is_tensor = isinstance(getattr(result, "ty", None), relax.TensorType)
+        if not (is_tensor and isinstance(expected, torch.Tensor)):
+            return result
+        is_known = is_static(result.ty) and all(isinstance(each, int) for each in expected.shape)
+        if is_known and shape_of(result) != tuple(expected.shape):
+            raise NotImplementedError(f"TVM gives it the shape {shape_of(result)}")
+        return self._cast(result, dtype_name(expected.dtype))
+
+    @staticmethod
+    def _convert_pytorch_tensor_to_tvm(tensor: torch.Tensor) -> Any:
+        """TVM wants its constants on the host, and dense."""
+        return tvm.runtime.from_dlpack(tensor.detach().to_dense().cpu().contiguous().clone())
+
+    def _emit(self, op: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        return self.block_builder.emit(op(*args, **options))
+
+    def _cast(self, operand: Any, dtype: str) -> Any:
+        operand = self.env[operand] if isinstance(operand, fx.Node) else operand
+        if isinstance(operand, int | float):
+            return relax.const(tvm.runtime.tensor(np.array(operand).astype(dtypes.as_numpy(dtype))))
+        if not isinstance(operand.ty, relax.TensorType):
+            sizes = self._emit(relax.op.shape_to_tensor, relax.ShapeExpr([operand]))
+            operand = self._emit(relax.op.reshape, sizes, ())
+        is_same = str(operand.ty.dtype.dtype) == dtype
+        return operand if is_same else self._emit(relax.op.astype, operand, dtype)
+
+
+def _is_float(example: Any) -> bool:
+    return isinstance(example, torch.Tensor) and example.dtype.is_floating_point
+
+
+def _refusal(node: fx.Node) -> str | None:
+    """Why TVM's importer would quietly compute something else."""
+    if not hasattr(node.target, "_schema"):
+        return None
+    name, named = name_of(node), arguments(node)
+    if ignored := [each for each in _IGNORED_ARGUMENTS if named.get(each)]:
+        return f"{ignored[0]}={named[ignored[0]]} is not supported"
+    is_random = torch.Tag.nondeterministic_seeded in node.target.tags
+    if is_random and not named.keys() & _IGNORED_ARGUMENTS:
+        return "random numbers are not supported"
+    if name.endswith("_aa.default"):
+        return "antialiasing is not supported"
+    if "_with_indices" in name and any(user.args[1] and user.users for user in node.users):
+        return "its indices are not supported"
+    if name == "as_strided.default":
+        source = named["self"].meta["val"]
+        if not source.is_contiguous():
+            return "strides of a tensor that is not contiguous are not supported"
+    return None
