@@ -35,23 +35,22 @@ _FAILURES_BEFORE_GIVING_UP = 32
 _Batch = list[tuple[Trace, Future[Outcome]]]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class TuningResult:
     latency: float
     """Seconds, of the best schedule that the log holds for this function and device."""
     schedule: s_tir.Schedule = field(repr=False)
     trials: list[Trial] = field(repr=False)
     """Those of this call, in the order in which they were proposed."""
-    serial: dict[str, str] = field(default_factory=dict)
+    serial: dict[str, str]
     """The blocks that could not safely be made parallel, each with the reason."""
-    _build: Callable[[], Kernel] | None = field(default=None, repr=False, compare=False)
-    device: str = ""
+    device: str
     """The name of what it was timed on."""
+    _build: Callable[[], Kernel] = field(repr=False, compare=False)
 
     @cached_property
     def kernel(self) -> Kernel:
         """Compiled when it is first asked for."""
-        assert self._build is not None
         return self._build()
 
 
@@ -189,12 +188,12 @@ class Run:
             raise self.failure()
         space = self.space
         return TuningResult(
-            best.latency or 0,
-            apply_steps(func, best.steps),
-            self.trials,
-            serial_blocks(space.program, space.hardware),
-            partial(tuned_kernel, func, best.steps, space.hardware, space.intrinsics),
-            space.hardware.name,
+            latency=best.latency or 0,
+            schedule=apply_steps(func, best.steps),
+            trials=self.trials,
+            serial=serial_blocks(space.program, space.hardware),
+            device=space.hardware.name,
+            _build=partial(tuned_kernel, func, best.steps, space.hardware, space.intrinsics),
         )
 
     def failure(self) -> TuningError:

@@ -45,7 +45,7 @@ def tune(
     rules: RulesLike = None,
     intrinsics: IntrinsicsLike = None,
     constants: ConstantsLike = None,
-    cluster: str | None = None,
+    cluster: str | int | Sequence[int] | None = None,
     **pins: object,
 ) -> Any:
     """Search for the fastest correct schedule of `func` on `target`.
@@ -60,11 +60,14 @@ def tune(
     `constants` names arguments that never change; packing those is not timed.
     All of this machine's GPUs of one model are used; or with `cluster`, which is "auto" or an
     address such as "ray://head:10001", the nodes of a Ray cluster.
-    Any other keyword pins a decision to a value or a list of them, as in `tma=False`.
+    Any other keyword pins a decision to a value or a list of them, as in `tma=False`. So does
+    `cluster` with numbers, which count the blocks in a GPU's cluster.
     """
     started = time.monotonic()
     _check_budget(time_limit, trials)
     check_seed(seed)
+    if isinstance(cluster, int | list | tuple | range) and not isinstance(cluster, bool):
+        pins["cluster"], cluster = cluster, None
     is_list = isinstance(func, list | tuple)
     listed = _read_list(func) if is_list else [Task(accept(func, symbolic=True))]
     listed = [task._replace(func=with_constants(task.func, constants)) for task in listed]

@@ -52,6 +52,12 @@ def test_a_pinned_rerun_keeps_to_its_pin_and_displaces_no_faster_record(log):
     assert all(r.supersedes == (r.run,) for r in read_log(log).records if r.supersedes)
 
 
+def test_numbers_for_cluster_pin_that_decision(log):
+    assert autosched.tune(EXAMPLE.func, "cpu", trials=1, log=log, cluster=1).latency > 0
+    with pytest.raises(autosched.AutoschedError, match=r"cluster=\[2, 4\]"):
+        autosched.tune(EXAMPLE.func, "cpu", trials=1, log=log, cluster=[2, 4])
+
+
 def test_a_rerun_with_other_intrinsics_returns_none_of_the_first_runs(log):
     func = workloads.matmul(64, 64, 64, "float32")
     for name in ("cpu.vector.float32", "cpu.vector.float64", "cpu.vector.float32"):

@@ -1,7 +1,7 @@
 """What the tiling driver and the lowering know about an instruction."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from math import prod
 from typing import Any
@@ -197,6 +197,7 @@ class Intrinsic:
     """Hardware features."""
     rate: float
     """Roughly, multiply-adds that a core does in a cycle with it."""
+    _: KW_ONLY
     lanes: int = 1
     """Threads that issue it together."""
     copies: tuple[AsyncCopy, ...] = ()

@@ -3,14 +3,20 @@
 from typing import Any
 
 import tvm
+import tvm_ffi
 from tvm import relax
 
-from autosched.errors import WorkloadError
+from autosched.errors import AutoschedError, AutoschedWarning, WorkloadError
 from autosched.hardware import TargetLike, describe
+from autosched.intrinsics.catalog import IntrinsicsLike, select
 from autosched.logs import DEFAULT_LOG, LogPath
 from autosched.relax.kernels import Kernels, ModelKernel
 from autosched.relax.linking import as_module, prepare
 from autosched.relax.regions import Rewriter
+
+# An exception leaves a pass through TVM, which makes a RuntimeError of any class it does not know.
+for _raised in (*AutoschedError.__subclasses__(), AutoschedWarning):
+    tvm_ffi.register_error(f"autosched.{_raised.__name__}", _raised)
 
 
 def extract(mod: tvm.IRModule, target: TargetLike) -> list[ModelKernel]:
@@ -46,10 +52,16 @@ class ApplyLog:
     """
 
     def __init__(
-        self, target: TargetLike, log: LogPath = DEFAULT_LOG, *, tf32: bool = False
+        self,
+        target: TargetLike,
+        log: LogPath = DEFAULT_LOG,
+        *,
+        tf32: bool = False,
+        intrinsics: IntrinsicsLike = None,
     ) -> None:
         describe(target)
         self._target, self._log, self._tf32 = target, log, tf32
+        self._intrinsics = select(intrinsics)
         self.kernels: list[ModelKernel] = []
         self.left: dict[str, int] = {}
 
@@ -60,7 +72,7 @@ class ApplyLog:
         result = relax.transform.DeadCodeElimination()(
             relax.transform.Normalize()(rewriter.module())
         )
-        linked = list(map(as_module, kernels.build(self._tf32).values()))
+        linked = list(map(as_module, kernels.build(self._tf32, self._intrinsics).values()))
         self.kernels, self.left = kernels.listed, dict(rewriter.left)
         return result.with_attr("external_mods", [*(mod.get_attr("external_mods") or ()), *linked])
 

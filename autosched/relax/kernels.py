@@ -15,6 +15,7 @@ from autosched.analysis import accept
 from autosched.errors import AutoschedWarning, ScheduleError
 from autosched.hardware import TargetLike, describe
 from autosched.hardware.cpu import usable_processors
+from autosched.intrinsics.catalog import IntrinsicsLike
 from autosched.logs import Device, LogPath, Workload, best_record
 from autosched.measure.workers import RemoteError, WorkerDied, WorkerTree
 from autosched.relax.linking import named
@@ -67,11 +68,11 @@ class Kernels:
         for kernel, result in zip(chosen, results, strict=True):
             kernel.result, kernel.tuned = result, True
 
-    def build(self, tf32: bool = False) -> dict[str, Kernel]:
+    def build(self, tf32: bool = False, intrinsics: IntrinsicsLike = None) -> dict[str, Kernel]:
         """By name. Those that the log lacks get default schedules, and one warning."""
         kernels = self.listed
         processes = min(usable_processors(), len(kernels))
-        builder = _Builder(self._target, self._log, tf32)
+        builder = _Builder(self._target, self._log, tf32, intrinsics)
         if processes < _PROCESSORS_FOR_WORKERS:
             built = [builder.build(kernel.name, kernel.func) for kernel in kernels]
         else:
@@ -118,11 +119,18 @@ class _Builder:
     target: TargetLike
     log: LogPath
     tf32: bool
+    intrinsics: IntrinsicsLike
 
     def build(self, name: str, func: tirx.PrimFunc) -> Kernel:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The log .* has no record", AutoschedWarning)
             try:
-                return building.build(named(func, name), self.target, log=self.log, tf32=self.tf32)
+                return building.build(
+                    named(func, name),
+                    self.target,
+                    log=self.log,
+                    tf32=self.tf32,
+                    intrinsics=self.intrinsics,
+                )
             except ScheduleError as error:
                 raise ScheduleError(f"Kernel {name}: {error}") from error

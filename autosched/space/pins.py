@@ -17,6 +17,9 @@ _OPTIONS = (
     "atol",
     "shapes",
     "constants",
+    "tf32",
+    "rules",
+    "intrinsics",
 )
 
 

@@ -11,6 +11,7 @@ from tvm.script import relax as R
 from tvm.script import tirx as T
 
 import autosched
+from autosched.intrinsics.catalog import SHIPPED
 from autosched.relax import api, kernels
 
 untuned = pytest.mark.filterwarnings("ignore::autosched.AutoschedWarning")
@@ -91,6 +92,16 @@ def test_kernels_without_a_record_are_reported_and_built_in_workers(log, monkeyp
     with pytest.warns(autosched.AutoschedWarning, match="2 of the model's 2 kernels") as caught:
         check_layers(tvm.compile(apply_log(Layers), "llvm"))
     assert len(caught) == 1 and not any(each.tuned for each in apply_log.kernels)
+
+
+def test_a_model_is_tuned_and_built_with_the_users_own_intrinsic(log, monkeypatch):
+    monkeypatch.setattr(kernels, "_PROCESSORS_FOR_WORKERS", 1)
+    mine = [replace(SHIPPED["cpu.vector.float32"], name="test.mine")]
+    autosched.relax.tune(Layers, "cpu", trials=2, log=log, intrinsics=mine)
+    with pytest.raises(autosched.ScheduleError, match=r"matmul_relu.*test\.mine"):
+        tvm.transform.Sequential([autosched.relax.ApplyLog("cpu", log)])(Layers)
+    linked = autosched.relax.ApplyLog("cpu", log, intrinsics=mine)(Layers)
+    check_layers(tvm.compile(linked, "llvm"))
 
 
 @untuned
