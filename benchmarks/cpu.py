@@ -26,7 +26,7 @@ from benchmarks import cpu_checks, cpu_peers
 from benchmarks.tables import PAGE, ROOT, write_table
 
 TIMES = ("ours, ms", "peer, ms", "ratio", "peer")
-HEADER = ("workload", *TIMES, "intrinsic", "tuning, s", "trials", "processor")
+HEADER = ("workload, processor", *TIMES, "intrinsic", "tuning, s", "trials", "threads")
 ROUNDS, CALLS, ROUND_SECONDS = 5, 15, 0.08
 
 
@@ -148,7 +148,7 @@ def main() -> None:
             print(f"{name} FAILED:\n{traceback.format_exc()}", flush=True)
             right = False
             continue
-        write_table("cpu", HEADER, {name: [*cells, f"{hardware.name}, {hardware.cores} threads"]})
+        write_table("cpu", HEADER, {f"{name}, {hardware.name}": [*cells, str(hardware.cores)]})
         if options.out:
             shutil.copy(PAGE, folder)
     sys.exit(not right)
