@@ -8,7 +8,7 @@ from tvm import relax
 
 from autosched.errors import AutoschedError, AutoschedWarning, WorkloadError
 from autosched.hardware import TargetLike, describe
-from autosched.intrinsics.catalog import IntrinsicsLike, select
+from autosched.intrinsics.catalog import IntrinsicsLike, check_portable, select
 from autosched.logs import DEFAULT_LOG, LogPath
 from autosched.relax.kernels import Kernels, ModelKernel
 from autosched.relax.linking import as_module, prepare
@@ -62,6 +62,7 @@ class ApplyLog:
         describe(target)
         self._target, self._log, self._tf32 = target, log, tf32
         self._intrinsics = select(intrinsics)
+        check_portable(self._intrinsics)
         self.kernels: list[ModelKernel] = []
         self.left: dict[str, int] = {}
 

@@ -144,3 +144,5 @@ def test_an_intrinsic_that_cannot_be_pickled_is_refused_by_name(log):
     stuck = replace(vector, name="stuck", emit=lambda *each: lock and vector.emit(*each))
     with pytest.raises(autosched.ArgumentError, match="stuck cannot be sent"):
         autosched.tune(programs.EXAMPLES["float32"].func, "cpu", log=log, intrinsics=[stuck])
+    with pytest.raises(autosched.ArgumentError, match="stuck cannot be sent"):
+        autosched.relax.ApplyLog("cpu", log, intrinsics=[stuck])
