@@ -119,9 +119,11 @@ class Campaign:
     def _learn(self) -> None:
         oldest = {run: [f for _, f in run.in_flight[0]] for run in self._runs if run.in_flight}
         unfinished = {run: [f for f in futures if not f.done()] for run, futures in oldest.items()}
-        if ended := [run for run, futures in unfinished.items() if not futures]:
-            self._guarded(ended[0], Run.learn)
-        else:
+        ended = [run for run, futures in unfinished.items() if not futures]
+        # All of them: where proposing is the slow part, the first always has a batch that ended.
+        for run in ended:
+            self._guarded(run, Run.learn)
+        if not ended:
             wait([f for futures in unfinished.values() for f in futures], 0.05, FIRST_COMPLETED)
 
     def _cancel(self) -> None:

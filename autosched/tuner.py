@@ -141,7 +141,7 @@ class Tuner:
     def _effort(self) -> float:
         """One thread proposes for a whole list, and must leave time to measure."""
         count, seconds = len(self._tasks), self._budget.seconds
-        if count == 1 or seconds is None or self._tasks[0].sizes:
+        if count == 1 or seconds is None:
             return 1
         return max(_LEAST_EFFORT, min(1, seconds / count / _SECONDS_FOR_FULL_EFFORT))
 

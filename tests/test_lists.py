@@ -1,5 +1,7 @@
 """Several workloads under one budget."""
 
+from concurrent.futures import wait
+
 import psutil
 import pytest
 from tvm import te, tirx
@@ -7,6 +9,7 @@ from tvm import te, tirx
 import autosched
 from autosched import campaign, workloads
 from autosched.logs import read_log
+from autosched.run import Run
 from autosched.search import allotment
 from tests.support import programs
 
@@ -22,6 +25,16 @@ def test_duplicates_merge_and_the_heaviest_gets_most_trials(log, monkeypatch):
     assert len(read_log(log).workloads) == 2 and not psutil.Process().children(recursive=True)
     SMALL.check(same.kernel)
     LARGE.check(autosched.build(LARGE.func, "cpu", log=log))
+
+
+def test_the_last_is_not_starved_when_proposing_is_the_slow_part(log, monkeypatch):
+    def slowly(run, count, propose=Run.propose):
+        propose(run, count)
+        wait([future for batch in run.in_flight for _, future in batch])
+
+    monkeypatch.setattr(Run, "propose", slowly)
+    light, heavy = autosched.tune([SMALL.func, (LARGE.func, 1e5)], "cpu", trials=6, log=log)
+    assert (len(light.trials), len(heavy.trials)) == (1, 5)
 
 
 def test_one_that_fails_is_named_and_costs_the_others_nothing(log):
