@@ -11,13 +11,12 @@ from tvm import te
 import autosched
 from autosched import ir, workloads
 from autosched.analysis import accept
-from autosched.emulator.models import hopper
 from autosched.hardware import describe
 from autosched.intrinsics.catalog import select
 from autosched.searching import make_space
 from autosched.steps import apply_steps
 from tests.support import chains, programs
-from tests.support.emulator import emulate
+from tests.support.emulator import counted_wgmmas, emulate
 
 H100, WGMMA, MMA = "nvidia/nvidia-h100", "nvidia.wgmma", "nvidia.mma"
 TILE = {"repeat_rows": 1, "group_rows": 1, "keys": 64, "split_k": 1}
@@ -88,14 +87,18 @@ def test_keys_can_be_split_among_blocks(name, family):
     ],
 )
 def test_tiles_that_a_mask_empties_are_skipped(example, tiles, monkeypatch):
-    pattern, issued = (
-        next(p for p, run in hopper.INSTRUCTIONS.items() if run is hopper.wgmma),
-        [],
-    )
-    counted = lambda *given: (issued.append(given[0]), hopper.wgmma(*given))[1]  # noqa: E731
-    monkeypatch.setitem(hopper.INSTRUCTIONS, pattern, counted)
+    issued = counted_wgmmas(monkeypatch)
     check(example, **TILE)
     assert issued.count("64") == 4 * tiles  # Each warp issues the first product of a tile once.
+
+
+@pytest.mark.parametrize("family", [WGMMA, MMA])
+@pytest.mark.parametrize(
+    ("name", "paired"), [("causal_bias", 1), ("gated_by_inputs", 2), ("bias_softcap", 0)]
+)
+def test_biases_come_in_pairs_where_their_rows_are_aligned(name, paired, family):
+    source = check(chains.CHAINS[name], family, **TILE, quick_math=True).source
+    assert len(set(re.findall(r"uint (\w+_pairs)", source))) == paired
 
 
 def test_a_nan_in_one_sequence_stays_out_of_the_others():

@@ -159,6 +159,23 @@ def from_library_operators():
     return Chained(te.create_prim_func([q, k, v, mask, out]), answer, [np.arange(90) % 3])
 
 
+def gated_by_inputs():
+    """No maximum, a bias for each score and another for each key."""
+    shapes = (50, 16), (128, 16), (128, 16), (50, 128), (128,)
+    q, k, v, bias, shift = map(te.placeholder, shapes, ["bfloat16"] * 5, "QKVBS")
+    scores = topi.nn.dense(q, k, out_dtype=FLOAT)
+
+    def weight(i, j):
+        added = bias[i, j].astype(FLOAT) + shift[j].astype(FLOAT)
+        return te.sigmoid(scores[i, j] / 4 + added).astype("bfloat16")
+
+    out = topi.nn.matmul(te.compute(scores.shape, weight), v, out_dtype=FLOAT)
+    return Chained(
+        te.create_prim_func([q, k, v, bias, shift, out]),
+        lambda q, k, v, bias, shift, _: special.expit(q @ k.T / 4 + bias + shift) @ v,
+    )
+
+
 ATTENTION = {
     "plain": attention(1, 2, 128, 192, 64),
     "causal": attention(1, 1, 200, 200, 32, causal=True),
@@ -166,6 +183,7 @@ ATTENTION = {
         1, 4, 70, 230, 16, layout="bshd", kv_heads=2, causal=True, window=40
     ),
     "bias_softcap": attention(1, 2, 45, 83, 24, "bfloat16", bias=True, softcap=2.0, value_size=40),
+    "causal_bias": attention(1, 2, 150, 202, 16, bias=True, causal=True),
     "padded_with_an_empty_batch": attention(
         3, 1, 40, 150, 32, lengths=[70, 0, 150], out_dtype=FLOAT
     ),
@@ -180,6 +198,7 @@ HSTU = {
 }
 OTHERS = {
     "perceptron": perceptron(),
+    "gated_by_inputs": gated_by_inputs(),
     "from_library_operators": from_library_operators(),
     "sigmoid_attention": between_products(
         70,

@@ -2,6 +2,7 @@
 
 from autosched import symbolic
 from autosched.emulator import emulate
+from autosched.emulator.models import hopper
 from autosched.emulator.statements import run_entry
 from autosched.hardware import describe
 from autosched.intrinsics.catalog import SHIPPED
@@ -28,3 +29,16 @@ def emulator_of(func, steps, at, target="nvidia/nvidia-h100"):
     if steps is None:
         return with_every_size(func, hardware, lower)
     return with_widest_domain(func, steps, at, hardware, lower)
+
+
+def counted_wgmmas(monkeypatch):
+    """A list that grows by the width of each one that a warp issues."""
+    pattern = next(each for each, run in hopper.INSTRUCTIONS.items() if run is hopper.wgmma)
+    issued = []
+
+    def counted(width, *given):
+        issued.append(width)
+        return hopper.wgmma(width, *given)
+
+    monkeypatch.setitem(hopper.INSTRUCTIONS, pattern, counted)
+    return issued

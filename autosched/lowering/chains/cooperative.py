@@ -29,6 +29,7 @@ def lower_cooperative(frame: Frame, arena: Arena) -> ir.Stmt:
 
     def one_trip(n: ir.Expr) -> ir.Stmt:
         turn = Turn(n % plan.stages, frame.trip)
+        scoring = (first.read_and_issue(turn, step) for step in range(first.multiply.steps))
         mixing = (
             [second.read(turn, step, step), second.issue(step)]
             for step in range(second.multiply.steps)
@@ -39,9 +40,7 @@ def lower_cooperative(frame: Frame, arena: Arena) -> ir.Stmt:
                 *(engine.wait(plan.stages - 2) for engine in engines),
                 block_barrier(),
                 *fetch(n + (plan.stages - 1)),
-                first.clear(),
-                *(first.read_and_issue(turn, step) for step in range(first.multiply.steps)),
-                middle.weigh(),
+                middle.weigh([first.clear(), *scoring]),
                 middle.rescale(),
                 middle.hand_over(),
                 *(each for step in mixing for each in step),

@@ -230,14 +230,14 @@ class Specialised:
 
     def _weigh(self, n: ir.Expr, running: int) -> list[ir.Stmt]:
         a, b, _ = self.channels
-        return [
+        awaited = [
             self.first.wait(running),
             self.first.hold(),
             b.release(self.loaded[1] + n, self.lane),
             self.builder.when(n + 1 >= self.span.count, a.release(self.loaded[0], self.lane)),
-            ir.substitute(self.middle.weigh(), {self.frame.trip: self.span.first + n}),
-            self.first.hold(),
         ]
+        weighed = ir.substitute(self.middle.weigh(awaited), {self.frame.trip: self.span.first + n})
+        return [weighed, self.first.hold()]
 
     def _prepare(self) -> list[ir.Stmt]:
         return [self.middle.rescale(), self.middle.hand_over(), self.second.hold()]

@@ -53,7 +53,7 @@ class RunCode:
     def fetchable(self, values: Sequence[ir.Expr]) -> list[TensorLoad]:
         """The loads that can be done for a whole run beforehand."""
         found: list[TensorLoad] = []
-        for load in _unconditional_loads(values):
+        for load in unconditional_loads(values):
             is_new = load.source.scope() != "local" and not any(ir.same(load, x) for x in found)
             if is_new and self.stretch(load.source, load):
                 found.append(load)
@@ -133,7 +133,7 @@ class RunCode:
         return stretch
 
 
-def _unconditional_loads(values: Sequence[ir.Expr]) -> list[TensorLoad]:
+def unconditional_loads(values: Sequence[ir.Expr]) -> list[TensorLoad]:
     found: list[TensorLoad] = []
 
     def visit(node: Any) -> Any:

@@ -1,0 +1,167 @@
+"""The first product's sums where its lanes hold them, and expressions evaluated on each."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from tvm import tirx
+from tvm.ir import Call, Var
+
+from autosched import ir
+from autosched.analysis.masks import assuming, must_hold
+from autosched.analysis.online import WIDE
+from autosched.layout import Layout
+from autosched.lowering.chains.frame import Frame
+from autosched.lowering.chains.quick import Pair, with_quick_functions
+from autosched.lowering.chains.side_inputs import SideInputs
+from autosched.lowering.tiles.lanes import without_branches
+from autosched.lowering.tiles.product import Product
+
+Use = Callable[[ir.Expr, ir.Expr, list[ir.Expr]], list[ir.Stmt]]
+"""Takes a score's register, its row's slot, and the values there."""
+
+
+class Scores:
+    """A lane has a slot for each row that it holds elements of."""
+
+    def __init__(self, frame: Frame, first: Product, lane: ir.Expr) -> None:
+        self._frame, self._builder, self._first = frame, frame.builder, first
+        layout = frame.intrinsics[0].c.fragment
+        assert isinstance(layout, Layout)
+        self.layout, self._lane = layout, lane
+        self._downs = sorted({layout(0, value)[0] for value in range(layout.values)})
+        self._runs = [run.values for run in layout.runs(layout.run_length(2))]
+        self.slots = frame.plan.repeats * len(self._downs)
+
+    def slot(self, i: ir.Expr, value: int) -> ir.Expr:
+        return i * len(self._downs) + self._downs.index(self.layout(0, value)[0])
+
+    def each_row(self, body: Callable[[ir.Expr, ir.Expr], list[ir.Stmt]]) -> ir.Stmt:
+        """`body` takes a slot and its row."""
+
+        def one_fragment(i: ir.Expr) -> ir.Stmt:
+            rows = (self._row(i, self.layout(self._lane)[0] + down) for down in self._downs)
+            return ir.sequence(
+                ir.sequence(body(i * len(self._downs) + n, row)) for n, row in enumerate(rows)
+            )
+
+        return self._builder.unrolled("i", self._frame.plan.repeats, one_fragment)
+
+    def each(
+        self,
+        exprs: Sequence[ir.Expr],
+        use: Use,
+        padding: float | None,
+        top: ir.Buffer,
+        awaited: Sequence[ir.Stmt] = (),
+    ) -> ir.Stmt:
+        """A tile that no mask and no edge touches has code of its own. `padding` is the value past
+        the last key; None if it needs no care. The scores are there only after `awaited`."""
+        frame, builder, key = self._frame, self._builder, self._frame.chain.key
+        unmasked = assuming(list(exprs), frame.masks)
+        rows = frame.row_box(self._first.corner[0], self._first.multiply.strip(0))
+        box = rows | frame.key_box(frame.trip)
+        whole = [] if ir.same(unmasked, list(exprs)) else [must_hold(frame.live, box)]
+        exprs, unmasked = ([ir.cast(WIDE, x) for x in each] for each in (exprs, unmasked))
+        if key.extent % frame.plan.keys != 0 and padding is not None:
+            whole.append(frame.trip < frame.trips - 1)
+            exprs = [
+                tirx.if_then_else(key.var < key.extent, x, tirx.const(padding, WIDE)) for x in exprs
+            ]
+        is_plain = builder.condition(ir.every(whole))
+        repeats = self._first.multiply.repeats
+        pairs = repeats[0] * repeats[1] * len(self._runs) * (len(self._runs[0]) == 2)
+        inputs = SideInputs(frame, unmasked, pairs)
+        fetched = [inputs.allocate(), builder.when(is_plain, self._fetch(inputs))] if inputs else []
+        plain = self._everywhere(unmasked, use, top, inputs)
+        masked = self._everywhere(exprs, use, top, None)
+        return ir.sequence([*fetched, *awaited, builder.when(is_plain, plain, masked)])
+
+    def at(self, root: Any, row: ir.Expr, known: dict[Var, ir.Expr] | None = None) -> Any:
+        """Rows past the edge repeat the last one, so that their loads stay in bounds."""
+        axis = self._frame.chain.row
+        row = tirx.min(row, axis.extent - 1) if axis.extent % self._frame.rows != 0 else row
+        return ir.substitute(self._builder.flattened(root), {axis.var: row} | (known or {}))
+
+    def quickly(self, root: Any, pair: Pair = lambda _: None) -> Any:
+        quick = self._frame.intrinsics[0].quick
+        return with_quick_functions(root, quick, pair) if quick and self._frame.plan.quick else root
+
+    def _each_run(self, body: Callable[..., ir.Stmt]) -> ir.Stmt:
+        """`body` takes a run's number, its row's slot, the row, and the place of each score."""
+        frame, chain, layout, lane = self._frame, self._frame.chain, self.layout, self._lane
+
+        def one_run(i: ir.Expr, j: ir.Expr, n: int, values: Sequence[int]) -> ir.Stmt:
+            first = frame.trip * frame.plan.keys + j * frame.intrinsics[0].shape[1]
+            places = [
+                {chain.score: self._first.sums(i, j)[x], chain.key.var: first + layout(lane, x)[1]}
+                for x in values
+            ]
+            number = (i * self._first.multiply.repeats[1] + j) * len(self._runs) + n
+            row = self._row(i, layout(lane, values[0])[0])
+            return body(number, self.slot(i, values[0]), row, places)
+
+        return self._first.each_sum(
+            lambda i, j: ir.sequence(one_run(i, j, *each) for each in enumerate(self._runs))
+        )
+
+    def _fetch(self, inputs: SideInputs) -> ir.Stmt:
+        return self._each_run(
+            lambda number, _, row, places: inputs.fetch(
+                number, partial(self.at, row=row, known=places[0])
+            )
+        )
+
+    def _everywhere(
+        self, exprs: Sequence[ir.Expr], use: Use, top: ir.Buffer, inputs: SideInputs | None
+    ) -> ir.Stmt:
+        """Without `inputs`, the tile is one that a mask or an edge touches."""
+        score, shift = self._frame.chain.score, self._frame.online.shift
+
+        def one_run(number: ir.Expr, slot: ir.Expr, row: ir.Expr, places: list[Any]) -> ir.Stmt:
+            def pair(mine: int, expr: ir.Expr) -> tuple[list[ir.Expr], int] | None:
+                # A masked neighbour may be a NaN, which must not spread.
+                if inputs is None or len(places) != 2 or ir.find(expr, Call):
+                    return None
+                return [placed(expr, n) for n in range(2)], mine
+
+            def placed(expr: ir.Expr, n: int) -> ir.Expr:
+                return ir.substitute(inputs.held(expr, number, n) if inputs else expr, places[n])
+
+            known = {shift.top: top[slot]} if shift else {}
+            binds, values = _evaluated(
+                [
+                    self.at(placed(self.quickly(expr, partial(pair, n)), n), row, known)
+                    for n in range(len(places))
+                    for expr in exprs
+                ]
+            )
+            used = (
+                use(place[score], slot, values[n * len(exprs) :][: len(exprs)])
+                for n, place in enumerate(places)
+            )
+            return ir.sequence([*binds, *map(ir.sequence, used)])
+
+        return self._each_run(one_run)
+
+    def _row(self, i: ir.Expr, down: ir.Expr) -> ir.Expr:
+        frame = self._frame
+        corner = frame.row_tile * frame.rows + self._first.corner[0]
+        return corner + i * frame.intrinsics[0].shape[0] + down
+
+
+def _evaluated(exprs: Sequence[ir.Expr]) -> tuple[list[ir.Stmt], list[ir.Expr]]:
+    """Each call once, and before any choice, which then needs no branch. Loads stay guarded."""
+    binds: list[ir.Stmt] = []
+
+    def named(value: ir.Expr) -> Var:
+        if (bind := next((x for x in binds if ir.same(x.value, value)), None)) is None:
+            binds.append(bind := tirx.Bind(Var("value", ir.dtype_of(value)), value))
+        return bind.var
+
+    def early(call: Call) -> ir.Expr:
+        if any(load.source.scope() != "local" for load in ir.loads(call)):
+            return call
+        return tirx.Select(*call.args) if ir.is_choice(call) else named(call)
+
+    return binds, [named(without_branches(ir.rewrite(each, Call, early))) for each in exprs]
