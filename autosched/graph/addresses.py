@@ -105,6 +105,9 @@ def tidied(value: ir.Expr, axes: Sequence[Axis]) -> ir.Expr:
                 return node.b.value
             if any(map(_is_data, ir.find(node, Expr))):
                 return node
+            if ir.dtype_of(node.a) == "int64":
+                # Positions, as a mask compares them. Only in 32 bits does it skip tiles.
+                return analyzer.simplify(ir.narrow_indices(node, analyzer))
             return known if isinstance(known := analyzer.simplify(node), tirx.IntImm) else node
         if isinstance(node, Call) and call_name(node) == "pow":
             base, power = node.args

@@ -8,6 +8,7 @@ from tvm import tirx
 from tvm.ir import TensorLoad
 
 from autosched import dtypes, ir
+from autosched.analysis.stage import Axis
 from autosched.graph.addresses import linear_form
 from autosched.graph.nodes import Graph, Reduction, Value, unscaled, widened
 
@@ -132,7 +133,7 @@ def attention(
         element = _factor(v(b, h // sharing, j, e), v.dtype, wide)
         return _factor(weights(b, h, i, j), v.dtype, wide) * element
 
-    bias = [each for each in inputs[3:] if not ir.is_constant(each.expr, 0)]
+    bias = [_keys_innermost(graph, each) for each in inputs[3:] if not ir.is_constant(each.expr, 0)]
     may_see_none = bool(bias) or (diagonal or 0) < 0
     products = graph.compute("attention", square, wide, product, _summed(depth))
     scores = graph.compute("scores", square, wide, score)
@@ -155,6 +156,15 @@ def _operand(graph: Graph, value: Value) -> tuple[Value, float]:
         if linear_form(ir.substitute(core, batch), [x for x in value.axes[-2:] if x.extent > 1]):
             return Value(value.axes, graph.owner(core).dtype, core), scale
     return graph.copy(value), 1.0
+
+
+def _keys_innermost(graph: Graph, bias: Value) -> Value:
+    """A table of relative positions comes with its heads innermost. Weights turn at no cost."""
+    if not (isinstance(bias.expr, TensorLoad) and graph.is_fixed(bias)):
+        return bias
+    used = ir.variables(bias.expr)
+    axes = [axis if axis.var in used else Axis(axis.var, 1, False) for axis in bias.axes]
+    return graph.dense(Value(axes, bias.dtype, bias.expr))
 
 
 def _factor(element: ir.Expr, dtype: str, result: str) -> ir.Expr:

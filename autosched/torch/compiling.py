@@ -18,6 +18,7 @@ from autosched.relax.kernels import Kernels
 from autosched.relax.operators import Legalizer
 from autosched.torch.division import Division
 from autosched.torch.nodes import ATTENTIONS
+from autosched.torch.positions import spell_out_positions
 from autosched.torch.running import RegionCall
 
 _OPTIONS = ("log", "time_limit")
@@ -88,6 +89,7 @@ class _Compiled:
             module = make_fx(module, tracing_mode="fake", _allow_non_fake_inputs=True)(*inputs)
             module.graph.eliminate_dead_code()
             module.recompile()
+        spell_out_positions(module.graph)
         placeholders = module.graph.find_nodes(op="placeholder")
         weights = {
             *(placeholders[n] for n in self._weights),

@@ -18,10 +18,9 @@ from autosched import dtypes
 from autosched.errors import WorkloadError, summary
 from autosched.graph.nodes import widened
 from autosched.relax.operators import is_static, shape_of
-from autosched.torch.nodes import arguments, dtype_name, name_of
+from autosched.torch.nodes import SCANS, arguments, dtype_name, name_of
 
 _IGNORED_ARGUMENTS = ("divisor_override", "half_to_float", "dropout_p", "train")
-_SCANS = ("cumsum.default", "cumprod.default")
 _WITH_CONDITIONS = ("where.self", "masked_fill.Scalar")
 
 
@@ -44,7 +43,7 @@ class GuardedImporter(ExportedProgramImporter):
     def _promoted(self, node: fx.Node) -> dict[fx.Node, Any]:
         """The operands that PyTorch converts before it starts."""
         name, result = name_of(node), node.meta.get("val")
-        if name in _SCANS:
+        if name in SCANS:
             first = self._cast(node.args[0], dtype_name(result.dtype))
             return {node.args[0]: self._cast(first, widened(dtype_name(result.dtype)))}
         is_map = torch.Tag.pointwise in getattr(node.target, "tags", ())

@@ -7,6 +7,7 @@ from torch.export.graph_signature import OutputKind
 
 from autosched.errors import ArgumentError, WorkloadError, summary
 from autosched.torch.converters import Importer
+from autosched.torch.positions import spell_out_positions
 
 _RESAMPLINGS = (
     "grid_sampler_2d", "upsample_nearest1d", "upsample_nearest2d", "upsample_nearest3d",
@@ -25,6 +26,7 @@ def to_relax(program: torch.export.ExportedProgram) -> tvm.IRModule:
     table.pop(torch.ops.aten.scaled_dot_product_attention.default)
     table.update(get_decompositions([getattr(torch.ops.aten, name) for name in _RESAMPLINGS]))
     program = program.run_decompositions(table)
+    spell_out_positions(program.graph)
     try:
         for each in program.graph_signature.output_specs:
             if each.kind != OutputKind.USER_OUTPUT and each.target:

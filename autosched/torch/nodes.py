@@ -10,6 +10,7 @@ ATTENTIONS = frozenset({
     "_scaled_dot_product_flash_attention_for_cpu", "_scaled_dot_product_efficient_attention",
     "_scaled_dot_product_cudnn_attention",
 })  # fmt: skip
+SCANS = ("cumsum.default", "cumprod.default")
 
 
 def name_of(node: fx.Node) -> str:

@@ -53,6 +53,21 @@ class Encoder(nn.Module):
         return self.norm(F.gelu(self.out(mixed.transpose(1, 2).flatten(2))) + x)
 
 
+class Decoder(nn.Module):
+    """It finds packed sequences from their positions, which start again after `period`."""
+
+    def __init__(self, period):
+        super().__init__()
+        self.period = period
+
+    def forward(self, q, k, v):
+        at = torch.arange(q.shape[2], device=q.device)
+        positions = (at % self.period).expand(len(q), -1)
+        sequence = (positions.diff(prepend=positions[:, :1] - 1) != 1).cumsum(-1)
+        mask = (at[at] <= at[at][:, None]) & (sequence[:, None] == sequence[:, :, None])
+        return F.scaled_dot_product_attention(q, k, v, mask[:, None])
+
+
 def residual(dtype=torch.float32, width=16, side=16):
     torch.manual_seed(0)
     return randomised(Residual(width), dtype), (torch.randn(2, 3, side, side).to(dtype),)

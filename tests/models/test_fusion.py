@@ -11,7 +11,7 @@ from torch._decomp import get_decompositions  # noqa: E402
 from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
 
 import autosched  # noqa: E402
-from autosched import dtypes  # noqa: E402
+from autosched import dtypes, ir  # noqa: E402
 from autosched.analysis import accept  # noqa: E402
 from autosched.hardware import describe  # noqa: E402
 from autosched.intrinsics.catalog import select  # noqa: E402
@@ -24,13 +24,13 @@ from autosched.torch import to_relax  # noqa: E402
 from autosched.torch.division import Division  # noqa: E402
 from autosched.torch.running import RegionCall  # noqa: E402
 from tests.models import networks  # noqa: E402
-from tests.support.emulator import emulate  # noqa: E402
+from tests.support.emulator import counted_wgmmas, emulate  # noqa: E402
 
 H100 = "nvidia/nvidia-h100"
 RULES = ("stage_contraction", "fuse_chain", "sweep", "share_loops")
 
 
-def emulated(model, inputs):
+def emulated(model, inputs, **pins):
     """The model's result, and each launch's trace."""
     main = to_relax(torch.export.export(model, inputs))["main"]
     bindings = [each for block in main.body.blocks for each in block.bindings]
@@ -46,7 +46,7 @@ def emulated(model, inputs):
         return held[node].reshape(shape)
 
     for launch in plan.launches:
-        pins = {"split_k": 1, "tma": True, "pack_a": False, "pack_b": False}
+        pins |= {"split_k": 1, "tma": True, "pack_a": False, "pack_b": False}
         space = make_space(
             accept(launch.func), describe(H100), None, select(["nvidia.wgmma"]), pins
         )
@@ -84,6 +84,31 @@ def test_attention_with_a_mask_is_one_chain_after_one_projection(spelled_out):
     expected = ["sweep", "stage_contraction", "fuse_chain", "stage_contraction", "sweep"]
     assert list(map(rules_of, traces)) == expected
     assert copies_in_bulk(traces[1]) == copies_in_bulk(traces[3]) == 2
+
+
+def test_a_mask_of_positions_skips_tiles(monkeypatch):
+    issued = counted_wgmmas(monkeypatch)
+    model, inputs = networks.Decoder(256), tuple(torch.randn(3, 1, 1, 256, 16).half())
+    result, _ = emulated(model, inputs, repeat_rows=1, group_rows=1, keys=64)
+    networks.assert_close(result, model, inputs)
+    assert issued.count("64") == 4 * (1 + 2 + 3 + 4)
+
+
+def test_a_table_of_relative_positions_is_stored_with_its_keys_innermost():
+    class Relative(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = torch.nn.Embedding(63, 2)
+
+        def forward(self, q, k, v):
+            bias = self.table(torch.arange(32) - torch.arange(32)[:, None] + 31).permute(2, 0, 1)
+            return torch.nn.functional.scaled_dot_product_attention(q, k, v, bias)
+
+    model = networks.randomised(Relative(), torch.float16)
+    inputs = tuple(torch.randn(3, 3, 2, 32, 16).half())
+    networks.assert_close(emulated(model, inputs)[0], model, inputs)
+    (kernel,) = autosched.relax.extract(to_relax(torch.export.export(model, inputs)), H100)
+    assert (2, 32, 32) in map(ir.shape_of, kernel.func.params)
 
 
 def test_equal_layers_share_their_kernels():
