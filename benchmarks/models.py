@@ -27,6 +27,8 @@ HEADER = (
     "model", "kernels", "launches", "Relax, µs", "backend, µs", "eager, µs", "ratio",
     "torch.compile, µs", "our error", "eager's", "tuning, s", "rebuilding, s",
 )  # fmt: skip
+REPLAYS = 300
+"""In a turn. After fewer, the clock still follows the power that the turn before it drew."""
 
 
 class ResNet(torch.nn.Module):
@@ -133,10 +135,10 @@ def compare(model, given, mod: tvm.IRModule, log: Path, mode: str | None) -> tup
             traceback.print_exc()  # Inductor needs a C compiler. The cell is left empty.
             continue
         errors[name] = ((result.float() - exact).norm() / exact.norm()).item()
-        (alone,) = time_in_turns(graphs[name].replay)
-        print(f"{name}: {alone:.0f} µs alone, off by {errors[name]:.1e}", flush=True)
+        print(f"{name}: off by {errors[name]:.1e}", flush=True)
         assert errors[name] <= 2 * errors["eager"] or name == "torch.compile"
-    times = dict(zip(graphs, time_in_turns(*(x.replay for x in graphs.values())), strict=True))
+    medians = time_in_turns(*(each.replay for each in graphs.values()), runs=REPLAYS)
+    times = dict(zip(graphs, medians, strict=True))
     shown = {name: f"{each:.0f}" for name, each in times.items()}
     cells = [
         str(len(kernels)),

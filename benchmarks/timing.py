@@ -39,12 +39,12 @@ def copy_of_as_many_bytes(arguments: list[torch.Tensor]) -> Callable[[], object]
     return partial(torch.empty_like(source).copy_, source)
 
 
-def time_in_turns(*calls: Callable[[], object]) -> list[float]:
+def time_in_turns(*calls: Callable[[], object], runs: int = RUNS) -> list[float]:
     """The median microseconds of each, with the L2 cache flushed before every launch."""
     flush = torch.empty(256 << 20, dtype=torch.uint8, device="cuda")
 
     def one_round(call: Callable[[], object]) -> float:
-        events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(RUNS)]
+        events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(runs)]
         for start, end in events:
             flush.zero_()
             start.record()
