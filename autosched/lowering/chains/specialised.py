@@ -15,7 +15,7 @@ from autosched.lowering.chains.results import Results
 from autosched.lowering.chains.span import Span
 from autosched.lowering.chains.tickets import Tickets
 from autosched.lowering.tiles.builder import registers, zero
-from autosched.lowering.tiles.launch import launch_resident
+from autosched.lowering.tiles.launch import launch_resident, share_registers
 from autosched.lowering.tiles.product import Turn
 from autosched.lowering.tiles.ring import Barriers
 from autosched.lowering.tiles.storage import Arena
@@ -63,7 +63,10 @@ class Specialised:
 
     def emit(self) -> ir.Stmt:
         builder, warps = self.builder, self.lanes // self.builder.hardware.lanes
-        producer, consumer = self._producer(), self._consumer()
+        shares = self.threads, self.plan.resident, self.lanes, self.plan.producer_registers
+        gives, takes = share_registers(builder.hardware, self.roles, *shares)
+        producer = ir.sequence([gives, self._producer()])
+        consumer = ir.sequence([takes, self._consumer()])
         setup = [each.init(self.lanes, self.plan.groups * warps) for each in self.channels]
         copying = warps if any(each.operand.fill for each in self.channels) else 1
         setup += [self.tickets.init(copying + self.plan.groups * warps)] if self.tickets else []
@@ -105,14 +108,6 @@ class Specialised:
             loop = builder.counted("turn", turns, most, lambda n: one_tile(n * grid + self.block))
         return [tirx.AllocBuffer(counts), zero(counts, 0), zero(counts, 1), loop]
 
-    def _share_registers(self, consuming: bool) -> ir.Stmt:
-        if not (kept := self.plan.producer_registers):
-            return ir.sequence([])
-        gained = self.builder.hardware.registers_after_sharing(
-            self.threads, self.plan.resident, self.lanes, kept
-        )
-        return self.roles.set_registers(gained if consuming else kept, consuming)
-
     def _producer(self) -> ir.Stmt:
         builder, span, (a, b, c) = self.builder, self.span, self.channels
 
@@ -133,7 +128,6 @@ class Specialised:
         needed = ir.every([] if fills else [self.thread < builder.hardware.lanes])
         return ir.sequence(
             [
-                self._share_registers(consuming=False),
                 tirx.Bind(self.copier, self.thread),
                 *(fill.allocate() for fill in fills),
                 builder.when(needed, ir.sequence(tiles)),
@@ -162,7 +156,6 @@ class Specialised:
 
         return ir.sequence(
             [
-                self._share_registers(consuming=True),
                 tirx.Bind(self.group, self.roles.uniform(self.thread // self.lanes - 1)),
                 *(each.allocate() for each in (self.first, second, self.middle)),
                 results.start(),

@@ -18,7 +18,7 @@ from autosched.lowering.tiles.builder import Builder
 from autosched.lowering.tiles.bulk import BulkPort
 from autosched.lowering.tiles.drain import BulkDrain, drain_registers, drain_staged
 from autosched.lowering.tiles.fill import shared_fill
-from autosched.lowering.tiles.launch import launch_blocks
+from autosched.lowering.tiles.launch import launch_blocks, share_registers
 from autosched.lowering.tiles.operands import Port, connect_operand
 from autosched.lowering.tiles.product import Product
 from autosched.lowering.tiles.program import Move, TileProgram
@@ -66,7 +66,12 @@ class Specialised:
 
     def emit(self) -> ir.Stmt:
         builder, roles, ring = self.builder, self.roles, self.ring
-        producer, consumer = self._producer(), self._consumer()
+        notes = self.blocks.annotations
+        resident, kept = notes.get(marks.RESIDENT, 1), notes.get(marks.PRODUCER_REGISTERS, 0)
+        shares = self.threads, int(resident), self.producer_threads, int(kept)
+        gives, takes = share_registers(builder.hardware, roles, *shares)
+        producer = ir.sequence([gives, self._producer()])
+        consumer = ir.sequence([takes, self._consumer()])
         setup = [
             *(roles.bulk.warm(port.handle) for port in ring.bulk),
             ring.init(self.producer_threads, self.team_groups * self.lanes),
@@ -127,23 +132,12 @@ class Specialised:
         notes = {"disable_unroll": True}
         return tirx.For(number, 0, count, tirx.ForKind.SERIAL, inside, annotations=notes)
 
-    def _share_registers(self, consuming: bool) -> ir.Stmt:
-        notes = self.blocks.annotations
-        if not (kept := int(notes.get(marks.PRODUCER_REGISTERS, 0))):
-            return ir.sequence([])
-        resident = int(notes.get(marks.RESIDENT, 1))
-        gained = self.builder.hardware.registers_after_sharing(
-            self.threads, resident, self.producer_threads, kept
-        )
-        return self.roles.set_registers(gained if consuming else kept, consuming)
-
     def _producer(self) -> ir.Stmt:
         ring, depth = self.ring, self.program.depth_loop.loop_var
         rank = self.block % self.cluster
         tiles = self._each_tile(0, 1, lambda turn: ring.produce(turn, depth, self.copier, rank))
         return ir.sequence(
             [
-                self._share_registers(consuming=False),
                 tirx.Bind(self.copier, self.thread),
                 *(fill.allocate() for fill in ring.fills),
                 tiles if ring.fills else self.builder.when(self.thread < 1, tiles),
@@ -184,7 +178,6 @@ class Specialised:
         group = self.roles.uniform((self.thread - self.producer_threads) // self.lanes)
         return ir.sequence(
             [
-                self._share_registers(consuming=True),
                 tirx.Bind(self.group, group),
                 product.allocate(),
                 self._each_tile(team, self.teams, one_tile),
