@@ -29,10 +29,8 @@ class Middle:
     def __init__(self, frame: Frame, first: Product, second: Product, lane: ir.Expr) -> None:
         self._frame, self._builder, self._first, self._second = frame, frame.builder, first, second
         self._scores = scores = Scores(frame, first, lane)
-        self._layout, self._shift = scores.layout, frame.online.shift
-        self._top, self._old, self._scale = (
-            registers(n, scores.slots, WIDE) for n in ("top", "old", "scale")
-        )
+        self._layout, self._top, self._shift = scores.layout, scores.top, frame.online.shift
+        self._old, self._scale = (registers(n, scores.slots, WIDE) for n in ("old", "scale"))
         self._sums = [registers("row_sum", scores.slots, WIDE) for _ in frame.online.sums[:-1]]
 
     def allocate(self) -> ir.Stmt:
@@ -66,7 +64,7 @@ class Middle:
             return [*added, _put(score, values[-1])]
 
         if shift is None:
-            return self._scores.each(terms, add_up, 0, self._top, awaited)
+            return self._scores.each(terms, add_up, 0, awaited)
 
         def advance(slot: ir.Expr, _: ir.Expr) -> list[ir.Stmt]:
             top, scale = self._top[slot], self._scale[slot]
@@ -88,9 +86,9 @@ class Middle:
         remembered = self._scores.each_row(lambda slot, _: [_put(self._old[slot], self._top[slot])])
         return ir.sequence(
             [
-                self._scores.each([shift.value], take, -inf, self._top, [*awaited, remembered]),
+                self._scores.each([shift.value], take, -inf, [*awaited, remembered]),
                 self._scores.each_row(advance),
-                self._scores.each(terms, add_up, None if is_plain else 0, self._top),
+                self._scores.each(terms, add_up, None if is_plain else 0),
             ]
         )
 

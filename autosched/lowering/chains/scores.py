@@ -14,6 +14,7 @@ from autosched.layout import Layout
 from autosched.lowering.chains.frame import Frame
 from autosched.lowering.chains.quick import Pair, with_quick_functions
 from autosched.lowering.chains.side_inputs import SideInputs
+from autosched.lowering.tiles.builder import registers
 from autosched.lowering.tiles.lanes import without_branches
 from autosched.lowering.tiles.product import Product
 
@@ -32,6 +33,8 @@ class Scores:
         self._downs = sorted({layout(0, value)[0] for value in range(layout.values)})
         self._runs = [run.values for run in layout.runs(layout.run_length(2))]
         self.slots = frame.plan.repeats * len(self._downs)
+        self.top = registers("top", self.slots, WIDE)
+        """Each row's maximum so far, which the expressions may read."""
 
     def slot(self, i: ir.Expr, value: int) -> ir.Expr:
         return i * len(self._downs) + self._downs.index(self.layout(0, value)[0])
@@ -52,7 +55,6 @@ class Scores:
         exprs: Sequence[ir.Expr],
         use: Use,
         padding: float | None,
-        top: ir.Buffer,
         awaited: Sequence[ir.Stmt] = (),
     ) -> ir.Stmt:
         """A tile that no mask and no edge touches has code of its own. `padding` is the value past
@@ -73,8 +75,8 @@ class Scores:
         pairs = repeats[0] * repeats[1] * len(self._runs) * (len(self._runs[0]) == 2)
         inputs = SideInputs(frame, unmasked, pairs)
         fetched = [inputs.allocate(), builder.when(is_plain, self._fetch(inputs))] if inputs else []
-        plain = self._everywhere(unmasked, use, top, inputs)
-        masked = self._everywhere(exprs, use, top, None)
+        plain = self._everywhere(unmasked, use, inputs)
+        masked = self._everywhere(exprs, use, None)
         return ir.sequence([*fetched, *awaited, builder.when(is_plain, plain, masked)])
 
     def at(self, root: Any, row: ir.Expr, known: dict[Var, ir.Expr] | None = None) -> Any:
@@ -112,9 +114,7 @@ class Scores:
             )
         )
 
-    def _everywhere(
-        self, exprs: Sequence[ir.Expr], use: Use, top: ir.Buffer, inputs: SideInputs | None
-    ) -> ir.Stmt:
+    def _everywhere(self, exprs: Sequence[ir.Expr], use: Use, inputs: SideInputs | None) -> ir.Stmt:
         """Without `inputs`, the tile is one that a mask or an edge touches."""
         score, shift = self._frame.chain.score, self._frame.online.shift
 
@@ -128,7 +128,7 @@ class Scores:
             def placed(expr: ir.Expr, n: int) -> ir.Expr:
                 return ir.substitute(inputs.held(expr, number, n) if inputs else expr, places[n])
 
-            known = {shift.top: top[slot]} if shift else {}
+            known = {shift.top: self.top[slot]} if shift else {}
             binds, values = _evaluated(
                 [
                     self.at(placed(self.quickly(expr, partial(pair, n)), n), row, known)

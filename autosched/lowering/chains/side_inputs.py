@@ -21,10 +21,11 @@ class SideInputs:
     def __init__(self, frame: Frame, exprs: Sequence[ir.Expr], pairs: int) -> None:
         """`pairs` counts the neighbouring scores that a lane holds."""
         self._frame, self._builder = frame, frame.builder
-        self._words: list[tuple[TensorLoad, ir.Buffer]] = []
-        for load in unconditional_loads(exprs) if pairs else ():
-            if self._words_of(load) is None and self._is_paired(load):
-                self._words.append((load, registers(f"{load.source.name}_pairs", pairs, "uint32")))
+        self._words = [
+            (load, registers(f"{load.source.name}_pairs", pairs, "uint32"))
+            for load in unconditional_loads(exprs)
+            if pairs and self._is_paired(load)
+        ]
 
     def __bool__(self) -> bool:
         return bool(self._words)
@@ -47,15 +48,13 @@ class SideInputs:
         """With those loads replaced by what was fetched, for one score of a pair."""
 
         def from_registers(load: TensorLoad) -> ir.Expr:
-            if (words := self._words_of(load)) is None:
+            words = next((words for each, words in self._words if ir.same(each, load)), None)
+            if words is None:
                 return load
             bits = words[pair] >> tirx.const(_HALF_BITS * second, "uint32")
             return tirx.reinterpret(ir.dtype_of(load), ir.cast("uint16", bits))
 
         return ir.rewrite(root, TensorLoad, from_registers)
-
-    def _words_of(self, load: TensorLoad) -> ir.Buffer | None:
-        return next((words for each, words in self._words if ir.same(each, load)), None)
 
     def _is_paired(self, load: TensorLoad) -> bool:
         key = self._frame.chain.key

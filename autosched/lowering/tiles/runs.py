@@ -52,12 +52,8 @@ class RunCode:
 
     def fetchable(self, values: Sequence[ir.Expr]) -> list[TensorLoad]:
         """The loads that can be done for a whole run beforehand."""
-        found: list[TensorLoad] = []
-        for load in unconditional_loads(values):
-            is_new = load.source.scope() != "local" and not any(ir.same(load, x) for x in found)
-            if is_new and self.stretch(load.source, load):
-                found.append(load)
-        return found
+        loads = (x for x in unconditional_loads(values) if x.source.scope() != "local")
+        return [load for load in loads if self.stretch(load.source, load)]
 
     def stretch(self, buffer: ir.Buffer, access: Any) -> Stretch | None:
         """The consecutive elements that an access covers in a run, if that is what it does."""
@@ -134,10 +130,11 @@ class RunCode:
 
 
 def unconditional_loads(values: Sequence[ir.Expr]) -> list[TensorLoad]:
+    """Each once."""
     found: list[TensorLoad] = []
 
     def visit(node: Any) -> Any:
-        if isinstance(node, TensorLoad):
+        if isinstance(node, TensorLoad) and not any(ir.same(node, each) for each in found):
             found.append(node)
         lazy = ir.is_choice(node) or isinstance(node, tirx.And | tirx.Or)
         return tvm_ffi.WalkResult.SKIP if lazy else tvm_ffi.WalkResult.ADVANCE
