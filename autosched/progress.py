@@ -7,6 +7,7 @@ from tvm import tirx
 
 from autosched import ir
 from autosched.analysis import Program
+from autosched.analysis.chain import Chain, find_chain
 from autosched.logs import Trial
 
 _COMPUTE_BOUND = 16
@@ -23,6 +24,13 @@ def format_rate(program: Program, seconds: float) -> str:
     if program.flops >= _COMPUTE_BOUND * moved:
         return f"{program.flops / seconds / 1e12:.3g} TFLOP/s"
     return f"{moved / seconds / 1e9:.4g} GB/s"
+
+
+def rate_caveat(program: Program) -> str:
+    """A mask may depend on data, so the terms that it lets a kernel skip cannot be counted."""
+    chains = (find_chain(program, stage) for stage in program.stages)
+    masked = any(isinstance(each, Chain) and each.masks for each in chains)
+    return " (as if nothing were masked)" if masked else ""
 
 
 class Progress:

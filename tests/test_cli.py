@@ -7,7 +7,7 @@ from autosched import Trial, workloads
 from autosched.analysis import Program
 from autosched.cli import main
 from autosched.logs import Device, LogWriter, Record, read_log
-from autosched.progress import Progress
+from autosched.progress import Progress, rate_caveat
 
 SOURCE = """
 from tvm.script import tirx as T
@@ -99,3 +99,9 @@ def test_the_progress_bar_shows_trials_best_rate_and_failures(monkeypatch):
         progress.add(Trial(status, latency, {}, []))
     progress.close()
     assert "3 trials, best 10 µs, 200 TFLOP/s, 1 crash" in terminal.getvalue()
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_a_rate_says_when_it_counts_masked_terms(causal):
+    program = Program(workloads.attention(1, 2, 128, 128, 64, causal=causal))
+    assert ("masked" in rate_caveat(program)) == causal

@@ -22,7 +22,7 @@ from autosched.logs.reading import by_workload
 from autosched.logs.rebuilding import function_at
 from autosched.measure import Measurer
 from autosched.measure.services import Job
-from autosched.progress import format_rate, format_time
+from autosched.progress import format_rate, format_time, rate_caveat
 from autosched.rules import Inline, Parallel, ThreadBinding
 from autosched.searching import default_trace, make_space
 from autosched.steps import apply_steps
@@ -48,7 +48,9 @@ def tune(options: Namespace) -> None:
     if shapes:
         print(f"best:     {format_time(result.latency)}, as a geometric mean over the sizes")
         return
-    print(f"best:     {format_time(result.latency)}, {format_rate(Program(func), result.latency)}")
+    program = Program(func)
+    rate = format_rate(program, result.latency) + rate_caveat(program)
+    print(f"best:     {format_time(result.latency)}, {rate}")
     for block, reason in result.serial.items():
         print(f"serial:   block {block}, since {reason}")
     if options.cluster:
