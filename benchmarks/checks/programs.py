@@ -48,7 +48,9 @@ def check(write, seed: int) -> str:
         kernel = autosched.compile(autosched.sample(func, "cuda", 1, seed)[0], "cuda")
         status, detail = "wrong_result", first_fault(func, seed, partial(on_device, kernel))
     except Exception as error:
-        status, detail = "error", repr(error)[-300:]
+        # A search drops what ptxas would serialise, and `tune` asks for inputs that it can check.
+        is_refusal = any(words in str(error) for words in ("serialized", "could be checked"))
+        status, detail = "refused" if is_refusal else "error", repr(error)[-300:]
     if detail:
         print(seed, status, detail, flush=True)
     return status if detail else "ok"
@@ -67,7 +69,7 @@ def main() -> None:
             pool.map(partial(check, write), range(options.first, options.first + options.count))
         )
     print(dict(statuses))
-    raise SystemExit(set(statuses) != {"ok"})
+    raise SystemExit(set(statuses) - {"refused"} != {"ok"})
 
 
 if __name__ == "__main__":

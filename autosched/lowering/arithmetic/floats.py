@@ -61,7 +61,8 @@ def in_float32(body: ir.Stmt, hardware: Hardware) -> ir.Stmt:
 
 
 def for_code_generators(body: ir.Stmt, hardware: Hardware) -> ir.Stmt:
-    """TVM's for LLVM makes `!=` false for a NaN, and its one for CUDA misprints some constants."""
+    """TVM's for LLVM makes `!=` false for a NaN. Its one for CUDA misprints some constants, and
+    knows no fma."""
 
     def unordered(test: ir.Expr) -> ir.Expr:
         return tirx.Not(tirx.EQ(test.a, test.b)) if dtypes.is_float(ir.dtype_of(test.a)) else test
@@ -76,8 +77,12 @@ def for_code_generators(body: ir.Stmt, hardware: Hardware) -> ir.Stmt:
         bits = tirx.const(*struct.unpack("q", struct.pack("d", value)), "int64")
         return tirx.call_pure_extern("float64", "__longlong_as_double", bits)
 
+    def named(call: ir.Expr) -> ir.Expr:
+        is_fma = effects.call_name(call) == "fma"
+        return tirx.call_pure_extern(ir.dtype_of(call), "fma", *call.args) if is_fma else call
+
     if hardware.kind == "cuda":
-        return ir.rewrite(body, tirx.FloatImm, printable)
+        return ir.rewrite(ir.rewrite(body, tirx.FloatImm, printable), Call, named)
     return ir.rewrite(body, tirx.NE, unordered)
 
 

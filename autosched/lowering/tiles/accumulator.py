@@ -62,17 +62,21 @@ class Accumulator:
             ir.substitute(each, {self.dot.iteration: iteration}) for each in self._scales[run]
         ]
 
-        def added(times: Callable[[ir.Expr, ir.Expr], ir.Expr]) -> ir.Stmt:
-            terms = (times(ir.cast("float32", partial[n]), x) for n, x in enumerate(scales))
+        def added(update: Callable[[ir.Expr, ir.Expr, ir.Expr], ir.Expr]) -> ir.Stmt:
             return ir.sequence(
-                tirx.BufferStore(total, total[n] + x, [n]) for n, x in enumerate(terms)
+                tirx.BufferStore(total, update(ir.cast("float32", partial[n]), x, total[n]), [n])
+                for n, x in enumerate(scales)
             )
+
+        # Else the compiler moves both branches' additions past the branch, and fuses none.
+        fused = added(lambda *parts: tirx.call_intrin("float32", "tirx.fma", *parts))
+        careful = added(lambda value, scale, so_far: so_far + scaled(value, scale))
 
         # One test of each factor spares a test for each sum.
         factors = [ir.operands(each, tirx.Mul) for each in scales]
         tested, _ = distinct([x for each in factors for x in each if len(each) > 1])
         is_plain = ir.without_branches(ir.every(is_moderate(x, len(factors[0])) for x in tested))
-        body = [self._emitter.when(is_plain, added(tirx.Mul), added(scaled))]
+        body = [self._emitter.when(is_plain, fused, careful)]
         if not self.dot.intrinsic.asynchrony:
             body.append(self._each(lambda i: zero(partial, i)))
         following = tirx.min(ir.cast("int32", iteration) + 1, ir.cast("int32", iterations - 1))

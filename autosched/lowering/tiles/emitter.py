@@ -117,6 +117,10 @@ class Emitter:
             start = self.simplify(start)
         return [tirx.Ramp(start, tirx.const(1, ir.dtype_of(start)), length)]
 
+    def is_constant(self, expr: ir.Expr) -> bool:
+        """Once its loops are unrolled."""
+        return ir.variables(expr) <= self._unrolled
+
     def pointer(self, buffer: ir.Buffer, offset: ir.Expr) -> ir.Expr:
         """An element's address, as a fixed base, plus what the loop adds, plus a constant.
 
@@ -126,10 +130,9 @@ class Emitter:
         nothing = tirx.const(0, ir.dtype_of(offset))
         base = moving = constant = nothing
         for term in ir.terms(offset):
-            used = ir.variables(term)
-            if used <= self._unrolled:
+            if self.is_constant(term):
                 constant += term
-            elif used & self._iterating:
+            elif ir.variables(term) & self._iterating:
                 moving += term
             else:
                 base += term

@@ -81,13 +81,19 @@ class RunCode:
     def fetch(
         self, place: Place, load: TensorLoad, into: Fragment, needed: ir.Expr = None
     ) -> ir.Stmt:
-        """Where it is not `needed`, and may be out of bounds, the buffer's start is read."""
+        """Where it is not `needed`, and may be out of bounds, it reads near the buffer's start."""
         start, length, vector = self._stretch_of(load)
         start, last = place(start), load.source.shape[0] - length
-        if needed is not None and not self.emitter.analyzer.can_prove(
-            tirx.all(start >= 0, start <= last)
-        ):
-            start = tirx.Select(needed, start, tirx.const(0, ir.dtype_of(start)))
+        nothing = tirx.const(0, ir.dtype_of(start))
+
+        def is_inside(offset: ir.Expr) -> bool:
+            return bool(self.emitter.analyzer.can_prove(tirx.all(offset >= 0, offset <= last)))
+
+        if needed is not None and not is_inside(start):
+            # With the constant outside the choice, unrolled loads share one address.
+            constant = sum(filter(self.emitter.is_constant, ir.terms(start)), nothing)
+            constant = constant if is_inside(constant) else nothing
+            start = tirx.Select(needed, self.emitter.simplify(start - constant), nothing) + constant
         return ir.sequence(
             self.emitter.move(into.buffer, into.offset + n, load.source, start + n, vector)
             for n in range(0, length, vector)
