@@ -17,6 +17,7 @@ from tvm.ir import TensorLoad, Var
 from autosched.analysis.boxes import is_whole_vectors
 from autosched.analysis.contraction import box_dimensions, summed_term, unfuse
 from autosched.analysis.folds import find_fold
+from autosched.analysis.phases import joined_axes
 from autosched.analysis.program import Program
 from autosched.analysis.stage import Axis, Stage, take_digits, with_tidy_loads
 from autosched.tir import ir
@@ -34,6 +35,8 @@ class Member(NamedTuple):
     segment: int = 1
     """The columns that one element of its result stands for."""
     merged: "Merged | None" = None
+    edges: tuple[ir.Expr, ...] = ()
+    """Where it has an element, if the product overhangs it."""
 
 
 class Merged(NamedTuple):
@@ -79,6 +82,10 @@ class Group:
         return not is_symbolic(self.columns) and self.program.is_fixed(self.first, self.roles[2])
 
     @cached_property
+    def edges(self) -> list[ir.Expr]:
+        return [edge for member in self.members.values() for edge in member.edges]
+
+    @cached_property
     def segments(self) -> set[int]:
         return {self.members[stage].segment for stage in self.having(REDUCTION)}
 
@@ -116,7 +123,7 @@ class Group:
     @cached_property
     def box_dimensions(self) -> int:
         """Of the one array that whole tiles are stored to, if it is a box; or 0."""
-        if len(self.stored_whole) != 1:
+        if len(self.stored_whole) != 1 or self.edges:
             return 0
         (stage,) = self.stored_whole
         store = ir.substitute(stage.store, self.members[stage].axes)
@@ -140,6 +147,7 @@ class Group:
             and all(a.extent == b.extent and a.reduction == b.reduction for a, b in pairs)
             and len({b.var for _, b in pairs}) == len(pairs)
             and summed_term(later) is not None
+            and not self.edges
             and not later.reads & self._producers.keys()
             and self._can_move_up(later)
         )
@@ -198,8 +206,13 @@ class Group:
                 position = position * axis.extent + ir.cast("int32", axis.var)
             axes |= {merged.segment: position // length, merged.within: position % length}
             del unplaced[merged.segment]
+        joined = joined_axes(load.indices, self.stored_at(load.source), unplaced)
+        axes |= {var: each.value for var, each in joined.items()}
+        edges = tuple(edge for each in joined.values() for edge in each.edges)
+        if edges and not self._may_overhang(later):
+            return None
         for index, (theirs, extent) in zip(load.indices, self.stored_at(load.source), strict=True):
-            if merged and theirs in merged.columns:
+            if (merged and theirs in merged.columns) or ir.variables(index) & joined.keys():
                 continue
             digits = take_digits(
                 index if index in unplaced else ir.substitute(index, units), unplaced
@@ -211,7 +224,9 @@ class Group:
         if unplaced or (later.in_place and (later.reduces or source != 1)):
             return None
         if not later.reduces:
-            return Member(MAP, axes, source)
+            return None if joined and source != 1 else Member(MAP, axes, source, None, edges)
+        if joined or self.edges:
+            return None
         member = Member(REDUCTION, axes, prod(x.extent for x in later.axes if x.reduction), merged)
         # TVM cannot place a block whose segment reads several of another's results.
         is_coarser = min(self.segments, default=member.segment) < member.segment < self.columns
@@ -219,6 +234,12 @@ class Group:
             return None
         folds = merged is not None or self._folds_segments(later, member)
         return member if source == 1 and folds else None
+
+    def _may_overhang(self, later: Stage) -> bool:
+        """Its edges guard all stores, so nothing else may need the product's whole result."""
+        result = self.first.store.buffer
+        is_private = not self.program.is_seen_outside(result, (self.first, later))
+        return is_private and len(self.members) == 1
 
     def _merging(self, later: Stage, load: TensorLoad) -> Member | None:
         """Its role, if it reduces segments that run on from one column axis into the next."""

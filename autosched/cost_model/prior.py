@@ -13,6 +13,7 @@ from autosched.hardware import Hardware
 from autosched.space import Space, Trace
 
 FOLDER = Path(__file__).parent / "priors"
+_SLIGHT = 0.2
 _LESSON_ROUNDS = 60
 _LESSON_SETTINGS = {"max_depth": 5, "eta": 0.1, "min_child_weight": 2, "colsample_bynode": 0.5}
 
@@ -43,13 +44,19 @@ class Prior(NamedTuple):
         return Prior((*self.layers, Trees.fit(groups, _LESSON_ROUNDS, _LESSON_SETTINGS)))
 
     def group(self, space: Space, measured: Measured) -> Group | None:
-        """A candidate of several kernels does not say how its time divides, and is left out."""
-        alone = [(trace, seconds) for trace, seconds in measured if len(trace.usages) == 1]
-        if sum(seconds is not None for _, seconds in alone) < 2:
+        """A candidate of several kernels does not say how its time divides. It is left out, unless
+        all but one are slight, as those that lay weights out are."""
+        kernels, times = [], []
+        for trace, seconds in measured:
+            *others, main = sorted(kernels_of(trace, space), key=lambda each: each.seconds)
+            rest = sum(each.seconds for each in others)
+            if rest <= _SLIGHT * min(main.seconds, seconds or main.seconds):
+                kernels.append(main)
+                times.append(np.log(seconds - rest) if seconds else np.nan)
+        if np.isfinite(times).sum() < 2:
             return None
-        kernels = [kernels_of(trace, space)[0] for trace, _ in alone]
-        times = np.log([seconds or np.nan for _, seconds in alone])
-        return Group([kernel.features for kernel in kernels], self.log_seconds(kernels), times)
+        rows = [kernel.features for kernel in kernels]
+        return Group(rows, self.log_seconds(kernels), np.array(times))
 
 
 @cache

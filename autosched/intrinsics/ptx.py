@@ -155,10 +155,12 @@ def ldmatrix(dtype: str, warps: int = 1) -> tuple[MatrixLoad, ...]:
     return tuple(_ldmatrix(matrices, size, way, warps) for matrices in (4, 2) for way in ways)
 
 
-def _emit_cp_async(destination: ir.Expr, source: ir.Expr, size: int, reads: ir.Expr) -> ir.Stmt:
-    name = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global.L2::128B"
+def _emit_cp_async(
+    destination: ir.Expr, source: ir.Expr, size: int, reads: ir.Expr, cached: bool = False
+) -> ir.Stmt:
+    name = f"cp.async.{'ca' if cached or size < 16 else 'cg'}.shared.global.L2::128B"
     return instruction(
-        f"cp_async_{size}",
+        f"cp_async_{size}{'_cached' * cached}",
         f"{{ .reg .pred skip; setp.eq.s32 skip, $2, 0; {name} [$0], [$1], {size}, skip; }}",
         [shared_address(destination), global_address(source), integer(reads)],
     )
@@ -169,6 +171,7 @@ CP_ASYNC = AsyncCopy(
     requires=frozenset({"sm_80"}),
     sizes=(4, 8, 16),
     emit=_emit_cp_async,
+    emit_cached=partial(_emit_cp_async, cached=True),
     commit=lambda: instruction("cp_async_commit", "cp.async.commit_group;"),
     wait=lambda groups: instruction(f"cp_async_wait_{groups}", f"cp.async.wait_group {groups};"),
     signal=lambda barrier: instruction(

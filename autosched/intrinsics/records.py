@@ -76,6 +76,8 @@ class AsyncCopy:
     """Waits until no more than so many groups are in flight."""
     signal: Callable[[ir.Expr], ir.Stmt]
     """Arrives at a barrier once the thread's copies so far have landed."""
+    emit_cached: Callable[[ir.Expr, ir.Expr, int, ir.Expr], ir.Stmt] | None = None
+    """As `emit`, but keeping the source in the core's own cache, for windows that overlap."""
 
     def settle(self) -> ir.Stmt:
         return ir.sequence([self.commit(), self.wait(0)])

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from tvm import relax, tirx
 from tvm.ir import Call, Var
 
-from autosched.graph import Value, products
+from autosched.graph import Value, convolutions, products
 from autosched.graph.nodes import Reduction, widened
 from autosched.relax.operators import dtype_of, name_of, shape_of
 from autosched.tir import dtypes, ir
@@ -19,12 +19,13 @@ if TYPE_CHECKING:
 
 RESHAPES = frozenset({"reshape", "flatten", "squeeze", "expand_dims", "nn.batch_flatten"})
 CONVOLUTIONS = frozenset({"nn.conv1d", "nn.conv2d", "nn.conv3d"})
+_TRANSPOSED = frozenset(f"{name}_transpose" for name in CONVOLUTIONS)
 ATTENTIONS = frozenset({"nn.attention", "nn.attention_bias"})
 
 
 def own_translation(call: Call) -> Callable[[Translation, Call], Any] | None:
     name = name_of(call)
-    if name in CONVOLUTIONS:
+    if name in CONVOLUTIONS | _TRANSPOSED:
         layouts = call.attrs.data_layout + call.attrs.kernel_layout + call.attrs.out_layout
         return _convolution if layouts.isalpha() and layouts.isupper() else None
     if name in ATTENTIONS:
@@ -136,12 +137,11 @@ def _convolution(known: Translation, call: Call, gain: Value | None = None) -> V
         w = graph.compute("scale", w.shape, w.dtype, lambda o, *i, w=w: w(o, *i) * gain(o))
     shape = [shape_of(call)[attrs.out_layout.index(c)] for c in inner]
     steps = attrs.strides, attrs.padding, attrs.dilation
-    window = products.ConvWindow(*([int(n) for n in each][: len(sides)] for each in steps))
-    define = products.convolution
-    if known.is_gpu and products.has_short_runs(x, w, window):
-        define = products.convolution_by_rows
-    elif not known.is_gpu and products.is_stencil(graph, x, w):
-        define = products.stencil
+    lists = ([int(n) for n in each][: len(sides)] for each in steps)
+    kind = int(attrs.groups), name_of(call) in _TRANSPOSED, known.is_gpu
+    window = convolutions.ConvWindow(next(lists), next(lists), next(lists), *kind)
+    is_short = convolutions.has_short_runs(x, window)
+    define = convolutions.convolution_by_rows if is_short else convolutions.convolution
     result = define(graph, x, w, shape, dtype_of(call), window)
     return graph.permute(result, [inner.index(c) for c in attrs.out_layout])
 

@@ -46,7 +46,7 @@ DECISIONS = frozenset({
     "prefetch", "producers", "repeat_columns", "repeat_rows", "resident", "split_k", "stages",
     "steps", "store", "store_slots", "swap", "teams_down", "threads", "tma", "transposed_a",
     "transposed_b", "turn_in_shared", "unroll", "vector_a", "vector_b", "width",
-    "keys", "on_demand", "overlap", "quick_math", "fusion",
+    "keys", "on_demand", "overlap", "quick_math", "fusion", "late_store", "cache_a", "cache_b",
 })  # fmt: skip
 """The names of the shipped rules' decisions, which can be pinned on any target."""
 

@@ -3,15 +3,21 @@
 from dataclasses import dataclass
 
 from autosched.analysis.group import REDUCTION
+from autosched.analysis.results import ResultLayout
 from autosched.intrinsics import Opaque
 from autosched.intrinsics.reading import conflicts, place_tile, plan_reading
 from autosched.layout import Spread
 from autosched.layout.banks import LINE_BYTES
+from autosched.layout.results import ResultPanel
 from autosched.rules.draft import Draft
 from autosched.rules.protocol import Declined
 from autosched.rules.tiles import Tiling
 from autosched.steps import marks
 from autosched.tir import dtypes, ir
+
+_SECTOR_ELEMENTS = 2
+"""That a scattered store writes in a cycle."""
+_FEW, _LONG = 64, 24
 
 
 @dataclass(frozen=True)
@@ -98,6 +104,8 @@ def _store_tile(draft: Draft, tiling: Tiling) -> None:
     ways = ["staged"] if must_stage else ["direct", "staged"]
     ways = [way for way in ways if way != "staged" or not group.stores_need_totals]
     ways += [bulk.name] if bulk and panel else []
+    layout = _through_panels(draft, tiling)
+    ways += ["panels"] * bool(layout)
     way = draft.choose("store", ways, ways[-1:])
     notes: dict[str, int | str] = {marks.STAGED: int(way == "staged"), marks.VECTOR: widest}
     reading = plan_reading(sums, False, 1, hardware.vector_bytes)
@@ -112,15 +120,69 @@ def _store_tile(draft: Draft, tiling: Tiling) -> None:
         usage.tile_bytes = max(usage.tile_bytes, products * groups * memory.bytes)
         passes = products * sum(conflicts(sums, reading, spread, memory))
         cycles = elements * (passes * dtypes.size(sums.dtype) + size) / LINE_BYTES
+    elif way == "panels":
+        assert layout is not None
+        notes, cycles = _plan_panels(draft, tiling, layout, size, groups)
     else:
         assert panel is not None
         slots = draft.choose("store_slots", [2, 3, 4])
         notes |= {marks.COPY: way, marks.SLOTS: slots}
         usage.tile_bytes += groups * slots * panel.bytes
         cycles = 2 * elements * size / LINE_BYTES
+    if way != "panels" and (own := draft.context.result_layout) and tiling.parts == 1:
+        # Their runs may fall apart into single elements, each in a sector of its own.
+        is_turned, is_short = own.along_rows != tiling.flipped, own.run < widest
+        cycles += elements / _SECTOR_ELEMENTS * (1 if is_turned else is_short / 2 / own.run)
+    if layout:
+        usage.notes |= {"result_run": layout.run * size, "result_turned": layout.along_rows}
+    if _is_long(draft, tiling) and not notes.get(marks.LATE):
+        code = draft.context.epilogue_operations * elements / (tiling.group_count * lanes)
+        usage.notes["epilogue_code"] = code
+    may_be_quick = size <= 2 and tiling.intrinsic.quick and draft.context.has_sigmoid
+    if (
+        may_be_quick
+        and len(group.stored_whole) == 1
+        and draft.choose("quick_math", [True, False], [True])
+    ):
+        notes[marks.QUICK] = 1
     usage.move_cycles += cycles
     usage.notes["drain_cycles"] = cycles + elements * draft.context.epilogue_operations / LINE_BYTES
     draft.annotate(out, notes)
+
+
+def _through_panels(draft: Draft, tiling: Tiling) -> ResultLayout | None:
+    """The result's layout as it is tiled, if it is no box or the epilogue is long."""
+    layout = draft.context.result_layout
+    if layout is None or tiling.parts > 1 or isinstance(tiling.intrinsic.c.fragment, Opaque):
+        return None
+    is_few = tiling.flipped and tiling.fusion.contraction.shape[1] < _FEW
+    if is_few and draft.context.result_box_dimensions:
+        return None
+    is_plain = _result_dimensions(draft, tiling) and not _is_long(draft, tiling)
+    return None if is_plain else layout._replace(along_rows=layout.along_rows != tiling.flipped)
+
+
+def _is_long(draft: Draft, tiling: Tiling) -> bool:
+    """Unrolled for every sum, such an epilogue overflows the instruction cache."""
+    return draft.context.epilogue_operations > _LONG and len(tiling.fusion.contractions) == 1
+
+
+def _plan_panels(
+    draft: Draft, tiling: Tiling, layout: ResultLayout, size: int, groups: int
+) -> tuple[dict[str, int | str], float]:
+    """Its marks, and its cycles."""
+    repeats, lanes = (tiling.a.repeats, tiling.b.repeats), draft.hardware.lanes
+    panel = ResultPanel.of(repeats, tiling.intrinsic.shape[:2], layout.along_rows)
+    is_long = _is_long(draft, tiling)
+    late = draft.choose("late_store", [False, True] if is_long else [False], [is_long])
+    size = dtypes.size(tiling.fusion.contraction.dtype) if late else size
+    memory = panel.memory(size)
+    run = min(layout.run, memory.columns & -memory.columns)
+    draft.usage.tile_bytes = max(draft.usage.tile_bytes, groups * memory.bytes)
+    along = marks.ROWS if panel.turned else marks.COLUMNS
+    passes = 1 / (1 if panel.turned else min(run, 2)) + 2 / min(run, 4 / size)
+    notes: dict[str, int | str] = {marks.STAGED: 1, marks.ALONG: along, marks.VECTOR: run}
+    return notes | {marks.LATE: int(late)}, tiling.shape[0] * tiling.shape[1] * passes / lanes
 
 
 def _result_dimensions(draft: Draft, tiling: Tiling) -> int:

@@ -14,6 +14,7 @@ from autosched.analysis import Contraction, Program, Stage
 from autosched.analysis.chain import Chain
 from autosched.analysis.fusion import Fusion
 from autosched.analysis.independence import Independence, find_independence
+from autosched.analysis.results import ResultLayout, find_result_layout
 from autosched.analysis.streams import Walk
 from autosched.analysis.sweep import Sweep
 from autosched.hardware import Hardware
@@ -22,6 +23,7 @@ from autosched.rules.estimate import ResourceEstimate
 from autosched.rules.tiles import Tiling
 from autosched.steps import Step
 from autosched.tir import ir
+from autosched.tir.effects import call_name
 
 Kept = TypeVar("Kept")
 Option = TypeVar("Option", bound=int | str | bool)
@@ -118,6 +120,16 @@ class StageContext:
         products = self.fusion.contractions if self.fusion else {}
         values = [x.store.value for x in self.epilogue.values() if x not in products]
         return 1 + len(ir.loads(values)) + 24 * len(ir.find(values, (Call, tirx.Div)))
+
+    @cached_property
+    def has_sigmoid(self) -> bool:
+        calls = ir.find([stage.store.value for stage in self.epilogue.values()], Call)
+        return "sigmoid" in map(call_name, calls)
+
+    @cached_property
+    def result_layout(self) -> ResultLayout | None:
+        on_gpu = self.hardware.is_gpu
+        return find_result_layout(self.fusion.group) if self.fusion and on_gpu else None
 
     @cached_property
     def result_box_dimensions(self) -> int:

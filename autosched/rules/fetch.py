@@ -24,6 +24,8 @@ _MAX_PASSES = 32
 """Copies are unrolled, and more of them than this take long to compile."""
 _CONVERSION_CYCLES = 0.04
 _LATE_CYCLES = 0.025
+_SINGLE_GATHER_CYCLES = 0.25
+"""For an element of a window that has an address, a guard and a wait of its own."""
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,10 @@ def _plan_copy(draft: Draft, tiling: Tiling, tile: OperandTile) -> int:
     notes: dict[str, int | str] = {marks.VECTOR: copy.spread.width}
     if copy.engine != _THROUGH_REGISTERS:
         notes[marks.COPY] = copy.engine
+    if _may_be_cached(draft, tiling, tile, copy) and draft.choose(
+        f"cache_{tile.role}", [False, True]
+    ):
+        notes[marks.CACHED] = 1
     for block in tile.blocks:
         draft.annotate(block, notes | ({marks.LATE: 1} if tile.late else {}))
 
@@ -136,6 +142,13 @@ def _choose_copy(draft: Draft, tiling: Tiling, tile: OperandTile) -> _Copy:
     return _Copy(engine, bulk if engine in whole else None, spreads[width], run)
 
 
+def _may_be_cached(draft: Draft, tiling: Tiling, tile: OperandTile, copy: _Copy) -> bool:
+    """Overlapping windows read each element again within a few iterations."""
+    is_widest = copy.spread.width * dtypes.size(tile.operand.dtype) == draft.hardware.vector_bytes
+    can = any(x.name == copy.engine and x.emit_cached for x in tiling.intrinsic.copies)
+    return can and is_widest and 2 * tile.factor.bytes_each <= dtypes.size(tile.factor.dtype)
+
+
 def _reserve_registers(draft: Draft, tiling: Tiling, tile: OperandTile, copy: _Copy) -> None:
     if copy.bulk is not None:
         assert tiling.specialisation is not None
@@ -174,6 +187,8 @@ def _write_cycles(draft: Draft, tile: OperandTile, copy: _Copy, conflicts: int) 
     elements, run = tile.shape[0] * tile.shape[1], copy.run
     loads = elements / draft.hardware.lanes / (copy.spread.width if run > 1 else 1)
     stores = elements * dtypes.size(tile.operand.dtype) * conflicts / LINE_BYTES
+    if copy.engine == _THROUGH_REGISTERS and run == 1 and not tile.factor.compact:
+        stores += elements * _SINGLE_GATHER_CYCLES
     if tile.factor.plain:
         return elements / draft.hardware.lanes / min(run, copy.spread.width) + stores
     return 4 * loads + stores + elements * _CONVERSION_CYCLES

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from autosched.analysis import Program, Stage
 from autosched.analysis.branches import find_branches
+from autosched.analysis.channels import find_packing
 from autosched.analysis.factors import find_inner_sum, find_regrouped_contraction
 from autosched.analysis.fusion import (
     Fusion,
@@ -17,12 +18,14 @@ from autosched.analysis.fusion import (
     find_long_reductions,
 )
 from autosched.analysis.joins import find_join
+from autosched.analysis.phases import find_splits, in_int32
 from autosched.analysis.slices import find_picks, find_slices
 from autosched.errors import ScheduleError
 from autosched.hardware import Hardware
 from autosched.intrinsics import Intrinsic
 from autosched.rules.dividing import divide, may_be_apart
 from autosched.rules.draft import StageContext
+from autosched.rules.tiling import is_worth_tiling
 from autosched.steps import Step
 from autosched.steps.replay import origin_of, parts_handle
 
@@ -30,7 +33,8 @@ DECISION, AS_WRITTEN, APART = "fusion", "none", "apart"
 _SEGMENTS, _SEGMENT_STEP = (64, 128, 256), 16
 _KINDS = {"reductions": "split", "recomputed": "recomputed"}
 """The forms that take in reductions, and how their names begin once the long ones are split."""
-NAMES: tuple[str, ...] = (AS_WRITTEN, APART, "products", "joined", *_KINDS)
+_WORTHWHILE_ALONE = {"join_products", "recompute_stages", "split_axes", "pack_channels"}
+NAMES: tuple[str, ...] = (AS_WRITTEN, APART, "phases", "packed", "products", "joined", *_KINDS)
 NAMES += tuple(f"{kind}_{n}" for kind in _KINDS.values() for n in _SEGMENTS)
 
 Rewritten = Callable[[list[Step]], tuple[Program, dict[str, str]]]
@@ -104,7 +108,7 @@ def find_parts(
         context.chain and may_be_apart(context.chain, hardware) for context, *_ in written.kernels
     ):
         divisions[APART] = divider.divided([], Reach.MAPS, apart=True)
-    has_products = any(context.fusion and not context.chain for context, *_ in written.kernels)
+    has_products = any(context.contraction and not context.chain for context, *_ in written.kernels)
     if hardware.is_gpu and (has_products or any(map(find_regrouped_contraction, program.stages))):
         divisions |= _fused_divisions(written, divider)
     parts = [_forms(divisions, stages) for stages in _connected(divisions)]
@@ -118,7 +122,11 @@ def _fused_divisions(written: _Division, divider: _Divider) -> Iterator[tuple[st
     chained = {
         x.name for context, *_ in written.kernels if context.chain for x in context.chain.stages
     }
-    steps = extended([], _respellings(*divider.rewritten([]), chained))
+    steps: list[Step] = []
+    for name, find in (("phases", _splits), ("packed", _packings)):
+        if (longer := extended(steps, find(*divider.rewritten(steps), chained))) != steps:
+            yield name, divider.divided(steps := longer, Reach.MAPS)
+    steps = extended(steps, _respellings(*divider.rewritten(steps), chained))
     yield "products", divider.divided(steps, Reach.PRODUCTS)
     if joins := extended([], _joins(*divider.rewritten([]))):
         yield "joined", divider.divided(joins, Reach.REDUCTIONS)
@@ -129,6 +137,21 @@ def _fused_divisions(written: _Division, divider: _Divider) -> Iterator[tuple[st
         yield kind, (whole := divider.divided(start, Reach.REDUCTIONS))
         for length, split in _splittings(whole, divider):
             yield f"{_KINDS[kind]}_{length}", divider.divided(split, Reach.REDUCTIONS)
+
+
+def _splits(program: Program, handles: dict[str, str], chained: set[str]) -> Iterator[Step]:
+    for stage in (x for x in program.stages if x.name not in chained and program.contraction(x)):
+        found = (x for x in find_splits(in_int32(stage)) if program.is_fixed(stage, [x.axis]))
+        if splits := [[each.axis, each.period] for each in found]:
+            yield ["split_axes", handles[stage.name], {"splits": splits}]
+
+
+def _packings(program: Program, handles: dict[str, str], chained: set[str]) -> Iterator[Step]:
+    for stage in (x for x in program.stages if x.name not in chained):
+        contraction = program.contraction(stage)
+        is_tiled = contraction and is_worth_tiling(contraction) and len(contraction.depth) > 1
+        if contraction and is_tiled and (found := find_packing(in_int32(stage), contraction)):
+            yield ["pack_channels", handles[stage.name], found._asdict()]
 
 
 def _respellings(program: Program, handles: dict[str, str], chained: set[str]) -> Iterator[Step]:
@@ -264,7 +287,7 @@ def _forms(divisions: dict[str, _Division], stages: set[str]) -> Part:
         fused = [[x.handle, *x.epilogue] for x in contexts if x.fusion and not x.fusion.is_plain]
         absorbed, verbs = {handle for each in fused for handle in each}, {x[0] for x in own}
         splits = (x for step in own if step[0] == "split_reductions" for x in step[1])
-        is_worthwhile = bool(fused or verbs & {"join_products", "recompute_stages"})
+        is_worthwhile = bool(fused or verbs & _WORTHWHILE_ALONE)
         is_worthwhile &= absorbed.issuperset(map(parts_handle, splits))
         is_worthwhile &= "recompute_stages" not in verbs or Form(own, contexts).stores_only_results
         if name == APART:

@@ -144,7 +144,11 @@ def _choose_cluster(draft: Draft, tiling: Tiling, split: Specialisation) -> int:
     shared, neighbours = (tiling.b, tiling.band) if tiling.band > 1 else (tiling.a, tiling.tiles[1])
     if tiling.band == tiling.tiles[1] == 1:
         shared, neighbours = tiling.b, tiling.tiles[0]
-    shares = shared.role in split.bulk and split.roles.bulk.piece_rows(shared.shape[0], 2)
+    shares = (
+        not tiling.interleaved
+        and shared.role in split.bulk
+        and split.roles.bulk.piece_rows(shared.shape[0], 2)
+    )
     # Clusters of four cannot use every core, and were slower wherever they were tried.
     cluster = draft.choose("cluster", [1, 2] if shares and neighbours % 2 == 0 else [1])
     size = (

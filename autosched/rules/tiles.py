@@ -89,6 +89,8 @@ class Tiling:
     """Neighbouring blocks that lie in one column."""
     parts: int
     """Of the reduction, each summed by blocks of its own."""
+    interleaved: bool = False
+    """Whether neighbouring blocks lie in different batches instead."""
     specialisation: Specialisation | None = None
     loads_through_registers: bool = False
     unplaced: set[str] = field(default_factory=lambda: {"operands", "sums"})

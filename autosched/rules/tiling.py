@@ -49,7 +49,11 @@ class MultiLevelTiling:
         rows, columns, _ = contraction.shape
         # Some instructions take only their first operand from registers, where it can be computed.
         computes_b = contraction.a.plain and not contraction.b.plain
-        may_flip = draft.hardware.is_gpu and (rows < min(columns, _FEW_ROWS) or computes_b)
+        layout = draft.context.result_layout
+        is_turned = layout is not None and layout.along_rows and columns >= _FEW_ROWS // 2
+        is_turned |= layout is not None and not contraction.b.compact
+        is_few = rows < min(columns, _FEW_ROWS)
+        may_flip = draft.hardware.is_gpu and (is_few or computes_b or is_turned)
         if fusion.group.segments:
             draft.choose("swap", [fusion.is_flipped])
         elif may_flip and draft.choose("swap", [False, True]):
@@ -168,6 +172,8 @@ def _tile(draft: Draft, fusion: Fusion, intrinsic: Intrinsic) -> None:
     column, *column_loops = draft.split(columns, *levels[1])
     depth_loop, step_loop, depth_atom = draft.split(depth, steps, intrinsic.shape[2])
     block_loops, group_loops = [batch, band, column, in_band], [column_loops[0], row_loops[0]]
+    if interleaved := _interleaves_batches(draft, contraction):
+        block_loops = [*block_loops[1:], batch]
     draft.reorder(
         *block_loops, depth_loop, *group_loops, step_loop,
         row_loops[1], column_loops[1], row_loops[2], column_loops[2], depth_atom,
@@ -188,6 +194,7 @@ def _tile(draft: Draft, fusion: Fusion, intrinsic: Intrinsic) -> None:
         tiles=(tiles[0], tiles[1]),
         band=in_band.extent,
         parts=parts,
+        interleaved=interleaved,
     )
     draft.tiling.unplaced.update(["ring"] if intrinsic.roles else [])
     draft.usage = ResourceEstimate(
@@ -207,6 +214,14 @@ def _tile(draft: Draft, fusion: Fusion, intrinsic: Intrinsic) -> None:
         )
         second_set = len(fusion.contractions) * repeats[0] * repeats[1] * is_overlapped
         draft.usage.registers += registers_for(intrinsic.c, second_set, draft.hardware)
+
+
+def _interleaves_batches(draft: Draft, contraction: Contraction) -> bool:
+    """Groups and phases share their lines of the cache, so they should run at the same time."""
+    own = (*contraction.rows, *contraction.columns)
+    is_inner = bool(contraction.batch and own) and min(own) < min(contraction.batch)
+    is_fixed = draft.context.program.is_fixed(draft.stage, range(len(draft.stage.axes)))
+    return is_inner and is_fixed and draft.hardware.is_gpu and len(contraction.depth) > 1
 
 
 def _fusing(fusion: Fusion) -> dict[str, Any]:

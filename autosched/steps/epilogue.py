@@ -36,7 +36,8 @@ class Epilogue:
 
     def whole_stores(self, at: dict[int, Var], sums: Sums) -> ir.Stmt:
         stores = self._stores(self._group.stored_whole, self._values(sums, list(at.values())))
-        return self._grid.guarded(at, self._grid.place(stores, at))
+        edges = list(self._grid.place(self._group.edges, at))
+        return self._grid.guarded(at, self._grid.place(stores, at), edges)
 
     def segment_nests(
         self, totals: Mapping[Stage, ir.Buffer], new_name: Callable[[str], str]
@@ -101,7 +102,7 @@ class Epilogue:
 
     def _reduction(self, name: str, stage: Stage, totals: Mapping[Stage, ir.Buffer]) -> ir.Stmt:
         """Padding repeats the last row and segment, so that loads stay in bounds."""
-        grid, (_, axes, length, _) = self._grid, self._group.members[stage]
+        grid, (_, axes, length, *_) = self._grid, self._group.members[stage]
         segment, within = self._segment(stage), Var("v_within", "int32")
         at, spatial = self._axes(segment)
         is_whole = spatial[COLUMNS].extent == 1

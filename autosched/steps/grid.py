@@ -104,8 +104,8 @@ class Grid:
             if self.reaches_past(role, self.sizes[role])
         )
 
-    def guarded(self, at: dict[int, Var], body: ir.Stmt) -> ir.Stmt:
-        inside = self.inside(at)
+    def guarded(self, at: dict[int, Var], body: ir.Stmt, edges: Sequence[ir.Expr] = ()) -> ir.Stmt:
+        inside = ir.every([*ir.conjuncts(self.inside(at)), *edges])
         return body if ir.is_constant(inside, 1) else tirx.IfThenElse(inside, body, None)
 
     def place(

@@ -17,11 +17,13 @@ from tvm import s_tir, tirx
 from autosched.errors import ScheduleError, summary
 from autosched.steps import marks
 from autosched.steps.chain import fuse_chain
+from autosched.steps.channels import pack_channels
 from autosched.steps.editing import Edit
 from autosched.steps.inlining import inline_stages
 from autosched.steps.joining import join_products
 from autosched.steps.limits import check_padding, check_steps
 from autosched.steps.pack_panels import pack_panels
+from autosched.steps.phases import split_axes
 from autosched.steps.products import merge_sums, recompute_picks, recompute_stages, separate_slices
 from autosched.steps.share_loops import share_loops
 from autosched.steps.split_reductions import split_reductions
@@ -219,6 +221,13 @@ class _Replay:
         made = split_reductions(self.edit, [self.names[block] for block in blocks], **how)
         self._adopt(dict(zip(map(parts_handle, blocks), made, strict=True)))
 
+    def split_axes(self, block: str, how: dict[str, Any]) -> None:
+        self._adopt({f"{block}_merged": split_axes(self.edit, self.names[block], **how)})
+
+    def pack_channels(self, block: str, how: dict[str, Any]) -> None:
+        made = pack_channels(self.edit, self.names[block], **how)
+        self._adopt({f"{block}_packed{n}": name for n, name in enumerate(made, 1)})
+
     def _adopt(self, made: dict[str, str]) -> None:
         """New stages, which later steps can schedule like those of the function."""
         if taken := made.keys() & self.names.keys():
@@ -240,6 +249,6 @@ VERBS: dict[str, Callable[..., None]] = {
         "cache_read", "cache_write", "compute_at", "reverse_compute_at", "set_scope", "annotate",
         "stage_contraction", "sweep", "share_loops", "inline_stages", "fuse_chain", "pack_panels",
         "tvm_trace", "merge_sums", "separate_slices", "recompute_picks",
-        "recompute_stages", "join_products", "split_reductions",
+        "recompute_stages", "join_products", "split_reductions", "split_axes", "pack_channels",
     )
 }  # fmt: skip

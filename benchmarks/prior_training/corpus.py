@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from functools import partial
+from math import gcd, prod
 from random import Random
 
-from tvm import tirx, topi
+from tvm import te, tirx, topi
 
 from autosched import workloads
+from benchmarks.functions.convolutions import ACTIVATIONS, Convolution, stored
 from benchmarks.functions.operators import (
     contraction,
     laplacian,
@@ -18,10 +20,14 @@ from benchmarks.functions.operators import (
 
 _MOST_PRODUCTS = 2**35.5
 _MOST_ELEMENTS = 2**24.5
+_FIRST_OF_LAYOUTS = 1000
+"""From this number on come other layouts, groups, strides, long epilogues and wide floats."""
+_WIDTHS = 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512
 
 
 def workload(number: int) -> tirx.PrimFunc:
-    return _KINDS[number % len(_KINDS)](Random(number))
+    kinds = _KINDS if number < _FIRST_OF_LAYOUTS else _LAYOUTS
+    return kinds[number % len(kinds)](Random(number))
 
 
 def _size(rng: Random, least: float, most: float, units=(1, 8, 8, 64, 64, 64, 256, 256)) -> int:
@@ -121,6 +127,60 @@ def _window(rng: Random) -> tirx.PrimFunc:
     return unary(shape, lambda x: topi.nn.pool2d(x, *window, "max", layout=layout))
 
 
+def _image(rng: Random, widths=_WIDTHS) -> tuple[int, ...]:
+    rank = rng.choice([1, 2, 2, 2, 3])
+    side = _size(rng, *[(9, 14), (4, 7.6), (3.2, 5.5)][rank - 1], units=(1, 1, 8))
+    return rng.choice([1, 4, 8, 16, 32]), rng.choice(widths), *[side] * rank
+
+
+def _any_convolution(rng: Random, transposed: bool = False, depthwise: bool = False):
+    """Its input lies as a model's graph leaves it, and its result either way."""
+    while True:
+        shape, filters = _image(rng), rng.choice(_WIDTHS[1:])
+        groups = rng.choice([1, 1, 1, gcd(shape[1] // 8, filters // 4, 8)])
+        last = rng.choice(["xw", "xw", "xwy"])
+        if depthwise:
+            filters, groups, last = shape[1], shape[1], ""
+        taps = rng.choice([3, 3, 3, 4, 5, 7][: 9 - 2 * (len(shape) - 2)])
+        window = taps, 2 if transposed else rng.choice([1, 1, 1, 2]), rng.choice([0, taps // 2])
+        activation = rng.choice(["none", "none", "relu", "relu", "silu", "gelu", "mish"])
+        kind = Convolution(
+            shape, filters, *window, 1, groups, transposed, last, "bfloat16", activation
+        )
+        results = shape[0] * filters * prod(kind.sides)
+        products = results * shape[1] // groups * taps ** len(kind.sides)
+        if 2**21.5 < max(results, prod(shape)) < _MOST_ELEMENTS and products < _MOST_PRODUCTS:
+            return kind.func()
+
+
+def _channels_last(rng: Random) -> tirx.PrimFunc:
+    while not 2**21 < prod(shape := _image(rng)) < _MOST_ELEMENTS:
+        pass
+    return unary(shape, lambda x: topi.transpose(x, stored(range(len(shape)), True)))
+
+
+def _linear(rng: Random, dtypes=("bfloat16",), most=_MOST_PRODUCTS) -> tirx.PrimFunc:
+    """Of odd sizes, or with a long epilogue."""
+    activation = rng.choice(list(ACTIVATIONS))
+    units = (1, 1, 2, 64) if activation in ("none", "relu") else (64,)
+    while prod(sides := [_size(rng, 9, 12.7, units) for _ in range(3)]) > most:
+        pass
+    (m, n, k), dtype = sides, rng.choice(dtypes)
+    x, w, bias = (te.placeholder(shape, dtype) for shape in ((m, k), (n, k), (n,)))
+    r, wide = te.reduce_axis((0, k)), dtype if dtype == "float64" else "float32"
+    sums = te.compute((m, n), lambda i, j: te.sum(x[i, r].astype(wide) * w[j, r].astype(wide), r))
+    y = te.compute((m, n), lambda i, j: ACTIVATIONS[activation](sums[i, j] + bias[j]).astype(dtype))
+    return te.create_prim_func([x, w, bias, y])
+
+
+_transposed, _depthwise = (
+    partial(_any_convolution, **{x: True}) for x in ("transposed", "depthwise")
+)
+_wide = partial(_linear, dtypes=("float32", "float32", "float64"), most=2**33)
+_LAYOUTS: list[Callable[[Random], tirx.PrimFunc]] = [
+    _any_convolution, _transposed, _linear, _any_convolution, _channels_last, _any_convolution,
+    _depthwise, _transposed, _linear, _any_convolution, _wide,
+]  # fmt: skip
 _few_rows = partial(_product, rows=(1, 8))
 _KINDS: list[Callable[[Random], tirx.PrimFunc]] = [
     _product, _few_rows, _norm, _convolution, _attention, _product, _reduction, _other_types,

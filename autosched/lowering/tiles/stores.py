@@ -13,6 +13,7 @@ from autosched.lowering.tile_ir import TileOp
 from autosched.lowering.tiles.bulk import BulkPort
 from autosched.lowering.tiles.epilogue import Epilogue, Registers, guard_and_stores
 from autosched.lowering.tiles.fragments import FragmentPort
+from autosched.lowering.tiles.panel_stores import store_panels
 from autosched.lowering.tiles.product import Product
 from autosched.lowering.tiles.reductions import Reductions
 from autosched.lowering.tiles.storage import Arena
@@ -138,6 +139,15 @@ def store_staged(
     product: Product, move: TileOp, arena: Arena, groups: tuple[ir.Expr, int], lane: ir.Expr
 ) -> ir.Stmt:
     """Each group regroups its sums in fast memory, a row of fragments at a time, into wide runs."""
+    if marks.ALONG in move.marks:
+        return store_panels(
+            product,
+            move,
+            arena,
+            groups,
+            lane,
+            lambda x: _InRegisters(product, x, lane, None).fragment,
+        )
     emitter, dot = product.emitter, product.dot
     intrinsic, (rows, columns) = dot.intrinsic, dot.repeats
     accumulators = {each.dot.sums: each for each in product.accumulators}

@@ -158,7 +158,7 @@ class EngineCopy(_SharedCopy):
     def __init__(self, source: TileSource, spread: Spread, thread: Var, engine: AsyncCopy) -> None:
         super().__init__(source, spread, thread)
         self.engine = engine
-        self._emit = engine.emit
+        self._emit = (source.move.marks.get(marks.CACHED) and engine.emit_cached) or engine.emit
         load, runs = source.value, source.code.runs
         self.size = spread.width * dtypes.size(ir.dtype_of(load))
         self.offset = runs.start(load.indices[0]) if isinstance(load, TensorLoad) else None

@@ -87,7 +87,7 @@ INSTRUCTIONS: Models = {
     r"quick_min": lambda warp, x, y: np.minimum(x, y),
     r"quick_ex2": lambda warp, x: np.exp2(x),
     r"quick_rcp": lambda warp, x: np.float32(1) / x,
-    r"cp_async_(\d+)": cp_async,
+    r"cp_async_(\d+)(?:_cached)?": cp_async,
     r"cp_async_commit": lambda warp: warp.copies.append([]),
     r"cp_async_wait_(\d+)": lambda allowed, warp: complete(warp.copies, allowed),
     r"warp_barrier": lambda warp: None,

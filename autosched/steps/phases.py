@@ -1,0 +1,117 @@
+"""The rewrite that gives a product's groups, and the phases of its strides, axes of their own.
+
+Logs name this rewrite, so what it does for given arguments must never change.
+"""
+
+from collections.abc import Sequence
+
+from tvm import tirx
+from tvm.ir import Var
+
+from autosched.analysis import Axis, Stage
+from autosched.analysis.contraction import find_factors
+from autosched.analysis.phases import Split, at_residue, find_splits, in_int32, tidied
+from autosched.errors import ScheduleError
+from autosched.steps.editing import Edit, fresh_nest
+from autosched.tir import ir
+
+
+def split_axes(edit: Edit, name: str, splits: Sequence[Sequence[int]]) -> str:
+    """Each split is an axis and its period. The product keeps its name. A new block, whose name is
+    returned, puts its result back in the old shape."""
+    written = edit.program.stage(name)
+    stage, wanted = in_int32(written), list(map(list, splits))
+    found = [each for each in find_splits(stage) if [each.axis, each.period] in wanted]
+    if not found or len(found) != len(wanted):
+        raise ScheduleError(f"the given axes of block {name} have no groups or phases")
+    product = _Product(stage)
+    for split in found:
+        strided = product.keep_one_phase if split.tap is None else product.split_phases
+        (strided if split.is_strided else product.split_groups)(split)
+    merged = edit.new_name(f"{name}_merged")
+    nests, buffer = product.nests(name, merged)
+    edit.replace(written, nests)
+    edit.allocated.append(buffer)
+    return merged
+
+
+class _Product:
+    def __init__(self, stage: Stage) -> None:
+        self._stage, self._factors = stage, list(find_factors(stage) or ())
+        self._axes = {axis.var: [axis] for axis in stage.axes}
+        """What has become of each."""
+        self._read_at: dict[Var, ir.Expr] = {}
+        """Each new spatial axis, in terms of the old ones."""
+        self._hits: list[ir.Expr] = []
+        """Where those have any term."""
+
+    def split_groups(self, split: Split) -> None:
+        own, (outer, inner) = self._stage.axes[split.axis], self._digits(split, 0)
+        place = outer * split.period + inner
+        self._factors = list(ir.substitute(self._factors, {own.var: place}))
+        self._guard(1 - split.side, place < own.extent)
+
+    def keep_one_phase(self, split: Split) -> None:
+        """No tap reaches the others."""
+        own, outer = self._stage.axes[split.axis], self._digits(split, split.offset)[0]
+        self._axes[own.var].pop()
+        self._hits.append(tirx.EQ((own.var + split.offset) % split.period, 0))
+        self._make_dense(split, outer)
+
+    def split_phases(self, split: Split) -> None:
+        """Phase p takes the taps p, p + period, ..., and all phases read the same window. Where
+        some have fewer, both factors are zero, so that no infinity meets a zero."""
+        assert split.tap is not None
+        tap, period, gap = self._stage.axes[split.tap], split.period, abs(split.gap)
+        reach, is_reversed = gap * (tap.extent - 1), split.gap > 0
+        first, shift = divmod(split.offset + reach * is_reversed, period)
+        outer, phase = self._digits(split, shift)
+        step, quotient = Var(tap.var.name, "int32"), Var("quotient", "int32")
+        self._axes[tap.var] = [Axis(step, reach // period + 1, True)]
+        distance = phase + step * period
+        taken = tap.extent - 1 - distance // gap if is_reversed else distance // gap
+        self._make_dense(split, quotient)
+        values = {quotient: outer + first - step, tap.var: taken}
+        self._factors = list(ir.substitute(self._factors, values))
+        for side in range(2) if gap > 1 or tap.extent % period else ():
+            self._guard(side, tirx.all(tirx.EQ(distance % gap, 0), distance <= reach))
+
+    def nests(self, name: str, merged: str) -> tuple[list[ir.Stmt], ir.Buffer]:
+        """The product's and the merging one, and the buffer between them."""
+        stage, dtype = self._stage, ir.element_type(self._stage.store.buffer)
+        stored = [y for x in stage.store.indices if isinstance(x, Var) for y in self._axes[x]]
+        axes = [*stored, *(y for x in stage.axes if x.reduction for y in self._axes[x.var])]
+        extents = {axis.var: axis.extent for axis in axes}
+        a, b = (ir.cast(dtype, tidied(each, extents)) for each in self._factors)
+        buffer = ir.new_buffer(f"{name}_split", [axis.extent for axis in stored], dtype)
+        total = tirx.BufferLoad(buffer, [axis.var for axis in stored])
+        update = tirx.BufferStore(buffer, total + a * b, total.indices)
+        value = ir.substitute(total, self._read_at)
+        if self._hits:
+            value = tirx.Select(ir.every(self._hits), value, tirx.const(0, dtype))
+        value = value if ir.is_constant(stage.init, 0) else value + stage.init
+        store = tirx.BufferStore(stage.store.buffer, value, stage.store.indices)
+        product = fresh_nest(name, axes, [update], [tirx.const(0, dtype)])
+        return [product, fresh_nest(merged, stage.spatial, [store], [])], buffer
+
+    def _make_dense(self, split: Split, quotient: Var) -> None:
+        dense = at_residue(self._stage, self._factors[split.side], split, quotient, 0)
+        self._factors[split.side] = dense
+        # The new axes overhang the old, and may reach what the function never read.
+        for load in ir.loads(dense):
+            for index, extent in zip(load.indices, ir.shape_of(load.source), strict=True):
+                if quotient in ir.variables(index):
+                    self._guard(split.side, tirx.all(index >= 0, index < extent))
+
+    def _digits(self, split: Split, shift: int) -> tuple[Var, Var]:
+        own, period = self._stage.axes[split.axis], split.period
+        outer, inner = (Var(f"{own.var.name}_{n}", "int32") for n in range(2))
+        count = -(-(own.extent + shift) // period)
+        self._axes[own.var] = [Axis(outer, count, False), Axis(inner, period, False)]
+        self._read_at |= {outer: (own.var + shift) // period, inner: (own.var + shift) % period}
+        return outer, inner
+
+    def _guard(self, side: int, condition: ir.Expr) -> None:
+        factor = self._factors[side]
+        zero = tirx.const(0, ir.dtype_of(factor))
+        self._factors[side] = tirx.if_then_else(condition, factor, zero)

@@ -1,0 +1,102 @@
+"""Convolutions in any layout, with groups and phases: emulated, and run as plain loops."""
+
+import numpy as np
+import pytest
+from tvm import te, tirx
+
+import autosched
+from autosched.analysis import Program, accept
+from autosched.inspection.interpreter import interpret
+from autosched.steps import apply_steps
+from tests.support import programs, windows
+from tests.support.emulator import emulate
+from tests.support.pinning import space_of
+
+H100, A100 = "nvidia/nvidia-h100", "nvidia/nvidia-a100"
+
+
+def fullest_form(func):
+    """Its name, and the function after its rewrites."""
+    space = space_of(func, H100)
+    name, form = list(space.forms()[0].items())[-1]
+    return name, apply_steps(space.func, [*space.combine([]).steps, *form.steps])
+
+
+@pytest.mark.parametrize("name", windows.WINDOWS)
+def test_a_rewritten_product_matches_numpy(name):
+    example = windows.WINDOWS[name]
+    form, rewritten = fullest_form(example.func)
+    if "bfloat16" not in str(example.func.params[0].dtype):
+        example.check(programs.without_threads(rewritten))
+    target = (H100, A100)[list(windows.WINDOWS).index(name) % 3 == 2]
+    (schedule,) = autosched.sample(example.func, target, 1, fusion=form)
+    example.check(lambda *arrays: emulate(schedule, arrays, target))
+
+
+@pytest.mark.parametrize(
+    ("name", "pins"),
+    [
+        ("channels_first", {"swap": False}),
+        ("channels_first", {"swap": True, "cache_a": True}),
+        ("odd_sides", {"swap": True, "intrinsic": "nvidia.mma.float16"}),
+        ("even_phases", {"intrinsic": "nvidia.wgmma.shared.float16"}),
+        ("turned_result", {"swap": False, "late_store": True, "quick_math": True}),
+        ("turned_result", {"swap": True, "late_store": True}),
+        ("turned_result", {"swap": False, "late_store": False}),
+    ],
+)
+def test_results_leave_through_panels(name, pins):
+    example = windows.WINDOWS[name]
+    pins = pins | {"fusion": fullest_form(example.func)[0], "store": "panels"}
+    (schedule,) = autosched.sample(example.func, H100, 1, **pins)
+    assert "autosched.along" in schedule.mod.script()
+    example.check(lambda *arrays: emulate(schedule, arrays))
+
+
+def test_the_interpreter_follows_an_overhanging_product():
+    example = windows.WINDOWS["even_phases"]
+    (schedule,) = autosched.sample(example.func, H100, 1, fusion="phases")
+    example.check(lambda *arrays: interpret(schedule, arrays, H100))
+
+
+@pytest.mark.parametrize(
+    ("name", "batches", "shape"),
+    [
+        ("grouped", 2, (24, 128, 144)),
+        ("even_phases", 1, (168, 32, 64)),
+        ("long_stride", 1, (82, 64, 32)),
+        ("one_tap", 1, (16, 144, 16)),
+        ("picked_weights", 5, (32, 40, 48)),
+    ],
+)
+def test_groups_are_batches_and_even_phases_are_columns(name, batches, shape):
+    program = Program(fullest_form(windows.WINDOWS[name].func)[1].mod["main"])
+    (found,) = filter(None, map(program.contraction, program.stages))
+    assert (found.batches, sorted(found.shape)) == (batches, sorted(shape))
+
+
+@pytest.mark.parametrize("name", ["uneven_phases", "dilated_phases", "few_channels"])
+def test_an_infinity_reaches_no_further_than_as_written(name):
+    example = windows.WINDOWS[name]
+    results = []
+    for schedule in (apply_steps(accept(example.func), []), fullest_form(example.func)[1]):
+        arrays = example.arguments()
+        arrays[0].flat[arrays[0].size // 2 + 3], arrays[1][...] = np.inf, abs(arrays[1])
+        programs.without_threads(schedule)(*arrays)
+        results.append(np.where(np.isfinite(arrays[-1]), arrays[-1] > 0.5, 2))
+    assert (results[0] == 2).any() and (results[0] != results[1]).mean() < 1e-3
+    np.testing.assert_array_equal(results[0] == 2, results[1] == 2)
+
+
+def test_a_stride_whose_gaps_are_not_zero_has_no_phases():
+    x, w = te.placeholder((32, 16), "float16"), te.placeholder((24, 4, 16), "float16")
+    y, c = te.reduce_axis((0, 4)), te.reduce_axis((0, 16))
+
+    def total(i, f):
+        pixel = tirx.if_then_else((i + y) % 3 < 2, x[(i + y) // 3, c], tirx.const(0, "float16"))
+        return te.sum(pixel.astype("float32") * w[f, y, c].astype("float32"), axis=[y, c])
+
+    func = te.create_prim_func([x, w, te.compute((80, 24), total)])
+    assert "phases" not in space_of(func, H100).forms()[0]
+    with pytest.raises(autosched.ScheduleError, match="no groups or phases"):
+        apply_steps(accept(func), [["split_axes", "0", {"splits": [[0, 3]]}]])
