@@ -9,6 +9,7 @@ from dataclasses import replace
 from math import gcd
 
 from tvm import tirx
+from tvm.ir import TensorLoad
 
 from autosched.errors import ScheduleError
 from autosched.layout import Spread
@@ -46,6 +47,8 @@ def store_panels(
     else:
         held, entering = ir.new_buffer("panel", [1], ir.element_type(store.buffer)), move.body
         copy = tirx.IfThenElse(guard, tirx.BufferStore(store.buffer, held[0], store.indices), None)
+    if dot.intrinsic.asynchrony:
+        entering = ir.rewrite(entering, tirx.Cast, lambda cast: _after_an_addition(cast, dot.sums))
     dtype, (height, width, _) = ir.element_type(held), dot.intrinsic.shape
     panel = ResultPanel.of(dot.repeats, (height, width), move.marks[marks.ALONG] == marks.ROWS)
     tile = arena.reserve(dtype, panel.memory(dtypes.size(dtype)), slots)
@@ -83,6 +86,14 @@ def store_panels(
             emitter.rolled("turns", spread.passes // together, some_passes),
             dot.intrinsic.lane_barrier,
         )
-        return ir.sequence([put, barrier(), take, barrier()])
+        return ir.sequence([barrier(), put, barrier(), take])
 
     return emitter.unrolled("panel", down * across, one_panel)
+
+
+def _after_an_addition(cast: ir.Expr, sums: ir.Buffer) -> ir.Expr:
+    """ptxas moves a lone conversion of a sum ahead of the wait for it, and then serialises wgmma."""
+    value = cast.value
+    if not (isinstance(value, TensorLoad) and value.source.same_as(sums)):
+        return cast
+    return tirx.Cast(ir.dtype_of(cast), tirx.Add(value, tirx.const(0, ir.dtype_of(value))))
