@@ -23,12 +23,22 @@ _LONGEST_SIDE = 2048
 """Of a block on a CPU."""
 
 
+def narrowest(intrinsics: Sequence[Intrinsic]) -> list[Intrinsic]:
+    """Those of the narrowest dtypes. A wider one may be as fast, but moves more bytes."""
+
+    def widths(each: Intrinsic) -> list[int]:
+        return [dtypes.size(operand.dtype) for operand in (each.c, each.a, each.b)]
+
+    least = min(map(widths, intrinsics), default=None)
+    return [each for each in intrinsics if widths(each) == least]
+
+
 def widest_strip(
     contraction: Contraction, intrinsics: Sequence[Intrinsic], hardware: Hardware
 ) -> int:
     """The most columns that one group's accumulator can have, with the fastest instruction."""
     types = contraction.a.dtype, contraction.b.dtype, contraction.dtype
-    fitting = (each for each in intrinsics if each.mismatch(*types, hardware) is None)
+    fitting = narrowest([each for each in intrinsics if each.mismatch(*types, hardware) is None])
     known = [each for each in fitting if isinstance(each.c.fragment, Layout)]
     if (fastest := max(known, key=lambda each: each.rate, default=None)) is None:
         return 0

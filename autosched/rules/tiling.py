@@ -20,12 +20,12 @@ from autosched.rules.tile_choices import (
     choose_parts,
     choose_repeats,
     choose_steps,
+    narrowest,
     registers_needed,
 )
 from autosched.rules.tiles import OperandTile, Tiling, registers_for
 from autosched.steps import marks
 from autosched.steps.stage_contraction import operand_role
-from autosched.tir import dtypes
 
 _THIN = 8
 """With fewer rows or columns than this, tiles may be mostly padding."""
@@ -94,12 +94,7 @@ def _fitting_intrinsics(draft: Draft, fusion: Fusion) -> dict[str, Intrinsic] | 
     fitting = [each for each in draft.context.intrinsics if reasons[each.name] is None]
     if not fitting:
         return Declined("; ".join(f"{name} {reason}" for name, reason in reasons.items()))
-
-    def widths(each: Intrinsic) -> list[int]:
-        return [dtypes.size(operand.dtype) for operand in (each.c, each.a, each.b)]
-
-    narrowest = min(map(widths, fitting))
-    fitting = [each for each in fitting if widths(each) == narrowest]
+    fitting = narrowest(fitting)
     fastest = max(each.rate for each in fitting)
     return {each.name: each for each in fitting if each.rate > 0.45 * fastest}
 
