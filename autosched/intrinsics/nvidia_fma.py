@@ -5,12 +5,14 @@ from itertools import product
 from autosched.intrinsics import ptx
 from autosched.intrinsics.records import Fragment, Intrinsic, Operand
 from autosched.layout import Layout
-from autosched.tir import dtypes, ir
+from autosched.tir import ir
 
 # The lanes form a 4 × 8 grid, and each multiplies a 4 × 4 piece of a by one of b.
 _A = Layout.of(32, 16, lambda lane, value: (lane // 8 * 4 + value // 4, value % 4))
 _B = Layout.of(32, 16, lambda lane, value: (lane % 8 * 4 + value // 4, value % 4))
 _C = Layout.of(32, 16, lambda lane, value: (lane // 8 * 4 + value // 4, lane % 8 * 4 + value % 4))
+# Multiply-adds in a cycle. Of float64 it is an A100's, which is half of its matrix cores'.
+_RATES = {"float32": 128.0, "float64": 32.0, "int32": 128.0}
 _MNEMONICS = {"float32": r"fma\.rn\.f32", "float64": r"fma\.rn\.f64", "int32": r"mad\.lo\.s32"}
 
 
@@ -30,7 +32,7 @@ INTRINSICS = tuple(
         c=Operand(dtype, _C),
         emit=_emit,
         requires=frozenset({"cuda"}),
-        rate=512 / dtypes.size(dtype),
+        rate=_RATES[dtype],
         lanes=32,
         copies=(ptx.CP_ASYNC,),
         lane_barrier=ptx.warp_barrier,

@@ -6,9 +6,11 @@ from autosched.layout import Layout
 from autosched.tir import dtypes, ir
 
 
-def _mma(dtype: str, total: str) -> Intrinsic:
-    in_word = 4 // dtypes.size(dtype)
-    depth = 8 * in_word
+def _mma(dtype: str, total: str, rate: float, rows: int = 16, arch: str = "sm_80") -> Intrinsic:
+    """A register holds a word of narrow elements, or one float64."""
+    size = dtypes.size(dtype)
+    in_word, halves = max(1, 4 // size), rows // 8
+    depth = 4 * halves * in_word
 
     def in_a(lane: int, value: int) -> tuple[int, int]:
         word, place = divmod(value, in_word)
@@ -22,21 +24,26 @@ def _mma(dtype: str, total: str) -> Intrinsic:
         return lane // 4 + value // 2 * 8, lane % 4 * 2 + value % 2
 
     types = ".".join(ptx.TYPE_NAMES[each] for each in (total, dtype, dtype, total))
-    text = f"mma.sync.aligned.m16n8k{depth}.row.col.{types}"
+    text = f"mma.sync.aligned.m{rows}n8k{depth}.row.col.{types}"
+    loads = ptx.ldmatrix(dtype) if size <= 4 else ()
+    left = Operand(dtype, Layout.of(32, rows * depth // 32, in_a), loads, ptx.SHARED)
+    right = Operand(dtype, Layout.of(32, 8 * depth // 32, in_b), loads, ptx.SHARED)
+    sums = Operand(total, Layout.of(32, 2 * halves, in_c))
 
     def emit(c: Fragment, a: Fragment, b: Fragment) -> ir.Stmt:
-        arguments = [ptx.registers(c, 16, "+"), ptx.registers(a, 16), ptx.registers(b, 8)]
+        inputs = ptx.registers(a, left.bytes), ptx.registers(b, right.bytes)
+        arguments = [ptx.registers(c, sums.bytes, "+"), *inputs]
         return ptx.instruction(text, f"{text} $0, $1, $2, $0;", arguments)
 
     return Intrinsic(
-        name=f"nvidia.mma.{dtype}",
-        shape=(16, 8, depth),
-        a=Operand(dtype, Layout.of(32, 4 * in_word, in_a), ptx.ldmatrix(dtype), ptx.SHARED),
-        b=Operand(dtype, Layout.of(32, 2 * in_word, in_b), ptx.ldmatrix(dtype), ptx.SHARED),
-        c=Operand(total, Layout.of(32, 4, in_c)),
+        name=f"nvidia.mma.{dtype}" if rows == 16 else f"nvidia.mma.{rows}.{dtype}",
+        shape=(rows, 8, depth),
+        a=left,
+        b=right,
+        c=sums,
         emit=emit,
-        requires=frozenset({"sm_80"}),
-        rate=640 * in_word,
+        requires=frozenset({arch}),
+        rate=rate,
         lanes=32,
         copies=(ptx.CP_ASYNC,),
         lane_barrier=ptx.warp_barrier,
@@ -46,4 +53,10 @@ def _mma(dtype: str, total: str) -> Intrinsic:
     )
 
 
-INTRINSICS = (_mma("float16", "float32"), _mma("bfloat16", "float32"), _mma("int8", "int32"))
+INTRINSICS = (
+    _mma("float16", "float32", rate=1280),
+    _mma("bfloat16", "float32", rate=1280),
+    _mma("int8", "int32", rate=2560),
+    _mma("float64", "float64", rate=128, arch="sm_90"),
+    _mma("float64", "float64", rate=64, rows=8),
+)

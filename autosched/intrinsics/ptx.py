@@ -17,6 +17,7 @@ TYPE_NAMES = {
     "float16": "f16",
     "bfloat16": "bf16",
     "float32": "f32",
+    "float64": "f64",
     "float8_e4m3fn": "e4m3",
     "float8_e5m2": "e5m2",
     "int8": "s8",
@@ -38,11 +39,13 @@ class Argument(NamedTuple):
 
 
 def registers(fragment: Fragment, total_bytes: int, access: str = "") -> Argument:
-    """A fragment as a list of 32-bit registers; `access` is "=" to write and "+" to update."""
-    is_sum = access == "+" and ir.element_type(fragment.buffer) == "float32"
-    kind, ctype = ("f", "float") if is_sum else ("r", "int")
-    words = range(total_bytes // 4)
-    bindings = tuple(f'"{access}{kind}"((({ctype}*){{}})[{word}])' for word in words)
+    """A fragment as a list of registers; `access` is "=" to write and "+" to update."""
+    dtype = ir.element_type(fragment.buffer)
+    is_sum = access == "+" and dtype == "float32"
+    word = ("f", "float") if is_sum else ("r", "int")
+    kind, ctype = ("d", "double") if dtype == "float64" else word
+    words = range(total_bytes // max(4, dtypes.size(dtype)))
+    bindings = tuple(f'"{access}{kind}"((({ctype}*){{}})[{n}])' for n in words)
     return Argument(fragment.pointer, "void*", bindings, braces=True)
 
 

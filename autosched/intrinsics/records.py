@@ -252,6 +252,12 @@ class Intrinsic:
         ):
             raise ValueError(f"{self.name}: two lanes hold the same element of c")
 
+    @property
+    def pools_inputs(self) -> bool:
+        """Whether a lane's sums take inputs that only other lanes hold, as in a matrix core."""
+        held = self.a.fragment
+        return self.lanes > 1 and not (isinstance(held, Layout) and (0, 0) in held.lane_bits)
+
     def mismatch(self, a: str, b: str, total: str, hardware: Hardware) -> str | None:
         """Why it cannot sum products of such dtypes on this hardware, if it cannot."""
         if missing := self.requires - hardware.features:

@@ -23,7 +23,7 @@ TensorMap = dict[str, Any]
 LANES = np.arange(32)
 TYPES = {
     "f16": "float16", "bf16": "bfloat16", "f32": "float32", "tf32": "float32", "s32": "int32",
-    "s8": "int8", "u8": "uint8", "e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2",
+    "s8": "int8", "u8": "uint8", "e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2", "f64": "float64",
 }  # fmt: skip
 
 

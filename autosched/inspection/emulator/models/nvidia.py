@@ -46,6 +46,18 @@ def mma(k: str, total: str, kind: str, warp: Warp, c: Pointer, a: Pointer, b: Po
     c.write((sums + mine).astype(sums.dtype), alignment=4)
 
 
+def mma_doubles(m: str, k: str, warp: Warp, c: Pointer, a: Pointer, b: Pointer) -> None:
+    halves, depth = int(m) // 8, int(k)
+    left, right = np.zeros((8 * halves, depth)), np.zeros((depth, 8))
+    for i, values in enumerate(registers(a, "float64", halves * depth // 4).T):
+        left[GROUP + 8 * (i % halves), IN_GROUP + 4 * (i // halves)] = values
+    for i, values in enumerate(registers(b, "float64", depth // 4).T):
+        right[IN_GROUP + 4 * i, GROUP] = values
+    product = left @ right
+    mine = [product[GROUP + 8 * (i >= 2), IN_GROUP * 2 + i % 2] for i in range(2 * halves)]
+    c.write(registers(c, "float64", 2 * halves) + np.stack(mine, 1), alignment=8)
+
+
 def wmma_rows(pointer: Pointer, stride: int, dtype: str) -> Pointer:
     """A pointer for each half of each row. WMMA's layout is secret, so any one will do."""
     size, lanes = dtypes.size(dtype), np.arange(32)
@@ -92,6 +104,7 @@ INSTRUCTIONS: Models = {
     r"cp_async_wait_(\d+)": lambda allowed, warp: complete(warp.copies, allowed),
     r"warp_barrier": lambda warp: None,
     r"ldmatrix_sync_aligned_m8n8_x(\d)(_trans)?_shared_b16": ldmatrix,
+    r"mma_sync_aligned_m(8|16)n8k(\d+)_row_col_f64_.*": mma_doubles,
     r"mma_sync_aligned_m16n8k(\d+)_row_col_([a-z0-9]+)_([a-z0-9]+)_.*": mma,
     r"wmma_load_[ab]_sync_aligned_(row|col)_m16n16k16_shared_(\w+)": wmma_load,
     r"wmma_mma_sync_aligned_(row|col)_(row|col)_m16n16k16_(\w+)": wmma_mma,
