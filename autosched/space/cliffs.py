@@ -102,6 +102,7 @@ def _off_the_cores(space: Space, scheduled: tirx.PrimFunc) -> Iterator[tuple[Sta
     hardware, program = space.hardware, space.program
     rates = {x.name: x.rate for x in space.intrinsics if x.requires <= hardware.features}
     cores = {name for name, rate in rates.items() if rate * _SLOWEST_CORE >= max(rates.values())}
+    cores |= {x.name for x in space.intrinsics if x.pools_inputs}  # float64's are slow.
     missing = set()
     for nest in ir.top_level_nests(scheduled.body.block.body) if hardware.is_gpu else ():
         blocks = ir.find(nest, s_tir.SBlock)
