@@ -28,6 +28,8 @@ COPY = "autosched.copy"
 """On a block that fills or stores a tile: the name of its asynchronous copy, if it has one."""
 VECTOR = "autosched.vector"
 """On a block that fills or stores a tile: consecutive elements that a thread takes at once."""
+STACKED = "autosched.stacked"
+"""On a block that turns a tile as it fills it: neighbouring threads that go down a column."""
 LATE = "autosched.late"
 """On a block that fills a tile: whether only its main load is copied, and the rest of its
 expression is evaluated as fragments are read."""
