@@ -53,11 +53,13 @@ class ResourceEstimate:
     def resident(self, hardware: Hardware) -> int:
         """Blocks that fit on one core together."""
         threads = -(-self.threads // hardware.lanes) * hardware.lanes
+        # Each of four schedulers has its own registers, and gives them to whole warps.
+        each = -(-max(self.registers, 1) // 8) * 8 * hardware.lanes
         return max(
             1,
             min(
                 hardware.threads_per_core // threads,
-                hardware.registers_per_core // (threads * max(self.registers, 1)),
+                hardware.registers_per_core // 4 // each * 4 * hardware.lanes // threads,
                 hardware.tile_bytes_per_core // max(1, self.tile_bytes + hardware.reserved_bytes),
                 16,
             ),
