@@ -80,7 +80,7 @@ def place_tile(
     assert reading is not None
     if reading.access.lanes > 1:
         accesses = (reading.access, _thread_access(operand, other, reading.access.lanes))
-        return fewest_conflicts(other.rows, other.columns, size, accesses)
+        return fewest_conflicts(other.rows, other.columns, size, accesses, other.stacked > 1)
     if strip is not None:
         return TileMemory(other.rows, other.columns, size, strip)
     # Rows a power of two apart would compete for the same cache sets.

@@ -40,14 +40,19 @@ def _starts(lane_bits: tuple[Coord, ...]) -> list[Coord]:
 
 @cache
 def fewest_conflicts(
-    rows: int, columns: int, element_bytes: int, accesses: tuple[Layout, ...]
+    rows: int, columns: int, element_bytes: int, accesses: tuple[Layout, ...], pads: bool = False
 ) -> TileMemory:
-    """The swizzled tile on which the given accesses conflict least, the plainest among equals."""
+    """The tile on which the given accesses conflict least, the plainest among equals.
+
+    If it `pads`, that comes before a swizzle, which needs an address for each row of its period.
+    """
     panel = min(columns & -columns, LINE_BYTES // element_bytes)
     plain = TileMemory(rows, columns, element_bytes, panel)
     chunks = panel * element_bytes // CHUNK_BYTES
+    paddings = (n * CHUNK_BYTES // element_bytes for n in range(3 if pads else 0))
+    padded = (replace(plain, panel=columns, padding=padding) for padding in paddings)
     return min(
-        (replace(plain, swizzle=swizzle) for swizzle in _swizzles(chunks)),
+        (*padded, *(replace(plain, swizzle=swizzle) for swizzle in _swizzles(chunks))),
         key=lambda memory: sum(bank_conflicts(access, memory) for access in accesses),
     )
 
@@ -55,7 +60,11 @@ def fewest_conflicts(
 def _swizzles(chunks: int) -> Iterator[Swizzle]:
     yield Swizzle()
     chunk_bits = chunks.bit_length() - 1
-    for bits in range(1, chunk_bits + 1):
-        for chunk_bit in range(chunk_bits - bits + 1):
-            for row_bit in range(4 - bits):
-                yield Swizzle(bits, row_bit, chunk_bit)
+    every = [
+        Swizzle(bits, row_bit, chunk_bit)
+        for bits in range(1, chunk_bits + 1)
+        for chunk_bit in range(chunk_bits - bits + 1)
+        for row_bit in range(6 - bits)
+    ]
+    # Most repeat after eight rows. Lanes that each hold several rows in a run need longer ones.
+    yield from sorted(every, key=lambda each: each.bits + each.row_bit > 3)

@@ -15,11 +15,13 @@ class Spread:
     columns: int
     width: int
     threads: int
+    stacked: int = 1
+    """Neighbouring threads that lie below one another, for a source that runs down the columns."""
 
     @property
     def across(self) -> int:
         """Threads side by side in a row."""
-        common = gcd(self.columns // self.width, self.threads)
+        common = gcd(self.columns // self.width, self.threads // self.stacked)
         return common & -common
 
     @property
@@ -36,8 +38,10 @@ class Spread:
 
     def position(self, thread: Any, turn: Any) -> tuple[Any, Any]:
         """The row and the number of the run in it. The last passes may overshoot the rows."""
-        row = turn // self.passes_across * self.down + thread // self.across
-        return row, turn % self.passes_across * self.across + thread % self.across
+        stack = thread // self.stacked
+        first = turn // self.passes_across * self.down + stack // self.across * self.stacked
+        run = turn % self.passes_across * self.across + stack % self.across
+        return first + thread % self.stacked, run
 
     def access(self, lanes: int, longest: int) -> Layout:
         """One instruction of the first `lanes` threads, moving at most `longest` elements each."""

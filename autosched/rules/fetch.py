@@ -1,7 +1,7 @@
 """How a block's threads fill its tiles."""
 
 from dataclasses import dataclass
-from math import ceil
+from math import ceil, gcd, prod
 from typing import NamedTuple
 
 from autosched.errors import ScheduleError
@@ -14,6 +14,7 @@ from autosched.rules.draft import Draft, Infeasible
 from autosched.rules.estimate import LATENCY_CYCLES
 from autosched.rules.protocol import Declined
 from autosched.rules.serial_usage import tally_block
+from autosched.rules.tile_choices import crowds_banks
 from autosched.rules.tiles import OperandTile, Tiling, registers_for
 from autosched.steps import marks
 from autosched.tir import dtypes
@@ -22,6 +23,13 @@ _THROUGH_REGISTERS = "registers"
 _MAX_STAGES = 6
 _MAX_PASSES = 32
 """Copies are unrolled, and more of them than this take long to compile."""
+_SECTOR_BYTES = 32
+_ISSUED_A_CYCLE = 4
+_GATHER_REGISTERS = 3
+_COPY_INSTRUCTIONS, _GATHER_INSTRUCTIONS = 3, 12
+"""For each pass, as counted in compiled kernels."""
+_BANK_STALLS = 0.08
+"""The share of multiply-adds that wait for a bank of registers, where fragments crowd them."""
 _CONVERSION_CYCLES = 0.04
 _LATE_CYCLES = 0.025
 
@@ -77,6 +85,8 @@ def _plan_copy(draft: Draft, tiling: Tiling, tile: OperandTile) -> int:
     notes: dict[str, int | str] = {marks.VECTOR: copy.spread.width}
     if copy.engine != _THROUGH_REGISTERS:
         notes[marks.COPY] = copy.engine
+    if copy.spread.stacked > 1:
+        notes[marks.STACKED] = copy.spread.stacked
     for block in tile.blocks:
         draft.annotate(block, notes | ({marks.LATE: 1} if tile.late else {}))
 
@@ -96,7 +106,10 @@ def _plan_copy(draft: Draft, tiling: Tiling, tile: OperandTile) -> int:
     _reserve_registers(draft, tiling, tile, copy)
     reads = fragments * _read_cycles(draft, tiling, tile, loads) * on_read
     writes = _write_cycles(draft, tile, copy, on_write)
-    usage.move_cycles += (reads + writes) * tiling.depth_loop.extent * len(tile.blocks)
+    tiles = tiling.depth_loop.extent * len(tile.blocks)
+    usage.move_cycles += (reads + writes) * tiles
+    if not tiling.intrinsic.pools_inputs:
+        usage.math_cycles += _lost_cycles(draft, tiling, tile, copy, fragments * loads) * tiles
     return memory.bytes * len(tile.blocks)
 
 
@@ -129,7 +142,10 @@ def _choose_copy(draft: Draft, tiling: Tiling, tile: OperandTile) -> _Copy:
             n for n in (2 * run, 4 * run) if n * tile.loaded_bytes_each <= 1.25 * widest * size
         )
         widths = sorted({run, widest, *(n for n in longer if n > widest and unbroken % n == 0)})
-    spreads = {width: Spread(*tile.shape, width, threads) for width in widths}
+    # Lanes follow the source for a sector, so that a tile is turned with no byte fetched in vain.
+    sector = 1 if as_stored else max(1, _SECTOR_BYTES // dtypes.size(factor.dtype))
+    stacked = gcd(sector, tile.shape[0], threads)
+    spreads = {width: Spread(*tile.shape, width, threads, stacked) for width in widths}
     if engine not in whole:
         widths = [width for width in widths if spreads[width].passes <= _MAX_PASSES]
     width = draft.choose(f"vector_{tile.role}", widths, [] if factor.plain else widths[-1:])
@@ -141,7 +157,7 @@ def _reserve_registers(draft: Draft, tiling: Tiling, tile: OperandTile, copy: _C
         assert tiling.specialisation is not None
         tiling.specialisation.bulk.add(tile.role)
         return
-    held = copy.spread.passes // 2  # Addresses and predicates.
+    held = _address_registers(tiling, tile, copy.spread)
     if copy.engine == _THROUGH_REGISTERS:
         tiling.loads_through_registers = True
         words = ceil(copy.spread.width * tile.loaded_bytes_each / 4)
@@ -152,6 +168,32 @@ def _reserve_registers(draft: Draft, tiling: Tiling, tile: OperandTile, copy: _C
         draft.usage.registers += held
     else:
         tiling.specialisation.producer_registers += held + 8
+
+
+def _address_registers(tiling: Tiling, tile: OperandTile, spread: Spread) -> int:
+    """With predicates. The passes down one column of a turned tile share theirs."""
+    if tiling.specialisation is not None:
+        return spread.passes // 2
+    rows = spread.passes_across if tile.transposed else spread.passes
+    gathering = _GATHER_REGISTERS * rows * _is_gathered(tile)
+    return max(gathering, spread.passes // (4 if spread.stacked > 1 else 2))
+
+
+def _is_gathered(tile: OperandTile) -> bool:
+    """Whether each row has an address and bounds of its own, as a convolution's windows have."""
+    return not (tile.factor.compact or tile.factor.box_dimensions)
+
+
+def _lost_cycles(
+    draft: Draft, tiling: Tiling, tile: OperandTile, copy: _Copy, loads: float
+) -> float:
+    """For one tile. Plain multiply-adds need every issue slot, and lose one to each other
+    instruction."""
+    each_pass = _GATHER_INSTRUCTIONS if _is_gathered(tile) else _COPY_INSTRUCTIONS
+    copies = copy.spread.passes * copy.spread.threads / draft.hardware.lanes
+    math = prod(tiling.shape) * tiling.step_loop.extent * tiling.intrinsic.shape[2]
+    stalls = crowds_banks(tile.operand, tile.transposed) * _BANK_STALLS
+    return (loads + copies * each_pass) / _ISSUED_A_CYCLE + stalls * math / tiling.intrinsic.rate
 
 
 def _read_cycles(draft: Draft, tiling: Tiling, tile: OperandTile, loads: float) -> float:
@@ -175,7 +217,9 @@ def _write_cycles(draft: Draft, tile: OperandTile, copy: _Copy, conflicts: int) 
     loads = elements / draft.hardware.lanes / (copy.spread.width if run > 1 else 1)
     stores = elements * dtypes.size(tile.operand.dtype) * conflicts / LINE_BYTES
     if tile.factor.plain:
-        return elements / draft.hardware.lanes / min(run, copy.spread.width) + stores
+        # Each stack of lanes reads a line of its own.
+        together = copy.spread.stacked if copy.spread.stacked > 1 else draft.hardware.lanes
+        return elements / together / min(run, copy.spread.width) + stores
     return 4 * loads + stores + elements * _CONVERSION_CYCLES
 
 

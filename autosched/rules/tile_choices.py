@@ -166,9 +166,22 @@ def choose_order(draft: Draft, role: str, operand: Operand, factor: Factor, repe
         return len(reading.runs) / reading.fragments if reading else 1
 
     stored = not factor.depth_major
-    turned = [not stored] if instructions(not stored) < instructions(stored) else []
+    saved = instructions(stored) - instructions(not stored)
+    turned = [not stored] if saved > 0 or (saved == 0 and crowds_banks(operand, stored)) else []
     orders = [order for order in (stored, *turned) if order in operand.orders]
     return draft.choose(f"transposed_{role}", orders or operand.orders)
+
+
+def crowds_banks(operand: Operand, transposed: bool) -> bool:
+    """Whether neighbouring lanes each read several rows along K, for multiply-adds of their own.
+
+    Only a deep tile then has a swizzle without conflicts, and the values of one step of K all land
+    in the same bank of registers.
+    """
+    layout = operand.fragment
+    if transposed or not isinstance(layout, Layout) or (0, 0) not in layout.lane_bits:
+        return False
+    return layout.lane_bits[0][0] > 1
 
 
 def choose_late(draft: Draft, tile: OperandTile) -> OperandTile:

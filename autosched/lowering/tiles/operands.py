@@ -55,7 +55,8 @@ def connect_operand(
         held = as_stored(ir.dtype_of(encoding.load), transposed, operand.scope)
     bulk = intrinsic.roles and intrinsic.roles.bulk
     bulk = bulk if bulk and move.marks.get(marks.COPY) == bulk.name else None
-    spread = Spread(move.rows, move.columns, move.width, copiers)
+    stacked = int(move.marks.get(marks.STACKED, 1))
+    spread = Spread(move.rows, move.columns, move.width, copiers, stacked)
     reading = plan_reading(held, transposed, dot.repeats[axis], emitter.hardware.vector_bytes)
     tile = arena.reserve(held.dtype, place_tile(held, reading, spread, strip, bulk), slots)
     port: Port = (

@@ -182,6 +182,9 @@ class EngineCopy(_SharedCopy):
             if ir.loads(start):
                 # An address that is not read from must not be looked up either.
                 start = tirx.if_then_else(reads, start, ir.cast(ir.dtype_of(start), 0))
+            if self.spread.stacked > 1 and not ir.loads(reads):
+                # Its passes are many, and a branch in each keeps them from sharing their tests.
+                reads = ir.without_branches(reads)
             copy = self._emit(
                 self.emitter.pointer(tile.buffer, offset),
                 self.emitter.pointer(source.value.source, start),
