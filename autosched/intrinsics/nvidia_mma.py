@@ -23,7 +23,9 @@ def _mma(dtype: str, total: str, rate: float, rows: int = 16, arch: str = "sm_80
     def in_c(lane: int, value: int) -> tuple[int, int]:
         return lane // 4 + value // 2 * 8, lane % 4 * 2 + value % 2
 
-    types = ".".join(ptx.TYPE_NAMES[each] for each in (total, dtype, dtype, total))
+    is_tf32 = dtype == "float32"
+    inputs, outputs = "tf32" if is_tf32 else ptx.TYPE_NAMES[dtype], ptx.TYPE_NAMES[total]
+    types = f"{outputs}.{inputs}.{inputs}.{outputs}"
     text = f"mma.sync.aligned.m{rows}n8k{depth}.row.col.{types}"
     loads = ptx.ldmatrix(dtype) if size <= 4 else ()
     left = Operand(dtype, Layout.of(32, rows * depth // 32, in_a), loads, ptx.SHARED)
@@ -31,12 +33,13 @@ def _mma(dtype: str, total: str, rate: float, rows: int = 16, arch: str = "sm_80
     sums = Operand(total, Layout.of(32, 2 * halves, in_c))
 
     def emit(c: Fragment, a: Fragment, b: Fragment) -> ir.Stmt:
-        inputs = ptx.registers(a, left.bytes), ptx.registers(b, right.bytes)
-        arguments = [ptx.registers(c, sums.bytes, "+"), *inputs]
+        factors = ptx.registers(a, left.bytes), ptx.registers(b, right.bytes)
+        arguments = [ptx.registers(c, sums.bytes, "+"), *factors]
         return ptx.instruction(text, f"{text} $0, $1, $2, $0;", arguments)
 
+    family = "nvidia.mma" if rows == 16 else f"nvidia.mma.{rows}x8x{depth}"
     return Intrinsic(
-        name=f"nvidia.mma.{dtype}" if rows == 16 else f"nvidia.mma.{rows}.{dtype}",
+        name=f"{family}.{'tf32' if is_tf32 else dtype}",
         shape=(rows, 8, depth),
         a=left,
         b=right,
@@ -47,6 +50,7 @@ def _mma(dtype: str, total: str, rate: float, rows: int = 16, arch: str = "sm_80
         lanes=32,
         copies=(ptx.CP_ASYNC,),
         lane_barrier=ptx.warp_barrier,
+        approximate=is_tf32,
         pair_fma=ptx.pair_fma,
         quick=ptx.QUICK,
         mnemonic=text,
@@ -57,6 +61,8 @@ INTRINSICS = (
     _mma("float16", "float32", rate=1280),
     _mma("bfloat16", "float32", rate=1280),
     _mma("int8", "int32", rate=2560),
+    _mma("float32", "float32", rate=640),
+    # Hopper runs only the larger shape at its full rate.
     _mma("float64", "float64", rate=128, arch="sm_90"),
     _mma("float64", "float64", rate=64, rows=8),
 )

@@ -7,6 +7,7 @@ from tvm import te, topi
 import autosched
 from autosched.hardware import describe
 from autosched.lowering.cuda.nvrtc import compile_cuda
+from autosched.reference import Leeway, make_cases
 from tests.support import checking, irregular, programs, streaming
 
 pytestmark = pytest.mark.gpu
@@ -40,6 +41,29 @@ def test_sampled_schedules_match_numpy(name):
 def test_pipelined_tiles_match_numpy(name, family):
     for schedule in autosched.sample(LARGER[name].func, "cuda", 4, intrinsics=[family]):
         check_on_gpu(LARGER[name], schedule)
+
+
+@pytest.mark.parametrize("layout", ["nn", "nt", "tn", "tt"])
+@pytest.mark.parametrize(
+    "intrinsic",
+    ["nvidia.fma.float32", "nvidia.mma.float64", "nvidia.mma.8x8x4.float64", "nvidia.mma.tf32"],
+)
+def test_wide_floats_are_right_in_every_order(intrinsic, layout):
+    dtype, tf32 = "float64" if "64" in intrinsic else "float32", "tf32" in intrinsic
+    for shape in ((256, 192, 320), (201, 131, 299)):
+        func = autosched.workloads.matmul(*shape, dtype, layout)
+        bench = checking.bench_for(func, "cuda", cases=make_cases(func, 0, Leeway(tf32)))
+        for schedule in autosched.sample(func, "cuda", 2, tf32=tf32, intrinsics=[intrinsic]):
+            assert bench.check(autosched.compile(schedule, "cuda")) is None
+
+
+@pytest.mark.parametrize("turned", [False, True])
+def test_plain_fma_takes_k_major_weights_as_they_lie_or_turned(turned):
+    pins = {"transposed_b": turned, "pack_b": False}
+    linear = programs.matmul(300, 520, 712, "float32", "nt")
+    for example in (linear, programs.conv2d(3, 14, 24, 72, dtype="float32")):
+        for schedule in autosched.sample(example.func, "cuda", 2, **pins):
+            check_on_gpu(example, schedule)
 
 
 @pytest.mark.parametrize(

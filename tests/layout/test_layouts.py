@@ -80,3 +80,24 @@ def test_the_derived_swizzle_frees_both_sides_of_conflicts(dtype, role, transpos
     assert conflicts(operand, reading, copy, memory) == (1, 1)
     offsets = {memory.offset(row, column) for row in range(64) for column in range(columns)}
     assert offsets == set(range(64 * columns))
+
+
+@pytest.mark.parametrize(
+    "name", ["nvidia.fma.float32", "nvidia.mma.float64", "nvidia.mma.8x8x4.float64"]
+)
+@pytest.mark.parametrize(("role", "transposed"), list(product("ab", [False, True])))
+def test_plain_loads_of_wide_floats_are_free_of_conflicts(name, role, transposed):
+    operand = getattr(SHIPPED[name], role)
+    size, reading = dtypes.size(operand.dtype), plan_reading(operand, transposed, 2, 16)
+    copy = Spread(*(64, 128 // size)[:: -1 if transposed else 1], 16 // size, threads=128)
+    assert conflicts(operand, reading, copy, place_tile(operand, reading, copy)) == (1, 1)
+
+
+@pytest.mark.parametrize("threads", [32, 96, 256])
+def test_a_turning_copy_reads_whole_sectors_and_writes_without_conflicts(threads):
+    operand, copy = SHIPPED["nvidia.fma.float32"].b, Spread(32, 96, 1, threads, stacked=8)
+    reading = plan_reading(operand, True, 3, 16)
+    assert conflicts(operand, reading, copy, place_tile(operand, reading, copy)) == (1, 1)
+    taken = [copy.position(thread, n) for n in range(copy.passes) for thread in range(threads)]
+    assert taken[:8] == [(row, 0) for row in range(8)]
+    assert sorted(at for at in taken if at[0] < 32) == list(product(range(32), range(96)))

@@ -6,11 +6,12 @@ import pytest
 
 import autosched
 from autosched import workloads
+from autosched.space.cliffs import find_cliffs
 from tests.support import programs
 from tests.support.emulator import emulate
-from tests.support.pinning import pinned
+from tests.support.pinning import pinned, space_of
 
-A100 = "nvidia/nvidia-a100"
+A100, H100 = "nvidia/nvidia-a100", "nvidia/nvidia-h100"
 
 
 def check_emulated(example, schedule):
@@ -35,6 +36,53 @@ def test_every_kind_of_pipeline_matches_numpy(depth, stages, prefetch, interleav
     tile = {"repeat_rows": 1, "repeat_columns": 2, "group_rows": 2, "group_columns": 2, "steps": 4}
     schedule = pinned(example.func, A100, intrinsic="nvidia.mma.float16", **tile, **pipeline)
     check_emulated(example, schedule)
+
+
+@pytest.mark.parametrize(
+    ("intrinsic", "layout"),
+    [
+        ("nvidia.mma.float64", "nt"),
+        ("nvidia.mma.float64", "tn"),
+        ("nvidia.mma.8x8x4.float64", "nn"),
+        ("nvidia.mma.8x8x4.float64", "tt"),
+        ("nvidia.mma.tf32", "nt"),
+        ("nvidia.mma.tf32", "tn"),
+    ],
+)
+def test_wide_floats_on_the_matrix_cores_match_numpy(intrinsic, layout):
+    example = programs.matmul(34, 19, 38, "float32" if "tf32" in intrinsic else "float64", layout)
+    (schedule,) = autosched.sample(example.func, H100, 1, tf32=True, intrinsic=intrinsic)
+    example.check(lambda *arrays: emulate(schedule, arrays, H100))
+
+
+@pytest.mark.parametrize("turned", [False, True])
+@pytest.mark.parametrize(
+    "example",
+    [programs.matmul(9, 30, 44, "float32", "nt"), programs.conv2d(1, 3, 4, 24, dtype="float32")],
+    ids=["linear", "convolution"],
+)
+def test_plain_fma_takes_k_major_weights_as_they_lie_or_turned(example, turned):
+    tile = {"repeat_rows": 1, "repeat_columns": 1, "group_rows": 1, "group_columns": 1, "steps": 8}
+    pins = {"transposed_b": turned, "pack_b": False, "swap": False, "split_k": 1}
+    (schedule,) = autosched.sample(example.func, A100, 1, **tile, **pins)
+    assert ("autosched.stacked" in schedule.mod.script()) == turned
+    check_emulated(example, schedule)
+
+
+@pytest.mark.parametrize("target", [A100, H100])
+def test_a_convolution_reaches_the_matrix_cores_in_tf32(target):
+    example = programs.conv2d(1, 5, 8, 16, dtype="float32")
+    (schedule,) = autosched.sample(example.func, target, 1, tf32=True)
+    assert "tf32" in schedule.mod.script()
+    example.check(lambda *arrays: emulate(schedule, arrays, target))
+
+
+def test_float64_on_the_matrix_cores_is_no_cliff():
+    func = workloads.matmul(1024, 1024, 1024, "float64")
+    space = space_of(func, H100)
+    for name, cliffs in (("nvidia.mma.float64", []), ("nvidia.fma.float64", ["Sum"])):
+        (schedule,) = autosched.sample(func, H100, 1, intrinsics=[name], split_k=1)
+        assert list(find_cliffs(space, schedule.mod["main"])) == cliffs
 
 
 def test_the_emulator_notices_a_missing_barrier(monkeypatch):
