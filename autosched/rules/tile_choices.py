@@ -23,12 +23,22 @@ _LONGEST_SIDE = 2048
 """Of a block on a CPU."""
 
 
+def narrowest(intrinsics: Sequence[Intrinsic]) -> list[Intrinsic]:
+    """Those of the narrowest dtypes. A wider one may be as fast, but moves more bytes."""
+
+    def widths(each: Intrinsic) -> list[int]:
+        return [dtypes.size(operand.dtype) for operand in (each.c, each.a, each.b)]
+
+    least = min(map(widths, intrinsics), default=None)
+    return [each for each in intrinsics if widths(each) == least]
+
+
 def widest_strip(
     contraction: Contraction, intrinsics: Sequence[Intrinsic], hardware: Hardware
 ) -> int:
     """The most columns that one group's accumulator can have, with the fastest instruction."""
     types = contraction.a.dtype, contraction.b.dtype, contraction.dtype
-    fitting = (each for each in intrinsics if each.mismatch(*types, hardware) is None)
+    fitting = narrowest([each for each in intrinsics if each.mismatch(*types, hardware) is None])
     known = [each for each in fitting if isinstance(each.c.fragment, Layout)]
     if (fastest := max(known, key=lambda each: each.rate, default=None)) is None:
         return 0
@@ -156,9 +166,22 @@ def choose_order(draft: Draft, role: str, operand: Operand, factor: Factor, repe
         return len(reading.runs) / reading.fragments if reading else 1
 
     stored = not factor.depth_major
-    turned = [not stored] if instructions(not stored) < instructions(stored) else []
+    saved = instructions(stored) - instructions(not stored)
+    turned = [not stored] if saved > 0 or (saved == 0 and crowds_banks(operand, stored)) else []
     orders = [order for order in (stored, *turned) if order in operand.orders]
     return draft.choose(f"transposed_{role}", orders or operand.orders)
+
+
+def crowds_banks(operand: Operand, transposed: bool) -> bool:
+    """Whether neighbouring lanes each read several rows along K, for multiply-adds of their own.
+
+    Only a deep tile then has a swizzle without conflicts, and the values of one step of K all land
+    in the same bank of registers.
+    """
+    layout = operand.fragment
+    if transposed or not isinstance(layout, Layout) or (0, 0) not in layout.lane_bits:
+        return False
+    return layout.lane_bits[0][0] > 1
 
 
 def choose_late(draft: Draft, tile: OperandTile) -> OperandTile:

@@ -30,6 +30,8 @@ CACHED = "autosched.cached"
 """On a block that fills a tile: whether that copy goes through the core's own cache."""
 VECTOR = "autosched.vector"
 """On a block that fills or stores a tile: consecutive elements that a thread takes at once."""
+STACKED = "autosched.stacked"
+"""On a block that turns a tile as it fills it: neighbouring threads that go down a column."""
 LATE = "autosched.late"
 """On a block that fills a tile: whether only its main load is copied, and the rest of its
 expression is evaluated as fragments are read. On a store with ALONG: whether the sums pass through
