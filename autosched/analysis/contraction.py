@@ -124,11 +124,14 @@ def find_contraction(stage: Stage) -> Contraction | None:
     return None if factors is None else describe(stage, factors)
 
 
-def describe(stage: Stage, factors: tuple[ir.Expr, ir.Expr]) -> Contraction:
+def describe(
+    stage: Stage, factors: tuple[ir.Expr, ir.Expr], batched: Sequence[int] = ()
+) -> Contraction:
+    """The `batched` axes count as batch axes even if only one factor has them."""
     stored = (stage.position_of(index) for index in stage.store.indices)
     spatial = list(dict.fromkeys(n for n in stored if n is not None and stage.axes[n].extent != 1))
     in_a, in_b = (_axes_used(stage, factor) for factor in factors)
-    batch = [n for n in spatial if n in in_a and n in in_b]
+    batch = [n for n in spatial if (n in in_a and n in in_b) or n in batched]
     free = [n for n in spatial if n not in batch]
     swapped = bool(free) and free[-1] not in in_b
     a, b = factors[::-1] if swapped else factors

@@ -105,8 +105,7 @@ class Grid:
         )
 
     def guarded(self, at: dict[int, Var], body: ir.Stmt, edges: Sequence[ir.Expr] = ()) -> ir.Stmt:
-        inside = ir.every([*ir.conjuncts(self.inside(at)), *edges])
-        return body if ir.is_constant(inside, 1) else tirx.IfThenElse(inside, body, None)
+        return only_if(ir.every([*ir.conjuncts(self.inside(at)), *edges]), body)
 
     def place(
         self, root: Any, at: dict[int, Var], positions: dict[int, ir.Expr] | None = None
@@ -198,6 +197,13 @@ class Grid:
         for axis, var in reversed(list(zip(axes, loop_vars, strict=True))):
             nest = tirx.For(var, 0, axis.extent, tirx.ForKind.SERIAL, nest)
         return nest
+
+
+def only_if(condition: ir.Expr, body: ir.Stmt) -> ir.Stmt:
+    """A tile's store has a single condition."""
+    if isinstance(body, tirx.IfThenElse):
+        condition, body = ir.every([condition, body.condition]), body.then_case
+    return body if ir.is_constant(condition, 1) else tirx.IfThenElse(condition, body, None)
 
 
 def _zero_outside(inside: ir.Expr, value: ir.Expr) -> ir.Expr:
