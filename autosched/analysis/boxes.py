@@ -85,20 +85,46 @@ def find_loose_box(
 ) -> tuple[Box | None, ir.Expr]:
     """The whole buffer as a box with its corner anywhere, and the guard that its edges leave."""
     _, row, column = axes
-    shape, indices = ir.shape_of(load.source), list(load.indices)
+    shape, indices = ir.shape_of(load.source), list(map(_narrowed, load.indices))
     places = [
         [n for n, x in enumerate(indices) if axis.var in ir.variables(x)] for axis in (column, row)
     ]
     in_line = _ALIGNMENT // dtypes.size(ir.dtype_of(load))
-    if ir.loads(indices) or not indices[-1].same_as(column.var) or shape[-1] % in_line != 0:
+    if ir.loads(indices) or places[0] != [len(shape) - 1] or shape[-1] % in_line != 0:
         return None, guard
-    if list(map(len, places)) != [1, 1] or _coefficient(indices[places[1][0]], row) != 1:
+    if (
+        len(places[1]) != 1
+        or places[0] == places[1]
+        or _coefficient(indices[places[1][0]], row) != 1
+    ):
+        return None, guard
+    analyzer = ir.analyzer_over({})
+    start = analyzer.simplify(indices[-1] - column.var)
+    if column.var in ir.variables(start) or not analyzer.can_prove_equal(start % in_line, 0):
         return None, guard
     order = dict.fromkeys([*places[0], *places[1], *reversed(range(len(shape)))])
     dimensions = tuple(Dimension(indices[n], shape[n], prod(shape[n + 1 :])) for n in order)
     edges = [each.coordinate < each.extent for each in dimensions]
     left = (x for x in ir.conjuncts(guard) if not any(ir.same(x, edge) for edge in edges))
     return Box(load.source, 0, dimensions), ir.every(left)
+
+
+def find_any_box(
+    load: TensorLoad, guard: ir.Expr, axes: Sequence[Axis]
+) -> tuple[Box | None, ir.Expr]:
+    """One whose edges are the guard, or else a loose one; and the guard that is left."""
+    box = find_box(load.source, load.indices, guard, axes)
+    return (box, ir.every([])) if box else find_loose_box(load, guard, axes)
+
+
+def _narrowed(index: ir.Expr) -> ir.Expr:
+    """Offsets may have 64 bits, but a coordinate has 32."""
+    if ir.dtype_of(index) == "int32":
+        return index
+    if isinstance(index, tirx.Add | tirx.Sub):
+        return type(index)(_narrowed(index.a), _narrowed(index.b))
+    is_widened = isinstance(index, tirx.Cast) and ir.dtype_of(index.value) == "int32"
+    return index.value if is_widened else ir.cast("int32", index)
 
 
 class _Summands:

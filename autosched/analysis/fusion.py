@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 from tvm.ir import Var
 
-from autosched.analysis.contraction import Contraction
+from autosched.analysis.contraction import Contraction, describe
 from autosched.analysis.factors import Regrouped, distinct, find_regrouped_contraction, split_term
 from autosched.analysis.group import PRODUCT, Group
 from autosched.analysis.program import Program
+from autosched.analysis.sparsity import Sparsity, find_sparsity, steering_axes
 from autosched.analysis.stage import Stage
 from autosched.tir import ir
 
@@ -60,6 +61,40 @@ class Fusion:
         return Fusion(group, contractions, not self.is_flipped)
 
     @cached_property
+    def sparsity(self) -> Sparsity | None:
+        return find_sparsity(self.group, self.contraction, self._terms)
+
+    def by_batches(self) -> "Fusion":
+        """With the axes that pick a length as batch axes, so that no tile has two lengths."""
+        group, contractions = self.group, {}
+        steering = steering_axes(group, self._terms)
+        if steering <= {group.first.axes[n].var for n in self.contraction.batch}:
+            return self
+        for stage, old in self.contractions.items():
+            own, term = group.members[stage].axes, split_term(stage, old.sides, False)
+            assert term is not None
+            batched = [n for n, axis in enumerate(stage.axes) if own[axis.var] in steering]
+            new = describe(stage, term[:2], batched)
+            kept = {name: getattr(old, name) for name in ("dtype", "sides", "scale_period")}
+            contractions[stage] = replace(new, **kept)
+        fusion = Fusion(replace(group, roles=contractions[group.first].roles), contractions)
+        return fusion if fusion.sparsity and min(fusion.contraction.shape[:2]) > 1 else self
+
+    def with_loose_boxes(self) -> "Fusion":
+        """With the operands that are boxes once their batch's integers are known."""
+        if self.sparsity is None:
+            return self
+        a, b = (
+            replace(factor, box_dimensions=factor.box_dimensions or loose)
+            for factor, loose in zip(
+                (self.contraction.a, self.contraction.b), self.sparsity.boxes, strict=False
+            )
+        )
+        return replace(
+            self, contractions={x: replace(y, a=a, b=b) for x, y in self.contractions.items()}
+        )
+
+    @cached_property
     def _terms(self) -> list[Regrouped]:
         terms = {x: split_term(x, c.sides, c.swapped) for x, c in self.contractions.items()}
         return [term.renamed(self.group.members[x].axes) for x, term in terms.items() if term]
@@ -82,7 +117,7 @@ def grow_fusion(
     alone = Fusion(Group.of(program, first, contraction.roles), {first: contraction})
     starts = [alone, alone.flipped] if reach == Reach.REDUCTIONS else [alone]
     grown = (_grow(start, set(allowed), reach, widest) for start in starts)
-    return max(grown, key=lambda fusion: len(fusion.group.members))
+    return max(grown, key=lambda x: len(x.group.members)).by_batches().with_loose_boxes()
 
 
 def _grow(start: Fusion, allowed: set[Stage], reach: Reach, widest: int) -> Fusion:

@@ -95,6 +95,18 @@ class Group:
         is_seen = partial(self.program.is_seen_outside, stages=self.members)
         return [x for x in self.members if x.in_place or any(map(is_seen, x.writes))]
 
+    @property
+    def guarded(self) -> Stage | None:
+        """The member that stores under a condition. If there is one, no other stores."""
+        last = next(reversed(self.members))
+        return last if last.guarded else None
+
+    @property
+    def guard(self) -> ir.Expr:
+        """That condition, in the first product's axes."""
+        last, member = next(reversed(self.members.items()))
+        return ir.substitute(last.guarded.condition, member.axes) if last.guarded else ir.every([])
+
     @cached_property
     def stored_whole(self) -> list[Stage]:
         """Those of them with an element for each of the product's."""
@@ -123,7 +135,7 @@ class Group:
     @cached_property
     def box_dimensions(self) -> int:
         """Of the one array that whole tiles are stored to, if it is a box; or 0."""
-        if len(self.stored_whole) != 1 or self.edges:
+        if len(self.stored_whole) != 1 or self.edges or self.guarded:
             return 0
         (stage,) = self.stored_whole
         store = ir.substitute(stage.store, self.members[stage].axes)
@@ -156,18 +168,29 @@ class Group:
 
     def with_consumer(self, later: Stage) -> "Group | None":
         """With a map or a reduction of its results; None if that would be wrong."""
-        is_plain = find_fold(later.stores) if later.reduces else not later.irregular
-        if not (later.stores and is_plain and self._can_move_up(later)):
+        plain = later.guarded.stage if later.guarded and self._may_guard(later) else later
+        is_plain = find_fold(plain.stores) if plain.reduces else not plain.irregular
+        if not (plain.stores and is_plain and self._can_move_up(later)):
             return None
-        values = [*(store.value for store in later.stores), *later.inits]
+        values = [*(store.value for store in plain.stores), *plain.inits]
         loads = [
-            x for x in ir.loads(with_tidy_loads(values, later.axes)) if x.source in self._producers
+            x for x in ir.loads(with_tidy_loads(values, plain.axes)) if x.source in self._producers
         ]
         for load in sorted(loads, key=lambda x: self.members[self._producers[x.source]].segment):
-            if member := self._member(later, load) or self._merging(later, load):
+            if member := self._member(plain, load) or self._merging(plain, load):
                 reads_own = all(self._is_own_element(each, member) for each in loads)
                 return self._with(later, member) if reads_own else None
         return None
+
+    def _may_guard(self, later: Stage) -> bool:
+        """Where its condition fails, nothing of the group may be needed."""
+        assert later.guarded is not None
+        steering = ir.variables([later.guarded.condition, later.store.indices])
+        return (
+            not self.segments
+            and steering.isdisjoint(self._producers)
+            and self._with(later, Member(MAP, {})).stored == [later]
+        )
 
     def _with(self, stage: Stage, member: Member) -> "Group":
         return replace(self, members=self.members | {stage: member})
@@ -180,14 +203,15 @@ class Group:
         position = self.program.position
         passed = self.program.stages[position[self.first] : position[later]]
         return (
-            all(position[each] < position[later] for each in self.members)
+            not self.guarded
+            and all(position[each] < position[later] for each in self.members)
             and not any(later.writes & (each.reads | each.writes) for each in self.members)
             and all(later.commutes_with(each) for each in passed if each not in self.members)
         )
 
     def stored_at(self, buffer: ir.Buffer) -> list[tuple[ir.Expr, int]]:
         """The index of each dimension in the first product's axes, and how far it runs."""
-        if (stage := self._producers.get(buffer)) is None:
+        if (stage := self._producers.get(buffer)) is None or stage.guarded:
             return []
         store = next(each for each in stage.stores if each.buffer.same_as(buffer))
         extents, axes = {axis.var: axis.extent for axis in stage.axes}, self.members[stage].axes

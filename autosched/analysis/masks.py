@@ -1,13 +1,15 @@
 """Conditions on a row and a column that switch terms off, and their truth over a whole tile."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import tvm
 from tvm import tirx
 from tvm.ir import Call, Var
 
+from autosched.analysis.jagged import slack
 from autosched.analysis.online import HOPELESS, bare
+from autosched.analysis.stage import Axis
 from autosched.tir import dtypes, ir
 
 _COMPARISONS = (tirx.LT, tirx.LE, tirx.GT, tirx.GE, tirx.EQ, tirx.NE)
@@ -29,6 +31,17 @@ def find_masks(terms: Sequence[ir.Expr], rate: float | None = None) -> list[tupl
     return masks
 
 
+def find_needs(values: Sequence[ir.Expr], sums: Collection[ir.Buffer]) -> list[ir.Expr]:
+    """The conditions without which the values read none of the sums."""
+    return [
+        condition if live else tirx.Not(condition)
+        for condition in _conditions(list(values))
+        if ir.variables(condition).isdisjoint(sums)
+        for live in (True, False)
+        if ir.variables(assuming(list(values), [(condition, not live)])).isdisjoint(sums)
+    ]
+
+
 def assuming(root: Any, known: Sequence[tuple[ir.Expr, bool]]) -> Any:
     def decided(node: ir.Expr) -> ir.Expr:
         condition, *sides = _as_choice(node) or [None]
@@ -46,6 +59,36 @@ def may_hold(condition: ir.Expr, box: Box) -> ir.Expr:
 def must_hold(condition: ir.Expr, box: Box) -> ir.Expr:
     """True only if it holds throughout."""
     return _truth(condition, box, surely=True)
+
+
+def reach(tests: Sequence[ir.Expr], axis: Axis, box: Box, tile: int) -> tuple[ir.Expr, ir.Expr]:
+    """The first tile along an axis, and the end, beyond which some test fails throughout the box.
+    Tests that load, or are not linear in the axis, are taken to hold."""
+    zero, extent = ir.cast("int32", 0), ir.cast("int32", axis.extent)
+    first, end = zero, extent
+    for test in (
+        x for each in tests if not ir.loads(each) for x in ir.conjuncts(may_hold(each, box))
+    ):
+        if axis.var not in ir.variables(test):
+            end = tirx.Select(test, end, zero)
+        elif (gap := slack(test)) is not None and (line := linear_in(gap, axis.var)):
+            rises, rest = line[0] > 0, line[1]
+            edge = -rest // line[0] + 1 if rises else (rest - 1) // -line[0] + 1
+            edge = ir.cast("int32", tirx.max(tirx.min(edge, ir.cast(ir.dtype_of(edge), extent)), 0))
+            first, end = (tirx.max(first, edge), end) if rises else (first, tirx.min(end, edge))
+    end = end if first is zero else tirx.Select(first < end, end, zero)
+    return first // tile, (end + (tile - 1)) // tile
+
+
+def linear_in(expr: ir.Expr, var: Var) -> tuple[int, ir.Expr] | None:
+    """The variable's constant factor, which is not 0, and the rest of the sum."""
+    twin = Var(var.name, ir.dtype_of(expr))
+    widened = ir.rewrite(
+        expr, tirx.Cast, lambda x: twin if ir.same(x, ir.cast(ir.dtype_of(twin), var)) else x
+    )
+    line = tvm.sym.detect_linear_equation(ir.substitute(widened, {var: twin}), [twin])
+    is_linear = len(line) and isinstance(line[0], tirx.IntImm) and int(line[0]) != 0
+    return (int(line[0]), line[1]) if is_linear else None
 
 
 def turning_points(condition: ir.Expr, var: Var) -> Iterator[ir.Expr]:

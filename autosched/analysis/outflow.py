@@ -3,11 +3,11 @@
 from collections.abc import Container
 from typing import NamedTuple
 
-from tvm import s_tir, tirx
+from tvm import tirx
 from tvm.ir import TensorLoad, Var
 
 from autosched.analysis.program import Program, pair_axes
-from autosched.analysis.stage import Axis, Stage, read_axes
+from autosched.analysis.stage import Stage
 from autosched.tir import ir
 
 
@@ -37,13 +37,11 @@ def follow(program: Program, first: Stage, value: ir.Expr, among: Container[Stag
 
 
 def _through(program: Program, first: Stage, flow: Outflow, later: Stage) -> Outflow | None:
-    if later.irregular:
-        found = _jagged_store(program.nests[program.position[later]])
-    else:
-        found = None if later.reduces else (later.axes, later.store, ir.every([]))
-    if found is None or later.reads & later.writes:
+    is_jagged = later.guarded and ir.loads(later.store.indices)
+    guard, plain = later.guarded if later.guarded and is_jagged else (ir.every([]), later)
+    if plain.irregular or plain.reduces or later.reads & later.writes:
         return None
-    axes, store, guard = found
+    axes, store = plain.axes, plain.store
     extent = {axis.var: axis.extent for axis in (*axes, *first.axes)}
     paired: dict[Var, ir.Expr] = {}
     stored = list(ir.with_plain_indices(flow.store).indices)
@@ -61,36 +59,3 @@ def _through(program: Program, first: Stage, flow: Outflow, later: Stage) -> Out
 
     store, guard = ir.substitute([store, guard], {axis.var: 0 for axis in axes} | paired)
     return Outflow([*flow.stages, later], ir.rewrite(store, TensorLoad, known), guard)
-
-
-def _jagged_store(nest: ir.Stmt) -> tuple[tuple[Axis, ...], ir.Stmt, ir.Expr] | None:
-    """`if i < starts[b + 1] - starts[b]: out[starts[b] + i, ...] = ...`, in spatial axes.
-
-    Declaring them spatial is the function's promise that the starts are sorted.
-    """
-    loops = []
-    while isinstance(nest, tirx.For):
-        loops.append(nest)
-        nest = nest.body
-    if not isinstance(nest, s_tir.SBlockRealize) or not ir.is_constant(nest.predicate, 1):
-        return None
-    body, axes = nest.block.body, read_axes(loops, nest)
-    if axes is None or not isinstance(body, tirx.IfThenElse) or body.else_case is not None:
-        return None
-    store, guard = body.then_case, body.condition
-    if not (isinstance(store, tirx.BufferStore) and isinstance(guard, tirx.LT)):
-        return None
-    computed = [index for index in store.indices if not isinstance(index, Var | tirx.IntImm)]
-    others = [
-        axis.var for axis in axes if axis.extent != 1 and axis.var not in ir.variables(computed)
-    ]
-    plain = {index for index in store.indices if isinstance(index, Var)}
-    if len(computed) != 1 or any(axis.reduction for axis in axes) or not set(others) <= plain:
-        return None
-    analyzer = ir.analyzer_over({})
-    start = analyzer.simplify(computed[0] - ir.cast(ir.dtype_of(computed[0]), guard.a))
-    steering = [axis.var for axis in axes if axis.var in ir.variables(start)]
-    if len(steering) != 1 or not isinstance(guard.a, Var):
-        return None
-    length = ir.substitute(start, {steering[0]: steering[0] + 1}) - start
-    return (axes, store, guard) if analyzer.can_prove_equal(length, guard.b) else None

@@ -1,14 +1,15 @@
 """One top-level loop nest of a function."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from typing import Any, NamedTuple
 
 from tvm import s_tir, tirx
 from tvm.ir import Call, Expr, TensorLoad, Var
 
-from autosched.tir import ir
+from autosched.analysis.jagged import told_apart
+from autosched.tir import dtypes, ir
 from autosched.tir.effects import call_name
 from autosched.tir.symbolic import is_symbolic
 
@@ -23,6 +24,12 @@ class Axis(NamedTuple):
     var: Var
     extent: int
     reduction: bool
+
+
+class GuardedMap(NamedTuple):
+    condition: ir.Expr
+    stage: "Stage"
+    """What it does where that holds. Its store may be at a jagged place."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,10 +49,12 @@ class Stage:
     """To different buffers, and as if all at once."""
     inits: tuple[ir.Expr, ...] = ()
     """What each starts a reduction from, if the block says."""
+    guarded: GuardedMap | None = None
+    """Of an irregular one, if it is a map under one `if` on its axes and on loaded integers."""
 
     @property
     def store(self) -> ir.Stmt:
-        return self.stores[0]
+        return self.guarded.stage.store if self.guarded else self.stores[0]
 
     @property
     def init(self) -> ir.Expr:
@@ -88,7 +97,7 @@ def read_stage(nest: ir.Stmt) -> Stage:
     try:
         axes, stores, inits = _read_regular(nest)
     except _Irregular as reason:
-        return Stage(*common, str(reason))
+        return Stage(*common, str(reason), guarded=_read_guarded(nest, Stage(*common)))
     single = isinstance(blocks[0].body, tirx.BufferStore)
     return Stage(
         *common, None if single else "its block has several statements", axes, stores, inits
@@ -206,13 +215,32 @@ def _read_regular(
     return axes, tuple(stores), tuple(inits[store.buffer].value for store in stores)
 
 
-def read_axes(loops: list[ir.Stmt], realize: ir.Stmt) -> tuple[Axis, ...] | None:
-    """None unless loops and axes are one to one."""
+def _read_guarded(nest: ir.Stmt, named: Stage) -> GuardedMap | None:
+    loops = []
+    while isinstance(nest, tirx.For):
+        loops.append(nest)
+        nest = nest.body
+    if not isinstance(nest, s_tir.SBlockRealize) or not ir.is_constant(nest.predicate, 1):
+        return None
+    block, body = nest.block, nest.block.body
+    if not isinstance(body, tirx.IfThenElse) or body.else_case is not None:
+        return None
     try:
-        axes, unlooped = _read_axes(loops, realize)
+        axes, unlooped = _read_axes(loops, nest)
     except _Irregular:
         return None
-    return None if unlooped else axes
+    store, guard = ir.substitute([body.then_case, body.condition], unlooped)
+    extras = block.match_buffers or block.alloc_buffers or block.init or has_hidden_effects(block)
+    if extras or not isinstance(store, tirx.BufferStore) or any(x.reduction for x in axes):
+        return None
+    spanned, steering = {x.var for x in axes if x.extent != 1}, ir.loads([guard, store.indices])
+    own = (load for load in ir.loads(store.value) if load.source.same_as(store.buffer))
+    is_map = (
+        spanned == set().union(*(told_apart(x, guard, spanned) for x in store.indices))
+        and not any(dtypes.is_float(ir.dtype_of(x)) or x.source in named.writes for x in steering)
+        and all(ir.same(load.indices, store.indices) for load in own)
+    )
+    return GuardedMap(guard, replace(named, axes=axes, stores=(store,))) if is_map else None
 
 
 def _read_axes(

@@ -16,6 +16,7 @@ from autosched.lowering.tile_ir.reading import read_kernel
 from autosched.lowering.tiles.cooperative import lower_cooperative
 from autosched.lowering.tiles.emitter import Emitter
 from autosched.lowering.tiles.serial import lower_serial
+from autosched.lowering.tiles.skipping import in_one_batch
 from autosched.lowering.tiles.specialised import Specialised
 from autosched.lowering.tiles.storage import Arena
 from autosched.steps import marks
@@ -35,6 +36,8 @@ def lower_tiles(nest: ir.Stmt, hardware: Hardware, intrinsics: Mapping[str, Intr
     for var, extent, _ in (*(axis for axis, _ in work.entering), *work.loops):
         emitter.know(var, extent)
     emitter.know(kernel.loop.var, kernel.loop.extent)
+    if work.hoists and not kernel.loop.between:
+        kernel = in_one_batch(emitter, kernel)
     if kernel.loop.between and not hardware.is_gpu:
         return vector_chain(emitter, kernel)
     if kernel.loop.between:

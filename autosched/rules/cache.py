@@ -11,6 +11,7 @@ from autosched.layout.banks import LINE_BYTES
 from autosched.layout.results import ResultPanel
 from autosched.rules.draft import Draft
 from autosched.rules.protocol import Declined
+from autosched.rules.skipping import skip_empty_work
 from autosched.rules.tiles import Tiling
 from autosched.steps import marks
 from autosched.tir import dtypes, ir
@@ -50,6 +51,8 @@ class CacheWrite:
             if group.stored_whole or not group.segments:
                 _store_tile(draft, draft.tiling)
             draft.tiling.unplaced.discard("sums")
+            if draft.tiling.specialisation is None:
+                skip_empty_work(draft, draft.tiling)
             return None
         first = next((n for n, loop in enumerate(draft.loops) if loop.reduction), 0)
         inner = [loop.extent for loop in draft.loops[first:] if not loop.reduction]

@@ -133,6 +133,8 @@ class StageContext:
 
     @cached_property
     def result_box_dimensions(self) -> int:
+        if self.fusion and self.fusion.group.guarded and self.fusion.sparsity:
+            return self.fusion.sparsity.boxes[2]
         return self.fusion.group.box_dimensions if self.fusion else 0
 
 

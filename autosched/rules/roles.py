@@ -6,6 +6,7 @@ from autosched.layout.banks import SWIZZLE_PERIOD_BYTES
 from autosched.rules.draft import Draft
 from autosched.rules.estimate import LATENCY_CYCLES
 from autosched.rules.protocol import Declined
+from autosched.rules.skipping import skip_empty_work
 from autosched.rules.tiles import Specialisation, Tiling, registers_for
 from autosched.steps import marks
 from autosched.tir import dtypes
@@ -13,6 +14,8 @@ from autosched.tir import dtypes
 _STAGES = (2, 3, 4, 5, 6, 7, 8, 10, 12, 16)
 _RING_LATENCY_CYCLES = 1200
 _ITERATION_CYCLES = 30
+_EDGE_REGISTERS = 32
+"""For producers that copy some tiles themselves, and leave the others to the bulk engine."""
 
 
 @dataclass(frozen=True)
@@ -47,12 +50,16 @@ class RingPipeline:
             return Declined("no producers fill its tiles")
         split, usage, hardware = tiling.specialisation, draft.usage, draft.hardware
         tiling.unplaced.discard("ring")
+        sparsity = tiling.fusion.sparsity
+        if sparsity and sparsity.has_edges and split.bulk:
+            split.producer_registers += _EDGE_REGISTERS
         wanted = -(-usage.blocks // hardware.cores)
         fitting = [n for n in (1, 2, 3) if n <= wanted and _kept(draft, tiling, n) is not None]
         resident = draft.choose("resident", fitting)
         slots = hardware.cores * resident
         turns = [False, True] if usage.blocks > slots else [False]
-        persistent = draft.choose("persistent", [True] if split.teams > 1 else turns, [True])
+        must_stay = split.teams > 1 or (sparsity and sparsity.stored)
+        persistent = draft.choose("persistent", [True] if must_stay else turns, [True])
         cluster = _choose_cluster(draft, tiling, split)
         grid = min(slots // cluster * cluster, usage.blocks) if persistent else usage.blocks
 
@@ -87,6 +94,7 @@ class RingPipeline:
         usage.registers = hardware.register_limit(usage.threads, resident)
 
         _tally_stalls(draft, tiling, stages, resident, persistent, cluster)
+        skip_empty_work(draft, tiling)
         return None
 
 
@@ -149,6 +157,9 @@ def _choose_cluster(draft: Draft, tiling: Tiling, split: Specialisation) -> int:
         and shared.role in split.bulk
         and split.roles.bulk.piece_rows(shared.shape[0], 2)
     )
+    if sparsity := tiling.fusion.sparsity:
+        # Both blocks would run the longer K loop, or round a jagged length up to two tiles.
+        shares = shares and not (sparsity.summed or sparsity.jagged[shared is tiling.a])
     # Clusters of four cannot use every core, and were slower wherever they were tried.
     cluster = draft.choose("cluster", [1, 2] if shares and neighbours % 2 == 0 else [1])
     size = (

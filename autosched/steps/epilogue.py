@@ -36,7 +36,7 @@ class Epilogue:
 
     def whole_stores(self, at: dict[int, Var], sums: Sums) -> ir.Stmt:
         stores = self._stores(self._group.stored_whole, self._values(sums, list(at.values())))
-        edges = list(self._grid.place(self._group.edges, at))
+        edges = list(self._grid.place([*self._group.edges, self._group.guard], at))
         return self._grid.guarded(at, self._grid.place(stores, at), edges)
 
     def segment_nests(
@@ -89,7 +89,7 @@ class Epilogue:
         return ir.sequence(
             ir.substitute(tirx.BufferStore(x.buffer, values[x.buffer], x.indices), axes)
             for stage in reversed(stages)
-            for x in stage.stores
+            for x in stage.stores or [stage.store]
             for axes in [self._group.members[stage].axes]
         )
 

@@ -63,6 +63,12 @@ TEAMS = "autosched.teams"
 """How many sets of multiplying groups take a block's tiles in turns."""
 GRID = "autosched.grid"
 """How many blocks share the tiles out among them."""
+HOIST = "autosched.hoist"
+"""Whether the integers that a batch reads are loaded once a tile. Bulk copies may then start at
+them, and threads move the tiles that such a copy would get wrong."""
+SKIP = "autosched.skip"
+"""With that, whether only the tiles that the store's guard lets through are shared out. On the loop
+over tiles of the reduction: whether it runs only over those whose terms may count."""
 BAND = "autosched.band"
 """How many batches have their tiles of rows run together."""
 CLUSTER = "autosched.cluster"

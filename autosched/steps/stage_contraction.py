@@ -25,7 +25,7 @@ from autosched.errors import ScheduleError
 from autosched.steps import marks
 from autosched.steps.editing import scope
 from autosched.steps.epilogue import Epilogue
-from autosched.steps.grid import BATCH, COLUMNS, DEPTH, RESULT, ROWS, Grid, Multiplied
+from autosched.steps.grid import BATCH, COLUMNS, DEPTH, RESULT, ROWS, Grid, Multiplied, only_if
 from autosched.steps.limits import check_padding
 from autosched.tir import dtypes, ir
 from autosched.tir.symbolic import is_symbolic, sampled
@@ -182,12 +182,13 @@ class _Staging:
                 tirx.BufferStore(partials[x], tirx.BufferLoad(total, place), place)
                 for x, total in self._totals.items()
             )
+            stores = only_if(grid.place(self._group.guard, at), stores)
             if not is_symbolic(grid.sizes[COLUMNS]):
                 return grid.guarded(at, stores)
             # The padding is stored too, so that vectors are guarded as a whole.
             edges = zip((ROWS, COLUMNS), shape[1:], strict=True)
             inside = (at[role] < edge for role, edge in edges if grid.reaches_past(role, edge))
-            return tirx.IfThenElse(ir.every(inside), stores, None)
+            return only_if(ir.every(inside), stores)
 
         def added(buffer: ir.Buffer, batch: Var, *element: Var) -> ir.Expr:
             each = (tirx.BufferLoad(buffer, [batch * parts + n, *element]) for n in range(parts))

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 from tvm import tirx
 from tvm.ir import TensorLoad, Var
 
-from autosched.analysis.masks import find_masks, may_hold, must_hold
+from autosched.analysis.masks import find_masks, may_hold
+from autosched.analysis.scalars import Scalars
 from autosched.lowering.tile_ir import Kernel, Load, Map, Reduce, Store, TileOp
 from autosched.lowering.tiles.emitter import Emitter
 from autosched.lowering.tiles.epilogue import guard_and_stores
@@ -31,7 +32,7 @@ class Frame:
     def __init__(self, emitter: Emitter, kernel: Kernel) -> None:
         self.emitter, self.work, self.loop = emitter, kernel.work, kernel.loop
         self.batch, self.part, self._row_tile = (axis for axis, _ in kernel.work.entering)
-        self._scalars: dict[Var, ir.Expr] = {}
+        self._scalars = Scalars(self.batch.var, emitter.analyzer)
         self.iteration, self.iterations = kernel.loop.var, kernel.loop.extent
         self._tile, self.tiles, _ = (
             self.work.bound_loop() if emitter.hardware.is_gpu else self.work.loops[0]
@@ -91,34 +92,13 @@ class Frame:
     def enter(self, tile: ir.Expr) -> list[ir.Stmt]:
         number = {self._tile: tile}
         places = {axis.var: ir.substitute(value, number) for axis, value in self.work.entering}
-        values = (places | self._scalars).items()
+        values = (
+            places | {x: self.emitter.flattened(y) for x, y in self._scalars.loads.items()}
+        ).items()
         return [tirx.Bind(var, self.emitter.simplify(value)) for var, value in values]
 
     def in_batch(self, root: Any) -> Any:
-        def hoisted(load: TensorLoad) -> ir.Expr:
-            sizes = zip(load.indices, ir.shape_of(load.source), strict=True)
-            if (
-                "int" not in ir.dtype_of(load)
-                or ir.variables(load.indices) - {self.batch.var}
-                or not all(
-                    self.emitter.analyzer.can_prove(tirx.all(index >= 0, index < size))
-                    for index, size in sizes
-                )
-            ):
-                return load
-            load = self.emitter.flattened(load)
-            var = next((var for var, each in self._scalars.items() if ir.same(each, load)), None)
-            if var is None:
-                self._scalars[var := Var("scalar", ir.dtype_of(load))] = load
-            return var
-
-        return ir.rewrite(root, TensorLoad, hoisted)
-
-    def throughout(self, guard: ir.Expr, move: TileOp, first: ir.Expr, rows: int) -> ir.Expr:
-        """Whether a move's guard surely holds in so many rows of its tile."""
-        low, high = move.at(first, 0), move.at(first + (rows - 1), move.columns - 1)
-        box = {axis.var: (low[axis.var], high[axis.var]) for axis in move.axes[1:]}
-        return self.emitter.condition(must_hold(guard, box))
+        return self._scalars.hoisted(root)
 
     def row_box(self, first: ir.Expr, count: int) -> dict[Var, tuple[ir.Expr, ir.Expr]]:
         """So many rows from a place in the block's tile, as far as they exist."""

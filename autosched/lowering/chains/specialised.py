@@ -9,10 +9,10 @@ from autosched.errors import ScheduleError
 from autosched.lowering.chains.frame import Frame
 from autosched.lowering.chains.middle import Middle
 from autosched.lowering.chains.operands import connect_feed, make_products
-from autosched.lowering.chains.results import Results
 from autosched.lowering.chains.span import Span
 from autosched.lowering.tiles.emitter import registers, zero
 from autosched.lowering.tiles.product import Turn
+from autosched.lowering.tiles.results import Results
 from autosched.lowering.tiles.ring import Barriers, Ring
 from autosched.lowering.tiles.roles import SpecialisedBlock
 from autosched.lowering.tiles.storage import Arena
@@ -104,10 +104,12 @@ class SpecialisedChain(SpecialisedBlock):
 
     def _consumer(self) -> list[ir.Stmt]:
         second = self.second
-        results = Results(self.frame, second, self.arena, self.group, self.lane)
+        results = Results(
+            second, self.frame.store, self.arena, (self.group, self.groups), self.lane
+        )
 
         def one_tile() -> list[ir.Stmt]:
-            stored = results.store()
+            stored = results.store(self.frame.tiles)
             summed = ir.sequence(self._overlapped() if self.loop.overlap else self._in_turn())
             busy = self.frame.stores_in(second.corner[0], second.dot.strip(0))
             summed = self.emitter.when(

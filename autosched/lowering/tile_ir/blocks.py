@@ -50,6 +50,8 @@ def read_work(loops: Sequence[ir.Stmt]) -> Work:
         consumer_sets=int(notes.get(marks.TEAMS, 1)),
         producers=int(notes.get(marks.PRODUCERS, 1)),
         producer_registers=int(notes.get(marks.PRODUCER_REGISTERS, 0)),
+        hoists=bool(int(notes.get(marks.HOIST, 0))),
+        skips=bool(int(notes.get(marks.SKIP, 0))),
     )
 
 
@@ -59,7 +61,8 @@ def read_loop(along: ir.Stmt, extent: int, body: Sequence[Any], stages: int = 1)
     flags = marks.PREFETCH, marks.INTERLEAVE, marks.OVERLAP, marks.PING_PONG, marks.QUICK
     options = {key.removeprefix(marks.PREFIX): bool(int(notes.get(key, 0))) for key in flags}
     stages = int(notes.get(marks.STAGES, stages))
-    return Loop(along.loop_var, extent, tuple(body), stages, part=None, **options)
+    options["skips"] = bool(int(notes.get(marks.SKIP, 0)))
+    return Loop(along.loop_var, extent, tuple(body), stages, part=None, count=None, **options)
 
 
 def open_block(

@@ -53,6 +53,11 @@ class TileOp:
         places = zip(self.axes, self.origin, (0, row, column), strict=True)
         return {axis.var: corner + offset for axis, corner, offset in places}
 
+    def box(self, first: ir.Expr, rows: int) -> dict[Var, tuple[ir.Expr, ir.Expr]]:
+        """The first and the last row and column, in so many rows of the tile."""
+        low, high = self.at(first, 0), self.at(first + (rows - 1), self.columns - 1)
+        return {axis.var: (low[axis.var], high[axis.var]) for axis in self.axes[1:]}
+
 
 class Load(TileOp):
     """Fills an operand's tile from global memory: `tile[axes] = expression`."""
@@ -142,6 +147,14 @@ class Loop:
     quick: bool = False
     part: Axis | None = None
     """Blocks that differ only in this share the iterations out."""
+    skips: bool = False
+    """Whether a tile runs only the iterations whose terms may count."""
+    count: Var | None = None
+    """Their number, once the lowering has worked it out."""
+
+    @property
+    def iterations(self) -> Any:
+        return self.extent if self.count is None else self.count
 
     @property
     def dots(self) -> list[Dot]:
@@ -180,10 +193,19 @@ class Work:
     """Which of those differs within a cluster."""
     counter: ir.Buffer | None = None
     """If persistent blocks draw their tiles from a work queue."""
+    hoists: bool = False
+    """Whether the integers that a batch reads are loaded once a tile."""
+    skips: bool = False
+    """Whether only the tiles that the store's guard lets through are run."""
+    band: int = 1
+    """The tiles of rows that run together, if the places are `entering`."""
+    known: tuple[tuple[Var, ir.Expr], ...] = ()
+    """What the lowering works out from those places."""
 
     def enter(self) -> list[ir.Stmt]:
         """What comes first in a tile."""
-        return [tirx.Bind(axis.var, value) for axis, value in self.entering]
+        places = ((axis.var, value) for axis, value in self.entering)
+        return [tirx.Bind(var, value) for var, value in (*places, *self.known)]
 
     def bound_loop(self) -> GridLoop:
         if len(self.loops) != 1 or self.loops[0].kind != tirx.ForKind.THREAD_BINDING:

@@ -12,7 +12,7 @@ from autosched.tir import ir
 
 def format_kernel(kernel: Kernel) -> str:
     loop = kernel.loop
-    named = "stages", "prefetch", "interleave", "overlap", "ping_pong", "quick"
+    named = "stages", "prefetch", "interleave", "overlap", "ping_pong", "quick", "skips"
     options = {name: getattr(loop, name) for name in named}
     options["parts"] = loop.part and loop.part.extent != 1 and loop.part.extent
     lines = [f"kernel {kernel.name}{_options(_sharing(kernel.work))}"]
@@ -26,7 +26,7 @@ def format_kernel(kernel: Kernel) -> str:
 
 
 def _sharing(work: Work) -> dict[str, Any]:
-    plain = vars(Work(work.loops, entering=work.entering, apart=work.apart))
+    plain = vars(Work(work.loops, entering=work.entering, apart=work.apart, band=work.band))
     given = vars(work) | {"counter": work.counter is not None or None}
     return {name: value for name, value in given.items() if value is not plain[name]}
 

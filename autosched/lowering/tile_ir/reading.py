@@ -58,6 +58,10 @@ def read_kernel(nest: ir.Stmt, intrinsics: Mapping[str, Intrinsic]) -> Kernel:
     read = read_chained if is_chain(nest) else _read_products
     verify(kernel := read(nest.block, grid, body, intrinsics))
     sizes = nest.block.annotations.get(marks.SIZES)
+    if sizes is None and kernel.work.hoists and kernel.store and not is_chain(nest):
+        # At its own sizes, which gives the tile's places names.
+        extents = (*(axis.extent for axis in kernel.store.axes), 1, 1)
+        sizes = [ir.cast("int32", each) for each in extents]
     return kernel if sizes is None else stretched(kernel, sizes)
 
 

@@ -75,6 +75,7 @@ def stretched(kernel: Kernel, sizes: Any) -> Kernel:
             for var, count, value in zip(places, counts, _places(number, counts, band), strict=True)
         ),
         apart=places[along],
+        band=band,
     )
     return Kernel(
         kernel.name,

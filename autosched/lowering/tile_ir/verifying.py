@@ -30,6 +30,12 @@ def verify(kernel: Kernel) -> None:
 
 def _verify_products(kernel: Kernel) -> None:
     first, *others = kernel.loop.dots
+    skips, is_plain = (
+        kernel.work.skips or kernel.loop.skips,
+        all(x is kernel.store for x in kernel.epilogue),
+    )
+    expect(kernel.work.hoists or not skips, kernel.name, "the hoisting that skipping needs")
+    expect(not kernel.work.hoists or is_plain, kernel.name, "the lone store that hoisting needs")
     for dot in others:
         expect(dot.transposed == first.transposed, kernel.name, "one order for each side's tiles")
         expect(len(dot.scales) == len(first.scales), kernel.name, "as many scales for each product")

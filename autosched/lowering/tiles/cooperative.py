@@ -8,8 +8,10 @@ from autosched.lowering.tiles.operands import connect_operand
 from autosched.lowering.tiles.pipeline import Pipeline
 from autosched.lowering.tiles.product import Product, operands_of
 from autosched.lowering.tiles.reductions import Reductions
+from autosched.lowering.tiles.results import Results
 from autosched.lowering.tiles.source import TileSource
 from autosched.lowering.tiles.storage import Arena
+from autosched.lowering.tiles.stored_tiles import StoredTiles
 from autosched.lowering.tiles.stores import store_direct, store_staged
 from autosched.lowering.tiles.thread_copies import thread_copy
 from autosched.steps import marks
@@ -35,16 +37,26 @@ def lower_cooperative(emitter: Emitter, kernel: Kernel, arena: Arena) -> ir.Stmt
 
     place = group % group_rows, group // group_rows
     product = Product(emitter, loop.dots, ports, place, lane, banks=1 + loop.prefetch)
-    pipeline = Pipeline(emitter, copies, loop.stages, loop.extent)
+    pipeline = Pipeline(emitter, copies, loop.stages, loop.iterations)
     body = [product.allocate(), product.clear(), pipeline.emit(loop, product)]
     reductions, store = Reductions(product, kernel.epilogue, lane), kernel.store
     body.append(reductions.emit())
-    if store is not None and store.marks.get(marks.STAGED, 0):
+    is_staged = store is not None and store.marks.get(marks.STAGED, 0)
+    if is_staged:
         # The staging tiles lie over the operands', which other groups may still be reading.
         arena.release(ports[0].tile)
-        body += [block_barrier(), store_staged(product, store, arena, (group, groups), lane)]
+        body.append(block_barrier())
+    if store is not None and work.hoists:
+        body.append(Results(product, store, arena, (group, groups), lane).by_lanes())
+    elif store is not None and is_staged:
+        body.append(store_staged(product, store, arena, (group, groups), lane))
     elif store is not None:
         body.append(store_direct(product, store, lane, reductions))
-    body = [arena.allocate(), *work.enter(), *body]
     grid = blocks.var, blocks.extent
+    if work.skips:
+        count = work.blocks or blocks.extent
+        grid, one_tile = (emitter.variable("block", count), count), [*body, block_barrier()]
+        tiles = StoredTiles(emitter, kernel, thread)
+        body = [tiles.each_turn(grid, 0, 1, lambda _: ir.sequence(one_tile))]
+    body = [arena.allocate(), *([] if work.skips else work.enter()), *body]
     return launch_resident(grid, (thread, threads), ir.sequence(body), work.resident)

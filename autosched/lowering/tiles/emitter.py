@@ -7,6 +7,7 @@ from typing import Any
 from tvm import tirx
 from tvm.ir import TensorLoad, Var
 
+from autosched.analysis.masks import Box, must_hold
 from autosched.hardware import Hardware
 from autosched.tir import dtypes, ir
 from autosched.tir.symbolic import Size, is_symbolic
@@ -47,7 +48,9 @@ class Emitter:
         return self._loop(name, extent, body, tirx.ForKind.VECTORIZED)
 
     def rolled(self, name: str, extent: int, body: Callable[[Any], ir.Stmt]) -> ir.Stmt:
-        """A loop that the compiler may not unroll."""
+        """A loop that the compiler may not unroll. Its extent may be a known variable."""
+        if isinstance(extent, Var):
+            return self.counted(name, extent, self.analyzer.const_int_bound(extent).max_value, body)
         return self._loop(name, extent, body, tirx.ForKind.SERIAL, {"disable_unroll": True})
 
     def counted(
@@ -102,6 +105,10 @@ class Emitter:
     def condition(self, expr: ir.Expr) -> ir.Expr:
         """One that may load, made ready for `when`."""
         return self.simplify(self.flattened(expr))
+
+    def throughout(self, guard: ir.Expr, box: Box) -> ir.Expr:
+        """Whether a guard surely holds in all of a box, made ready for `when`."""
+        return self.condition(must_hold(guard, box))
 
     def longest_vector(self, dtype: str) -> int:
         return 1 if dtype == "bool" else max(1, self.hardware.vector_bytes // dtypes.size(dtype))

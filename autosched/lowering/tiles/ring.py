@@ -1,6 +1,6 @@
 """A ring of tiles between groups that only copy and groups that only multiply."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from tvm import tirx
 from tvm.ir import Var
@@ -64,9 +64,9 @@ class Ring:
         releases = consumer_warps * self._cluster
         return ir.sequence([*warmed, self._full.init(arrivals), self._empty.init(releases)])
 
-    def start_early(self) -> ir.Stmt:
+    def start_early(self, wanted: ir.Expr) -> ir.Stmt:
         """Loads into registers need no slot, so they can run an iteration ahead."""
-        return _start([x for x in self.copies if x.engine is None], 0, 0, ir.every([]))
+        return _start(self._ahead, 0, 0, wanted)
 
     def produce(
         self,
@@ -79,16 +79,16 @@ class Ring:
         """Fill a slot. After `start_early`, `more` says whether another iteration follows."""
         roles, slot, full = self._roles, position % self.slots, self._full.at(position)
         held = [copy for copy in self.copies if copy.engine is None]
-        ahead = [] if more is None else held
+        ahead = [] if more is None else self._ahead
         early, late = ([x for x in ahead if x.restarts_early == each] for each in (True, False))
-        at_once = (
-            copy_now(x, slot, iteration, ir.every([])) for x in self.copies if x not in ahead
-        )
+        at_once = {
+            x: copy_now(x, slot, iteration, ir.every([])) for x in self.copies if x not in ahead
+        }
         body = [
             *(copy.land() for copy in ahead),
             _start(early, slot, iteration + 1, more),
             self._empty.wait(position, laps_before=1),
-            self._with_bulk(ir.sequence(at_once), position, iteration, copier, rank),
+            self._with_bulk(at_once, position, iteration, copier, rank),
             *(engine.signal(full) for engine in {copy.engine for copy in self.copies} if engine),
             *(copy.finish(slot, iteration) for copy in ahead),
             *([roles.publish(), roles.arrive(full)] if held else []),
@@ -99,9 +99,8 @@ class Ring:
     def wait(self, position: ir.Expr, iteration: ir.Expr) -> ir.Stmt:
         """What the threads' copy engine wrote is not yet visible to the instructions."""
         whole = self._whole(iteration)
-        publish = self._emitter.when(
-            True if whole is None else tirx.Not(whole), self._roles.publish()
-        )
+        is_sure = whole is None or any(x.copy and not x.bulk for x in self.feeds)
+        publish = self._emitter.when(is_sure or tirx.Not(whole), self._roles.publish())
         has_engine = any(copy.engine for copy in self.copies)
         return ir.sequence([self._full.wait(position), self._emitter.when(has_engine, publish)])
 
@@ -120,29 +119,38 @@ class Ring:
         """Wait until every consumer is through with it."""
         return self._empty.wait(position)
 
+    @property
+    def _ahead(self) -> list[ThreadCopy]:
+        return [x.copy for x in self.feeds if x.copy and not (x.bulk or x.copy.engine)]
+
     def _whole(self, iteration: ir.Expr) -> ir.Expr | None:
-        conditions = [feed.whole for feed in self.feeds if feed.bulk and feed.copy]
-        assert not conditions or len(self.feeds) == 1
-        return ir.substitute(conditions[0], {self._iteration: iteration}) if conditions else None
+        """Whether all the feeds that have both kinds of copy may use the bulk one."""
+        both = [feed.whole for feed in self.feeds if feed.bulk and feed.copy]
+        return ir.substitute(ir.every(both), {self._iteration: iteration}) if both else None
 
     def _with_bulk(
-        self, by_threads: ir.Stmt, position: ir.Expr, iteration: ir.Expr, copier: Var, rank: ir.Expr
+        self,
+        by_threads: Mapping[ThreadCopy, ir.Stmt],
+        position: ir.Expr,
+        iteration: ir.Expr,
+        copier: Var,
+        rank: ir.Expr,
     ) -> ir.Stmt:
-        if not (bulk := [feed.bulk for feed in self.feeds if feed.bulk]):
-            return by_threads
-        when, full, leads = (
-            self._emitter.when,
-            self._full.at(position),
-            tirx.EQ(copier, ir.cast("int32", 0)),
-        )
-        expected = self._roles.bulk.expect(full, sum(port.tile.memory.bytes for port in bulk))
-        loads = (
-            x.load(position % self.slots, {self._iteration: iteration}, full, rank) for x in bulk
-        )
-        issued = when(leads, ir.sequence([expected, *loads]))
-        if (whole := self._whole(iteration)) is None:
-            return ir.sequence([issued, by_threads])
-        return when(whole, issued, ir.sequence([when(leads, self._roles.arrive(full)), by_threads]))
+        if not any(feed.bulk for feed in self.feeds):
+            return ir.sequence(by_threads.values())
+        when, full, slot = self._emitter.when, self._full.at(position), position % self.slots
+
+        def filled(is_whole: bool) -> ir.Stmt:
+            bulk = {x.bulk: x.copy for x in self.feeds if x.bulk and (is_whole or not x.copy)}
+            size = sum(port.tile.memory.bytes for port in bulk)
+            issued = [self._roles.bulk.expect(full, size) if bulk else self._roles.arrive(full)]
+            issued += (x.load(slot, {self._iteration: iteration}, full, rank) for x in bulk)
+            others = (each for copy, each in by_threads.items() if copy not in bulk.values())
+            leads = tirx.EQ(copier, ir.cast("int32", 0))
+            return ir.sequence([when(leads, ir.sequence(issued)), *others])
+
+        whole = self._whole(iteration)
+        return filled(True) if whole is None else when(whole, filled(True), filled(False))
 
 
 def _start(

@@ -2,17 +2,26 @@
 
 from tvm import tirx
 
+from autosched.analysis.masks import may_hold
+from autosched.errors import ScheduleError
 from autosched.lowering.tile_ir import Kernel
 from autosched.lowering.tiles.emitter import Emitter
+from autosched.lowering.tiles.epilogue import guard_and_stores
 from autosched.lowering.tiles.microkernel import Microkernels, permitted, set_up
 from autosched.lowering.tiles.storage import Arena
 from autosched.tir import ir
 
 
 def lower_serial(emitter: Emitter, kernel: Kernel, arena: Arena) -> ir.Stmt:
+    if kernel.loop.skips:
+        raise ScheduleError("On a CPU, every tile runs all of its K iterations.")
     loop, iteration = kernel.loop, Microkernels(emitter, kernel, arena).one_iteration()
     iterations = tirx.For(loop.var, 0, loop.extent, tirx.ForKind.SERIAL, iteration)
-    body = ir.sequence([arena.allocate(), *kernel.work.enter(), set_up(kernel, iterations)])
+    body = set_up(kernel, iterations)
+    if kernel.work.skips and (store := kernel.store):
+        stores = may_hold(guard_and_stores(store.body)[0], store.box(0, store.rows))
+        body = emitter.when(emitter.condition(stores), body)
+    body = ir.sequence([arena.allocate(), *kernel.work.enter(), body])
     for each in reversed(kernel.work.loops):
         body = tirx.For(each.var, 0, each.extent, each.kind, body)
     return permitted(kernel, body)

@@ -10,19 +10,23 @@ from tvm import tirx
 from tvm.ir import TensorLoad
 
 from autosched.analysis.access import peel_zero_guards
-from autosched.analysis.boxes import find_box
+from autosched.analysis.boxes import find_any_box, find_box
 from autosched.errors import ScheduleError
+from autosched.layout import Spread
 from autosched.lowering.tile_ir import Dot, Kernel, TileOp
 from autosched.lowering.tiles.bulk import BulkPort
-from autosched.lowering.tiles.emitter import Emitter
-from autosched.lowering.tiles.feeds import Feed
+from autosched.lowering.tiles.emitter import Emitter, registers, zero
+from autosched.lowering.tiles.feeds import Feed, with_widest_copy
 from autosched.lowering.tiles.operands import connect_operand
 from autosched.lowering.tiles.product import Product, Turn, operands_of
 from autosched.lowering.tiles.reductions import Reductions
+from autosched.lowering.tiles.results import Results
 from autosched.lowering.tiles.ring import Barriers, Ring
 from autosched.lowering.tiles.roles import SpecialisedBlock
+from autosched.lowering.tiles.skipping import conditions_of
 from autosched.lowering.tiles.source import TileSource
 from autosched.lowering.tiles.storage import Arena
+from autosched.lowering.tiles.stored_tiles import StoredTiles
 from autosched.lowering.tiles.stores import BulkStore, store_direct, store_staged
 from autosched.lowering.tiles.thread_copies import thread_copy
 from autosched.steps import marks
@@ -43,11 +47,14 @@ class Specialised(SpecialisedBlock):
             raise ScheduleError("Roles need two stages, and a grid of whole clusters of tiles.")
         self.ring = Ring(emitter, self.roles, arena, loop.stages, loop.var, self.cluster)
         self.order = Barriers(emitter, self.roles, arena, self.sets)
+        self._loaded = emitter.variable("trips", 1 << 28)
+        """If K loops differ in length, the iterations of the block's tiles before this one."""
         self.ring.feeds += (self._connect(*each) for each in operands_of(loop.dots))
 
     def emit(self) -> ir.Stmt:
         warps = self.set_groups * self.group_warps
-        producer = self.producer([self.ring], self._each_tile(0, 1, self._produce))
+        alone = self.emitter.hardware.lanes if self.kernel.work.skips else 1
+        producer = self.producer([self.ring], self._each_tile(0, 1, self._produce), alone)
         setup = self.ring.init(self.producer_threads, warps), self.order.init(warps)
         return self.launch(self.arena, setup, producer, self._consumer())
 
@@ -63,8 +70,18 @@ class Specialised(SpecialisedBlock):
         if not isinstance(load, TensorLoad):
             raise ScheduleError(f"Block {move.name} computes, which {engine.name} cannot.")
         share = self.cluster if self._same_in_cluster(move) else 1
-        box = find_box(load.source, load.indices, guard, move.axes)
-        return Feed(port, BulkPort(emitter, engine, move, box, port.tile, share))
+        if self.kernel.work.hoists:
+            box, guard = find_any_box(load, guard, move.axes)
+            guard = conditions_of(self.kernel).binding(guard)
+        else:
+            box, guard = find_box(load.source, load.indices, guard, move.axes), ir.every([])
+        if ir.is_constant(whole := emitter.throughout(guard, move.box(0, move.rows)), 1):
+            return Feed(port, BulkPort(emitter, engine, move, box, port.tile, share))
+        bulk = BulkPort(emitter, engine, move, box, port.tile)
+        move = with_widest_copy(emitter, dot.intrinsic, move)
+        source = TileSource(emitter, move, port.tile, self.kernel.loop.var)
+        spread = Spread(move.rows, move.columns, move.width, self.producer_threads)
+        return Feed(port, bulk, thread_copy(source, spread, self.copier, dot.intrinsic), whole)
 
     def _same_in_cluster(self, move: TileOp) -> bool:
         if self.kernel.work.apart is not None:
@@ -75,33 +92,61 @@ class Specialised(SpecialisedBlock):
         return rank not in ir.variables([self.emitter.simplify(each) for each in origin])
 
     def _each_tile(self, first: ir.Expr, step: int, body: Callable[[ir.Expr], ir.Stmt]) -> ir.Stmt:
+        if (count := self.kernel.loop.count) is None:
+            return self._each_place(first, step, body)
+        loaded = registers("loaded", 1, "int32")
+
+        def counting(turn: ir.Expr) -> ir.Stmt:
+            """A set also counts the iterations of the other's tiles."""
+            own = self.emitter.when(step == 1 or tirx.EQ(turn % step, first), body(turn))
+            more = tirx.BufferStore(loaded, self._loaded + count, [0])
+            return ir.sequence([tirx.Bind(self._loaded, loaded[0]), own, more])
+
+        start = [tirx.AllocBuffer(loaded), zero(loaded, 0)]
+        return ir.sequence([*start, self._each_place(0, 1, counting)])
+
+    def _each_place(self, first: ir.Expr, step: int, body: Callable[[ir.Expr], ir.Stmt]) -> ir.Stmt:
         work = self.kernel.work
+        if work.skips:
+            tiles = StoredTiles(self.emitter, self.kernel, self.thread)
+            return tiles.each_turn((self.block, self.launched), first, step, body)
 
         def one_turn(turn: ir.Expr, tile: ir.Expr) -> ir.Stmt:
             return ir.sequence([tirx.Bind(work.bound_loop().var, tile), *work.enter(), body(turn)])
 
         return self.each_turn(first, step, one_turn)
 
+    def _position(self, turn: ir.Expr) -> ir.Expr:
+        """In the ring, of a turn's first iteration."""
+        return turn * self.kernel.loop.extent if self.kernel.loop.count is None else self._loaded
+
+    @property
+    def _sums_any(self) -> ir.Expr:
+        count = self.kernel.loop.count
+        return ir.every([] if count is None else [count > 0])
+
     def _produce(self, turn: ir.Expr) -> ir.Stmt:
-        iterations, rank = self.kernel.loop.extent, self.block % self.cluster
+        iterations, rank = self.kernel.loop.iterations, self.block % self.cluster
 
         def one_iteration(iteration: ir.Expr) -> ir.Stmt:
-            return self.ring.produce(
-                turn * iterations + iteration,
-                iteration,
-                self.copier,
-                rank,
-                iteration + 1 < iterations,
-            )
+            position, more = self._position(turn) + iteration, iteration + 1 < iterations
+            return self.ring.produce(position, iteration, self.copier, rank, more)
 
-        return ir.sequence(
-            [self.ring.start_early(), self.emitter.rolled("trip", iterations, one_iteration)]
-        )
+        started = self.ring.start_early(self._sums_any)
+        loop = ir.sequence([started, self.emitter.rolled("trip", iterations, one_iteration)])
+        # A whole warp finds the tile, but one thread is enough to issue bulk copies.
+        is_alone = self.kernel.work.skips and not self.ring.copies
+        return self.emitter.when(self.copier < 1 if is_alone else True, loop)
 
     def _consume(self, turn: ir.Expr, product: Product, issued: ir.Stmt) -> ir.Stmt:
         """Sum one tile of the output. `issued` runs once its last instruction is under way."""
-        emitter, ring, dot, iterations = self.emitter, self.ring, self.dot, self.kernel.loop.extent
-        first, lag = turn * iterations, int(product.runs_ahead)
+        emitter, ring, dot, iterations = (
+            self.emitter,
+            self.ring,
+            self.dot,
+            self.kernel.loop.iterations,
+        )
+        first, lag = self._position(turn), int(product.runs_ahead)
 
         def one_iteration(iteration: ir.Expr, steps: int = dot.steps) -> ir.Stmt:
             position = first + iteration
@@ -117,9 +162,11 @@ class Specialised(SpecialisedBlock):
                 ]
             )
 
-        last = emitter.when(bool(lag), ring.release(first + iterations - 1, self.lane))
+        last = emitter.when(
+            bool(lag) and self._sums_any, ring.release(first + iterations - 1, self.lane)
+        )
         is_short = dot.last_steps < dot.steps
-        loop = [emitter.rolled("trip", iterations - is_short, one_iteration)]
+        loop = [emitter.rolled("trip", iterations - 1 if is_short else iterations, one_iteration)]
         if is_short:
             loop.append(one_iteration(ir.cast("int32", iterations - 1), dot.last_steps))
         return ir.sequence(
@@ -141,12 +188,17 @@ class Specialised(SpecialisedBlock):
         over_ring = self.blocks == self.tiles and any(map(notes.get, (marks.COPY, marks.STAGED)))
         if over_ring:
             self.arena.release(ports[0].tile)
-        if store and notes.get(marks.COPY) == self.roles.bulk.name:
+        results = None
+        if store and kernel.work.hoists:
+            results = Results(product, store, self.arena, groups, self.lane)
+        elif store and notes.get(marks.COPY) == self.roles.bulk.name:
             bulk = BulkStore(product, store, self.arena, groups, self.lane, None, reductions)
 
         def stored(turn: ir.Expr) -> ir.Stmt:
             if store is None:
                 return ir.sequence([])
+            if results is not None:
+                return results.store(self.tiles)
             if bulk is not None:
                 return bulk.emit(turn // self.sets)
             if notes.get(marks.STAGED, 0):
@@ -160,10 +212,11 @@ class Specialised(SpecialisedBlock):
             issued = emitter.when(leads, self.roles.arrive(self.order.at(turn)))
             wait, issued = (emitter.when(self.sets > 1, each) for each in (wait, issued))
             summed = self._consume(turn, product, issued)
-            free = emitter.when(
-                over_ring, self.ring.released(ir.cast("int32", kernel.loop.extent - 1))
-            )
+            last = ir.cast("int32", kernel.loop.iterations - 1)
+            free = emitter.when(over_ring and self._sums_any, self.ring.released(last))
             return ir.sequence([wait, summed, reductions.emit(), free, stored(turn)])
 
         loop = self._each_tile(own_set, self.sets, one_tile)
+        if results is not None:
+            return [product.allocate(), results.start(), loop, results.finish()]
         return [product.allocate(), loop, *([] if bulk is None else [bulk.finish()])]

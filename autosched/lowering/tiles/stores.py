@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from tvm import tirx
 
@@ -136,9 +137,15 @@ class BulkStore:
 
 
 def store_staged(
-    product: Product, move: TileOp, arena: Arena, groups: tuple[ir.Expr, int], lane: ir.Expr
+    product: Product,
+    move: TileOp,
+    arena: Arena,
+    groups: tuple[ir.Expr, int],
+    lane: ir.Expr,
+    quicker: tuple[ir.Expr, TileOp] | None = None,
 ) -> ir.Stmt:
-    """Each group regroups its sums in fast memory, a row of fragments at a time, into wide runs."""
+    """Each group regroups its sums in fast memory, a row of fragments at a time, into wide runs.
+    A `quicker` move does the same wherever its condition holds."""
     if marks.ALONG in move.marks:
         return store_panels(
             product,
@@ -167,7 +174,7 @@ def store_staged(
     def one_row(i: ir.Expr) -> ir.Stmt:
         corner = product.corner[0] + i * intrinsic.shape[0], product.corner[1]
 
-        def one_pass(turn: ir.Expr) -> ir.Stmt:
+        def one_pass(epilogue: Epilogue, turn: ir.Expr) -> ir.Stmt:
             row, run = spread.position(lane, turn)
             body = epilogue.run_from(tiles, group, (row, run * move.width), corner)
             return emitter.when(emitter.simplify(row < spread.rows), body)
@@ -179,7 +186,10 @@ def store_staged(
             )
 
         put = emitter.unrolled("j", columns, one_fragment)
-        take = emitter.unrolled("turn", spread.passes, one_pass)
+        take = emitter.unrolled("turn", spread.passes, partial(one_pass, epilogue))
+        if quicker is not None:
+            other = partial(one_pass, Epilogue(emitter, quicker[1], move.width, list(accumulators)))
+            take = emitter.when(quicker[0], emitter.unrolled("turn", spread.passes, other), take)
         return ir.sequence([put, intrinsic.lane_barrier(), take, intrinsic.lane_barrier()])
 
     return emitter.unrolled("i", rows, one_row)
