@@ -111,6 +111,8 @@ def _tiles(found: Features, usage: ResourceEstimate, context: StageContext) -> F
     products = len(context.fusion.contractions) if context.fusion else 1
     rows, columns, depth = found["tile_rows"], found["tile_columns"] * products, found["tile_depth"]
     iterations = -(-found["depth"] // (depth * found.get("split_k", 1)))
+    if context.fusion and context.fusion.sparsity:
+        iterations = max(1, iterations * (context.fusion.sparsity.summed or 1))
     row_bytes = depth * found["operand_size"]
     lines = [found[f"{role}_line"] for role in ("ba" if found.get("swap") else "ab")]
     straddling = rows * (lines[0] < LINE_BYTES) + columns * (lines[1] < LINE_BYTES)
@@ -155,6 +157,8 @@ def _contraction(context: StageContext) -> Features:
         contraction = contraction.flipped()
     found |= dict(zip(("rows", "columns", "depth"), contraction.shape, strict=True))
     found["batches"], found["products"] = contraction.batches, context.stage.iterations * products
+    if context.fusion and context.fusion.sparsity:
+        found["products"] *= context.fusion.sparsity.share
     found["intensity"] = found["products"] / max(found["bytes"], 1)
     found["epilogue"], found["result_box"] = (
         context.epilogue_operations,
