@@ -1,37 +1,36 @@
 """Measure more of the corpus on this machine's GPU, with short searches that the prior guides.
 
-python -m benchmarks.prior_training.collect FIRST LAST OUTPUT.jsonl.xz [--trials 48] [--together 8]
+python -m benchmarks.prior_training.collect FIRST LAST OUTPUT.jsonl.xz [--time-limit 600]
 """
 
 import argparse
 import multiprocessing
 import os
 import tempfile
-import time
+from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import autosched
+from autosched.analysis import Program
+from autosched.tir import ir
 from benchmarks.prior_training import corpus, data
 
-_CORES_EACH = 4
-_LONGEST = 45
+_FLOPS_A_BYTE = 200
 
 
-def _search(number: int, log: Path, trials: int, deadline: float, cores: list[int]) -> None:
-    if (left := deadline - time.time()) < 8:
-        return
-    # Shares overlap, so that one search compiles while another starts.
-    os.sched_setaffinity(0, (cores * 2)[number * _CORES_EACH % len(cores) :][:_CORES_EACH])
-    try:
-        budget = {"trials": trials, "time_limit": min(left, _LONGEST)}
-        result = autosched.tune(corpus.workload(number), "cuda", log=log, seed=number, **budget)
-    except autosched.AutoschedError as error:
-        print(number, error, flush=True)
-        return
-    failures = {trial.error for trial in result.trials if trial.status != "ok"}
-    seconds = max(trial.elapsed for trial in result.trials)
-    print(number, f"{result.latency * 1e6:.1f} µs in {seconds:.0f} s", *failures, flush=True)
+def _weight(func) -> float:
+    """About the inverse of its time, so that short kernels get as many trials as long ones."""
+    return 1e9 / max(Program(func).flops / _FLOPS_A_BYTE, sum(map(ir.bytes_of, func.params)))
+
+
+def _search(numbers: range, log: Path, seconds: float, seed: int, cores: list[int]) -> None:
+    os.sched_setaffinity(0, cores)
+    weighted = [(func, _weight(func)) for func in map(corpus.workload, numbers)]
+    results = autosched.tune(weighted, "cuda", log=log, seed=seed, time_limit=seconds)
+    for number, result in zip(numbers, results, strict=True):
+        failures = Counter(trial.error for trial in result.trials if trial.status != "ok")
+        print(number, f"{result.latency * 1e6:.1f} µs, {len(result.trials)} trials", *failures)
 
 
 def main() -> None:
@@ -39,20 +38,27 @@ def main() -> None:
     parser.add_argument("first", type=int)
     parser.add_argument("last", type=int)
     parser.add_argument("output", type=Path)
-    parser.add_argument("--trials", type=int, default=48)
-    parser.add_argument("--together", type=int, default=8)
-    parser.add_argument("--time-limit", type=float, default=3600, help="for all of them")
+    parser.add_argument("--together", type=int, default=8, help="searches, each of a list")
+    parser.add_argument("--time-limit", type=float, default=600)
+    parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    deadline, cores = time.time() + options.time_limit, sorted(os.sched_getaffinity(0))
+    cores, count = sorted(os.sched_getaffinity(0)), options.together
+    share, numbers = max(1, len(cores) // count), range(options.first, options.last + 1)
     with tempfile.TemporaryDirectory() as folder:
-        with ProcessPoolExecutor(options.together, multiprocessing.get_context("spawn")) as pool:
+        with ProcessPoolExecutor(count, multiprocessing.get_context("spawn")) as pool:
             futures = [
+                # Shares overlap, so that one search compiles while another proposes.
                 pool.submit(
-                    _search, n, Path(folder, f"{n:05}.jsonl"), options.trials, deadline, cores
+                    _search,
+                    numbers[n::count],
+                    Path(folder, f"{n}.jsonl"),
+                    options.time_limit,
+                    options.seed,
+                    (cores * 2)[n * share % len(cores) :][: share + 1],
                 )
-                for n in range(options.first, options.last + 1)
+                for n in range(min(count, len(numbers)))
             ]
-        data.append(options.output, sorted(Path(folder).iterdir()))
+        data.append(options.output, sorted(Path(folder).glob("*.jsonl")))
     for future in futures:
         future.result()
 
