@@ -179,7 +179,8 @@ class Group:
         for load in sorted(loads, key=lambda x: self.members[self._producers[x.source]].segment):
             if member := self._member(plain, load) or self._merging(plain, load):
                 reads_own = all(self._is_own_element(each, member) for each in loads)
-                return self._with(later, member) if reads_own else None
+                is_cropped = later.guarded and (member.edges or self.edges)
+                return self._with(later, member) if reads_own and not is_cropped else None
         return None
 
     def _may_guard(self, later: Stage) -> bool:

@@ -31,7 +31,7 @@ def find_result_layout(group: Group) -> ResultLayout | None:
     (stage,) = group.stored_whole
     store = ir.substitute(stage.store, group.members[stage].axes)
     place = tirx.BufferLoad(store.buffer, store.indices)
-    if ir.loads(store.indices) or is_symbolic(*ir.shape_of(store.buffer)):
+    if is_symbolic(*ir.shape_of(store.buffer)):
         return None
     down, across = (stride_along(first, place, role[-1]) for role in roles)
     along = [first.axes[n] for n in roles[down >= across]]
@@ -39,7 +39,9 @@ def find_result_layout(group: Group) -> ResultLayout | None:
     fused, extent = Var("fused", "int32"), prod(axis.extent for axis in along)
     extents = {others[axis.var]: axis.extent for axis in first.axes} | {fused: extent}
     analyzer = ir.analyzer_over(extents)
-    parts = ir.substitute([place, ir.every(group.edges)], others | unfuse(fused, along))
+    parts = ir.substitute(
+        [place, ir.every([*group.edges, group.guard])], others | unfuse(fused, along)
+    )
     placed, edges = ir.narrow_indices(parts, analyzer)
     offset = ir.merged_offset(placed.source, placed.indices, analyzer)
     both = analyzer.simplify(offset), edges

@@ -36,7 +36,10 @@ class Epilogue:
 
     def whole_stores(self, at: dict[int, Var], sums: Sums) -> ir.Stmt:
         stores = self._stores(self._group.stored_whole, self._values(sums, list(at.values())))
-        edges = list(self._grid.place([*self._group.edges, self._group.guard], at))
+        edges = [
+            *self._grid.place(self._group.edges, at),
+            self._grid.place_guard(self._group.guard, at),
+        ]
         return self._grid.guarded(at, self._grid.place(stores, at), edges)
 
     def segment_nests(

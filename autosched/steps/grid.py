@@ -5,7 +5,7 @@ from math import prod
 from typing import Any, NamedTuple
 
 from tvm import s_tir, tirx
-from tvm.ir import Var
+from tvm.ir import TensorLoad, Var
 
 from autosched.analysis import Axis, Stage
 from autosched.analysis.contraction import unfuse
@@ -121,6 +121,12 @@ class Grid:
         if isinstance(self.part_depth, Var):
             ir.bind_extent(analyzer, self.part_depth, self.extents[DEPTH] + 1)
         return ir.narrow_indices(placed, analyzer)
+
+    def place_guard(self, guard: ir.Expr, at: dict[int, Var]) -> ir.Expr:
+        """It may be evaluated in the padding too, so its loads stay at the last true element."""
+        clamped = self.clamped(at)
+        last = {at[role]: clamped[role] for role in (ROWS, COLUMNS)}
+        return ir.rewrite(self.place(guard, at), TensorLoad, lambda x: ir.substitute(x, last))
 
     def fill(self, name: str, tile: ir.Buffer, roles: Sequence[int], factor: ir.Expr) -> ir.Stmt:
         def body(at: dict[int, Var]) -> ir.Stmt:

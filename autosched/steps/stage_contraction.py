@@ -182,7 +182,7 @@ class _Staging:
                 tirx.BufferStore(partials[x], tirx.BufferLoad(total, place), place)
                 for x, total in self._totals.items()
             )
-            stores = only_if(grid.place(self._group.guard, at), stores)
+            stores = only_if(grid.place_guard(self._group.guard, at), stores)
             if not is_symbolic(grid.sizes[COLUMNS]):
                 return grid.guarded(at, stores)
             # The padding is stored too, so that vectors are guarded as a whole.

@@ -64,6 +64,10 @@ def test_batches_may_be_empty_and_outnumber_the_lanes(lengths):
     check(jagged.experts(lengths, n=32, k=32), **TILE)
 
 
+def test_a_loaded_mask_is_read_only_for_rows_that_exist():
+    check(jagged.masked_rows(), **BULK, store="tma")
+
+
 def test_parts_of_a_split_reduction_skip_the_same_tiles():
     check(jagged.experts(k=128), cores=132, **BULK | {"split_k": 2}, store="tma")
 

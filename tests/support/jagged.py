@@ -184,6 +184,21 @@ def triangular_result(m=200, k=80):
     return Jagged(func, [0], answer)
 
 
+def masked_rows(m=72, n=40, k=32):
+    """A flag for each row skips nothing, and must not be read past the last row."""
+    flags = np.arange(m) % 3
+
+    def answer(x, w, y):
+        y[flags > 0] = x[flags > 0] @ w.T
+
+    def plain(X, N, e, i, r):
+        return X[i, r]
+
+    shapes, grid = ((m, k), (n, k), (m,), (m, n)), (1, m, n, k)
+    func = _guarded(shapes, grid, plain, plain, lambda N, e, i, j: N[i] > 0, lambda *at: at[2:])
+    return Jagged(func, flags.tolist(), answer)
+
+
 def gated_experts(lengths=LENGTHS, n=64, k=80):
     (offsets, spans, m), count = _spans(lengths), len(lengths)
 
@@ -297,6 +312,7 @@ JAGGED = {
     "jagged_columns": jagged_columns,
     "padded_batch": lambda: padded_batch((150, -4, 7, 999, 0)),
     "triangular_result": triangular_result,
+    "masked_rows": masked_rows,
     "weight_gradient": weight_gradient,
     "triangular_operand": triangular_operand,
     "zeroed_padding": zeroed_padding,

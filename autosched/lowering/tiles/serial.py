@@ -6,8 +6,8 @@ from autosched.analysis.masks import may_hold
 from autosched.errors import ScheduleError
 from autosched.lowering.tile_ir import Kernel
 from autosched.lowering.tiles.emitter import Emitter
-from autosched.lowering.tiles.epilogue import guard_and_stores
 from autosched.lowering.tiles.microkernel import Microkernels, permitted, set_up
+from autosched.lowering.tiles.skipping import conditions_of
 from autosched.lowering.tiles.storage import Arena
 from autosched.tir import ir
 
@@ -19,7 +19,8 @@ def lower_serial(emitter: Emitter, kernel: Kernel, arena: Arena) -> ir.Stmt:
     iterations = tirx.For(loop.var, 0, loop.extent, tirx.ForKind.SERIAL, iteration)
     body = set_up(kernel, iterations)
     if kernel.work.skips and (store := kernel.store):
-        stores = may_hold(guard_and_stores(store.body)[0], store.box(0, store.rows))
+        tests = (x for x in conditions_of(kernel).stored if not ir.loads(x))
+        stores = may_hold(ir.every(tests), store.box(0, store.rows))
         body = emitter.when(emitter.condition(stores), body)
     body = ir.sequence([arena.allocate(), *kernel.work.enter(), body])
     for each in reversed(kernel.work.loops):
