@@ -115,4 +115,7 @@ def test_the_names_that_can_be_pinned_are_those_that_the_rules_decide():
         spaces = [make_space(accept(workloads.softmax(64, 64)), describe(target), plain, ())]
         for space in (*spaces, *(space_of(func, target) for func in functions)):
             made |= {x.partition(".")[2] for _ in range(30) for x in space.sample(rng).decisions}
+    # Hopper's own instruction cannot decode b in registers, so there that decision is rare.
+    decoding = space_of(programs.int4_weights(64, 64, 128).func, "nvidia/nvidia-a100")
+    made |= {x.partition(".")[2] for _ in range(30) for x in decoding.sample(rng).decisions}
     assert made == DECISIONS
