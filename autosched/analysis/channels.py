@@ -1,4 +1,4 @@
-"""A product that reads overlapping windows, and the axis along which it could read them in runs."""
+"""The axis of a product along which a copy would let it read its operands in aligned runs."""
 
 from math import prod
 from typing import NamedTuple
@@ -6,14 +6,14 @@ from typing import NamedTuple
 from tvm.ir import TensorLoad
 
 from autosched.analysis.access import main_load, peel_zero_guards
-from autosched.analysis.contraction import Contraction, Factor, find_factors
+from autosched.analysis.contraction import Contraction, find_factors, is_consecutive
 from autosched.analysis.stage import Axis, Stage, take_digits
 from autosched.tir import dtypes, ir
 from autosched.tir.symbolic import sampled
 
-_RUN_BYTES, _LEAST_RUN_BYTES = 16, 4
+_LINE_BYTES, _RUN_BYTES, _LEAST_RUN_BYTES = 128, 16, 4
 _REUSE = 256
-"""Weights that are read so many times are worth a launch that lays them out."""
+"""An operand that is read so many times is worth a launch that lays it out."""
 
 
 class Channels(NamedTuple):
@@ -61,26 +61,25 @@ def find_packing(stage: Stage, contraction: Contraction) -> Packing | None:
     factors, order = find_factors(stage), -1 if contraction.swapped else 1
     described, sizes = (contraction.a, contraction.b)[::order], contraction.shape[:2][::order]
     windowed = min(range(2), key=lambda n: described[n].bytes_each)
-    if factors is None or stage.init is None or described[windowed].compact:
+    if factors is None or stage.init is None:
         return None
-    mine, theirs = described[windowed], described[1 - windowed]
-    fitting = [
-        n for n in contraction.depth if find_channels(stage, factors[windowed], stage.axes[n])
-    ]
-    if not fitting or len(contraction.depth) < 2:
+    mine, theirs, factor = described[windowed], described[1 - windowed], factors[windowed]
+    fitting = [n for n in contraction.depth if find_channels(stage, factor, stage.axes[n])]
+    if not fitting:
         return None
     axis = max(fitting, key=lambda n: sampled(stage.axes[n].extent))
     extent, size = stage.axes[axis].extent, dtypes.size(mine.dtype)
-    unit = min(_RUN_BYTES // size, max(_LEAST_RUN_BYTES // size, 1 << (extent - 1).bit_length()))
-    is_reused = sampled(sizes[windowed]) >= _REUSE
-    if not _has_whole_runs(mine):
+    run, is_reused = _RUN_BYTES // size, [sampled(n) >= _REUSE for n in sizes]
+    has_runs = is_consecutive(stage, factor, [stage.axes[axis]], run)
+    if len(contraction.depth) == 1:
+        # Rows of odd length are copied onto whole lines.
+        is_odd = not has_runs and all(x.plain and x.depth_major for x in described)
+        unit = _LINE_BYTES // size if extent >= _REUSE else run
+        copied = [is_odd and all(is_reused)] * 2
+    elif not (has_runs or mine.compact):
+        unit = min(run, max(_LEAST_RUN_BYTES // size, 1 << (extent - 1).bit_length()))
         copied = [True, True]
-    elif is_reused and not theirs.box_dimensions:
-        copied, unit = [side != windowed for side in range(2)], 1
     else:
-        return None
-    return Packing(axis, -(-extent // unit) * unit, windowed, copied)
-
-
-def _has_whole_runs(factor: Factor) -> bool:
-    return factor.run * dtypes.size(factor.dtype) >= _RUN_BYTES
+        is_awkward = not (mine.compact or theirs.box_dimensions) and is_reused[windowed]
+        unit, copied = 1, [is_awkward and side != windowed for side in range(2)]
+    return Packing(axis, -(-extent // unit) * unit, windowed, copied) if any(copied) else None

@@ -243,7 +243,7 @@ def _describe_factor(
     dtype = ir.dtype_of(expr)
     run = _WIDEST_BYTES // dtypes.size(dtype)
     along = [stage.axes[n] for n in (depth if depth_major else own)]
-    while run > 1 and not _is_consecutive(stage, expr, along, run):
+    while run > 1 and not is_consecutive(stage, expr, along, run):
         run //= 2
     roles = (batch, own, depth) if depth_major else (batch, depth, own)
     dimensions = box_dimensions(stage, expr, roles) if isinstance(expr, TensorLoad) else 0
@@ -268,7 +268,7 @@ def box_dimensions(stage: Stage, access: TensorLoad, roles: Sequence[Sequence[in
     return len(box.dimensions) if box else 0
 
 
-def _is_consecutive(stage: Stage, expr: ir.Expr, along: list[Axis], width: int) -> bool:
+def is_consecutive(stage: Stage, expr: ir.Expr, along: list[Axis], width: int) -> bool:
     """Whether runs are guarded as a whole, and each load is one vector or one element in them."""
     extent = prod(axis.extent for axis in along)
     if extent % width:

@@ -12,7 +12,7 @@ from autosched.analysis.group import Group
 from autosched.tir import dtypes, ir
 from autosched.tir.symbolic import is_symbolic
 
-_WIDEST_BYTES = 16
+_WIDEST_BYTES, _MOST_INTERLEAVED = 16, 8
 
 
 class ResultLayout(NamedTuple):
@@ -20,6 +20,10 @@ class ResultLayout(NamedTuple):
     """Whether memory is closer from one row to the next than from one column to the next."""
     run: int
     """Aligned, consecutive elements in that direction, up to 16 bytes of them."""
+    interleave: int
+    """The steps in the other direction that lie closer still, as the phases of a stride may."""
+    order: list[int]
+    """The product's spatial axes, from the one with the longest stride."""
 
 
 def find_result_layout(group: Group) -> ResultLayout | None:
@@ -34,7 +38,10 @@ def find_result_layout(group: Group) -> ResultLayout | None:
     if is_symbolic(*ir.shape_of(store.buffer)):
         return None
     down, across = (stride_along(first, place, role[-1]) for role in roles)
-    along = [first.axes[n] for n in roles[down >= across]]
+    closer, other = ([first.axes[n] for n in x] for x in roles[:: 1 if down < across else -1])
+    is_interleaved = (min(down, across), max(down, across)) == (1, closer[-1].extent)
+    is_interleaved &= len(closer) > 1 and closer[-1].extent <= _MOST_INTERLEAVED
+    along, interleave = ([*other, closer[-1]], closer[-1].extent) if is_interleaved else (closer, 1)
     others = {axis.var: Var(axis.var.name, "int32") for axis in first.axes}
     fused, extent = Var("fused", "int32"), prod(axis.extent for axis in along)
     extents = {others[axis.var]: axis.extent for axis in first.axes} | {fused: extent}
@@ -56,4 +63,6 @@ def find_result_layout(group: Group) -> ResultLayout | None:
     run = _WIDEST_BYTES // dtypes.size(ir.dtype_of(place))
     while run > 1 and not is_whole(run):
         run //= 2
-    return ResultLayout(down < across, run)
+    spatial = (n for n, axis in enumerate(first.axes) if not axis.reduction and axis.extent != 1)
+    order = sorted(spatial, key=lambda n: -stride_along(first, place, n))
+    return ResultLayout((down < across) != is_interleaved, run, interleave, order)

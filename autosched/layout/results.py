@@ -14,17 +14,24 @@ class ResultPanel(NamedTuple):
     shape: tuple[int, int]
     turned: bool
     """Whether memory runs along its rows."""
+    interleave: int = 1
+    """So many lines across that direction make one, element by element."""
 
     @classmethod
-    def of(cls, repeats: tuple[int, int], atom: tuple[int, int], turned: bool) -> "ResultPanel":
+    def of(
+        cls, repeats: tuple[int, int], atom: tuple[int, int], turned: bool, interleave: int
+    ) -> "ResultPanel":
         down, across = (
             max(n for n in range(1, count + 1) if count % n == 0 and (n == 1 or n * size <= _SIDE))
             for count, size in zip(repeats, atom, strict=True)
         )
-        return cls((down, across), (down * atom[0], across * atom[1]), turned)
+        shape = down * atom[0], across * atom[1]
+        return cls((down, across), shape, turned, 1 if shape[turned] % interleave else interleave)
 
     def in_order(self, row: Any, column: Any) -> tuple[Any, Any]:
-        return (column, row) if self.turned else (row, column)
+        """A place as memory has it."""
+        line, along = (column, row) if self.turned else (row, column)
+        return line // self.interleave, along * self.interleave + line % self.interleave
 
     def memory(self, size: int) -> TileMemory:
         """Padded, so that the rows that a warp writes together begin in different banks."""

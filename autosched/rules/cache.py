@@ -175,16 +175,20 @@ def _plan_panels(
 ) -> tuple[dict[str, int | str], float]:
     """Its marks, and its cycles."""
     repeats, lanes = (tiling.a.repeats, tiling.b.repeats), draft.hardware.lanes
-    panel = ResultPanel.of(repeats, tiling.intrinsic.shape[:2], layout.along_rows)
+    panel = ResultPanel.of(
+        repeats, tiling.intrinsic.shape[:2], layout.along_rows, layout.interleave
+    )
     is_long = _is_long(draft, tiling)
     late = draft.choose("late_store", [False, True] if is_long else [False], [is_long])
     size = dtypes.size(tiling.fusion.contraction.dtype) if late else size
     memory = panel.memory(size)
     run = min(layout.run, memory.columns & -memory.columns)
+    run = run if panel.interleave == layout.interleave else 1
     draft.usage.tile_bytes = max(draft.usage.tile_bytes, groups * memory.bytes)
     along = marks.ROWS if panel.turned else marks.COLUMNS
     passes = 1 / (1 if panel.turned else min(run, 2)) + 2 / min(run, 4 / size)
     notes: dict[str, int | str] = {marks.STAGED: 1, marks.ALONG: along, marks.VECTOR: run}
+    notes |= {marks.INTERLEAVE: panel.interleave} if panel.interleave > 1 else {}
     return notes | {marks.LATE: int(late)}, tiling.shape[0] * tiling.shape[1] * passes / lanes
 
 

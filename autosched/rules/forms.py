@@ -25,7 +25,6 @@ from autosched.hardware import Hardware
 from autosched.intrinsics import Intrinsic
 from autosched.rules.dividing import divide, may_be_apart
 from autosched.rules.draft import StageContext
-from autosched.rules.tiling import is_worth_tiling
 from autosched.steps import Step
 from autosched.steps.replay import origin_of, parts_handle
 
@@ -122,10 +121,12 @@ def _fused_divisions(written: _Division, divider: _Divider) -> Iterator[tuple[st
     chained = {
         x.name for context, *_ in written.kernels if context.chain for x in context.chain.stages
     }
-    steps: list[Step] = []
+    laid_out = written
     for name, find in (("phases", _splits), ("packed", _packings)):
-        if (longer := extended(steps, find(*divider.rewritten(steps), chained))) != steps:
-            yield name, divider.divided(steps := longer, Reach.MAPS)
+        if (steps := extended(laid_out.steps, find(laid_out))) != laid_out.steps:
+            yield name, (laid_out := divider.divided(steps, Reach.MAPS))
+    # Several products would each get a copy of the operand that they share.
+    steps = laid_out.steps if len(list(_products(written))) == 1 else []
     steps = extended(steps, _respellings(*divider.rewritten(steps), chained))
     yield "products", divider.divided(steps, Reach.PRODUCTS)
     if joins := extended([], _joins(*divider.rewritten([]))):
@@ -139,19 +140,28 @@ def _fused_divisions(written: _Division, divider: _Divider) -> Iterator[tuple[st
             yield f"{_KINDS[kind]}_{length}", divider.divided(split, Reach.REDUCTIONS)
 
 
-def _splits(program: Program, handles: dict[str, str], chained: set[str]) -> Iterator[Step]:
-    for stage in (x for x in program.stages if x.name not in chained and program.contraction(x)):
-        found = (x for x in find_splits(in_int32(stage)) if program.is_fixed(stage, [x.axis]))
+def _splits(division: _Division) -> Iterator[Step]:
+    for context in _products(division):
+        stage, layout = context.stage, context.result_layout
+        found = (
+            x for x in find_splits(in_int32(stage)) if context.program.is_fixed(stage, [x.axis])
+        )
         if splits := [[each.axis, each.period] for each in found]:
-            yield ["split_axes", handles[stage.name], {"splits": splits}]
+            order = {"order": layout.order} if layout else {}
+            yield ["split_axes", context.handle, {"splits": splits, **order}]
 
 
-def _packings(program: Program, handles: dict[str, str], chained: set[str]) -> Iterator[Step]:
-    for stage in (x for x in program.stages if x.name not in chained):
-        contraction = program.contraction(stage)
-        is_tiled = contraction and is_worth_tiling(contraction) and len(contraction.depth) > 1
-        if contraction and is_tiled and (found := find_packing(in_int32(stage), contraction)):
-            yield ["pack_channels", handles[stage.name], found._asdict()]
+def _packings(division: _Division) -> Iterator[Step]:
+    for context in (each for each in _products(division) if each.fusion):
+        assert context.contraction is not None
+        found = find_packing(in_int32(context.stage), context.contraction)
+        if found and context.program.is_fixed(context.stage, [found.axis]):
+            yield ["pack_channels", context.handle, found._asdict()]
+
+
+def _products(division: _Division) -> Iterator[StageContext]:
+    unchained = (each for each in division.kernels if not each[0].chain)
+    return (context for each in unchained for context in each if context.contraction)
 
 
 def _respellings(program: Program, handles: dict[str, str], chained: set[str]) -> Iterator[Step]:

@@ -54,7 +54,8 @@ OVERLAP, PING_PONG = "autosched.overlap", "autosched.ping_pong"
 whether groups then issue their products in turns."""
 INTERLEAVE = "autosched.interleave"
 """On the same loop: whether a tile's copies are issued bit by bit between the multiplications.
-On a block that fills a CPU's tile: that it makes panels, with so many depths side by side."""
+On a block that fills a CPU's tile: that it makes panels, with so many depths side by side.
+On a store with ALONG: so many lines across that way are one in memory."""
 RESIDENT = "autosched.resident"
 """On the loop over blocks: how many must fit on a core, which caps their registers."""
 PRODUCERS = "autosched.producers"

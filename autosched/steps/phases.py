@@ -4,6 +4,7 @@ Logs name this rewrite, so what it does for given arguments must never change.
 """
 
 from collections.abc import Sequence
+from math import prod
 
 from tvm import tirx
 from tvm.ir import Var
@@ -16,9 +17,11 @@ from autosched.steps.editing import Edit, fresh_nest
 from autosched.tir import ir
 
 
-def split_axes(edit: Edit, name: str, splits: Sequence[Sequence[int]]) -> str:
+def split_axes(
+    edit: Edit, name: str, splits: Sequence[Sequence[int]], order: Sequence[int] = ()
+) -> str:
     """Each split is an axis and its period. The product keeps its name. A new block, whose name is
-    returned, puts its result back in the old shape."""
+    returned, puts its result back in the old shape. Until then its axes may lie in another `order`."""
     written = edit.program.stage(name)
     stage, wanted = in_int32(written), list(map(list, splits))
     found = [each for each in find_splits(stage) if [each.axis, each.period] in wanted]
@@ -29,7 +32,13 @@ def split_axes(edit: Edit, name: str, splits: Sequence[Sequence[int]]) -> str:
         strided = product.keep_one_phase if split.tap is None else product.split_phases
         (strided if split.is_strided else product.split_groups)(split)
     merged = edit.new_name(f"{name}_merged")
-    nests, buffer = product.nests(name, merged)
+    stored = [stage.position_of(index) for index in stage.store.indices if isinstance(index, Var)]
+    if order and set(order) != set(stored):
+        raise ScheduleError(f"the given order does not list the axes of block {name}")
+    product.count_uneven_taps()
+    nests, buffer = product.nests(
+        name, merged, [stage.axes[n] for n in order or stored if n is not None]
+    )
     edit.replace(written, nests)
     edit.allocated.append(buffer)
     return merged
@@ -42,6 +51,8 @@ class _Product:
         """What has become of each."""
         self._read_at: dict[Var, ir.Expr] = {}
         """Each new spatial axis, in terms of the old ones."""
+        self._uneven: dict[Var, ir.Expr] = {}
+        """For taps that phases do not share equally, whether a phase has the larger share."""
         self._hits: list[ir.Expr] = []
         """Where those have any term."""
 
@@ -73,13 +84,33 @@ class _Product:
         self._make_dense(split, quotient)
         values = {quotient: outer + first - step, tap.var: taken}
         self._factors = list(ir.substitute(self._factors, values))
-        for side in range(2) if gap > 1 or tap.extent % period else ():
+        for side in range(2) if gap > 1 else ():
             self._guard(side, tirx.all(tirx.EQ(distance % gap, 0), distance <= reach))
+        if gap == 1 and tap.extent % period:
+            self._uneven[tap.var] = phase < tap.extent % period
 
-    def nests(self, name: str, merged: str) -> tuple[list[ir.Stmt], ir.Buffer]:
+    def count_uneven_taps(self) -> None:
+        """As one axis, on which each phase has its own taps first, so that its loop can end there."""
+        if not self._uneven:
+            return
+        steps = [self._axes[var].pop() for var in self._uneven]
+        counter = Axis(Var("tap", "int32"), prod(step.extent for step in steps), True)
+        self._axes[next(iter(self._uneven))] = [counter]
+        rest, count, values = counter.var, tirx.const(1, "int32"), {}
+        for step, has_all in reversed(list(zip(steps, self._uneven.values(), strict=True))):
+            most, fewer = step.extent, max(1, step.extent - 1)
+            is_first = step is steps[0]
+            values[step.var] = rest if is_first else tirx.Select(has_all, rest % most, rest % fewer)
+            rest = tirx.Select(has_all, rest // most, rest // fewer)
+            count *= tirx.Select(has_all, *(tirx.const(n, "int32") for n in (most, most - 1)))
+        self._factors = list(ir.substitute(self._factors, values))
+        for side in range(2):
+            self._guard(side, counter.var < count)
+
+    def nests(self, name: str, merged: str, order: list[Axis]) -> tuple[list[ir.Stmt], ir.Buffer]:
         """The product's and the merging one, and the buffer between them."""
         stage, dtype = self._stage, ir.element_type(self._stage.store.buffer)
-        stored = [y for x in stage.store.indices if isinstance(x, Var) for y in self._axes[x]]
+        stored = [y for x in order for y in self._axes[x.var]]
         axes = [*stored, *(y for x in stage.axes if x.reduction for y in self._axes[x.var])]
         extents = {axis.var: axis.extent for axis in axes}
         a, b = (ir.cast(dtype, tidied(each, extents)) for each in self._factors)

@@ -43,11 +43,6 @@ class TileOp:
         """How many columns of the accumulators each of its own stands for."""
         return int(self.marks.get(marks.SEGMENT, 1))
 
-    def turned(self) -> "TileOp":
-        """With its rows and columns exchanged."""
-        axes, origin = ((x[0], x[2], x[1]) for x in (self.axes, self.origin))
-        return replace(self, axes=axes, origin=origin, rows=self.columns, columns=self.rows)
-
     def at(self, row: ir.Expr, column: ir.Expr) -> dict[Var, ir.Expr]:
         """The axes at a place in the tile."""
         places = zip(self.axes, self.origin, (0, row, column), strict=True)

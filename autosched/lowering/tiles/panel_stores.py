@@ -9,8 +9,9 @@ from dataclasses import replace
 from math import gcd
 
 from tvm import tirx
-from tvm.ir import TensorLoad
+from tvm.ir import TensorLoad, Var
 
+from autosched.analysis import Axis
 from autosched.errors import ScheduleError
 from autosched.layout import Spread
 from autosched.layout.results import ResultPanel
@@ -50,12 +51,13 @@ def store_panels(
     if dot.intrinsic.asynchrony:
         entering = ir.rewrite(entering, tirx.Cast, lambda cast: _after_an_addition(cast, dot.sums))
     dtype, (height, width, _) = ir.element_type(held), dot.intrinsic.shape
-    panel = ResultPanel.of(dot.repeats, (height, width), move.marks[marks.ALONG] == marks.ROWS)
+    how = move.marks[marks.ALONG] == marks.ROWS, int(move.marks.get(marks.INTERLEAVE, 1))
+    panel = ResultPanel.of(dot.repeats, (height, width), *how)
     tile = arena.reserve(dtype, panel.memory(dtypes.size(dtype)), slots)
     spread = Spread(tile.memory.rows, tile.memory.columns, move.width, dot.intrinsic.lanes)
-    notes = {marks.VECTOR: 1 if panel.turned else move.width}
+    notes = {marks.VECTOR: 1 if panel.turned or panel.interleave > 1 else move.width}
     finish, out = finishing(replace(move, body=entering, marks=notes)), replace(move, body=copy)
-    leaving = Epilogue(emitter, out.turned() if panel.turned else out, move.width, [held])
+    leaving = Epilogue(emitter, _as_in(panel, out), move.width, [held])
     together = gcd(spread.passes, max(1, _IN_FLIGHT // move.width)) if late else spread.passes
     down, across = (x // y for x, y in zip(dot.repeats, panel.fragments, strict=True))
 
@@ -89,6 +91,21 @@ def store_panels(
         return ir.sequence([barrier(), put, barrier(), take])
 
     return emitter.unrolled("panel", down * across, one_panel)
+
+
+def _as_in(panel: ResultPanel, move: TileOp) -> TileOp:
+    """With its rows and columns as the panel's memory has them."""
+    (batch, *own), share = move.axes, panel.interleave
+    line, along = own[:: -1 if panel.turned else 1]
+    extents = -(-line.extent // share), along.extent * share
+    row, column = (Axis(Var("v_panel", "int32"), extent, False) for extent in extents)
+    values = {line.var: row.var * share + column.var % share, along.var: column.var // share}
+    rows, columns = panel.in_order(move.rows, move.columns)
+    origin = move.origin[0], *panel.in_order(*move.origin[1:])
+    body = ir.substitute(move.body, values)
+    return replace(
+        move, axes=(batch, row, column), origin=origin, rows=rows, columns=columns, body=body
+    )
 
 
 def _after_an_addition(cast: ir.Expr, sums: ir.Buffer) -> ir.Expr:

@@ -182,8 +182,8 @@ class EngineCopy(_SharedCopy):
             if ir.loads(start):
                 # An address that is not read from must not be looked up either.
                 start = tirx.if_then_else(reads, start, ir.cast(ir.dtype_of(start), 0))
-            if self.spread.stacked > 1 and not ir.loads(reads):
-                # Its passes are many, and a branch in each keeps them from sharing their tests.
+            if not ir.loads(reads) and len(ir.conjuncts(reads)) > 2 * (self.spread.stacked == 1):
+                # A branch in each pass would keep them from sharing their tests.
                 reads = ir.without_branches(reads)
             copy = self._emit(
                 self.emitter.pointer(tile.buffer, offset),
