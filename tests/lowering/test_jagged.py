@@ -17,7 +17,7 @@ from tests.support.jagged import JAGGED
 
 H100, WGMMA, MMA = "nvidia/nvidia-h100", "nvidia.wgmma.shared", "nvidia.mma"
 TILE = {"repeat_rows": 1, "repeat_columns": 4, "group_rows": 1, "group_columns": 1, "split_k": 1}
-BULK = {"copy_a": "tma", "copy_b": "tma", "steps": 2} | TILE
+BULK = {"copy_a": "tma", "copy_b": "tma", "steps": 2, "swap": False} | TILE
 """Tiles of 64×32×32, whose iterations are two instructions of four warps."""
 
 
