@@ -23,7 +23,7 @@ from autosched.tir.symbolic import sampled
 _SHORTEST = 32
 """Rows are not worth tiling batch by batch if each batch has fewer."""
 _WORTHWHILE = 0.9
-_POINTS = 2, 4, 5, 3
+_POINTS = 4, 4, 5, 3
 """How many places a condition is tried at, along the batch, the rows, the columns and K."""
 
 
@@ -196,7 +196,16 @@ def _tests(condition: ir.Expr) -> list[ir.Expr]:
     """Its conjuncts, with no negation around a comparison."""
     simplify = ir.analyzer_over({}).simplify
     plain = (simplify(x) if isinstance(x, tirx.Not) else x for x in ir.conjuncts(condition))
-    return [x for each in plain for x in ir.conjuncts(each)]
+    return [_undivided(x) for each in plain for x in ir.conjuncts(each)]
+
+
+def _undivided(test: ir.Expr) -> ir.Expr:
+    """A bound on the outermost of several fused axes, as one on them all."""
+    quotient = test.a if isinstance(test, tirx.LT) else None
+    if not (isinstance(quotient, tirx.FloorDiv) and isinstance(quotient.a, Var)):
+        return test
+    is_positive = isinstance(quotient.b, tirx.IntImm) and quotient.b.value > 0
+    return quotient.a < test.b * quotient.b if is_positive and not ir.loads(test.b) else test
 
 
 def _is_among(test: ir.Expr, tests: Sequence[ir.Expr]) -> bool:

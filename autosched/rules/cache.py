@@ -187,6 +187,10 @@ def _plan_panels(
     draft.usage.tile_bytes = max(draft.usage.tile_bytes, groups * memory.bytes)
     along = marks.ROWS if panel.turned else marks.COLUMNS
     passes = 1 / (1 if panel.turned else min(run, 2)) + 2 / min(run, 4 / size)
+    # Few lanes side by side store short pieces, and each needs many addresses.
+    spread = Spread(memory.rows, memory.columns, run, tiling.intrinsic.lanes)
+    passes += max(0, lanes / spread.across / run - 1) / run
+    draft.usage.notes["result_piece"] = spread.across * run * size
     notes: dict[str, int | str] = {marks.STAGED: 1, marks.ALONG: along, marks.VECTOR: run}
     notes |= {marks.INTERLEAVE: panel.interleave} if panel.interleave > 1 else {}
     return notes | {marks.LATE: int(late)}, tiling.shape[0] * tiling.shape[1] * passes / lanes

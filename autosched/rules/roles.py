@@ -1,6 +1,7 @@
 """Rules for intrinsics that run in the background, fed by groups that only copy."""
 
 from dataclasses import dataclass
+from math import gcd
 
 from autosched.layout.banks import SWIZZLE_PERIOD_BYTES
 from autosched.rules.draft import Draft
@@ -62,6 +63,10 @@ class RingPipeline:
         persistent = draft.choose("persistent", [True] if must_stay else turns, [True])
         cluster = _choose_cluster(draft, tiling, split)
         grid = min(slots // cluster * cluster, usage.blocks) if persistent else usage.blocks
+        if tiling.interleaved and sparsity and sparsity.summed and grid < usage.blocks:
+            # So that each block meets the long and the short batches in turn.
+            batches = tiling.fusion.contraction.batches
+            grid = next(n for n in range(grid, 0, -1) if gcd(n, batches) == 1)
 
         # The barriers come first, and each kind of tile starts on a new period of the swizzle.
         store_bytes, usage.tile_bytes = usage.tile_bytes, 2 * SWIZZLE_PERIOD_BYTES

@@ -8,6 +8,7 @@ from random import Random
 from autosched.cost_model import CostModel
 from autosched.search.evolution import Evolution, Hint
 from autosched.space import Decisions, Space, Trace
+from autosched.space.trace import Recalled
 
 _FULL_EFFORT_PARTS = 3
 _LEAST_EFFORT = 0.05
@@ -71,7 +72,8 @@ class PartSearch:
 
     def recall(self, key: str, decisions: Decisions) -> Trace | None:
         """An earlier run's trace. Under changed rules its decisions may mean another: then None."""
-        made = {n: part.space.generate(decisions, Random(0)) for n, part in self._parts.items()}
+        wishes = Recalled(decisions)
+        made = {n: part.space.generate(wishes, Random(0)) for n, part in self._parts.items()}
         pieces = {name: piece for name, piece in made.items() if piece is not None}
         if (trace := self._space.combine(pieces.values())).key != key:
             return None

@@ -16,7 +16,7 @@ from autosched.rules.forms import AS_WRITTEN, Form, Part, find_parts
 from autosched.rules.protocol import apply_rule
 from autosched.rules.tiling import UNTILED
 from autosched.space.pins import Pins
-from autosched.space.trace import Decider, Decisions, Trace
+from autosched.space.trace import Decider, Decisions, Recalled, Trace
 from autosched.steps import Step, apply_steps, block_handles, fingerprint
 from autosched.steps.replay import replay_steps
 
@@ -127,8 +127,10 @@ class Space:
 
     def recall(self, decisions: Decisions) -> Trace | None:
         """The trace of an earlier trial, if the rules would still decide as they did."""
-        trace = self.generate(decisions, Random(0))
-        return trace if trace and trace.decisions.items() <= decisions.items() else None
+        trace = self.generate(Recalled(decisions), Random(0))
+        news = trace.decisions.items() - decisions.items() if trace else ()
+        is_same = all(x not in decisions and (y is False or y == AS_WRITTEN) for x, y in news)
+        return trace if is_same else None
 
     def sample(self, rng: Random) -> Trace:
         trace = self._draft({}, rng, _ATTEMPTS)
@@ -151,7 +153,7 @@ class Space:
             return self._draft_form(part[AS_WRITTEN], wishes, rng, attempts)
         # Decisions from before there were forms mean the first.
         is_older = decision not in wishes and any(x.startswith(f"{name}.") for x in wishes)
-        wishes = wishes | {decision: AS_WRITTEN} if is_older else wishes
+        wishes = type(wishes)(wishes | {decision: AS_WRITTEN}) if is_older else wishes
         options = self.pins.among(decision, list(part))
         untried = list(options)
         while True:

@@ -38,10 +38,15 @@ class Trace:
         return fingerprint(self.steps)
 
 
+class Recalled(dict[str, Value]):
+    """The decisions of an earlier trial. A switch that the rules have gained since was off."""
+
+
 class Decider:
     """Takes each decision as wished, or as nearly as it can; with no wish, at random."""
 
     def __init__(self, wishes: Decisions, rng: Random, pins: Pins) -> None:
+        self._is_recalling = isinstance(wishes, Recalled)
         self.decisions: Decisions = {}
         self.options: dict[str, Sequence[Value]] = {}
         self._wishes, self._rng, self._pins = wishes, rng, pins
@@ -54,8 +59,8 @@ class Decider:
             if not options:
                 self.options[name] = options
                 raise Infeasible(f"{name.partition('.')[2]} cannot be {allowed}")
-        wish = self._wishes.get(name)
-        if wish in options:
+        wish = self._wishes.get(name, False if self._is_recalling else None)
+        if wish in options and (name in self._wishes or type(options[0]) is bool):
             value = options[options.index(wish)]
         elif type(wish) is int and type(options[0]) is int:
             value = min(options, key=lambda option: abs(int(option) - wish))

@@ -20,8 +20,8 @@ from autosched.tir import ir
 def split_axes(
     edit: Edit, name: str, splits: Sequence[Sequence[int]], order: Sequence[int] = ()
 ) -> str:
-    """Each split is an axis and its period. The product keeps its name. A new block, whose name is
-    returned, puts its result back in the old shape. Until then its axes may lie in another `order`."""
+    """Each split is an axis and its period. The product keeps its name, and may take its axes in
+    another `order`. A new block, whose name is returned, puts its result back in the old shape."""
     written = edit.program.stage(name)
     stage, wanted = in_int32(written), list(map(list, splits))
     found = [each for each in find_splits(stage) if [each.axis, each.period] in wanted]
@@ -90,7 +90,7 @@ class _Product:
             self._uneven[tap.var] = phase < tap.extent % period
 
     def count_uneven_taps(self) -> None:
-        """As one axis, on which each phase has its own taps first, so that its loop can end there."""
+        """As one axis, on which a phase's own taps come first, so that its loop can end there."""
         if not self._uneven:
             return
         steps = [self._axes[var].pop() for var in self._uneven]

@@ -8,6 +8,7 @@ from random import Random
 from tvm import te, tirx, topi
 
 from autosched import workloads
+from benchmarks.functions import fused
 from benchmarks.functions.convolutions import ACTIVATIONS, Convolution, stored
 from benchmarks.functions.operators import (
     contraction,
@@ -20,13 +21,13 @@ from benchmarks.functions.operators import (
 
 _MOST_PRODUCTS = 2**35.5
 _MOST_ELEMENTS = 2**24.5
-_FIRST_OF_LAYOUTS = 1000
-"""From this number on come other layouts, groups, strides, long epilogues and wide floats."""
 _WIDTHS = 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512
 
 
 def workload(number: int) -> tirx.PrimFunc:
-    kinds = _KINDS if number < _FIRST_OF_LAYOUTS else _LAYOUTS
+    """From 1000 on come other layouts, groups, long epilogues and wide floats; from 2000 on fused
+    products, and more strides."""
+    kinds = (_KINDS, _LAYOUTS, _FUSED)[min(number // 1000, 2)]
     return kinds[number % len(kinds)](Random(number))
 
 
@@ -133,8 +134,9 @@ def _image(rng: Random, widths=_WIDTHS) -> tuple[int, ...]:
     return rng.choice([1, 4, 8, 16, 32]), rng.choice(widths), *[side] * rank
 
 
-def _any_convolution(rng: Random, transposed: bool = False, depthwise: bool = False):
+def _any_convolution(rng: Random, transposed=False, depthwise=False, dtype="bfloat16"):
     """Its input lies as a model's graph leaves it, and its result either way."""
+    most = 2**32 if dtype == "float32" else _MOST_PRODUCTS
     while True:
         shape, filters = _image(rng), rng.choice(_WIDTHS[1:])
         groups = rng.choice([1, 1, 1, gcd(shape[1] // 8, filters // 4, 8)])
@@ -144,12 +146,10 @@ def _any_convolution(rng: Random, transposed: bool = False, depthwise: bool = Fa
         taps = rng.choice([3, 3, 3, 4, 5, 7][: 9 - 2 * (len(shape) - 2)])
         window = taps, 2 if transposed else rng.choice([1, 1, 1, 2]), rng.choice([0, taps // 2])
         activation = rng.choice(["none", "none", "relu", "relu", "silu", "gelu", "mish"])
-        kind = Convolution(
-            shape, filters, *window, 1, groups, transposed, last, "bfloat16", activation
-        )
+        kind = Convolution(shape, filters, *window, 1, groups, transposed, last, dtype, activation)
         results = shape[0] * filters * prod(kind.sides)
         products = results * shape[1] // groups * taps ** len(kind.sides)
-        if 2**21.5 < max(results, prod(shape)) < _MOST_ELEMENTS and products < _MOST_PRODUCTS:
+        if 2**21.5 < max(results, prod(shape)) < _MOST_ELEMENTS and products < most:
             return kind.func()
 
 
@@ -173,6 +173,16 @@ def _linear(rng: Random, dtypes=("bfloat16",), most=_MOST_PRODUCTS) -> tirx.Prim
     return te.create_prim_func([x, w, bias, y])
 
 
+def _block_scaled(rng: Random) -> tirx.PrimFunc:
+    sides = (_size(rng, 10.5, 12.6, [256]) for _ in range(3))
+    return fused.block_scaled(*sides, rng.choice(["float8_e4m3fn", "float8_e4m3fn", "int8"]))
+
+
+def _gated(rng: Random) -> tirx.PrimFunc:
+    kind = rng.choice([fused.gated_linear, fused.gated_linear, fused.linear_cross_entropy])
+    return kind(*(_size(rng, *bounds, [256]) for bounds in ((9, 12), (11, 13), (9.5, 11.5))))
+
+
 _transposed, _depthwise = (
     partial(_any_convolution, **{x: True}) for x in ("transposed", "depthwise")
 )
@@ -180,6 +190,11 @@ _wide = partial(_linear, dtypes=("float32", "float32", "float64"), most=2**33)
 _LAYOUTS: list[Callable[[Random], tirx.PrimFunc]] = [
     _any_convolution, _transposed, _linear, _any_convolution, _channels_last, _any_convolution,
     _depthwise, _transposed, _linear, _any_convolution, _wide,
+]  # fmt: skip
+_single = partial(_any_convolution, dtype="float32")
+_FUSED: list[Callable[[Random], tirx.PrimFunc]] = [
+    _transposed, _block_scaled, _transposed, _linear, _transposed, _gated, _transposed, _single,
+    _any_convolution,
 ]  # fmt: skip
 _few_rows = partial(_product, rows=(1, 8))
 _KINDS: list[Callable[[Random], tirx.PrimFunc]] = [

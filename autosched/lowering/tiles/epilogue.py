@@ -73,6 +73,8 @@ class Epilogue:
             return ir.sequence([*fetched, body])
         reads = [x for x in ir.loads([s.value for s in stores]) if x.source.scope() != "local"]
         guard = place(condition) if reads or put is None else True
+        if guard is not True and len(ir.conjuncts(guard)) > 2:
+            guard = ir.without_branches(guard)
         if reads and not ir.is_constant(guard, 1) and self._may_read_anywhere(stores, reads):
             return ir.sequence([*fetched, self._at_once(place, stores, put, guard)])
         return ir.sequence([*fetched, emitter.when(guard, self._at_once(place, stores, put))])
