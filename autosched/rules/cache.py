@@ -18,7 +18,9 @@ from autosched.tir import dtypes, ir
 
 _SECTOR_ELEMENTS = 2
 """That a scattered store writes in a cycle."""
-_FEW, _LONG = 64, 24
+_FEW = 64
+_LONG, _DIVISION = 24, 8
+"""In an epilogue's operations."""
 
 
 @dataclass(frozen=True)
@@ -141,15 +143,14 @@ def _store_tile(draft: Draft, tiling: Tiling) -> None:
     if _is_long(draft, tiling) and not notes.get(marks.LATE):
         code = draft.context.epilogue_operations * elements / (tiling.group_count * lanes)
         usage.notes["epilogue_code"] = code
-    may_be_quick = size <= 2 and tiling.intrinsic.quick and draft.context.has_sigmoid
-    if (
-        may_be_quick
-        and len(group.stored_whole) == 1
-        and draft.choose("quick_math", [True, False], [True])
-    ):
-        notes[marks.QUICK] = 1
+    operations = draft.context.epilogue_operations
+    is_rounded = size <= 2 and len(group.stored_whole) == 1
+    if is_rounded and tiling.intrinsic.quick and draft.context.has_sigmoid:
+        is_quick = draft.choose("quick_math", [False, True], [True])
+        notes |= {marks.QUICK: 1} if is_quick else {}
+        cycles += 0 if is_quick else elements * _DIVISION / LINE_BYTES
     usage.move_cycles += cycles
-    usage.notes["drain_cycles"] = cycles + elements * draft.context.epilogue_operations / LINE_BYTES
+    usage.notes["drain_cycles"] = cycles + elements * operations / LINE_BYTES
     draft.annotate(out, notes)
 
 

@@ -109,7 +109,7 @@ def _as_in(panel: ResultPanel, move: TileOp) -> TileOp:
 
 
 def _after_an_addition(cast: ir.Expr, sums: ir.Buffer) -> ir.Expr:
-    """ptxas moves a lone conversion of a sum ahead of the wait for it, and then serialises wgmma."""
+    """ptxas moves a lone conversion of a sum ahead of the wait for it, and serialises wgmma."""
     value = cast.value
     if not (isinstance(value, TensorLoad) and value.source.same_as(sums)):
         return cast

@@ -81,19 +81,9 @@ class RunCode:
     def fetch(
         self, place: Place, load: TensorLoad, into: Fragment, needed: ir.Expr = None
     ) -> ir.Stmt:
-        """Where it is not `needed`, and may be out of bounds, it reads near the buffer's start."""
+        """Where it is not `needed`, and may be out of bounds, it reads elsewhere in the buffer."""
         start, length, vector = self._stretch_of(load)
-        start, last = place(start), load.source.shape[0] - length
-        nothing = tirx.const(0, ir.dtype_of(start))
-
-        def is_inside(offset: ir.Expr) -> bool:
-            return bool(self.emitter.analyzer.can_prove(tirx.all(offset >= 0, offset <= last)))
-
-        if needed is not None and not is_inside(start):
-            # With the constant outside the choice, unrolled loads share one address.
-            constant = sum(filter(self.emitter.is_constant, ir.terms(start)), nothing)
-            constant = constant if is_inside(constant) else nothing
-            start = tirx.Select(needed, self.emitter.simplify(start - constant), nothing) + constant
+        start = place(start) if needed is None else self._inside(load, place(start), needed)
         return ir.sequence(
             self.emitter.move(into.buffer, into.offset + n, load.source, start + n, vector)
             for n in range(0, length, vector)
@@ -144,6 +134,24 @@ class RunCode:
         allocations = (tirx.AllocBuffer(held.buffer) for _, held in fetched)
         fetches = (self.fetch(place, *each, needed) for each in fetched)
         return ir.sequence([*allocations, *fetches, self.compute(place, values, fetched, use)])
+
+    def _inside(self, load: TensorLoad, start: ir.Expr, needed: ir.Expr) -> ir.Expr:
+        """In a form that unrolled loads can share."""
+        emitter, stretch = self.emitter, self._stretch_of(load)
+        nothing = tirx.const(0, ir.dtype_of(start))
+        last = (load.source.shape[0] - stretch.length) // stretch.vector * stretch.vector
+
+        def is_inside(offset: ir.Expr) -> bool:
+            return bool(emitter.analyzer.can_prove(tirx.all(offset >= 0, offset <= last)))
+
+        if is_inside(start):
+            return start
+        if not {self._move.axes[-2].var, self.runs.run} <= ir.variables(stretch.start):
+            # As for a bias, which is the same in every row.
+            return tirx.max(tirx.min(start, ir.cast(ir.dtype_of(start), last)), nothing)
+        constant = sum(filter(emitter.is_constant, ir.terms(start)), nothing)
+        constant = constant if is_inside(constant) else nothing
+        return tirx.Select(needed, emitter.simplify(start - constant), nothing) + constant
 
     def _stretch_of(self, load: TensorLoad) -> Stretch:
         stretch = self.stretch(load.source, load)

@@ -9,6 +9,6 @@ def _multiply_add(warp: Warp, a: Array, b: Array, c: Array) -> Array:
 
 
 INSTRUCTIONS: Models = {
-    r"llvm\.(?:fmuladd|fma)": _multiply_add,
+    r"llvm\.fmuladd|(?:llvm\.)?fma": _multiply_add,
     r"llvm\.prefetch|pthread_equal": lambda warp, *_: None,
 }
