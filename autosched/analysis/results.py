@@ -22,6 +22,8 @@ class ResultLayout(NamedTuple):
     """Aligned, consecutive elements in that direction, up to 16 bytes of them."""
     interleave: int
     """The steps in the other direction that lie closer still, as the phases of a stride may."""
+    is_strided: bool
+    """Whether its neighbours in memory belong to other batches."""
     order: list[int]
     """The product's spatial axes, from the one with the longest stride."""
 
@@ -65,4 +67,5 @@ def find_result_layout(group: Group) -> ResultLayout | None:
         run //= 2
     spatial = (n for n, axis in enumerate(first.axes) if not axis.reduction and axis.extent != 1)
     order = sorted(spatial, key=lambda n: -stride_along(first, place, n))
-    return ResultLayout((down < across) != is_interleaved, run, interleave, order)
+    along_rows, is_strided = (down < across) != is_interleaved, order[-1] in group.roles[0]
+    return ResultLayout(along_rows, run, interleave, is_strided, order)

@@ -18,6 +18,8 @@ from autosched.tir import dtypes, ir
 
 _SECTOR_ELEMENTS = 2
 """That a scattered store writes in a cycle."""
+_PARTIAL_SECTOR_CYCLES = 0.8
+"""For an element whose sector other blocks fill."""
 _FEW = 64
 _LONG, _DIVISION = 24, 8
 """In an epilogue's operations."""
@@ -138,6 +140,9 @@ def _store_tile(draft: Draft, tiling: Tiling) -> None:
         # Their runs may fall apart into single elements, each in a sector of its own.
         is_turned, is_short = own.along_rows != tiling.flipped, own.run < widest
         cycles += elements / _SECTOR_ELEMENTS * (1 if is_turned else is_short / 2 / own.run)
+    if (own := draft.context.result_layout) and own.is_strided:
+        cycles += elements * _PARTIAL_SECTOR_CYCLES
+        usage.notes["result_strided"] = 1
     if layout:
         usage.notes |= {"result_run": layout.run * size, "result_turned": layout.along_rows}
     if _is_long(draft, tiling) and not notes.get(marks.LATE):

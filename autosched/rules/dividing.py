@@ -1,6 +1,6 @@
 """Dividing a program into the stages that may share a kernel."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -18,6 +18,7 @@ from autosched.rules.chaining import fitting_pairs
 from autosched.rules.draft import StageContext
 from autosched.rules.tile_choices import widest_strip
 from autosched.rules.tiling import is_worth_tiling
+from autosched.steps.replay import turned_handle
 from autosched.tir import ir
 
 _FEW_KEYS = 8
@@ -31,6 +32,8 @@ class Policy(NamedTuple):
     takes_segments: bool
     widest: Callable[[Contraction], int] = lambda _: 0
     """The most columns that a reduction in a product's kernel can span."""
+    unfused: Collection[Stage] = ()
+    """Those that no product takes in."""
 
 
 class KernelStages(NamedTuple):
@@ -53,7 +56,8 @@ def find_kernels(program: Program, stages: Sequence[Stage], policy: Policy) -> l
         contraction = contraction_for(program, stage, policy.reach)
         if contraction is not None and is_worth_tiling(contraction):
             widest = policy.widest(contraction) if policy.reach == Reach.REDUCTIONS else 0
-            fusion = grow_fusion(program, stage, contraction, free, policy.reach, widest)
+            allowed = free.difference(policy.unfused)
+            fusion = grow_fusion(program, stage, contraction, allowed, policy.reach, widest)
             claim(KernelStages(list(fusion.group.members), fusion))
     for stage in (each for each in stages if each in free):
         sweeps = grow(program, stage, free, policy.takes_segments)
@@ -99,6 +103,7 @@ def divide(
         takes_chain,
         hardware.is_gpu,
         lambda contraction: widest_strip(contraction, intrinsics, hardware),
+        [x for x in program.stages if handles.get(x.name, "").endswith(turned_handle(""))],
     )
 
     def contexts(kernel: KernelStages) -> Iterator[StageContext]:

@@ -252,7 +252,11 @@ def _plan_pipeline(draft: Draft, tiling: Tiling, stage_bytes: int) -> int:
     )
     has_room = usage.registers + second_set <= hardware.register_limit(usage.threads)
     overlaps = stages > 1 and steps % 2 == 0
-    prefetch = draft.choose("prefetch", [False, True] if overlaps and has_room else [False])
+    # With no barrier between one iteration's last float64 matrix instruction and the next one's
+    # first, ptxas 13.0 was seen to let the second read its sums too early.
+    is_safe = not (tiling.intrinsic.pools_inputs and tiling.intrinsic.c.dtype == "float64")
+    may_prefetch = overlaps and has_room and is_safe
+    prefetch = draft.choose("prefetch", [False, True] if may_prefetch else [False])
     interleave = draft.choose("interleave", [False, True] if overlaps and steps > 2 else [False])
     draft.annotate(
         tiling.depth_loop,

@@ -27,13 +27,23 @@ from autosched.rules.dividing import divide, may_be_apart
 from autosched.rules.draft import StageContext
 from autosched.steps import Step
 from autosched.steps.replay import origin_of, parts_handle
+from autosched.tir import ir
 
 DECISION, AS_WRITTEN, APART = "fusion", "none", "apart"
 _SEGMENTS, _SEGMENT_STEP = (64, 128, 256), 16
 _KINDS = {"reductions": "split", "recomputed": "recomputed"}
 """The forms that take in reductions, and how their names begin once the long ones are split."""
 _WORTHWHILE_ALONE = {"join_products", "recompute_stages", "split_axes", "pack_channels"}
-NAMES: tuple[str, ...] = (AS_WRITTEN, APART, "phases", "packed", "products", "joined", *_KINDS)
+NAMES: tuple[str, ...] = (
+    AS_WRITTEN,
+    APART,
+    "phases",
+    "packed",
+    "turned",
+    "products",
+    "joined",
+    *_KINDS,
+)
 NAMES += tuple(f"{kind}_{n}" for kind in _KINDS.values() for n in _SEGMENTS)
 
 Rewritten = Callable[[list[Step]], tuple[Program, dict[str, str]]]
@@ -125,6 +135,10 @@ def _fused_divisions(written: _Division, divider: _Divider) -> Iterator[tuple[st
     for name, find in (("phases", _splits), ("packed", _packings)):
         if (steps := extended(laid_out.steps, find(laid_out))) != laid_out.steps:
             yield name, (laid_out := divider.divided(steps, Reach.MAPS))
+    if steps := extended([], _turnings(laid_out)):
+        for find in (_splits, _packings):
+            steps = extended(steps, find(divider.divided(steps, Reach.MAPS)))
+        yield "turned", divider.divided(steps, Reach.MAPS)
     # Several products would each get a copy of the operand that they share.
     steps = laid_out.steps if len(list(_products(written))) == 1 else []
     steps = extended(steps, _respellings(*divider.rewritten(steps), chained))
@@ -157,6 +171,20 @@ def _packings(division: _Division) -> Iterator[Step]:
         found = find_packing(in_int32(context.stage), context.contraction)
         if found and context.program.is_fixed(context.stage, [found.axis]):
             yield ["pack_channels", context.handle, found._asdict()]
+
+
+def _turnings(division: _Division) -> Iterator[Step]:
+    """Phases that are batches would each fill a part of every sector of a channels-first result."""
+    for context in _products(division):
+        if context.fusion and (layout := context.result_layout) and layout.is_strided:
+            group = context.fusion.group
+            (stage,), filters = group.stored_whole, group.roles[2 if layout.along_rows else 1]
+            own, axes = group.first.axes[filters[-1]].var, group.members[stage].axes
+            places = [
+                n for n, x in enumerate(stage.store.indices) if own in ir.variables(axes.get(x, x))
+            ]
+            if len(places) == 1 and origin_of(handle := context.handles[stage.name]) == handle:
+                yield ["store_through", handle, {"innermost": places[0]}]
 
 
 def _products(division: _Division) -> Iterator[StageContext]:

@@ -1,6 +1,6 @@
-"""The rewrite that copies a convolution's operands so that their channels lie side by side.
+"""The rewrites that copy a product's operands, or its result, so that channels lie side by side.
 
-Logs name this rewrite, so what it does for given arguments must never change.
+Logs name these rewrites, so what they do for given arguments must never change.
 """
 
 from collections.abc import Sequence
@@ -55,6 +55,26 @@ def pack_channels(
     axes = [grown if each is channels else each for each in stage.axes]
     edit.replace(written, [*nests, fresh_nest(name, axes, [update], list(stage.inits))])
     return names
+
+
+def store_through(edit: Edit, name: str, *, innermost: int) -> str:
+    """A map writes a new buffer, with the given dimension of its result last. A new block,
+    whose name is returned, copies that to where it belongs."""
+    stage = edit.program.stage(name)
+    if not edit.program.is_definition(stage):
+        raise ScheduleError(f"block {name} is not a map that writes its whole result")
+    store, made = stage.store, edit.new_name(f"{name}_turned")
+    shape, indices = list(ir.shape_of(store.buffer)), list(store.indices)
+    for each in (shape, indices):
+        each.append(each.pop(innermost))
+    buffer = ir.new_buffer(made, shape, ir.element_type(store.buffer))
+    stores = {
+        name: tirx.BufferStore(buffer, store.value, indices),
+        made: tirx.BufferStore(store.buffer, tirx.BufferLoad(buffer, indices), store.indices),
+    }
+    edit.replace(stage, [fresh_nest(x, stage.axes, [each], []) for x, each in stores.items()])
+    edit.allocated.append(buffer)
+    return made
 
 
 def _of_buffer(

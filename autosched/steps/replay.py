@@ -17,7 +17,7 @@ from tvm import s_tir, tirx
 from autosched.errors import ScheduleError, summary
 from autosched.steps import marks
 from autosched.steps.chain import fuse_chain
-from autosched.steps.channels import pack_channels
+from autosched.steps.channels import pack_channels, store_through
 from autosched.steps.editing import Edit
 from autosched.steps.inlining import inline_stages
 from autosched.steps.joining import join_products
@@ -45,6 +45,11 @@ def block_handles(func: tirx.PrimFunc) -> dict[str, str]:
 def parts_handle(handle: str) -> str:
     """Of the block that `split_reductions` puts before this one."""
     return f"{handle}_parts"
+
+
+def turned_handle(handle: str) -> str:
+    """Of the copy that `store_through` puts after this block."""
+    return f"{handle}_turned"
 
 
 def origin_of(handle: str) -> str:
@@ -228,6 +233,9 @@ class _Replay:
         made = pack_channels(self.edit, self.names[block], **how)
         self._adopt({f"{block}_packed{n}": name for n, name in enumerate(made, 1)})
 
+    def store_through(self, block: str, how: dict[str, Any]) -> None:
+        self._adopt({turned_handle(block): store_through(self.edit, self.names[block], **how)})
+
     def _adopt(self, made: dict[str, str]) -> None:
         """New stages, which later steps can schedule like those of the function."""
         if taken := made.keys() & self.names.keys():
@@ -250,5 +258,6 @@ VERBS: dict[str, Callable[..., None]] = {
         "stage_contraction", "sweep", "share_loops", "inline_stages", "fuse_chain", "pack_panels",
         "tvm_trace", "merge_sums", "separate_slices", "recompute_picks",
         "recompute_stages", "join_products", "split_reductions", "split_axes", "pack_channels",
+        "store_through",
     )
 }  # fmt: skip
