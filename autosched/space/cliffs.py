@@ -123,8 +123,8 @@ def _why_no_cores(program: Program, stage: Stage) -> str:
         return "its term is no product of two matrices. Compute each factor in a stage of its own"
     if min(contraction.shape[:2]) == 1:
         return (
-            "both factors depend on the same axes of the result, so neither is reused. Give an "
-            "axis that picks a group of weights a dimension of its own"
+            "both factors depend on the same axes of the result, so neither is reused. Pick a "
+            "group of weights by a quotient, as in W[i // 128], or by an axis of its own"
         )
     types = sorted({contraction.a.dtype, contraction.b.dtype})
     if max(map(dtypes.size, types)) <= 2:

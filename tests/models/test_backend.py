@@ -293,3 +293,19 @@ def test_a_depthwise_convolution_reads_its_input_where_it_lies(order, built, log
     x = torch.randn(2, 12, 9, 21).contiguous(memory_format=order)
     networks.assert_close(compiled(model, log, frozen=True)(x), model, [x])
     assert list(map(len, built)) == [1]
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [
+        (torch.nn.ConvTranspose1d(6, 4, 5, 3, 2, 1, groups=2, dilation=2), (2, 6, 11)),
+        (torch.nn.ConvTranspose2d(4, 6, (3, 4), (2, 1), (1, 3), (1, 0)), (2, 4, 5, 7)),
+        (torch.nn.ConvTranspose2d(5, 10, 2, 2, groups=5), (1, 5, 4, 3)),
+        (torch.nn.ConvTranspose3d(3, 2, 1, 2, output_padding=1), (2, 3, 2, 3, 4)),
+    ],
+)
+def test_a_transposed_convolution_matches_pytorch(layer, shape, frozen, built, log):
+    model, x = networks.randomised(layer), torch.randn(shape)
+    networks.assert_close(compiled(model, log, frozen=frozen)(x), model, [x])
+    assert len(built) == 1

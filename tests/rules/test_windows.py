@@ -9,7 +9,7 @@ from autosched.analysis import Program, accept
 from autosched.inspection.interpreter import interpret
 from autosched.steps import apply_steps
 from tests.support import programs, windows
-from tests.support.emulator import emulate
+from tests.support.emulator import counted_wgmmas, emulate
 from tests.support.pinning import space_of
 
 H100, A100 = "nvidia/nvidia-h100", "nvidia/nvidia-a100"
@@ -22,7 +22,12 @@ def fullest_form(func):
     return name, apply_steps(space.func, [*space.combine([]).steps, *form.steps])
 
 
-@pytest.mark.parametrize("name", windows.WINDOWS)
+QUICK = {"odd_sides", "odd_groups", "even_phases", "long_stride", "one_tap", "picked_weights"}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[] if x in QUICK else pytest.mark.slow) for x in windows.WINDOWS]
+)
 def test_a_rewritten_product_matches_numpy(name):
     example = windows.WINDOWS[name]
     form, rewritten = fullest_form(example.func)
@@ -39,18 +44,54 @@ def test_a_rewritten_product_matches_numpy(name):
         ("channels_first", {"swap": False}),
         ("channels_first", {"swap": True, "cache_a": True}),
         ("odd_sides", {"swap": True, "intrinsic": "nvidia.mma.float16"}),
+        ("long_stride", {"swap": False}),
+        ("even_phases_first", {"swap": False, "intrinsic": "nvidia.wgmma.shared.float16"}),
+        ("even_phases_first", {"swap": True}),
+        ("uneven_phases", {"fusion": "packed", "intrinsic": "nvidia.wgmma.shared.float16"}),
         ("even_phases", {"intrinsic": "nvidia.wgmma.shared.float16"}),
         ("turned_result", {"swap": False, "late_store": True, "quick_math": True}),
         ("turned_result", {"swap": True, "late_store": True}),
         ("turned_result", {"swap": False, "late_store": False}),
     ],
 )
+@pytest.mark.slow
 def test_results_leave_through_panels(name, pins):
     example = windows.WINDOWS[name]
-    pins = pins | {"fusion": fullest_form(example.func)[0], "store": "panels"}
+    pins = {"fusion": fullest_form(example.func)[0], "store": "panels"} | pins
     (schedule,) = autosched.sample(example.func, H100, 1, **pins)
     assert "autosched.along" in schedule.mod.script()
     example.check(lambda *arrays: emulate(schedule, arrays))
+
+
+def test_a_phase_issues_no_instruction_for_taps_that_it_lacks(monkeypatch):
+    """Three taps at stride 2 give one phase two and the other one."""
+    example = windows.convolution((1, 64, 63), 64, 3, 2, 0, transposed=True, last="xwy")
+    pins = {"intrinsic": "nvidia.wgmma.shared.float16", "repeat_rows": 1, "repeat_columns": 8}
+    pins |= {"steps": 4, "split_k": 1, "fusion": "phases"}
+    (schedule,), issued = (
+        autosched.sample(example.func, H100, 1, **pins),
+        counted_wgmmas(monkeypatch),
+    )
+    example.check(lambda *arrays: emulate(schedule, arrays))
+    warps, steps, taps = 4, 4, 3
+    assert len(issued) == warps * steps * taps
+
+
+def test_a_pixel_shuffle_with_a_crop_is_a_products_epilogue():
+    x, w = te.placeholder((40, 32), "float16"), te.placeholder((3, 24, 32), "float16")
+    k = te.reduce_axis((0, 32))
+    sums = te.compute(
+        (40, 3, 24),
+        lambda i, p, f: te.sum(x[i, k].astype("float32") * w[p, f, k].astype("float32"), axis=k),
+    )
+    y = te.compute((117, 24), lambda i, f: sums[(i + 2) // 3, (i + 2) % 3, f])
+    example = programs.Example(
+        te.create_prim_func([x, w, y]),
+        lambda x, w: np.einsum("ik,pfk->ipf", x, w).reshape(120, 24)[2:119],
+    )
+    for schedule in autosched.sample(example.func, H100, 2, split_k=1):
+        assert not schedule.mod["main"].body.block.alloc_buffers
+        example.check(lambda *arrays, schedule=schedule: emulate(schedule, arrays))
 
 
 def test_the_interpreter_follows_an_overhanging_product():

@@ -119,8 +119,8 @@ def block_scaled(m=70, n=128, k=256, dtype=EIGHT, block=(1, 64, 64), staged=Fals
         sx, sw = (s.repeat(n, 0).repeat(deep, 1) for s, n in ((sx, down), (sw, across)))
         return (x * sx[:m]) @ (w * sw[:n]).T
 
-    # Hopper's float8 cores add with about 14 bits.
-    floor = 4e-3 * k**0.5 * (dtype == EIGHT)
+    # Hopper's float8 cores add with about 14 bits, and the largest of many scales multiply that.
+    floor = 4e-3 * k**0.5 * (dtype == EIGHT) * (3 if m * n > 10**6 else 1)
     return _example([x, w, sx, sw], [total], answer)._replace(floors=(floor,))
 
 

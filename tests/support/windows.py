@@ -7,6 +7,7 @@ from scipy.special import expit
 from tvm import te, topi
 
 from benchmarks.functions.convolutions import Convolution
+from tests.support import programs
 from tests.support.programs import FLOAT, HALF, Example
 
 
@@ -70,6 +71,7 @@ WINDOWS = {
     "grouped": convolution((2, 32, 8, 8), 48, groups=2),
     "odd_groups": convolution((3, 18, 40), 24, groups=3, gap=2, last="xy"),
     "even_phases": convolution((3, 16, 7, 6), 8, 4, 2, transposed=True, last="xy"),
+    "even_phases_first": convolution((2, 16, 9, 8), 24, 4, 2, transposed=True),
     "uneven_phases": convolution((2, 16, 7, 6), 24, 3, 2, 0, transposed=True),
     "long_stride": convolution((2, 16, 40), 8, 16, 8, 4, transposed=True),
     "dilated_phases": convolution((2, 16, 30), 16, 3, 3, 1, 2, 2, transposed=True),
@@ -77,6 +79,7 @@ WINDOWS = {
     "volume": convolution((1, 8, 2, 3, 4), 8, 3, 2, transposed=True, dtype="bfloat16"),
     "one_tap": convolution((2, 16, 9, 8), 16, 1, 2, 0, transposed=True, last="xw"),
     "turned_result": convolution((2, 16, 12, 10), 72, last="xw", activation="silu"),
+    "odd_rows": programs.matmul(260, 257, 45, layout="nt"),
     "as_topi": as_topi_transposes(),
     "picked_weights": picked_weights(),
 }

@@ -1,0 +1,20 @@
+"""Convolutions in every form, on the device."""
+
+import pytest
+
+from tests.gpu.test_kernels import check_on_gpu
+from tests.support import windows
+from tests.support.pinning import fused_schedules
+
+pytestmark = pytest.mark.gpu
+
+EXAMPLES = windows.WINDOWS | {
+    "many_tiles": windows.convolution((4, 32, 75, 75), 72, activation="silu"),
+    "many_phases": windows.convolution((4, 64, 50, 50), 32, 3, 2, transposed=True),
+}
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_sampled_schedules_match_numpy(name):
+    for schedule in fused_schedules(EXAMPLES[name].func, "cuda", 3):
+        check_on_gpu(EXAMPLES[name], schedule)
