@@ -7,6 +7,7 @@ import numpy as np
 
 from autosched.cost_model.features import Features, kernels_of
 from autosched.cost_model.prior import Prior
+from autosched.cost_model.roofline import in_sequence
 from autosched.cost_model.trees import Group, Trees
 from autosched.space import Space, Trace
 
@@ -59,7 +60,9 @@ class BoostedModel:
         new = {t.key: kernels_of(t, self._space) for t in traces if t.key not in self._seen}
         each: Any = iter(np.exp(self._prior.log_seconds([k for ks in new.values() for k in ks])))
         for key, kernels in new.items():
-            estimate = float(np.log(sum(next(each) for _ in kernels)))
+            estimate = float(
+                np.log(in_sequence([next(each) for _ in kernels], self._space.hardware))
+            )
             row = kernels[0].features | {"estimate": estimate}
             for number, kernel in enumerate(kernels[1:], 1):
                 row |= {f"{number}:{name}": value for name, value in kernel.features.items()}

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from autosched.cost_model.features import KernelView, kernels_of
+from autosched.cost_model.roofline import in_sequence
 from autosched.cost_model.trees import Group, Trees
 from autosched.hardware import Hardware
 from autosched.space import Space, Trace
@@ -49,7 +50,7 @@ class Prior(NamedTuple):
         kernels, times = [], []
         for trace, seconds in measured:
             *others, main = sorted(kernels_of(trace, space), key=lambda each: each.seconds)
-            rest = sum(each.seconds for each in others)
+            rest = in_sequence([x.seconds for x in (*others, main)], space.hardware) - main.seconds
             if rest <= _SLIGHT * min(main.seconds, seconds or main.seconds):
                 kernels.append(main)
                 times.append(np.log(seconds - rest) if seconds else np.nan)

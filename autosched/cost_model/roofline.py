@@ -1,5 +1,6 @@
 """A rough running time from what a stage asks of the hardware."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from autosched.hardware import Hardware
@@ -8,6 +9,8 @@ from autosched.rules.estimate import LATENCY_CYCLES, ResourceEstimate
 _SCHEDULERS = 4
 _GPU_HERTZ, _CPU_HERTZ = 1.75e9, 3e9
 _GPU_CALL_SECONDS, _CPU_CALL_SECONDS = 4e-6, 1e-6
+_GPU_OVERLAP_SECONDS = 2.5e-6
+"""The part of a call's time that a further kernel does not take again."""
 
 
 class Roofline(NamedTuple):
@@ -28,6 +31,13 @@ def seconds_of(cycles: float, hardware: Hardware) -> float:
     if hardware.is_gpu:
         return _GPU_CALL_SECONDS + cycles / _GPU_HERTZ
     return _CPU_CALL_SECONDS + cycles / _CPU_HERTZ
+
+
+def in_sequence(seconds: Sequence[float], hardware: Hardware) -> float:
+    """Of kernels that one call launches, given the time of each alone."""
+    saved = _GPU_OVERLAP_SECONDS * hardware.is_gpu
+    *others, longest = sorted(seconds)
+    return longest + sum(max(each - saved, each / 4) for each in others)
 
 
 def roofline(usage: ResourceEstimate, hardware: Hardware) -> Roofline:

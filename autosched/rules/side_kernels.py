@@ -38,7 +38,8 @@ def _pack(draft: Draft, tile: OperandTile, load: str, extents: list[int]) -> Non
     batch, outer, inner = loops = draft.turn_to(load.replace(".", ".pack_"), extents)
     turns = tile.packed_from.depth_major != tile.factor.depth_major
     if not tile.constant:
-        _tally(draft, loops, bytes_each=8 if turns else 2 * dtypes.size(tile.operand.dtype))
+        # It moves single elements, at about two thirds of a copy's speed.
+        _tally(draft, loops, bytes_each=8 if turns else 3 * dtypes.size(tile.operand.dtype))
     if turns:
         # A warp takes a patch, so that neither its reads nor its writes are all apart.
         down, *across_warps = draft.split(outer, 8, 4)
