@@ -35,12 +35,14 @@ def test_it_ranks_unseen_workloads_better_than_the_roofline(name):
 
 def test_every_feature_that_it_was_trained_on_is_still_made():
     made, rng = set(), Random(0)
-    for number in range(34):
+    for number in (*range(34), 2000, 2011):
         space = space_of(corpus.workload(number), "nvidia/nvidia-h100")
         for _ in range(30):
             made.update(*(kernel.features for kernel in kernels_of(space.sample(rng), space)))
     (trees,) = Prior.shipped(space.hardware).layers
-    assert {name for name in trees.columns if "=" not in name} <= made | DECISIONS
+    # A sweep has a patch for each of its axes, however many they are.
+    named = {name for name in trees.columns if "=" not in name and not name.startswith("patch_")}
+    assert named <= made | DECISIONS
 
 
 @pytest.mark.parametrize("target", ["nvidia/nvidia-a100", "gfx942", "cpu"])

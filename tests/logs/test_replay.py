@@ -97,6 +97,7 @@ STORED = read_log(FORMAT_1 / "verbs.jsonl")
 
 
 @pytest.mark.parametrize("number", range(len(STORED.records)))
+@pytest.mark.slow
 def test_a_stored_record_gives_a_right_kernel(number):
     record = STORED.records[number]
     func = accept(STORED.workloads[record.workload].function())

@@ -32,7 +32,12 @@ def kernels_of(schedule):
     return sum(not ir.find(x, s_tir.SBlock)[0].name_hint.endswith("_finish") for x in nests)
 
 
-@pytest.mark.parametrize("name", fused.FUSED)
+SLOW = re.compile("contrastive|distillation|staged|float32")
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[pytest.mark.slow] * bool(SLOW.search(x))) for x in fused.FUSED]
+)
 def test_a_fused_form_matches_numpy(name):
     example, number = fused.FUSED[name], list(fused.FUSED).index(name)
     assert len(space_of(example.func, H100).forms()[0]) > 1

@@ -12,7 +12,7 @@ from autosched.rules import DECISIONS, Declined, MultiLevelTiling, Sweeping
 from autosched.search.setup import make_space
 from autosched.steps import apply_steps
 from autosched.tir import ir
-from tests.support import fused, irregular, programs, streaming
+from tests.support import fused, irregular, programs, streaming, windows
 from tests.support.pinning import space_of
 
 A100 = "nvidia/nvidia-a100"
@@ -118,4 +118,8 @@ def test_the_names_that_can_be_pinned_are_those_that_the_rules_decide():
     # Hopper's own instruction cannot decode b in registers, so there that decision is rare.
     decoding = space_of(programs.int4_weights(64, 64, 128).func, "nvidia/nvidia-a100")
     made |= {x.partition(".")[2] for _ in range(30) for x in decoding.sample(rng).decisions}
+    for pins in ({"swap": False}, {"swap": True}):
+        func = accept(windows.WINDOWS["turned_result"].func)
+        space = make_space(func, describe("nvidia/nvidia-h100"), None, select(None), pins)
+        made |= {x.partition(".")[2] for _ in range(30) for x in space.sample(rng).decisions}
     assert made == DECISIONS

@@ -120,7 +120,7 @@ def block_scaled(m=70, n=128, k=256, dtype=EIGHT, block=(1, 64, 64), staged=Fals
         return (x * sx[:m]) @ (w * sw[:n]).T
 
     # Hopper's float8 cores add with about 14 bits, and the largest of many scales multiply that.
-    floor = 4e-3 * k**0.5 * (dtype == EIGHT) * (3 if m * n > 10**6 else 1)
+    floor = 4e-3 * k**0.5 * (dtype == EIGHT) * (3 if n > 1000 else 1)
     return _example([x, w, sx, sw], [total], answer)._replace(floors=(floor,))
 
 
