@@ -8,6 +8,7 @@ import autosched
 from autosched import workloads
 from autosched.analysis import accept
 from autosched.hardware import describe
+from autosched.intrinsics.catalog import select
 from autosched.rules import DECISIONS, Declined, MultiLevelTiling, Sweeping
 from autosched.search.setup import make_space
 from autosched.steps import apply_steps
