@@ -8,7 +8,7 @@ from autosched.errors import ScheduleError
 from autosched.intrinsics import Described
 from autosched.intrinsics.reading import conflicts, place_tile, plan_reading
 from autosched.intrinsics.roles import BulkCopy
-from autosched.layout import Spread
+from autosched.layout import Spread, TileMemory
 from autosched.layout.banks import LINE_BYTES
 from autosched.rules.draft import Draft, Infeasible
 from autosched.rules.estimate import LATENCY_CYCLES
@@ -83,7 +83,7 @@ class _Copy(NamedTuple):
 
 def _plan_copy(draft: Draft, tiling: Tiling, tile: OperandTile) -> int:
     """Returns the bytes of its tiles for one K iteration."""
-    copy, usage, operand = _choose_copy(draft, tiling, tile), draft.usage, tile.operand
+    copy, usage = _choose_copy(draft, tiling, tile), draft.usage
     notes: dict[str, int | str] = {marks.VECTOR: copy.spread.width}
     if copy.engine != _THROUGH_REGISTERS:
         notes[marks.COPY] = copy.engine
@@ -96,19 +96,13 @@ def _plan_copy(draft: Draft, tiling: Tiling, tile: OperandTile) -> int:
     for block in tile.blocks:
         draft.annotate(block, notes | ({marks.LATE: 1} if tile.late else {}))
 
-    reading = plan_reading(operand, tile.transposed, tile.repeats, draft.hardware.vector_bytes)
-    strip = tile.strip if tile.transposed and not tile.late else None
-    try:
-        memory = place_tile(operand, reading, copy.spread, strip, copy.bulk)
-    except ScheduleError as error:
-        raise Infeasible(str(error)) from error
-    if memory.panel % copy.spread.width:
-        raise Infeasible("its runs straddle the tile's panels")
-    on_read, on_write = conflicts(operand, reading, copy.spread, memory)
+    key = tiling.intrinsic.name, tiling.flipped, tile.role, tile.transposed, tile.late, tile.repeats
+    memory, loads, on_read, on_write = draft.context.remembered(
+        (*key, copy.spread, copy.engine), lambda: _place(draft, tile, copy)
+    )
     usage.bank_conflicts = max(usage.bank_conflicts, on_read, on_write)
 
     fragments = tile.repeats * tiling.step_loop.extent * tiling.group_count
-    loads = len(reading.runs) / reading.fragments if reading else 1
     _reserve_registers(draft, tiling, tile, copy)
     reads = fragments * _read_cycles(draft, tiling, tile, loads) * on_read
     writes = _write_cycles(draft, tile, copy, on_write)
@@ -117,6 +111,21 @@ def _plan_copy(draft: Draft, tiling: Tiling, tile: OperandTile) -> int:
     if not tiling.intrinsic.pools_inputs:
         usage.math_cycles += _lost_cycles(draft, tiling, tile, copy, fragments * loads) * tiles
     return memory.bytes * len(tile.blocks)
+
+
+def _place(draft: Draft, tile: OperandTile, copy: _Copy) -> tuple[TileMemory, float, int, int]:
+    """Its layout, the loads of one fragment, and the bank conflicts of reading and of writing."""
+    operand = tile.operand
+    reading = plan_reading(operand, tile.transposed, tile.repeats, draft.hardware.vector_bytes)
+    strip = tile.strip if tile.transposed and not tile.late else None
+    try:
+        memory = place_tile(operand, reading, copy.spread, strip, copy.bulk)
+    except ScheduleError as error:
+        raise Infeasible(str(error)) from error
+    if memory.panel % copy.spread.width:
+        raise Infeasible("its runs straddle the tile's panels")
+    loads = len(reading.runs) / reading.fragments if reading else 1
+    return memory, loads, *conflicts(operand, reading, copy.spread, memory)
 
 
 def _choose_copy(draft: Draft, tiling: Tiling, tile: OperandTile) -> _Copy:
@@ -160,9 +169,12 @@ def _choose_copy(draft: Draft, tiling: Tiling, tile: OperandTile) -> _Copy:
 
 def _may_be_cached(draft: Draft, tiling: Tiling, tile: OperandTile, copy: _Copy) -> bool:
     """Overlapping windows read each element again within a few iterations."""
+    if 2 * tile.factor.bytes_each > dtypes.size(tile.factor.dtype):
+        return False
     is_widest = copy.spread.width * dtypes.size(tile.operand.dtype) == draft.hardware.vector_bytes
-    can = any(x.name == copy.engine and x.emit_cached for x in tiling.intrinsic.copies)
-    return can and is_widest and 2 * tile.factor.bytes_each <= dtypes.size(tile.factor.dtype)
+    return is_widest and any(
+        x.name == copy.engine and x.emit_cached for x in tiling.intrinsic.copies
+    )
 
 
 def _reserve_registers(draft: Draft, tiling: Tiling, tile: OperandTile, copy: _Copy) -> None:

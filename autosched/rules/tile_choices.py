@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from autosched.analysis import Contraction, Factor
+from autosched.analysis import Contraction
 from autosched.analysis.fusion import Fusion
 from autosched.hardware import Hardware
 from autosched.intrinsics import Intrinsic, Operand
@@ -121,15 +121,16 @@ def choose_groups(
             for n, name in enumerate(("group_rows", "group_columns"))
         )
         return rows, columns
-    registers = registers_needed(fusion, intrinsic, repeats, draft.hardware)
 
-    def fits(count: int) -> bool:
-        threads = count * intrinsic.lanes
-        return threads <= _MAX_THREADS and registers <= draft.hardware.register_limit(threads)
+    def most_groups() -> int:
+        registers = registers_needed(fusion, intrinsic, repeats, draft.hardware)
+        sizes = range(intrinsic.lanes, _MAX_THREADS + 1, intrinsic.lanes)
+        return sum(registers <= draft.hardware.register_limit(threads) for threads in sizes)
 
-    counts = (1, 2, 3, 4, 8)
-    columns = draft.choose("group_columns", [n for n in _up_to(counts, needed[1]) if fits(n)])
-    rows = draft.choose("group_rows", [n for n in _up_to(counts, needed[0]) if fits(n * columns)])
+    key, counts = ("groups", intrinsic.name, fusion.is_flipped, repeats), (1, 2, 3, 4, 8)
+    fit = draft.context.remembered(key, most_groups)
+    columns = draft.choose("group_columns", [n for n in _up_to(counts, needed[1]) if n <= fit])
+    rows = draft.choose("group_rows", [n for n in _up_to(counts, needed[0]) if n * columns <= fit])
     return rows, columns
 
 
@@ -158,18 +159,25 @@ def _suits_scales(fusion: Fusion, intrinsic: Intrinsic, depth: int) -> bool:
     return not period or depth == period or dtypes.is_float(intrinsic.c.dtype)
 
 
-def choose_order(draft: Draft, role: str, operand: Operand, factor: Factor, repeats: int) -> bool:
+def choose_order(draft: Draft, intrinsic: Intrinsic, tile: OperandTile) -> bool:
     """Whether a tile is transposed: as in global memory, or turned if fragments read faster so."""
+    key = "orders", intrinsic.name, tile.role, tile.factor.depth_major, tile.repeats
+    orders = draft.context.remembered(key, lambda: _orders(tile, draft.hardware))
+    return draft.choose(f"transposed_{tile.role}", orders)
+
+
+def _orders(tile: OperandTile, hardware: Hardware) -> Sequence[bool]:
+    operand, factor = tile.operand, tile.factor
 
     def instructions(transposed: bool) -> float:
-        reading = plan_reading(operand, transposed, repeats, draft.hardware.vector_bytes)
+        reading = plan_reading(operand, transposed, tile.repeats, hardware.vector_bytes)
         return len(reading.runs) / reading.fragments if reading else 1
 
     stored = not factor.depth_major
     saved = instructions(stored) - instructions(not stored)
     turned = [not stored] if saved > 0 or (saved == 0 and crowds_banks(operand, stored)) else []
     orders = [order for order in (stored, *turned) if order in operand.orders]
-    return draft.choose(f"transposed_{role}", orders or operand.orders)
+    return orders or operand.orders
 
 
 def crowds_banks(operand: Operand, transposed: bool) -> bool:

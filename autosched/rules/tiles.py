@@ -43,8 +43,9 @@ class OperandTile:
     """Whether its panels are the whole operand's, so that no block fills them."""
 
     def in_order(self, transposed: bool) -> "OperandTile":
-        shape = self.shape if transposed == self.transposed else self.shape[::-1]
-        return replace(self, transposed=transposed, shape=shape)
+        if transposed == self.transposed:
+            return self
+        return replace(self, transposed=transposed, shape=self.shape[::-1])
 
     @property
     def loaded_bytes_each(self) -> float:

@@ -122,13 +122,13 @@ def _tile(draft: Draft, fusion: Fusion, intrinsic: Intrinsic) -> None:
     def operand_tile(n: int, role: str, operand: Operand, factor: Factor) -> OperandTile:
         blocks = tuple(f"{draft.block}.{operand_role(role, x)}" for x in range(fusion.operands[n]))
         strip = repeats[n] * intrinsic.shape[n]
-        plain = OperandTile(
-            role, blocks, operand, factor, False, (tile[n], tile[2]), repeats[n], strip
-        )
-        planned = replace(plain, constant=constants[n])
+        planned = OperandTile(
+            role, blocks, operand, factor, False, (tile[n], tile[2]), repeats[n], strip,
+            constant=constants[n],
+        )  # fmt: skip
         if in_panels := choose_panels(draft, intrinsic, planned, is_shared=tiles[1 - n] > 1):
             return in_panels
-        planned = planned.in_order(choose_order(draft, role, operand, factor, repeats[n]))
+        planned = planned.in_order(choose_order(draft, intrinsic, planned))
         if packed := choose_packing(draft, role, operand, factor, planned.transposed):
             planned = replace(planned, factor=packed, packed_from=factor)
         return choose_late(draft, planned)
@@ -215,8 +215,9 @@ def _interleaves_batches(draft: Draft, contraction: Contraction) -> bool:
     """Groups and phases share their lines of the cache, so they should run at the same time."""
     own = (*contraction.rows, *contraction.columns)
     is_inner = bool(contraction.batch and own) and min(own) < min(contraction.batch)
-    is_fixed = draft.context.program.is_fixed(draft.stage, range(len(draft.stage.axes)))
-    return is_inner and is_fixed and draft.hardware.is_gpu and len(contraction.depth) > 1
+    if not (is_inner and draft.hardware.is_gpu and len(contraction.depth) > 1):
+        return False
+    return draft.context.program.is_fixed(draft.stage, range(len(draft.stage.axes)))
 
 
 def _fusing(fusion: Fusion) -> dict[str, Any]:

@@ -32,7 +32,7 @@ class Pins:
         return self._allowed.keys()
 
     def allowed(self, decision: str) -> list[object] | None:
-        return self._allowed.get(decision.partition(".")[2])
+        return self._allowed.get(decision.partition(".")[2]) if self._allowed else None
 
     def among(self, decision: str, options: list[str]) -> list[str]:
         """Those that are allowed; or all, if the pin is meant for another part of the function."""

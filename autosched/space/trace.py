@@ -59,13 +59,15 @@ class Decider:
             if not options:
                 self.options[name] = options
                 raise Infeasible(f"{name.partition('.')[2]} cannot be {allowed}")
-        wish = self._wishes.get(name, False if self._is_recalling else None)
-        if wish in options and (name in self._wishes or type(options[0]) is bool):
+        wish = self._wishes.get(name)
+        if wish is None and self._is_recalling and type(options[0]) is bool:
+            wish = False
+        if wish is not None and wish in options:
             value = options[options.index(wish)]
         elif type(wish) is int and type(options[0]) is int:
             value = min(options, key=lambda option: abs(int(option) - wish))
         else:
-            favoured = [option for option in likely if option in options]
+            favoured = likely and [option for option in likely if option in options]
             value = self._rng.choice(
                 favoured if favoured and self._rng.random() < _FAVOUR else options
             )
