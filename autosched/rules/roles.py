@@ -15,6 +15,7 @@ from autosched.tir import dtypes
 _STAGES = (2, 3, 4, 5, 6, 7, 8, 10, 12, 16)
 _RING_LATENCY_CYCLES = 1200
 _ITERATION_CYCLES = 30
+_MOST_CORES = 0.95
 _EDGE_REGISTERS = 32
 """For producers that copy some tiles themselves, and leave the others to the bulk engine."""
 
@@ -63,6 +64,10 @@ class RingPipeline:
         persistent = draft.choose("persistent", [True] if must_stay else turns, [True])
         cluster = _choose_cluster(draft, tiling, split)
         grid = min(slots // cluster * cluster, usage.blocks) if persistent else usage.blocks
+        if tiling.fusion.contraction.scale_period and sparsity is None:
+            # Scaled products ran faster with a few blocks fewer that all take as many turns.
+            even = -(-usage.blocks // (-(-usage.blocks // grid) * cluster)) * cluster
+            grid = even if even >= _MOST_CORES * grid else grid
         if tiling.interleaved and sparsity and sparsity.summed and grid < usage.blocks:
             # So that each block meets the long and the short batches in turn.
             batches = tiling.fusion.contraction.batches

@@ -35,8 +35,6 @@ class Accumulator:
         partials = [registers("short_sums", self._count, c.dtype) for _ in range(sets)]
         self.is_partial, self._partials = bool(partials), partials or [self._total]
         self._loads: list[_Loads] = [{} for _ in dot.scales]
-        self._ahead = len(dot.scales) - bool(dot.intrinsic.asynchrony)
-        """The runs whose scales are loaded an iteration before."""
         self._scales = list(map(self._find_scales, dot.scales, self._loads))
 
     def allocate(self) -> ir.Stmt:
@@ -45,13 +43,7 @@ class Accumulator:
 
     def clear(self) -> ir.Stmt:
         cleared = self._each(lambda i: ir.sequence(zero(each, i) for each in self._buffers))
-        early = (self._load(x, tirx.const(0, "int32")) for x in self._loads[: self._ahead])
-        return ir.sequence([cleared, *early])
-
-    def load_last_scales(self, iteration: ir.Expr) -> ir.Stmt:
-        """Once asynchronous instructions are under way. Loaded at the end of the iteration before,
-        they would hold those up."""
-        return ir.sequence(self._load(x, iteration) for x in self._loads[self._ahead :])
+        return ir.sequence([cleared, *(self._load(x, tirx.const(0, "int32")) for x in self._loads)])
 
     def total(self, row: ir.Expr, column: ir.Expr) -> Fragment:
         number = row * self.dot.repeats[1] + column
@@ -62,7 +54,7 @@ class Accumulator:
         return replace(self.total(row, column), buffer=self._partials[run % 2])
 
     def carry(self, run: int, iteration: ir.Expr, iterations: int) -> ir.Stmt:
-        """End a run. Its scales for the next iteration may be loaded now, and land meanwhile."""
+        """End a run. Its scales for the next iteration are loaded now, and land meanwhile."""
         total, partial = self._total, self._partials[run % 2]
         if not self._scales:
             return self._each(lambda i: tirx.BufferStore(total, total[i] + partial[i], [i]))
@@ -88,9 +80,7 @@ class Accumulator:
         if not self.dot.intrinsic.asynchrony:
             body.append(self._each(lambda i: zero(partial, i)))
         following = tirx.min(ir.cast("int32", iteration) + 1, ir.cast("int32", iterations - 1))
-        return ir.sequence(
-            [*body, self._load(self._loads[run] if run < self._ahead else {}, following)]
-        )
+        return ir.sequence([*body, self._load(self._loads[run], following)])
 
     @cached_property
     def _buffers(self) -> list[ir.Buffer]:

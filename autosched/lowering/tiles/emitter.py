@@ -23,6 +23,7 @@ class Emitter:
         self._iterating: set[Var] = set()
         self.on_host: list[ir.Stmt] = []
         """What must run before the launch."""
+        self.has_spare_registers = True
 
     def variable(self, name: str, extent: int) -> Var:
         var = Var(name, "int32")

@@ -99,8 +99,10 @@ class Epilogue:
         return self.run(corner[0] + at[0], corner[1] + at[1], fetch)
 
     def _may_read_anywhere(self, stores: list[ir.Stmt], reads: list[TensorLoad]) -> bool:
-        """Behind a guard of its own, each run's loads would wait for those of the run before."""
-        if not self.emitter.hardware.is_gpu or symbolic.active():
+        """Behind a guard of its own, each run's loads would wait for those of the run before.
+        Without one they are all in flight at once, which takes registers."""
+        has_room = self.emitter.hardware.is_gpu and self.emitter.has_spare_registers
+        if not has_room or symbolic.active():
             return False
         code, written = self._code, {store.buffer for store in stores}
         fetchable = code.fetchable([store.value for store in stores])

@@ -146,8 +146,6 @@ class Product:
         for run in range(self._runs):
             steps = range(run * length, (run + 1) * length)
             body += [asynchrony.begin(), *map(self.issue, steps), asynchrony.commit()]
-            if run == self._runs - 1:
-                body += (each.load_last_scales(turn.iteration) for each in self._partial)
             body += [self.wait(1), self.carry(turn.iteration, iterations, run - 1)] if run else []
         return ir.sequence(body)
 

@@ -33,6 +33,8 @@ from autosched.steps import marks
 from autosched.tir import ir
 from autosched.tir.symbolic import is_symbolic
 
+_FEW_REGISTERS = 96
+
 
 class Specialised(SpecialisedBlock):
     def __init__(self, emitter: Emitter, kernel: Kernel, arena: Arena) -> None:
@@ -41,6 +43,8 @@ class Specialised(SpecialisedBlock):
         self.cluster, self.sets = work.cluster, work.consumer_sets
         self.set_groups = self.dot.groups[0] * self.dot.groups[1]
         super().__init__(emitter, kernel.intrinsic, work, self.set_groups)
+        limit = emitter.hardware.register_limit(self._threads, work.resident)
+        emitter.has_spare_registers = bool(work.producer_registers) or limit > _FEW_REGISTERS
         whole_clusters = self.blocks % self.cluster == self.tiles % self.cluster == 0
         fits = is_symbolic(self.tiles) or 0 < self.blocks <= self.tiles
         if loop.stages < 2 or not fits or not whole_clusters:
