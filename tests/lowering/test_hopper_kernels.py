@@ -166,6 +166,8 @@ def test_a_pin_that_cannot_hold_is_refused(pins, error, message):
 
 @pytest.mark.parametrize("store", ["direct", "staged", "tma"])
 def test_a_residual_is_read_without_a_branch_in_tiles_that_overhang(store):
-    source = check(programs.with_residual(72, 40, 64), store=store, split_k=1, **TILE)
+    # So few threads leave the registers for it.
+    pins = TILE | {"store": store, "split_k": 1, "producers": 1, "resident": 1}
+    source = check(programs.with_residual(72, 40, 64), **pins)
     loads = [line for line in source.splitlines() if "= *(" in line and "Skip_ptr" in line]
     assert loads and all(" ? " in line for line in loads)
