@@ -11,6 +11,9 @@ from tvm.ir import Call, TensorLoad, Var
 from autosched.tir import ir, symbolic
 from autosched.tir.shields import Analyzer
 
+VECTOR_BYTES = 16
+"""The widest aligned access that analysis looks for. Rules narrow it to what a target has."""
+
 
 class Guarded(NamedTuple):
     """`value` where the condition holds, and zero elsewhere."""

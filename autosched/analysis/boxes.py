@@ -9,12 +9,10 @@ import tvm_ffi
 from tvm import tirx
 from tvm.ir import TensorLoad
 
+from autosched.analysis.access import VECTOR_BYTES
 from autosched.analysis.stage import Axis
 from autosched.tir import dtypes, ir, symbolic
 from autosched.tir.shields import Analyzer
-
-_ALIGNMENT = 16
-"""The bytes of the widest vector access. A box's rows begin at its multiples."""
 
 
 class Dimension(NamedTuple):
@@ -33,7 +31,7 @@ class Box(NamedTuple):
 
 
 def is_whole_vectors(elements: int, buffer: ir.Buffer) -> bool:
-    return elements * dtypes.size(ir.element_type(buffer)) % _ALIGNMENT == 0
+    return elements * dtypes.size(ir.element_type(buffer)) % VECTOR_BYTES == 0
 
 
 def find_box(
@@ -51,7 +49,7 @@ def find_box(
     if ir.dtype_of(offset) != "int32":
         return None
     summands = _Summands(offset, analyzer)
-    in_line = _ALIGNMENT // dtypes.size(ir.element_type(buffer))
+    in_line = VECTOR_BYTES // dtypes.size(ir.element_type(buffer))
     conditions = ir.conjuncts(guard)
     dimensions = []
     for axis in (column, row):
@@ -89,7 +87,7 @@ def find_loose_box(
     places = [
         [n for n, x in enumerate(indices) if axis.var in ir.variables(x)] for axis in (column, row)
     ]
-    in_line = _ALIGNMENT // dtypes.size(ir.dtype_of(load))
+    in_line = VECTOR_BYTES // dtypes.size(ir.dtype_of(load))
     if ir.loads(indices) or places[0] != [len(shape) - 1] or shape[-1] % in_line != 0:
         return None, guard
     if (

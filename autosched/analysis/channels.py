@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 from tvm.ir import TensorLoad
 
-from autosched.analysis.access import main_load, peel_zero_guards
+from autosched.analysis.access import VECTOR_BYTES, main_load, peel_zero_guards
 from autosched.analysis.contraction import Contraction, find_factors, is_consecutive
 from autosched.analysis.stage import Axis, Stage, take_digits
 from autosched.tir import dtypes, ir
 from autosched.tir.symbolic import sampled
 
-_LINE_BYTES, _RUN_BYTES, _LEAST_RUN_BYTES = 128, 16, 4
+_LINE_BYTES, _LEAST_RUN_BYTES = 128, 4
 _REUSE = 256
 """An operand that is read so many times is worth a launch that lays it out."""
 
@@ -69,7 +69,7 @@ def find_packing(stage: Stage, contraction: Contraction) -> Packing | None:
         return None
     axis = max(fitting, key=lambda n: sampled(stage.axes[n].extent))
     extent, size = stage.axes[axis].extent, dtypes.size(mine.dtype)
-    run, is_reused = _RUN_BYTES // size, [sampled(n) >= _REUSE for n in sizes]
+    run, is_reused = VECTOR_BYTES // size, [sampled(n) >= _REUSE for n in sizes]
     has_runs = is_consecutive(stage, factor, [stage.axes[axis]], run)
     if len(contraction.depth) == 1:
         # Rows of odd length are copied onto whole lines.

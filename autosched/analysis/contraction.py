@@ -8,13 +8,11 @@ from typing import NamedTuple
 from tvm import tirx
 from tvm.ir import TensorLoad, Var
 
-from autosched.analysis.access import Runs, main_load, peel_zero_guards, steps_sharing
+from autosched.analysis.access import VECTOR_BYTES, Runs, main_load, peel_zero_guards, steps_sharing
 from autosched.analysis.boxes import find_box
 from autosched.analysis.stage import Axis, Stage
 from autosched.tir import dtypes, ir
 from autosched.tir.symbolic import is_symbolic, sampled
-
-_WIDEST_BYTES = 16
 
 
 @dataclass(frozen=True)
@@ -241,7 +239,7 @@ def _describe_factor(
     )
     depth_major = depth_stride <= own_stride
     dtype = ir.dtype_of(expr)
-    run = _WIDEST_BYTES // dtypes.size(dtype)
+    run = VECTOR_BYTES // dtypes.size(dtype)
     along = [stage.axes[n] for n in (depth if depth_major else own)]
     while run > 1 and not is_consecutive(stage, expr, along, run):
         run //= 2

@@ -6,13 +6,13 @@ from typing import NamedTuple
 from tvm import tirx
 from tvm.ir import Var
 
-from autosched.analysis.access import Runs
+from autosched.analysis.access import VECTOR_BYTES, Runs
 from autosched.analysis.contraction import stride_along, unfuse
 from autosched.analysis.group import Group
 from autosched.tir import dtypes, ir
 from autosched.tir.symbolic import is_symbolic
 
-_WIDEST_BYTES, _MOST_INTERLEAVED = 16, 8
+_MOST_INTERLEAVED = 8
 
 
 class ResultLayout(NamedTuple):
@@ -62,7 +62,7 @@ def find_result_layout(group: Group) -> ResultLayout | None:
         is_aligned = start is not None and runs.alignment(start) == width
         return extent % width == 0 and is_aligned and runs.uniform(edges) is not None
 
-    run = _WIDEST_BYTES // dtypes.size(ir.dtype_of(place))
+    run = VECTOR_BYTES // dtypes.size(ir.dtype_of(place))
     while run > 1 and not is_whole(run):
         run //= 2
     spatial = (n for n, axis in enumerate(first.axes) if not axis.reduction and axis.extent != 1)

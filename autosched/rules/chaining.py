@@ -33,7 +33,9 @@ class Chaining:
         chain = draft.context.chain
         if chain is None or draft.steps:
             return Declined("it starts no chain of two contractions")
-        pairs = fitting_pairs(chain, draft.hardware, draft.context.intrinsics)
+        pairs = draft.context.remembered(
+            "pairs", lambda: fitting_pairs(chain, draft.hardware, draft.context.intrinsics)
+        )
         fastest = max(pairs, key=lambda name: pairs[name][0].rate)
         first, second = pairs[draft.choose("intrinsic", list(pairs), [fastest])]
         if draft.hardware.is_gpu:
