@@ -4,7 +4,7 @@ Logs name this rewrite, so what it does for given arguments must never change.
 """
 
 from collections.abc import Sequence
-from math import prod
+from math import gcd, prod
 
 from tvm import tirx
 from tvm.ir import Var
@@ -70,24 +70,33 @@ class _Product:
         self._make_dense(split, outer)
 
     def split_phases(self, split: Split) -> None:
-        """Phase p takes the taps p, p + period, ..., and all phases read the same window. Where
-        some have fewer, both factors are zero, so that no infinity meets a zero."""
+        """Each phase takes every so many taps, from a first of its own. Where some have fewer, both
+        factors are zero, so that no infinity meets a zero."""
         assert split.tap is not None
-        tap, period, gap = self._stage.axes[split.tap], split.period, abs(split.gap)
-        reach, is_reversed = gap * (tap.extent - 1), split.gap > 0
-        first, shift = divmod(split.offset + reach * is_reversed, period)
+        own, tap = self._stage.axes[split.axis].var, self._stage.axes[split.tap]
+        is_reversed, common = split.gap > 0, gcd(split.gap, split.period)
+        reach = split.gap * (tap.extent - 1) * is_reversed
+        first, shift = divmod(split.offset + reach, split.period)
         outer, phase = self._digits(split, shift)
+        phases, gap = split.period // common, abs(split.gap) // common
+        if common > 1:
+            # No tap reaches the phases between.
+            self._hits.append(tirx.EQ((own + shift) % common, 0))
+            self._axes[own][1:] = [Axis(phase, phases, False)] * (phases > 1)
+            self._read_at[phase] //= common
+        phase = phase if phases > 1 else tirx.const(0, "int32")
+        start = phase if gap == 1 else phase * pow(gap, -1, phases) % phases
         step, quotient = Var(tap.var.name, "int32"), Var("quotient", "int32")
-        self._axes[tap.var] = [Axis(step, reach // period + 1, True)]
-        distance = phase + step * period
-        taken = tap.extent - 1 - distance // gap if is_reversed else distance // gap
+        self._axes[tap.var] = [Axis(step, -(-tap.extent // phases), True)]
+        taken, lag = start + step * phases, 0 if gap == 1 else (start * gap - phase) // phases
         self._make_dense(split, quotient)
-        values = {quotient: outer + first - step, tap.var: taken}
+        values = {
+            quotient: outer + first - lag - step * gap,
+            tap.var: tap.extent - 1 - taken if is_reversed else taken,
+        }
         self._factors = list(ir.substitute(self._factors, values))
-        for side in range(2) if gap > 1 else ():
-            self._guard(side, tirx.all(tirx.EQ(distance % gap, 0), distance <= reach))
-        if gap == 1 and tap.extent % period:
-            self._uneven[tap.var] = phase < tap.extent % period
+        if tap.extent % phases:
+            self._uneven[tap.var] = start < tap.extent % phases
 
     def count_uneven_taps(self) -> None:
         """As one axis, on which a phase's own taps come first, so that its loop can end there."""

@@ -1,5 +1,7 @@
 """Convolutions in any layout, with groups and phases: emulated, and run as plain loops."""
 
+from math import gcd
+
 import numpy as np
 import pytest
 from tvm import te, tirx
@@ -114,6 +116,22 @@ def test_groups_are_batches_and_even_phases_are_columns(name, batches, shape):
     program = Program(fullest_form(windows.WINDOWS[name].func)[1].mod["main"])
     (found,) = filter(None, map(program.contraction, program.stages))
     assert (found.batches, sorted(found.shape)) == (batches, sorted(shape))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("stride", "gap", "taps"),
+    [(2, 2, 3), (2, 3, 4), (2, 3, 3), (3, 2, 5), (4, 2, 3), (4, 6, 4), (5, 3, 2), (6, 4, 7)],
+)
+def test_a_dilated_phase_has_only_its_own_taps(stride, gap, taps):
+    example = windows.convolution((2, 16, 21), 16, taps, stride, 1, gap, transposed=True, last="xy")
+    form, rewritten = fullest_form(example.func)
+    example.check(programs.without_threads(rewritten))
+    program, phases = Program(rewritten.mod["main"]), stride // gcd(stride, gap)
+    (found,) = filter(None, map(program.contraction, program.stages))
+    assert found.shape[2] == 16 * -(-taps // phases)
+    (schedule,) = autosched.sample(example.func, H100, 1, fusion=form)
+    example.check(lambda *arrays: emulate(schedule, arrays))
 
 
 @pytest.mark.parametrize("name", ["uneven_phases", "dilated_phases", "few_channels"])
