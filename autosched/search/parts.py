@@ -10,7 +10,7 @@ from autosched.search.evolution import Evolution, Hint
 from autosched.space import Decisions, Space, Trace
 from autosched.space.trace import Recalled
 
-_FULL_EFFORT_PARTS = 3
+_FULL_EFFORT_PARTS = 2
 _LEAST_EFFORT = 0.05
 
 

@@ -4,7 +4,7 @@ Logs name this rewrite, so what it does for given arguments must never change.
 """
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from math import gcd
 from typing import Any
 
@@ -67,7 +67,7 @@ class ChainPlan:
 
     def as_logged(self) -> dict[str, Any]:
         """Older records lack `on_cpu`, and equal schedules must have equal steps."""
-        return {name: x for name, x in asdict(self).items() if name != "on_cpu" or x}
+        return {name: x for name, x in vars(self).items() if name != "on_cpu" or x}
 
 
 def fuse_chain(edit: Edit, name: str, others: Sequence[str], **how: Any) -> dict[str, str]:
