@@ -4,11 +4,11 @@ one over its columns, or two later products. Each branch can compute the product
 from math import prod
 from typing import NamedTuple
 
-from tvm.ir import Var
+from tvm.ir import TensorLoad, Var
 
 from autosched.analysis.contraction import find_factors
 from autosched.analysis.program import Program
-from autosched.analysis.stage import Stage
+from autosched.analysis.stage import Stage, take_digits
 from autosched.tir import ir
 
 _MOST_BRANCHES = 3
@@ -85,11 +85,8 @@ def _directions(program: Program, product: Stage) -> dict[Stage, Direction] | No
             return None
         values = ir.with_plain_indices([store.value for store in stage.stores])
         load = next((x for x in ir.loads(values) if x.source in dimensions), None)
-        if load is None or not all(
-            isinstance(x, Var) or ir.is_constant(x, 0) for x in load.indices
-        ):
+        if load is None or (origins := _origins(stage, load, dimensions[load.source])) is None:
             return None
-        origins = dict(zip(load.indices, dimensions[load.source], strict=True))
         reduced = (origins.get(x.var) for x in stage.axes if x.reduction and x.extent != 1)
         directions[stage] = Direction(each for each in reduced if each is not None)
         if not stage.reduces and stage.iterations == elements:
@@ -99,6 +96,22 @@ def _directions(program: Program, product: Stage) -> dict[Stage, Direction] | No
     users = (x for each in dimensions for x in (*program.readers[each], *program.writers[each]))
     is_private = not any(map(program.is_argument, dimensions)) and set(users) <= directions.keys()
     return directions if is_private else None
+
+
+def _origins(
+    stage: Stage, load: TensorLoad, dimensions: list[int | None]
+) -> dict[Var, int | None] | None:
+    """The dimension that each axis walks. A reduction may take one as several, as a sum over the
+    heads of a group does."""
+    origins, extents = {}, {axis.var: axis.extent for axis in stage.axes}
+    for index, dimension in zip(load.indices, dimensions, strict=True):
+        if isinstance(index, Var):
+            origins[index] = dimension
+        elif stage.reduces and (digits := take_digits(index, dict(extents))):
+            origins |= {axis.var: dimension for axis in digits}
+        elif not ir.is_constant(index, 0):
+            return None
+    return origins
 
 
 def _multiplies_matrices(stage: Stage) -> bool:

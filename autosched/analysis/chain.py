@@ -1,4 +1,4 @@
-"""Two contractions with elementwise work and row reductions between them."""
+"""A contraction of earlier ones' results, with elementwise work and row reductions between."""
 
 from collections.abc import Container
 from dataclasses import dataclass
@@ -28,6 +28,7 @@ from autosched.analysis.stage import Axis, Stage
 from autosched.tir import dtypes, ir
 
 NO_CHAIN = "it is no contraction of an earlier one's result"
+MOST_FIRSTS = 3
 
 
 class Input(NamedTuple):
@@ -36,23 +37,27 @@ class Input(NamedTuple):
     """Whether memory is closer along its own axis than along the one that is summed over."""
 
 
+class First(NamedTuple):
+    """score[batch, row, key] = the sum over depth of a[row, depth] * b[key, depth]"""
+
+    score: Var
+    depth: Axis
+    a: Input
+    b: Input
+
+
 @dataclass(frozen=True)
 class Chain:
-    """
-    score[batch, row, key]    = the sum over depth of a[row, depth] * b[key, depth]
-    total[batch, row, column] = the sum over keys of weight(score) * c[column, key]
-    """
+    """total[batch, row, column] = the sum over keys of weight(scores) * c[column, key]"""
 
     stages: tuple[Stage, ...]
     second: Stage
     batch: Axis
     row: Axis
     key: Axis
-    depth: Axis
     column: Axis
-    inputs: tuple[Input, Input, Input]
-    """a, b and c."""
-    score: Var
+    firsts: tuple[First, ...]
+    c: Input
     online: Online
     """Its last sum is the total."""
     store: ir.Stmt
@@ -66,13 +71,18 @@ class Chain:
         return self.batch.extent * self.row.extent * self.key.extent
 
     @property
+    def depth(self) -> int:
+        """Of all its first products together."""
+        return sum(first.depth.extent for first in self.firsts)
+
+    @property
     def results(self) -> list[ir.Buffer]:
         return [store.buffer for store in (self.store, *self.row_stores)]
 
     @cached_property
     def masks(self) -> list[tuple[ir.Expr, bool]]:
         if (shift := self.online.shift) is None:
-            return find_masks([each.term for each in self.online.sums])
+            return find_masks([each.term for each in self.online.sums], provisos=[])
         return find_masks([shift.value], shift.rate) if self.online.all_rescaled else []
 
     @cached_property
@@ -103,15 +113,18 @@ class Chain:
         return ir.dtype_of(self.online.sums[-1].term)
 
 
-def find_chain(program: Program, second: Stage, among: Container[Stage] = ()) -> Chain | str:
-    """The chain whose second contraction is this stage, or why there is none. A record names the
-    stages that it is `among`, so that a wider analysis does not change it."""
+def find_chain(
+    program: Program, second: Stage, among: Container[Stage] = (), most: int = 1
+) -> Chain | str:
+    """The chain whose second contraction is this stage, with at `most` so many first ones, or why
+    there is none. A record names the stages that it is `among`, so that a wider analysis does not
+    change it."""
     factors, reason = find_factors(second), NO_CHAIN
     if factors is None or second.in_place or not dtypes.is_float(ir.dtype_of(second.init)):
         return reason
     for weights, other in (factors, factors[::-1]):
         try:
-            if chain := _chain(program, second, weights, other, among or program.position):
+            if chain := _chain(program, second, weights, other, among or program.position, most):
                 return chain
         except NotOnline as obstacle:
             reason = str(obstacle)
@@ -119,16 +132,24 @@ def find_chain(program: Program, second: Stage, among: Container[Stage] = ()) ->
 
 
 def _chain(
-    program: Program, second: Stage, weights: ir.Expr, other: ir.Expr, among: Container[Stage]
+    program: Program,
+    second: Stage,
+    weights: ir.Expr,
+    other: ir.Expr,
+    among: Container[Stage],
+    most: int,
 ) -> Chain | None:
     keys = [axis for axis in second.axes if axis.reduction and axis.extent != 1]
-    inflow, total = Inflow(program, keys, among), Var("total", WIDE)
+    inflow, total = Inflow(program, keys, among, most), Var("total", WIDE)
     units = {axis.var: 0 for axis in second.axes if axis.extent == 1}
     weights = inflow.expanded(ir.substitute(weights, units))
-    if inflow.scores is None or not keys:
+    if not inflow.scores or not keys:
         return None
-    first, _, (a, b) = inflow.scores
-    a, b = (b, a) if keys[0].var in ir.variables(a) else (a, b)
+    inflow.take_no_more()
+    pairs = [
+        x.factors[:: -1 if keys[0].var in ir.variables(x.factors[0]) else 1] for x in inflow.scores
+    ]
+    places = [each.indices for each in inflow.scores]
     started = total if ir.is_constant(second.init, 0) else total + ir.cast(WIDE, second.init)
     flow = follow(program, second, ir.cast(ir.dtype_of(second.init), started), among)
     store = ir.substitute(flow.store, units)
@@ -138,33 +159,40 @@ def _chain(
     row_stores = [x for x in by_row.values() if program.is_seen_outside(x.buffer, stages)]
     if row_stores and not ir.is_constant(flow.guard, 1):
         raise NotOnline("it stores results for its rows beside a jagged one")
-    _check_alone(program, stages, [a, b, other], {x.buffer for x in (store, *row_stores)})
+    _check_alone(program, stages, [pairs, other], {x.buffer for x in (store, *row_stores)})
     statistics = list({each.var: each for _, each in inflow.statistics.values()}.values())
     computed = [weights, store.value, [x.value for x in row_stores], [x[2:] for x in statistics]]
     if ir.variables(computed) & {buffer for stage in stages for buffer in stage.writes}:
         raise NotOnline("it reads the results of other rows")
-    in_scores = ir.variables(inflow.scores.indices) - {axis.var for axis in keys}
+    in_scores = ir.variables(places) - {axis.var for axis in keys}
     statistics, (weights, store, row_stores) = _with_floors(
         statistics, [weights, store, row_stores], in_scores
     )
     store, factor = _without_statistics(store, total, {x.var for x in statistics}, in_scores)
 
-    in_row = ir.variables(
-        [weights, inflow.scores.indices, [[x.term, x.start] for x in statistics], factor]
-    )
+    in_row = ir.variables([weights, places, [[x.term, x.start] for x in statistics], factor])
     spatial = [axis for axis in second.spatial if axis.extent != 1]
     columns = [axis for axis in spatial if axis.var not in in_row]
-    rows = [x for x in spatial if x.var in in_row and x.var not in ir.variables([b, other])]
-    batch = [axis for axis in spatial if axis.var not in {x.var for x in (*columns, *rows)}]
-    depth = [axis for axis in first.axes if axis.reduction and axis.extent != 1]
-    if not columns or not depth or ir.variables(a) & {axis.var for axis in keys}:
-        raise NotOnline("its products are not matrix products")
-    groups = {"batch": batch, "row": rows, "key": keys, "depth": depth, "column": columns}
-    fused = [
-        Axis(Var(n, "int32"), prod(x.extent for x in axes), False) for n, axes in groups.items()
+    rows = [
+        x for x in spatial if x.var in in_row and x.var not in ir.variables([pairs[0][1], other])
     ]
+    batch = [axis for axis in spatial if axis.var not in {x.var for x in (*columns, *rows)}]
+    depths = [
+        [x for x in each.stage.axes if x.reduction and x.extent != 1] for each in inflow.scores
+    ]
+    is_crossed = any(
+        x.var in ir.variables(factor)
+        for pair in pairs
+        for factor, others in zip(pair, (keys, rows), strict=True)
+        for x in others
+    )
+    if not (columns and all(depths)) or is_crossed:
+        raise NotOnline("its products are not matrix products")
+    groups = [("batch", batch), ("row", rows), ("key", keys), ("column", columns)]
+    groups += (("depth", depth) for depth in depths)
+    fused = [Axis(Var(n, "int32"), prod(x.extent for x in axes), False) for n, axes in groups]
     values = dict(units)
-    for axis, axes in zip(fused, groups.values(), strict=True):
+    for axis, (_, axes) in zip(fused, groups, strict=True):
         values |= unfuse(axis.var, axes)
     analyzer = ir.analyzer_over({axis.var: axis.extent for axis in fused})
 
@@ -172,7 +200,9 @@ def _chain(
         return ir.narrow_indices(ir.substitute(root, values), analyzer)
 
     def operand(value: ir.Expr, own: list[Axis], summed: list[Axis]) -> Input:
-        axes = Stage("", frozenset(), frozenset(), axes=(*second.axes, *depth))
+        axes = Stage(
+            "", frozenset(), frozenset(), axes=(*second.axes, *(x for each in depths for x in each))
+        )
         strides = [
             stride_along(axes, value, axes.position_of(x[-1].var) or 0) if x else float("inf")
             for x in (own, summed)
@@ -181,16 +211,20 @@ def _chain(
 
     statistics = [x._replace(term=placed(x.term), start=placed(x.start)) for x in statistics]
     summed = Statistic(total, tirx.Add, placed(weights), tirx.const(0, WIDE))
-    online = make_online(statistics, summed, placed(factor), {inflow.score, fused[2].var})
-    online = with_scale_in_rate(online)
+    firsts = tuple(
+        First(scores.var, axis, operand(a, rows, depth), operand(b, keys, depth))
+        for scores, axis, (a, b), depth in zip(inflow.scores, fused[4:], pairs, depths, strict=True)
+    )
+    along = {fused[2].var, *(first.score for first in firsts)}
+    online = with_scale_in_rate(make_online(statistics, summed, placed(factor), along))
     if online.shift:
         row_stores = ir.substitute(row_stores, {online.shift.top: online.shift.written})
     return Chain(
         tuple(sorted(stages, key=program.position.__getitem__)),
         second,
-        fused[0], fused[1], fused[2], fused[3], fused[4],
-        (operand(a, rows, depth), operand(b, keys, depth), operand(other, columns, keys)),
-        inflow.score,
+        fused[0], fused[1], fused[2], fused[3],
+        firsts,
+        operand(other, columns, keys),
         online,
         placed(store),
         placed(flow.guard),

@@ -1,4 +1,4 @@
-"""Spelling out what flows into a second contraction from a first, stage by stage."""
+"""Spelling out what flows into a second contraction from earlier ones, stage by stage."""
 
 from collections.abc import Container
 from functools import cache
@@ -12,14 +12,15 @@ from autosched.analysis.contraction import find_factors
 from autosched.analysis.folds import Commutative, find_fold
 from autosched.analysis.online import WIDE, NotOnline, Statistic
 from autosched.analysis.program import Program
-from autosched.analysis.stage import Axis, Stage
+from autosched.analysis.stage import Axis, Stage, with_tidy_loads
 from autosched.tir import ir
 
-_MOST_STAGES, _MOST_NODES = 24, 4000
+_MOST_STAGES, _MOST_NODES, _FURTHEST = 24, 4000, 8
 
 
 class Scores(NamedTuple):
     stage: Stage
+    var: Var
     indices: list[ir.Expr]
     factors: list[ir.Expr]
     """In the second contraction's axes, and the first one's own reduction axes."""
@@ -31,13 +32,19 @@ def _has_rows_or_columns(stage: Stage) -> bool:
     return any(axis.var not in each for each in used for axis in stage.spatial if axis.extent != 1)
 
 
-class Inflow:
-    """Expressions come out in terms of `score`, the statistics of its rows, and other buffers."""
+def _elements(stage: Stage) -> int:
+    return prod(axis.extent for axis in stage.spatial)
 
-    def __init__(self, program: Program, keys: list[Axis], among: Container[Stage]) -> None:
-        self._program, self._keys, self._among = program, keys, among
-        self.score = Var("score", WIDE)
-        self.scores: Scores | None = None
+
+class Inflow:
+    """Expressions come out in terms of the scores, the statistics of rows, and other buffers."""
+
+    def __init__(
+        self, program: Program, keys: list[Axis], among: Container[Stage], most: int
+    ) -> None:
+        """It takes in at most so many products, and reads any others from memory."""
+        self._program, self._keys, self._among, self._most = program, keys, among, most
+        self.scores: list[Scores] = []
         self.statistics: dict[Stage, tuple[list[ir.Expr], Statistic]] = {}
         self.stages: set[Stage] = set()
         self._follows_a_product = cache(self._follows)
@@ -48,11 +55,13 @@ class Inflow:
             raise NotOnline("the work between its products is too long")
         return result
 
+    def take_no_more(self) -> None:
+        self._most = len(self.scores)
+
     def row_results(self, after: set[Stage]) -> dict[Stage, ir.Stmt]:
         """The store of each stage that has one value for each row of the scores, and comes from
         them other than through the stages `after`."""
-        assert self.scores is not None
-        first, indices, _ = self.scores
+        first, _, indices, _ = self.scores[0]
         keys, shape = {key.var for key in self._keys}, ir.shape_of(first.store.buffer)
         row = [
             x
@@ -80,7 +89,7 @@ class Inflow:
         shape, indices = ir.shape_of(buffer), (index for index, _ in row)
         if [n for n in shape if n != 1] != [n for _, n in row]:
             return None
-        if prod(axis.extent for axis in stage.spatial) != prod(shape):
+        if _elements(stage) != prod(shape):
             return None
         return tirx.BufferLoad(buffer, [next(indices) if n != 1 else 0 for n in shape])
 
@@ -88,29 +97,28 @@ class Inflow:
         writers = self._program.writers[buffer]
         if len(writers) != 1 or writers[0] not in self._among:
             return None
-        if self._program.is_argument(buffer) and self.scores is None:
+        if self._program.is_argument(buffer) and not self.scores:
             return None
         return None if writers[0].irregular or writers[0].in_place else writers[0]
 
-    def _follows(self, buffer: ir.Buffer, first: Stage | None, steps: int = 8) -> bool:
-        """Whether it comes from the first product; until that is known, from any that might be."""
+    def _follows(self, buffer: ir.Buffer, taken: tuple[Stage, ...], most: int, steps: int) -> bool:
+        """Whether it comes from a product that is taken, or from one that yet might be."""
         stage = self._producer(buffer)
         if stage is None or not steps:
             return False
         extents = [axis.extent for axis in stage.spatial]
-        if stage is first:
+        if stage in taken:
             return True
-        if first is None and _has_rows_or_columns(stage):
-            return all(key.extent in extents for key in self._keys)
-        return any(
-            self._follows_a_product(each, first, steps - 1) for each in stage.reads - stage.writes
-        )
+        if len(taken) < most and _has_rows_or_columns(stage):
+            has_keys = not self._keys or self._keys[-1].extent in extents
+            if not taken or (has_keys and prod(extents) == _elements(taken[0])):
+                return has_keys
+        reads = stage.reads - stage.writes
+        return any(self._follows_a_product(each, taken, most, steps - 1) for each in reads)
 
     def _expanded_load(self, load: TensorLoad) -> ir.Expr:
-        stage = self._producer(load.source)
-        if stage is None or not self._follows_a_product(
-            load.source, self.scores and self.scores.stage
-        ):
+        stage, taken = self._producer(load.source), tuple(each.stage for each in self.scores)
+        if stage is None or not self._follows_a_product(load.source, taken, self._most, _FURTHEST):
             return load
         pairs = zip(stage.store.indices, load.indices, strict=True)
         values = {axis.var: 0 for axis in stage.axes if axis.extent == 1}
@@ -123,17 +131,21 @@ class Inflow:
         return ir.cast(ir.dtype_of(load), self._statistic(stage, load, values))
 
     def _score(self, stage: Stage, load: TensorLoad, values: dict[Var, ir.Expr]) -> ir.Expr:
-        factors = find_factors(stage)
-        if factors is None or (self.scores and self.scores.stage is not stage):
-            return load
-        if self.scores and not ir.same(self.scores.indices, list(load.indices)):
+        if (own := next((each for each in self.scores if each.stage is stage), None)) is None:
+            if (factors := find_factors(stage)) is None or len(self.scores) == self._most:
+                return load
+            placed = ir.with_plain_indices(ir.substitute(list(factors), values))
+            # Summed heads of one group all read the same keys.
+            placed = with_tidy_loads(placed, self._keys) if len(self._keys) > 1 else placed
+            self.scores.append(
+                own := Scores(stage, Var("score", WIDE), list(load.indices), list(placed))
+            )
+            self.stages.add(stage)
+        if not ir.same(own.indices, list(load.indices)):
             raise NotOnline("it reads its scores at several places")
-        placed = ir.with_plain_indices(ir.substitute(list(factors), values))
-        self.scores = Scores(stage, list(load.indices), list(placed))
-        self.stages.add(stage)
         start = ir.cast(WIDE, ir.substitute(stage.init, values))
         return ir.cast(
-            ir.dtype_of(load), self.score if ir.is_constant(stage.init, 0) else self.score + start
+            ir.dtype_of(load), own.var if ir.is_constant(stage.init, 0) else own.var + start
         )
 
     def _statistic(self, stage: Stage, load: TensorLoad, values: dict[Var, ir.Expr]) -> Var:

@@ -8,27 +8,56 @@ from tvm import tirx
 from tvm.ir import Call, Var
 
 from autosched.analysis.jagged import slack
-from autosched.analysis.online import HOPELESS, bare
+from autosched.analysis.online import HOPELESS, WIDE, bare
 from autosched.analysis.stage import Axis
 from autosched.tir import dtypes, ir
+from autosched.tir.effects import call_name
 
 _COMPARISONS = (tirx.LT, tirx.LE, tirx.GT, tirx.GE, tirx.EQ, tirx.NE)
+_UNDERFLOWS = -200.0
 
 Box = Mapping[Var, tuple[ir.Expr, ir.Expr]]
 """The first and the last value of some variables."""
 
 
-def find_masks(terms: Sequence[ir.Expr], rate: float | None = None) -> list[tuple[ir.Expr, bool]]:
+def find_masks(
+    terms: Sequence[ir.Expr], rate: float | None = None, provisos: list[ir.Expr] | None = None
+) -> list[tuple[ir.Expr, bool]]:
     """Each condition, and the value without which all terms are zero. With a `rate`, it is their
-    shifted exponentials that must be."""
+    shifted exponentials that must be. `provisos` gains what else must hold for that, such as that
+    a given log-sum-exp is not as low as the masked scores."""
     masks: list[tuple[ir.Expr, bool]] = []
     for condition in _conditions(list(terms)):
         for live in (True, False):
             dead = assuming(list(terms), [(condition, not live)])
+            dead, needed = (dead, []) if provisos is None else _underflowing(dead, terms)
             vanishes = all(_is_zero(x) if rate is None else _is_hopeless(x, rate) for x in dead)
             if vanishes and not any(ir.same(condition, each) for each, _ in masks):
                 masks.append((condition, live))
+                (provisos if provisos is not None else []).extend(needed)
     return masks
+
+
+def _underflowing(
+    terms: list[ir.Expr], written: Sequence[ir.Expr]
+) -> tuple[list[ir.Expr], list[ir.Expr]]:
+    """With zero for the exponential of a hopeless score less a given value; and
+    the conditions under which it is that. Those load nothing that the `written` terms guard."""
+    needed, choices = [], filter(ir.is_choice, ir.find(list(written), Call))
+    guarded = {load.source for each in choices for load in ir.loads(list(each.args)[1:])}
+
+    def as_zero(call: Call) -> ir.Expr:
+        if call_name(call) not in ("exp", "exp2") or ir.dtype_of(call) != WIDE:
+            return call
+        power = call.args[0]
+        if not (isinstance(power, tirx.Sub) and _is_hopeless(power.a, 1) and _has_no_score(power)):
+            return call
+        if not guarded.isdisjoint(ir.variables(power)):
+            return call
+        needed.append(power < _UNDERFLOWS)
+        return tirx.const(0, WIDE)
+
+    return list(ir.rewrite(terms, Call, as_zero)), needed
 
 
 def find_needs(values: Sequence[ir.Expr], sums: Collection[ir.Buffer]) -> list[ir.Expr]:
@@ -109,13 +138,13 @@ def _as_choice(node: ir.Expr) -> list[ir.Expr] | None:
 
 
 def _conditions(roots: list[ir.Expr]) -> list[ir.Expr]:
-    """Those that need no score."""
     choices = map(_as_choice, ir.find(roots, (Call, tirx.Select, tirx.Cast)))
+    return [each[0] for each in choices if each and _has_no_score(each[0])]
 
-    def is_index(var: Var) -> bool:
-        return tirx.is_buffer_var(var) or not dtypes.is_float(ir.dtype_of(var))
 
-    return [each[0] for each in choices if each and all(map(is_index, ir.variables(each[0])))]
+def _has_no_score(expr: ir.Expr) -> bool:
+    scalars = (var for var in ir.variables(expr) if not tirx.is_buffer_var(var))
+    return not any(dtypes.is_float(ir.dtype_of(var)) for var in scalars)
 
 
 def _is_zero(expr: ir.Expr) -> bool:
@@ -174,11 +203,18 @@ def _ends(expr: ir.Expr, box: Box) -> tuple[ir.Expr, ir.Expr] | None:
             ir.cast(ir.dtype_of(expr), inner[0]),
             ir.cast(ir.dtype_of(expr), inner[1]),
         )
-    if kind not in (tirx.Add, tirx.Sub, tirx.Min, tirx.Max, tirx.Mul, tirx.FloorDiv):
+    if kind not in (tirx.Add, tirx.Sub, tirx.Min, tirx.Max, tirx.Mul, tirx.FloorDiv, tirx.FloorMod):
         return None
     a, b = _ends(expr.a, box), _ends(expr.b, box)
     if a is None or b is None:
         return None
+    if kind is tirx.FloorMod:
+        if not (isinstance(expr.b, tirx.IntImm) and expr.b.value > 0):
+            return None
+        wraps = tirx.NE(a[0] // expr.b, a[1] // expr.b)
+        return tirx.Select(wraps, expr.b * 0, a[0] % expr.b), tirx.Select(
+            wraps, expr.b - 1, a[1] % expr.b
+        )
     if kind in (tirx.Mul, tirx.FloorDiv):
         if not isinstance(expr.b, tirx.IntImm):
             return None

@@ -182,11 +182,11 @@ def _chain(context: StageContext) -> Features:
     scores = chain.batch.extent * chain.row.extent * chain.key.extent
     return {
         "bytes": _outside_bytes(context, list(chain.stages)),
-        "products": scores * (chain.depth.extent + chain.column.extent),
+        "products": scores * (chain.depth + chain.column.extent),
         "batches": chain.batch.extent,
         "queries": chain.row.extent,
         "all_keys": chain.key.extent,
-        "head": chain.depth.extent + chain.column.extent,
+        "head": chain.depth + chain.column.extent,
         "masks": len(chain.masks),
         "divides": chain.divides,
     }

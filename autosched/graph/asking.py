@@ -78,8 +78,8 @@ class FusionOracle:
         if chain.online.shift:
             return True
         loads, each_score = ir.loads(chain.online.sums[-1].term), {chain.row.var, chain.key.var}
-        is_gated = saves_little(chain) and any(ir.variables(x) >= each_score for x in loads)
-        if is_gated or chain.key.extent < chain.column.extent:
+        is_gated = len(chain.firsts) > 1 or any(ir.variables(x) >= each_score for x in loads)
+        if (is_gated and saves_little(chain)) or chain.key.extent < chain.column.extent:
             return False
         return bool(fitting_pairs(chain, self.hardware, self._intrinsics))
 

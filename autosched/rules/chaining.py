@@ -1,4 +1,4 @@
-"""The rule for two contractions with work between them, whose middle never leaves the chip."""
+"""The rule for contractions with work between them, whose middle never leaves the chip."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -56,9 +56,14 @@ def fitting_pairs(
     chain: Chain, hardware: Hardware, intrinsics: tuple[Intrinsic, ...]
 ) -> dict[str, tuple[Intrinsic, Intrinsic]]:
     """By the first one's name: those whose second takes the first's sums in the same lanes."""
-    a, b, c = (ir.dtype_of(each.value) for each in chain.inputs)
+    types = [(ir.dtype_of(x.a.value), ir.dtype_of(x.b.value)) for x in chain.firsts]
+    c, widths = ir.dtype_of(chain.c.value), [x.depth.extent for x in chain.firsts]
     pairs: dict[str, tuple[Intrinsic, Intrinsic]] = {}
-    if max(chain.depth.extent, chain.column.extent) > _WIDEST:
+    if max(*widths, chain.column.extent) > _WIDEST:
+        return pairs
+    # Unless 64 rows and two stages of 32 keys fit, a further product is better read from memory.
+    elements = 64 * (2 * chain.depth + chain.column.extent)
+    if len(widths) > 1 and elements * dtypes.size(c) > hardware.tile_bytes:
         return pairs
     if not hardware.is_gpu:
         return {each.name: (each, each) for each in fitting_vectors(chain, hardware, intrinsics)}
@@ -73,7 +78,9 @@ def fitting_pairs(
     def lanes(operand: Operand) -> Any:
         return operand.fragment.lane_bits if isinstance(operand.fragment, Layout) else None
 
-    for first in (each for each in intrinsics if fits(each, a, b) and lanes(each.c)):
+    for first in (
+        each for each in intrinsics if all(fits(each, *x) for x in types) and lanes(each.c)
+    ):
         for second in (each for each in intrinsics if fits(each, chain.weight_type, c)):
             alike = (
                 lanes(second.a) == lanes(second.c) == lanes(first.c) and first.roles is second.roles
@@ -108,13 +115,15 @@ def _choose_tiles(draft: Draft, chain: Chain, first: Intrinsic, second: Intrinsi
         [n for n in (1, 2, 3, 4, 6, 8, 12, 16, 32, 64) if n == 1 or (is_idle and n <= most)],
     )
     bands = [n for n in (1, 2, 4, 8, 16, 32, 64) if chain.batch.extent * parts % n == 0]
+    depth, *further = (-(-x.depth.extent // first.shape[2]) * first.shape[2] for x in chain.firsts)
     return ChainPlan(
         first.name,
         second.name,
         groups,
         repeats,
         keys,
-        depth=-(-chain.depth.extent // first.shape[2]) * first.shape[2],
+        depth=depth,
+        further_depths=further,
         columns=columns,
         stages=2,
         quick=draft.choose("quick_math", [True, False] if first.quick else [False], [True]),
@@ -131,16 +140,17 @@ def _tally(
 ) -> ResourceEstimate:
     rows, size = plan.groups * plan.repeats * first.shape[0], dtypes.size(first.a.dtype)
     keys = -(-chain.key.extent // (plan.keys * plan.parts)) * plan.keys
-    sums = plan.repeats * (plan.keys + plan.columns) // first.shape[1]
-    reads = keys * (plan.depth + plan.columns) * size
+    sums = plan.repeats * (len(plan.depths) * plan.keys + plan.columns) // first.shape[1]
+    depth = sum(plan.depths)
+    reads = keys * (depth + plan.columns) * size
     return ResourceEstimate(
         blocks=chain.batch.extent * plan.parts * -(-chain.row.extent // rows),
         threads=plan.groups * first.lanes,
         registers=registers_for(first.c, sums, hardware) + 40,
-        tile_bytes=rows * plan.depth * size,
-        math_cycles=rows * keys * (plan.depth + plan.columns) / first.rate,
+        tile_bytes=rows * depth * size,
+        math_cycles=rows * keys * (depth + plan.columns) / first.rate,
         move_cycles=reads * plan.groups * (plan.repeats if first.roles else 1) / 128,
-        loaded_bytes=reads + rows * plan.depth * size,
+        loaded_bytes=reads + rows * depth * size,
         stored_bytes=rows * plan.columns * size,
         side_cycles=LAUNCH_CYCLES * (plan.parts > 1),
         notes={
@@ -230,4 +240,4 @@ def _choose_roles(draft: Draft, chain: Chain, plan: ChainPlan, first: Intrinsic)
 
 
 def _stage_bytes(plan: ChainPlan, first: Intrinsic) -> int:
-    return plan.keys * (plan.depth + plan.columns) * dtypes.size(first.b.dtype)
+    return plan.keys * (sum(plan.depths) + plan.columns) * dtypes.size(first.b.dtype)

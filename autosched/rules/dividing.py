@@ -7,7 +7,7 @@ from typing import NamedTuple
 from tvm import tirx
 
 from autosched.analysis import Contraction, Program, Stage
-from autosched.analysis.chain import Chain, find_chain
+from autosched.analysis.chain import MOST_FIRSTS, NO_CHAIN, Chain, find_chain
 from autosched.analysis.fusion import Fusion, Reach, contraction_for, grow_fusion
 from autosched.analysis.independence import find_independence, outer_loops
 from autosched.analysis.sweep import Sweep
@@ -72,8 +72,12 @@ def _chains(
     free = set(stages)
 
     def ending_in(second: Stage) -> Chain | None:
-        chain = find_chain(program, second, free) if second in free else None
-        return chain if isinstance(chain, Chain) and is_taken(chain) else None
+        most = MOST_FIRSTS if second in free else 0
+        while most and (chain := find_chain(program, second, free, most)) != NO_CHAIN:
+            if isinstance(chain, Chain) and is_taken(chain):
+                return chain
+            most = (len(chain.firsts) if isinstance(chain, Chain) else most) - 1
+        return None
 
     for chain in sorted(filter(None, map(ending_in, stages)), key=lambda each: -each.scores):
         if left := chain if free.issuperset(chain.stages) else ending_in(chain.second):
@@ -131,7 +135,7 @@ def may_be_apart(chain: Chain, hardware: Hardware) -> bool:
 
 def saves_little(chain: Chain) -> bool:
     """As two layers of a perceptron do. Apart, each product has more tiles to choose from."""
-    widths = chain.depth.extent + chain.column.extent
+    widths = chain.depth + chain.column.extent
     is_plain = not chain.online.shift and len(chain.online.sums) == 1 and chain.batch.extent == 1
     return is_plain and chain.key.extent <= _FEW_KEYS * widths
 

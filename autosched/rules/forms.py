@@ -147,7 +147,8 @@ def _fused_divisions(written: _Division, divider: _Divider) -> Iterator[tuple[st
         yield "joined", divider.divided(joins, Reach.REDUCTIONS)
     starts = {"reductions": steps}
     if (again := extended(steps, _recomputations(*divider.rewritten(steps), chained))) != steps:
-        starts["recomputed"] = again
+        # The branches of one product may part the readers of another, as in attention's gradient.
+        starts["recomputed"] = extended(again, _recomputations(*divider.rewritten(again), chained))
     for kind, start in starts.items():
         yield kind, (whole := divider.divided(start, Reach.REDUCTIONS))
         for length, split in _splittings(whole, divider):

@@ -16,7 +16,10 @@ def fitting_vectors(
     chain: Chain, hardware: Hardware, intrinsics: tuple[Intrinsic, ...]
 ) -> list[Intrinsic]:
     """The fastest that multiply a vector of float32 by one element, if the rows fill it."""
-    types = [*(ir.dtype_of(each.value) for each in chain.inputs), chain.weight_type]
+    if len(chain.firsts) > 1:
+        return []
+    inputs = chain.firsts[0].a, chain.firsts[0].b, chain.c
+    types = [*(ir.dtype_of(each.value) for each in inputs), chain.weight_type]
     fitting = [
         each
         for each in intrinsics
@@ -43,7 +46,7 @@ def choose_strips(draft: Draft, chain: Chain, intrinsic: Intrinsic) -> ChainPlan
     columns = -(-chain.column.extent // lanes) * lanes
     names = intrinsic.name, intrinsic.name
     plan = ChainPlan(
-        *names, strips, rows, keys, chain.depth.extent, columns, 1, False, "direct", on_cpu=True
+        *names, strips, rows, keys, chain.depth, columns, 1, False, "direct", on_cpu=True
     )
     draft.usage = _tally(chain, plan, intrinsic, hardware)
     return plan

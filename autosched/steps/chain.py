@@ -1,4 +1,4 @@
-"""The rewrite that tiles a chain of two contractions, for one kernel.
+"""The rewrite that tiles a chain of contractions, for one kernel.
 
 Logs name this rewrite, so what it does for given arguments must never change.
 """
@@ -12,7 +12,7 @@ from tvm import s_tir, tirx
 from tvm.ir import TensorLoad, Var
 
 from autosched.analysis import Axis
-from autosched.analysis.chain import Chain, find_chain
+from autosched.analysis.chain import Chain, Input, find_chain
 from autosched.analysis.online import WIDE, Shift, row_values, shifted_exponential
 from autosched.errors import ScheduleError
 from autosched.steps import marks
@@ -58,6 +58,12 @@ class ChainPlan:
     producer_registers: int = 0
     on_cpu: bool = False
     """Whether a block is one thread's. Its intrinsics then have a single row."""
+    further_depths: Sequence[int] = ()
+    """Of the first products after the very first."""
+
+    @property
+    def depths(self) -> list[int]:
+        return [self.depth, *self.further_depths]
 
     @property
     def rows(self) -> int:
@@ -66,24 +72,32 @@ class ChainPlan:
         return self.groups * self.repeats * atom
 
     def as_logged(self) -> dict[str, Any]:
-        """Older records lack `on_cpu`, and equal schedules must have equal steps."""
-        return {name: x for name, x in vars(self).items() if name != "on_cpu" or x}
+        """Older records lack the last two, and equal schedules must have equal steps."""
+        return {
+            name: x
+            for name, x in vars(self).items()
+            if x or name not in ("on_cpu", "further_depths")
+        }
 
 
 def fuse_chain(edit: Edit, name: str, others: Sequence[str], **how: Any) -> dict[str, str]:
     """`name` is the second contraction, and `how` a `ChainPlan`. The workspace gains any partial
     results and counter."""
     program, plan = edit.program, ChainPlan(**how)
-    chain = find_chain(program, program.stage(name), set(map(program.stage, [name, *others])))
+    among = set(map(program.stage, [name, *others]))
+    chain = find_chain(program, program.stage(name), among, len(plan.depths))
     if not isinstance(chain, Chain):
         raise ScheduleError(f"block {name} ends no chain: {chain}")
-    if {stage.name for stage in chain.stages} != {name, *others}:
+    if set(chain.stages) != among or len(chain.firsts) != len(plan.depths):
         raise ScheduleError(f"the chain of block {name} has other stages than the given ones")
     if min(plan.groups, plan.repeats, plan.keys, plan.parts, plan.band) < 1:
         raise ScheduleError("a chain's tiles cannot be empty")
     if plan.on_cpu and (plan.parts > 1 or plan.on_demand):
         raise ScheduleError("on a CPU, a chain's keys are not split and its tiles are not drawn")
-    if plan.depth < chain.depth.extent or plan.columns < chain.column.extent:
+    if plan.on_cpu and plan.further_depths:
+        raise ScheduleError("on a CPU, a chain has one first product")
+    axes = chain.column, *(first.depth for first in chain.firsts)
+    if any(n < axis.extent for n, axis in zip((plan.columns, *plan.depths), axes, strict=True)):
         raise ScheduleError("a chain's tiles must cover its depth and its columns")
     inner = {x for stage in chain.stages for x in stage.writes} - set(chain.results)
     edit.allocated = [buffer for buffer in edit.allocated if buffer not in inner]
@@ -132,7 +146,7 @@ class _Tiling:
             chain.batch.var: (self._places[0].var, 1),
             chain.row.var: (self._places[2].var * plan.rows, plan.rows),
             chain.key.var: (self._iteration * plan.keys, plan.keys),
-            chain.depth.var: (0, plan.depth),
+            **{x.depth.var: (0, n) for x, n in zip(chain.firsts, plan.depths, strict=True)},
             chain.column.var: (0, plan.columns),
             self._single.var: (0, 1),
         }
@@ -144,10 +158,14 @@ class _Tiling:
 
     def nest(self, parts: Parts | None) -> ir.Stmt:
         chain, plan, shift = self._chain, self._plan, self._chain.online.shift
-        operands = (chain.row, chain.depth), (chain.key, chain.depth), (chain.column, chain.key)
-        (a, load_a), (b, load_b), (c, load_c) = map(self._load, range(3), operands)
-        scores = self._tile("scores", chain.row, chain.key)
-        first = self._dot(chain.stages[0].name, plan.first, scores, a, b, chain.depth)
+        lefts = [self._load("a", x.a, (chain.row, x.depth)) for x in chain.firsts]
+        rights = [self._load("b", x.b, (chain.key, x.depth)) for x in chain.firsts]
+        c, load_c = self._load("c", chain.c, (chain.column, chain.key))
+        scores, firsts = {}, list[ir.Stmt]()
+        for first, (a, _), (b, _) in zip(chain.firsts, lefts, rights, strict=True):
+            scores[first.score] = sums = self._tile("scores", chain.row, chain.key)
+            name = self._name("scores") if firsts else chain.stages[0].name
+            firsts.append(self._dot(name, plan.first, sums, a, b, first.depth))
         weights, between = self._weigh(scores)
         second = self._dot(chain.second.name, plan.second, self._totals, weights, c, chain.key)
         notes = {
@@ -160,13 +178,13 @@ class _Tiling:
             self._iteration,
             *share_of(self._places[1], -(-chain.key.extent // plan.keys)),
             tirx.ForKind.SERIAL,
-            ir.sequence([load_b, load_c, first, *between, second]),
+            ir.sequence([*(load for _, load in rights), load_c, *firsts, *between, second]),
             annotations=notes,
         )
         starts = [self._map("start", each, _ZERO) for each in (self._totals, *self._sums)]
         starts += [self._map("start", self._top, shift.start)] if shift else []
         ends = self._store_parts(parts) if parts else self._store_results()
-        return self._over_tiles(ir.sequence([load_a, *starts, stream, *ends]))
+        return self._over_tiles(ir.sequence([*(load for _, load in lefts), *starts, stream, *ends]))
 
     def _over_tiles(self, body: ir.Stmt) -> ir.Stmt:
         plan, tile = self._plan, Var("tile", "int32")
@@ -188,11 +206,11 @@ class _Tiling:
             notes,
         )
 
-    def _load(self, number: int, axes: tuple[Axis, Axis]) -> tuple[TensorLoad, ir.Stmt]:
-        value, transposed = self._chain.inputs[number]
+    def _load(self, name: str, given: Input, axes: tuple[Axis, Axis]) -> tuple[TensorLoad, ir.Stmt]:
+        value, transposed = given
         rows, columns = axes[::-1] if transposed else axes
         memory = "local" if self._plan.on_cpu else "shared.dyn"
-        tile = self._tile("abc"[number], rows, columns, ir.dtype_of(value), memory)
+        tile = self._tile(name, rows, columns, ir.dtype_of(value), memory)
         notes = {marks.BULK: int(self._plan.bulk)}
         return tile, self._block(
             self._name(tile.source.name), [rows, columns], _put(tile, value), notes
@@ -207,10 +225,10 @@ class _Tiling:
         update = _put(sums, sums + ir.cast(WIDE, a) * ir.cast(WIDE, b))
         return self._block(name, axes, update, notes, init)
 
-    def _weigh(self, scores: TensorLoad) -> tuple[TensorLoad, list[ir.Stmt]]:
+    def _weigh(self, scores: dict[Var, ir.Expr]) -> tuple[TensorLoad, list[ir.Stmt]]:
         """The second product's operand, and the blocks between the products."""
         chain, online = self._chain, self._chain.online
-        known, before, after = {chain.score: scores}, list[ir.Stmt](), list[ir.Stmt]()
+        known, before, after = scores, list[ir.Stmt](), list[ir.Stmt]()
         if online.shift:
             known, before, after = self._advance(online.shift, scores)
         *terms, weight = ir.substitute([each.term for each in online.sums], known)
@@ -221,7 +239,7 @@ class _Tiling:
         return weights, [*before, *sums, self._map("weigh", weights, weight), *after]
 
     def _advance(
-        self, shift: Shift, scores: TensorLoad
+        self, shift: Shift, scores: dict[Var, ir.Expr]
     ) -> tuple[dict[Var, ir.Expr], list[ir.Stmt], list[ir.Stmt]]:
         """What the terms read; the blocks that raise the maximum and correct the rows' sums; and
         the one that corrects the totals."""
@@ -235,7 +253,7 @@ class _Tiling:
         )
         blocks = [
             self._map("remember", old, top),
-            self._map("hold", held, ir.substitute(shift.value, {chain.score: scores})),
+            self._map("hold", held, ir.substitute(shift.value, scores)),
             self._reduce(top, tirx.Max(top, held), rate),
             self._map("correction", scale, shifted_exponential(shift, old, top)),
             *(block for each in rescaled for block in each),

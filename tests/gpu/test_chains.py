@@ -3,6 +3,7 @@ import tvm
 
 import autosched
 from tests.support import chains, programs
+from tests.support.gradients import GRADIENTS, OF_PRODUCTS
 
 pytestmark = pytest.mark.gpu
 
@@ -21,3 +22,12 @@ def test_sampled_schedules_match_float64(name, family):
         run = programs.on_tvm_tensors(autosched.compile(schedule, "cuda"), tvm.cuda(0))
         for spread in (1, 40):
             example.check(run, example.arguments(spread))
+
+
+@pytest.mark.parametrize("family", ["nvidia.wgmma", "nvidia.mma"])
+@pytest.mark.parametrize("name", GRADIENTS | OF_PRODUCTS)
+def test_chains_of_several_products_match_float64(name, family):
+    example = (GRADIENTS | OF_PRODUCTS)[name]
+    pins = {"fusion": "recomputed" if name in GRADIENTS else "none"}
+    (schedule,) = autosched.sample(example.func, "cuda", 1, intrinsics=[family], **pins)
+    example.check(programs.on_tvm_tensors(autosched.compile(schedule, "cuda"), tvm.cuda(0)))

@@ -37,13 +37,16 @@ class Frame:
         self._tile, self.tiles, _ = (
             self.work.bound_loop() if emitter.hardware.is_gpu else self.work.loops[0]
         )
-        first, second = kernel.loop.dots
+        first, *further, second = kernel.loop.dots
         self.rows, self.keys = first.extent(0), first.extent(1)
         self.top = self._row_tile.var * self.rows
         """The tile's first row."""
         self.row, self.key = second.operands[0].axes[1:]
         self.score, self.total = Var("score", "float32"), Var("total", "float32")
-        self._held = {first.sums: self.score, second.sums: self.total}
+        self.scores = [self.score, *(Var("further", "float32") for _ in further)]
+        """Of each first product. The very first one's registers also take every map's result."""
+        sums = (dot.sums for dot in kernel.loop.dots)
+        self._held = dict(zip(sums, [*self.scores, self.total], strict=True))
         self.by_row: list[Var] = []
         """The tiles with one value for each row."""
         self.before = [self._step(op) for op in kernel.prologue if isinstance(op, Map)]
@@ -52,6 +55,8 @@ class Frame:
         rates = (x.marks[marks.RATE] for x in kernel.loop.between if marks.RATE in x.marks)
         self.rate = next(rates, None)
         self.has_maximum = any(step.fold is tirx.Max for step in self.between)
+        self.provisos: list[ir.Expr] = []
+        """What must hold where the masks hide a score, if it is to be skipped."""
         self.masks = self._find_masks()
 
         def in_batch(op: TileOp) -> TileOp:
@@ -86,7 +91,9 @@ class Frame:
         """The conditions without which a score adds nothing to any sum."""
         on_scores = [x.value for x in self.between if x.fold or self.score.same_as(x.target)]
         if not self.has_maximum:
-            return find_masks(on_scores)
+            return find_masks(
+                on_scores, provisos=self.provisos if self.emitter.hardware.is_gpu else None
+            )
         return [] if self.rate is None else find_masks(on_scores[:1], self.rate)
 
     def enter(self, tile: ir.Expr) -> list[ir.Stmt]:

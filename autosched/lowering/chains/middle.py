@@ -1,4 +1,4 @@
-"""The maps and reductions around two dots, on their accumulators where the lanes hold them."""
+"""The maps and reductions around the dots, on their accumulators where the lanes hold them."""
 
 from collections.abc import Sequence
 from itertools import groupby
@@ -19,9 +19,12 @@ from autosched.tir.effects import call_name
 class Middle:
     """A lane's sums of a row cover only the elements that it holds, until the loop has ended."""
 
-    def __init__(self, frame: Frame, first: Product, second: Product, lane: ir.Expr) -> None:
-        self._frame, self._emitter, self._first, self._second = frame, frame.emitter, first, second
-        self._scores = Scores(frame, first, lane)
+    def __init__(
+        self, frame: Frame, firsts: Sequence[Product], second: Product, lane: ir.Expr
+    ) -> None:
+        self._frame, self._emitter = frame, frame.emitter
+        self._first, self._second = firsts[0], second
+        self._scores = Scores(frame, firsts, lane)
         self._layout, self._by_row = self._scores.layout, self._scores.by_row
 
     def allocate(self) -> ir.Stmt:

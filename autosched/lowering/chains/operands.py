@@ -1,6 +1,7 @@
-"""A chain's three operands: their tiles, and the quickest copies that can fill them."""
+"""A chain's operands: their tiles, and the quickest copies that can fill them."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 from tvm import tirx
 from tvm.ir import TensorLoad, Var
@@ -8,6 +9,7 @@ from tvm.ir import TensorLoad, Var
 from autosched.analysis.access import peel_zero_guards
 from autosched.analysis.boxes import find_any_box
 from autosched.lowering.chains.frame import Frame
+from autosched.lowering.tile_ir import Dot
 from autosched.lowering.tiles.bulk import BulkPort
 from autosched.lowering.tiles.feeds import Feed, with_widest_copy
 from autosched.lowering.tiles.operands import InRegisters, connect_operand
@@ -19,14 +21,29 @@ from autosched.steps import marks
 from autosched.tir import ir
 
 
-def connect_feed(
-    frame: Frame, number: int, arena: Arena, copier: tuple[Var, int], lane: ir.Expr
+class Feeds(NamedTuple):
+    a: list[Feed]
+    b: list[Feed]
+    """One for each first product."""
+    c: list[Feed]
+
+
+def connect_feeds(frame: Frame, arena: Arena, copier: tuple[Var, int], lane: ir.Expr) -> Feeds:
+    *firsts, second = frame.dots
+    sides = (firsts, 0), (firsts, 1), ([second], 1)
+    return Feeds(
+        *([_connect(frame, x, axis, arena, copier, lane) for x in dots] for dots, axis in sides)
+    )
+
+
+def _connect(
+    frame: Frame, dot: Dot, axis: int, arena: Arena, copier: tuple[Var, int], lane: ir.Expr
 ) -> Feed:
     """What lies past a length that is known only at run time, perhaps a NaN, is never read."""
-    emitter, dot, axis = frame.emitter, frame.dots[number // 2], min(number, 1)
+    emitter = frame.emitter
     move = with_widest_copy(emitter, frame.dots[0].intrinsic, dot.operands[axis])
     may_be_bulk = dot.operands[axis].marks[marks.BULK]
-    dot, slots = replace(dot, operands=(move, move)), frame.loop.stages if number else 1
+    dot, slots = replace(dot, operands=(move, move)), frame.loop.stages if axis else 1
     port, _, spread, _ = connect_operand(emitter, dot, axis, arena, copier[1], slots, lane)
     feed, roles, (guard, load) = Feed(port), dot.intrinsic.roles, peel_zero_guards(move.body.value)
     if roles and may_be_bulk and isinstance(load, TensorLoad):
@@ -41,11 +58,13 @@ def connect_feed(
     return feed._replace(copy=thread_copy(source, spread, copier[0], dot.intrinsic))
 
 
-def make_products(frame: Frame, feeds: list[Feed], group: ir.Expr) -> tuple[Product, Product]:
-    a, b, c = (each.port for each in feeds)
-    first, second = frame.dots
+def make_products(frame: Frame, feeds: Feeds, group: ir.Expr) -> tuple[list[Product], Product]:
+    *firsts, second = frame.dots
     place, weights = (group, tirx.const(0, "int32")), InRegisters(second.intrinsic.a)
     return (
-        Product(frame.emitter, [first], (a, b), place, banks=first.steps),
-        Product(frame.emitter, [second], (weights, c), place, banks=second.steps),
+        [
+            Product(frame.emitter, [dot], (a.port, b.port), place, banks=dot.steps)
+            for dot, a, b in zip(firsts, feeds.a, feeds.b, strict=True)
+        ],
+        Product(frame.emitter, [second], (weights, feeds.c[0].port), place, banks=second.steps),
     )

@@ -1,4 +1,4 @@
-"""The first product's sums where its lanes hold them, and expressions evaluated on each."""
+"""The first products' sums where their lanes hold them, and expressions evaluated on each."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -22,9 +22,10 @@ Use = Callable[[ir.Expr, ir.Expr, list[ir.Expr]], list[ir.Stmt]]
 
 
 class Scores:
-    def __init__(self, frame: Frame, first: Product, lane: ir.Expr) -> None:
-        self._frame, self._emitter, self._first = frame, frame.emitter, first
-        self.rows = LaneRows(frame.emitter, first.dot, lane)
+    def __init__(self, frame: Frame, firsts: Sequence[Product], lane: ir.Expr) -> None:
+        self._frame, self._emitter, self._first = frame, frame.emitter, firsts[0]
+        self._products = dict(zip(frame.scores, firsts, strict=True))
+        self.rows = LaneRows(frame.emitter, self._first.dot, lane)
         self.layout = layout = self.rows.layout
         self._lane = lane
         self._runs = [run.values for run in layout.runs(layout.run_length(2))]
@@ -52,18 +53,22 @@ class Scores:
         box = rows | frame.key_box(frame.iteration)
         whole = [] if ir.same(unmasked, list(exprs)) else [must_hold(frame.live, box)]
         exprs, unmasked = ([ir.cast(WIDE, x) for x in each] for each in (exprs, unmasked))
+        edge = None
         if key.extent % frame.keys != 0 and padding is not None:
             whole.append(frame.iteration < frame.iterations - 1)
-            exprs = [
-                tirx.if_then_else(key.var < key.extent, x, tirx.const(padding, WIDE)) for x in exprs
-            ]
+            fill, last = tirx.const(padding, WIDE), ir.cast("int32", key.extent - 1)
+            if ir.loads(exprs):
+                # Guarded loads need branches, across which ptxas keeps no wgmma in flight.
+                exprs, edge = ir.substitute(exprs, {key.var: tirx.min(key.var, last)}), fill
+            else:
+                exprs = [tirx.if_then_else(key.var < key.extent, x, fill) for x in exprs]
         is_plain = emitter.condition(ir.every(whole))
         repeats = self._first.dot.repeats
         pairs = repeats[0] * repeats[1] * len(self._runs) * (len(self._runs[0]) == 2)
         inputs = SideInputs(frame, unmasked, pairs)
         fetched = [inputs.allocate(), emitter.when(is_plain, self._fetch(inputs))] if inputs else []
         plain = self._everywhere(unmasked, use, inputs)
-        masked = self._everywhere(exprs, use, None)
+        masked = self._everywhere(exprs, use, None, edge)
         return ir.sequence([*fetched, *awaited, emitter.when(is_plain, plain, masked)])
 
     def at(self, root: Any, row: ir.Expr, known: dict[Var, ir.Expr] | None = None) -> Any:
@@ -83,7 +88,8 @@ class Scores:
         def one_run(i: ir.Expr, j: ir.Expr, n: int, values: Sequence[int]) -> ir.Stmt:
             first = frame.iteration * frame.keys + j * self._first.dot.intrinsic.shape[1]
             places = [
-                {frame.score: self._first.sums(i, j)[x], frame.key.var: first + layout(lane, x)[1]}
+                {score: product.sums(i, j)[x] for score, product in self._products.items()}
+                | {frame.key.var: first + layout(lane, x)[1]}
                 for x in values
             ]
             number = (i * self._first.dot.repeats[1] + j) * len(self._runs) + n
@@ -101,9 +107,12 @@ class Scores:
             )
         )
 
-    def _everywhere(self, exprs: Sequence[ir.Expr], use: Use, inputs: SideInputs | None) -> ir.Stmt:
-        """Without `inputs`, the tile is one that a mask or an edge touches."""
-        score = self._frame.score
+    def _everywhere(
+        self, exprs: Sequence[ir.Expr], use: Use, inputs: SideInputs | None, edge: ir.Expr = None
+    ) -> ir.Stmt:
+        """Without `inputs`, the tile is one that a mask or an edge touches. With an `edge`, that
+        replaces the values past the last key."""
+        score, key = self._frame.score, self._frame.key
 
         def one_run(number: ir.Expr, slot: ir.Expr, row: ir.Expr, places: list[Any]) -> ir.Stmt:
             def pair(mine: int, expr: ir.Expr) -> tuple[list[ir.Expr], int] | None:
@@ -123,6 +132,9 @@ class Scores:
                     for expr in exprs
                 ]
             )
+            if edge is not None:
+                inside = (place[key.var] < key.extent for place in places for _ in exprs)
+                values = [tirx.Select(*pair, edge) for pair in zip(inside, values, strict=True)]
             used = (
                 use(place[score], slot, values[n * len(exprs) :][: len(exprs)])
                 for n, place in enumerate(places)

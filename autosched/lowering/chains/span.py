@@ -38,7 +38,9 @@ class Span:
 
             least, negated = self._least(iterations, at_iteration, [iterations, 0], body)
             self.skips = skips = (
-                self._all_rows_see_a_key(body) if frame.has_maximum else ir.every([])
+                self._all_rows_see_a_key(body)
+                if frame.has_maximum
+                else ir.every(self._holds(x, body) for x in frame.provisos)
             )
             first, end = tirx.Select(skips, least, first), tirx.Select(skips, -negated, end)
         if frame.part.extent > 1:
@@ -59,24 +61,27 @@ class Span:
 
     def _all_rows_see_a_key(self, body: list[ir.Stmt]) -> ir.Expr:
         """A row that sees none spreads its weight over all keys, so nothing may be skipped."""
-        frame, emitter = self._frame, self._emitter
+        frame = self._frame
         row, key = frame.row, frame.key
         candidates = [0, key.extent - 1, *turning_points(frame.live, key.var)]
         clamped = (tirx.max(tirx.min(ir.cast("int32", x), key.extent - 1), 0) for x in candidates)
         sees = tirx.any(*(ir.substitute(frame.live, {key.var: x}) for x in clamped))
         if ir.analyzer_over({row.var: row.extent}).can_prove(sees):
             return ir.every([])
+        return self._holds(sees, body)
 
-        def at_row(n: ir.Expr) -> list[ir.Expr]:
-            low, high = self._rows[row.var]
-            return [
-                ir.cast(
-                    "int32",
-                    emitter.flattened(ir.substitute(sees, {row.var: tirx.min(low + n, high)})),
-                )
-            ]
+    def _holds(self, condition: ir.Expr, body: list[ir.Stmt]) -> ir.Expr:
+        """For all of the block's rows, or for all keys. One on both is taken to fail."""
+        frame, used = self._frame, ir.variables(condition)
+        row, key, (low, high) = frame.row.var, frame.key.var, self._rows[frame.row.var]
+        if used >= {row, key}:
+            return tirx.const(False, "bool")
 
-        return self._least(frame.rows, at_row, [1], body)[0] > 0
+        def at(n: ir.Expr) -> list[ir.Expr]:
+            placed = ir.substitute(condition, {row: tirx.min(low + n, high), key: n})
+            return [ir.cast("int32", self._emitter.flattened(placed))]
+
+        return self._least(frame.key.extent if key in used else frame.rows, at, [1], body)[0] > 0
 
     def _least(
         self,

@@ -8,7 +8,7 @@ from tvm import tirx
 from autosched.errors import ScheduleError
 from autosched.lowering.chains.frame import Frame
 from autosched.lowering.chains.middle import Middle
-from autosched.lowering.chains.operands import connect_feed, make_products
+from autosched.lowering.chains.operands import connect_feeds, make_products
 from autosched.lowering.chains.span import Span
 from autosched.lowering.tiles.emitter import registers, zero
 from autosched.lowering.tiles.product import Turn
@@ -37,11 +37,11 @@ class SpecialisedChain(SpecialisedBlock):
         self.queue = None if counter is None else WorkQueue(emitter, self.roles, arena, counter)
         self.order = Barriers(emitter, self.roles, arena, self.groups)
         copier = self.copier, self.producer_threads
-        feeds = [connect_feed(frame, n, arena, copier, self.lane) for n in range(3)]
-        for ring, feed in zip(self.rings, feeds, strict=True):
-            ring.feeds.append(feed)
-        self.first, self.second = make_products(frame, feeds, self.group)
-        self.middle = Middle(frame, self.first, self.second, self.lane)
+        feeds = connect_feeds(frame, arena, copier, self.lane)
+        for ring, own in zip(self.rings, feeds, strict=True):
+            ring.feeds += own
+        self.firsts, self.second = make_products(frame, feeds, self.group)
+        self.middle = Middle(frame, self.firsts, self.second, self.lane)
         self.loaded = (
             emitter.variable("loaded", frame.tiles + 1),
             emitter.variable("trips", 1 << 28),
@@ -124,9 +124,10 @@ class SpecialisedChain(SpecialisedBlock):
             ]
 
         return [
-            *(each.allocate() for each in (self.first, second, self.middle)),
+            *(each.allocate() for each in (*self.firsts, second)),
+            self.middle.allocate(),
             results.start(),
-            self.first.clear(),
+            *(first.clear() for first in self.firsts),
             *self._each_tile(one_tile),
             results.finish(),
         ]
@@ -187,22 +188,23 @@ class SpecialisedChain(SpecialisedBlock):
         return [self.order.wait(turn + self.groups - 1, laps_before=1), *issuing, passed]
 
     def _score(self, n: ir.Expr) -> list[ir.Stmt]:
-        position, first = self.loaded[1] + n, self.first
-        started = first.start_tile(Turn(position % self.loop.stages, 0), first.dot.steps)
-        return [self.rings[1].wait(position, self.span.first + n), started]
+        position = self.loaded[1] + n
+        turn = Turn(position % self.loop.stages, 0)
+        started = (first.start_tile(turn, first.dot.steps) for first in self.firsts)
+        return [self.rings[1].wait(position, self.span.first + n), *started]
 
     def _weigh(self, n: ir.Expr, running: int) -> list[ir.Stmt]:
         a, b, _ = self.rings
         awaited = [
-            self.first.wait(running),
-            self.first.hold(),
+            self.firsts[0].wait(running),
+            *(first.hold() for first in self.firsts),
             b.release(self.loaded[1] + n, self.lane),
             self.emitter.when(n + 1 >= self.span.count, a.release(self.loaded[0], self.lane)),
         ]
         weighed = ir.substitute(
             self.middle.weigh(awaited), {self.frame.iteration: self.span.first + n}
         )
-        return [weighed, self.first.hold()]
+        return [weighed, *(first.hold() for first in self.firsts)]
 
     def _prepare(self) -> list[ir.Stmt]:
         return [self.middle.rescale(), self.middle.hand_over(), self.second.hold()]

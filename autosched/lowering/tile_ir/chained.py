@@ -111,12 +111,13 @@ def _with_rows(kernel: Kernel, rows: int, band: int) -> Kernel:
         return kernel
     (batch, _), (part, _), (row_tile, _) = work.entering
     row_tile = row_tile._replace(extent=-(-store.axes[1].extent // rows))
-    corner, first = row_tile.var * rows, kernel.loop.dots[0]
+    corner = row_tile.var * rows
+    turned = {dot.operands[0].name: dot.transposed[0] for dot in kernel.loop.dots[:-1]}
 
     def retiled(op: TileOp) -> TileOp:
-        if op is first.operands[0] and first.transposed[0]:
+        if turned.get(op.name):
             return replace(op, origin=(*op.origin[:2], corner), columns=rows)
-        if isinstance(op, Load) and op is not first.operands[0]:
+        if isinstance(op, Load) and op.name not in turned:
             return op
         return replace(op, origin=(op.origin[0], corner, op.origin[2]), rows=rows)
 

@@ -59,13 +59,15 @@ def _verify_carried(kernel: Kernel) -> None:
     """Of a loop with work between its dots. Its tiles take turns in one accumulator's registers,
     and each lane has only its own share of a sum until the loop ends."""
     loop, ops = kernel.loop, [*kernel.prologue, *kernel.loop.body, *kernel.epilogue]
-    first, last = loop.dots[0], loop.dots[-1]
+    *firsts, last = loop.dots
     body = [op for op in loop.body if not isinstance(op, Load)]
-    is_chain = len(loop.dots) == 2 and body[0] is first and body[-1] is last
-    is_chain &= first.afresh and not last.afresh
+    is_chain = bool(firsts) and body[-1] is last and not last.afresh
+    is_chain &= all(x is y and x.afresh for x, y in zip(firsts, body, strict=False))
     expect(
         is_chain and isinstance(last.operands[0], Map), kernel.name, "one dot that feeds another"
     )
+    shapes = {(dot.intrinsic.name, dot.groups, dot.repeats) for dot in firsts}
+    expect(len(shapes) == 1, kernel.name, "one layout for all its scores")
     for before, each in pairwise(body):
         if isinstance(each, Reduce) and isinstance(before, Map) and before.columns > 1:
             expect(
@@ -77,10 +79,10 @@ def _verify_carried(kernel: Kernel) -> None:
     tiles = {
         x.sums if isinstance(x, Dot) else x.body.buffer for x in ops if not isinstance(x, Store)
     }
-    live, latest = {last.sums}, None
+    live, latest = {last.sums}, firsts[0].sums
     for op in ops:
         if isinstance(op, Dot):
-            live, latest = live | {op.sums}, op.sums
+            live.add(op.sums)
             continue
         reads = [load for load in ir.loads(op.body) if load.source in tiles]
         expect(all(x.source in live for x in reads), op.name, "the tiles that it reads, before it")
