@@ -14,7 +14,9 @@ from autosched.tir import dtypes, ir
 from autosched.tir.effects import call_name
 
 _COMPARISONS = (tirx.LT, tirx.LE, tirx.GT, tirx.GE, tirx.EQ, tirx.NE)
-_UNDERFLOWS = -200.0
+_EXPONENTIALS, _UNDERFLOWS = ("exp", "exp2"), -200.0
+_ONLY_INFINITY = 1e-300
+"""A rate at which no finite score is hopeless."""
 
 Box = Mapping[Var, tuple[ir.Expr, ir.Expr]]
 """The first and the last value of some variables."""
@@ -47,7 +49,7 @@ def _underflowing(
     guarded = {load.source for each in choices for load in ir.loads(list(each.args)[1:])}
 
     def as_zero(call: Call) -> ir.Expr:
-        if call_name(call) not in ("exp", "exp2") or ir.dtype_of(call) != WIDE:
+        if call_name(call) not in _EXPONENTIALS or ir.dtype_of(call) != WIDE or _is_zero(call):
             return call
         power = call.args[0]
         if not (isinstance(power, tirx.Sub) and _is_hopeless(power.a, 1) and _has_no_score(power)):
@@ -151,6 +153,9 @@ def _is_zero(expr: ir.Expr) -> bool:
     expr = bare(expr)
     if isinstance(expr, tirx.Mul | tirx.Div):
         return _is_zero(expr.a) or (isinstance(expr, tirx.Mul) and _is_zero(expr.b))
+    if isinstance(expr, Call) and call_name(expr) in _EXPONENTIALS:
+        power = expr.args[0]
+        return _is_hopeless(power.a if isinstance(power, tirx.Sub) else power, _ONLY_INFINITY)
     choice = _as_choice(expr)
     return all(map(_is_zero, choice[1:])) if choice else ir.is_constant(expr, 0)
 

@@ -58,6 +58,15 @@ def test_masked_tiles_are_skipped_unless_a_log_sum_exp_is_as_low_as_they(monkeyp
 
 
 @pytest.mark.slow
+def test_an_added_minus_infinity_is_a_mask(monkeypatch):
+    example, issued = OF_PRODUCTS["added_mask"], counted_wgmmas(monkeypatch)
+    schedule = schedule_of(example.func, **TILE, overlap=False)
+    example.check(lambda *arrays: emulate(schedule, arrays))
+    warps, each_tile, batches, tiles = 4, 2 + 4, 2, 3
+    assert len(issued) == warps * each_tile * batches * tiles
+
+
+@pytest.mark.slow
 def test_a_gradient_passes_the_check():
     func = GRADIENTS["causal"].func
     schedule = schedule_of(func, **TILE, **RECOMPUTED)

@@ -2,7 +2,7 @@
 
 import numpy as np
 from scipy import special
-from tvm import te, topi
+from tvm import te, tirx, topi
 
 from benchmarks.functions.gradients import AttentionGradient
 from tests.support.chains import LOWEST, Chained
@@ -92,6 +92,14 @@ GRADIENTS = {
 OF_PRODUCTS = {
     "gated": of_products(
         (32, 24), lambda x, y: x * topi.sigmoid(x) * y, lambda x, y: x * special.expit(x) * y
+    ),
+    "added_mask": of_products(
+        (16, 16),
+        lambda x, y: te.compute(
+            x.shape,
+            lambda h, i, j: te.exp(x[h, i, j] / 8 + tirx.Select(j <= i, 0.0, -np.inf)) * y[h, i, j],
+        ),
+        lambda x, y: np.tril(np.exp(x / 8) * y),
     ),
     "softmax_of_three": of_products(
         (32, 16, 48),
