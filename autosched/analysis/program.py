@@ -7,11 +7,14 @@ from functools import cached_property
 from tvm import tirx
 from tvm.ir import Var
 
+from autosched.analysis.carrying import read_recurrence
 from autosched.analysis.contraction import (
     Contraction,
     find_contraction,
     find_factors,
 )
+from autosched.analysis.recurrence import Recurrence
+from autosched.analysis.scan import is_scan
 from autosched.analysis.sizes import is_sampled
 from autosched.analysis.stage import Stage, read_stage
 from autosched.tir import ir
@@ -34,6 +37,7 @@ class Program:
                 self.writers[buffer].append(stage)
         self._arguments, self._by_name = set(func.params), {s.name: s for s in self.stages}
         self._contractions: dict[Stage, Contraction | None] = {}
+        self._recurrences: dict[Stage, Recurrence | None] = {}
 
     def stage(self, name: str) -> Stage:
         return self._by_name[name]
@@ -42,6 +46,16 @@ class Program:
         if stage not in self._contractions:
             self._contractions[stage] = find_contraction(stage)
         return self._contractions[stage]
+
+    def recurrence(self, stage: Stage) -> Recurrence | None:
+        """Of an irregular stage, if one of its loops carries state."""
+        if stage.stores or not stage.name:
+            return None
+        if stage not in self._recurrences:
+            self._recurrences[stage] = read_recurrence(
+                self.nests[self.position[stage]], lambda x: self.is_seen_outside(x, [stage])
+            )
+        return self._recurrences[stage]
 
     def following(self, stage: Stage) -> list[Stage]:
         """The stages near enough to be fused with it. Looking no further keeps analysis linear."""
@@ -83,7 +97,8 @@ class Program:
             return False
         consumers = self.readers[buffer]
         return bool(consumers) and all(
-            x.stores and self.settled_before(buffer, x) for x in consumers
+            (x.stores or is_scan(self.recurrence(x))) and self.settled_before(buffer, x)
+            for x in consumers
         )
 
     @cached_property

@@ -12,7 +12,9 @@ from autosched.errors import ScheduleError, WorkloadError
 from autosched.hardware import Hardware
 from autosched.intrinsics import Intrinsic
 from autosched.lowering import arithmetic
+from autosched.lowering.chunks import lower_chunks
 from autosched.lowering.reversals import forward_divisions
+from autosched.lowering.scans import lower_scan
 from autosched.lowering.sweeps import lower_sweep, vector_loops
 from autosched.lowering.tile_ir.reading import is_chain, is_tile_program
 from autosched.lowering.tile_kernels import lower_tiles
@@ -38,10 +40,17 @@ def lower_nest(
     if not hardware.is_gpu and is_tile_program(nest):
         nest = _as_vector_loops(nest, hardware, intrinsics)
     if is_tile_program(nest):
-        kinds = {marks.SWEEP: lower_sweep, PACKING: lower_packing}
+        kinds = {
+            marks.SWEEP: lower_sweep,
+            PACKING: lower_packing,
+            marks.SCAN: lower_scan,
+            marks.CHUNKS: lower_chunks,
+        }
         lower = kinds.get(_kind(nest), lower_tiles)
+        # A scan reads its operators first, and shields its integers itself.
+        marked = nest if lower is lower_scan else arithmetic.mark_wrapping(nest)
         body, passes = (
-            lower(arithmetic.mark_wrapping(nest), hardware, intrinsics),
+            lower(marked, hardware, intrinsics),
             _tile_passes(hardware),
         )
     else:

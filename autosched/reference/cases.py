@@ -27,7 +27,7 @@ _MOST_ATTEMPTS = 48
 _POINTER = "Pass tensors that it is meant for, as in tune(..., inputs=[...])."
 _HIDDEN_TERM = 0.05
 """A sum needs an exact case if its bound is this share of a typical term."""
-_LONG_FOR_A_GPU, _FEW_THREADS = 1 << 20, 64
+_LONG_FOR_A_GPU, _FEW_THREADS = 1 << 20, 1024
 
 
 @dataclass(frozen=True)
@@ -184,7 +184,11 @@ class Reference:
 
     def _further_styles(self) -> Iterator[inputs.Style]:
         plan, hides_a_term, saturates = self._plan, False, 1
-        yield inputs.extremes(plan.longest)
+        scans = [nest.cycles for nest in plan.nests if nest.is_scan]
+        # Within a chunk, a product takes later steps too, by factors of zero.
+        has_chunks = any(each.matrices for each in scans)
+        yield from inputs.DECAYS if has_chunks else [inputs.extremes(plan.longest)]
+        hides_a_term |= any(each.is_linear and not each.matrices for each in scans)
         fractions: set[ir.Buffer] = set()
         for nest in plan.nests:
             names = map(effects.call_name, ir.find(nest.statement, Call))

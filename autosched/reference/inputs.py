@@ -43,6 +43,13 @@ LARGE = Style(lambda rng, count, _: np.append(30 * rng.standard_normal(count), 4
 """Their exponentials overflow. The last stands out, for a maximum that ends early."""
 SIGNS = Style(lambda rng, count, _: rng.integers(0, 2, count, "int8") * 2 - 1, scalars_too=True)
 """Sums of their products are exact in any order, so that one missing term shows."""
+DECAYS = (
+    Style(lambda rng, count, _: -0.2 * rng.random(count, "float32")),
+    Style(lambda rng, count, _: 1 - 0.2 * rng.random(count, "float32")),
+    Style(lambda rng, count, _: -0.02 * 1000 ** rng.random(count, "float32")),
+)
+"""Of one sign, so that no sum cancels: the logarithms of mild decays, such decays themselves, and
+logarithms of strong ones, whose reciprocals overflow within a few steps."""
 
 
 def mostly(sign: int, terms: int) -> Style:

@@ -149,12 +149,12 @@ def settled(x: Interval) -> Interval:
     return either(low.equals(high), exactly(low, x.dtype), x._replace(unrounded=False))
 
 
-def add(a: Interval, b: Interval, sign: int = 1, as_written: bool = True) -> Interval:
+def add(a: Interval, b: Interval, sign: int = 1) -> Interval:
     b = b if sign > 0 else negated(b)
     if a.is_exact and b.is_exact:
-        return rounded(exactly(a.low + b.low, a.dtype), as_written)
+        return rounded(exactly(a.low + b.low, a.dtype))
     total = Interval(a.low + b.low, a.high + b.high, a.dtype)
-    return rounded(total.unless(total.low.is_nan() ^ total.high.is_nan()), as_written)
+    return rounded(total.unless(total.low.is_nan() ^ total.high.is_nan()))
 
 
 def negated(x: Interval) -> Interval:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from tvm import s_tir, tirx
 from tvm.ir import TensorLoad, Var
 
+from autosched.reference.cycles import Cycles
 from autosched.reference.flow import decides_by_floats, foreign_calls
 from autosched.tir import dtypes, effects, ir
 
@@ -71,7 +72,17 @@ class Nest:
         carries = any(x in self.written and dtypes.is_float(ir.element_type(x)) for x in loaded)
         is_recurrence = carries and not self.folds and self.steps > 1
         is_smooth = is_recurrence and not decides_by_floats(self.statement)
-        return is_smooth or self.has_foreign_calls
+        is_narrow = any(dtypes.size(ir.dtype_of(x)) < 4 for x in self.cycles.operations)
+        return (is_smooth and (is_narrow or not self.cycles.is_linear)) or self.has_foreign_calls
+
+    @cached_property
+    def cycles(self) -> Cycles:
+        return Cycles(self.statement)
+
+    @cached_property
+    def is_scan(self) -> bool:
+        """Whether it carries floats in a way that a kernel may regroup, other than as a fold."""
+        return not self.folds and self.steps > 1 and bool(self.cycles.operations)
 
     @cached_property
     def has_foreign_calls(self) -> bool:

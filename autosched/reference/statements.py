@@ -2,12 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import reduce
 from math import prod
 from typing import Any
 
 from tvm import s_tir, tirx
-from tvm.ir import Call, TensorLoad, Var
+from tvm.ir import Call, Var
 
 from autosched.errors import WorkloadError
 from autosched.reference import integers, intervals
@@ -17,8 +16,9 @@ from autosched.reference.hazards import Hazard
 from autosched.reference.intervals import Interval, all_of, either, exactly, hull
 from autosched.reference.nests import Nest
 from autosched.reference.plan import Plan
+from autosched.reference.recurrences import Carrying
 from autosched.reference.storage import Storage
-from autosched.tir import dtypes, ir
+from autosched.tir import ir
 
 MOST_TURNS = 1 << 26
 _MOST_DOUBTFUL_TURNS = 64
@@ -50,7 +50,7 @@ def run_in_order(plan: Plan, nest: Nest, is_gpu: bool) -> tuple[Program, int]:
     return code.finish(), prod(sizes_in(plan, nest, nest.parallel))
 
 
-class _Statements(Expressions):
+class _Statements(Carrying):
     """Where a condition is in doubt both branches run, and their stores widen what is there."""
 
     _is_doubtful: Any = False
@@ -97,14 +97,8 @@ class _Statements(Expressions):
             self.code.emit(tirx.Evaluate(self.foreign(node.value)))
 
     def _prepared(self, store: ir.Stmt, lane: int) -> tuple[ir.Buffer, list[Interval], Interval]:
-        self.lane, terms = lane, ir.operands(store.value, tirx.Add)
-        own = tirx.BufferLoad(store.buffer, store.indices)
-        accumulates = any(isinstance(x, TensorLoad) and ir.same(x, own) for x in terms)
-        if accumulates and dtypes.is_float(ir.element_type(store.buffer)) and self._nest.steps > 1:
-            # A kernel may keep a sum in a wider type.
-            value = reduce(lambda a, b: intervals.add(a, b, as_written=False), map(self, terms))
-        else:
-            value = self(store.value)
+        self.lane = lane
+        value = self(store.value)
         return *self.places(store.buffer, store.indices), value
 
     def _store(self, buffer: ir.Buffer, at: list[Interval], value: Interval) -> None:

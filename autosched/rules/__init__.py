@@ -4,12 +4,14 @@ from autosched import plugins
 from autosched.rules.binding import ThreadBinding
 from autosched.rules.cache import CacheRead, CacheWrite
 from autosched.rules.chaining import Chaining
+from autosched.rules.chunking import Chunking
 from autosched.rules.draft import Draft, Loop
 from autosched.rules.fetch import CooperativeFetch
 from autosched.rules.inline import Inline
 from autosched.rules.loops import Parallel, Unroll, Vectorize
 from autosched.rules.protocol import Declined, GraphRule, Rule
 from autosched.rules.roles import RingPipeline, WarpSpecialisation
+from autosched.rules.scanning import Scanning
 from autosched.rules.sharing import ShareLoops
 from autosched.rules.side_kernels import SideKernels
 from autosched.rules.sweeping import Sweeping
@@ -19,6 +21,7 @@ __all__ = [
     "CacheRead",
     "CacheWrite",
     "Chaining",
+    "Chunking",
     "CooperativeFetch",
     "Declined",
     "Draft",
@@ -29,6 +32,7 @@ __all__ = [
     "Parallel",
     "RingPipeline",
     "Rule",
+    "Scanning",
     "ShareLoops",
     "SideKernels",
     "Sweeping",
@@ -47,6 +51,7 @@ DECISIONS = frozenset({
     "steps", "store", "store_slots", "swap", "teams_down", "threads", "tma", "transposed_a",
     "transposed_b", "turn_in_shared", "unroll", "vector_a", "vector_b", "width",
     "keys", "on_demand", "overlap", "quick_math", "fusion", "late_store", "cache_a", "cache_b",
+    "look_back", "chunk",
 })  # fmt: skip
 """The names of the shipped rules' decisions, which can be pinned on any target."""
 
@@ -59,6 +64,8 @@ def default_rules() -> list[Rule | GraphRule]:
         Chaining(),
         MultiLevelTiling(),
         Sweeping(),
+        Scanning(),
+        Chunking(),
         ShareLoops(),
         CacheRead(),
         WarpSpecialisation(),

@@ -12,8 +12,10 @@ from tvm.ir import Call
 
 from autosched.analysis import Contraction, Program, Stage
 from autosched.analysis.chain import Chain
+from autosched.analysis.followers import with_followers
 from autosched.analysis.fusion import Fusion
 from autosched.analysis.independence import Independence, find_independence
+from autosched.analysis.recurrence import Recurrence
 from autosched.analysis.results import ResultLayout, find_result_layout
 from autosched.analysis.streams import Walk
 from autosched.analysis.sweep import Sweep
@@ -64,6 +66,8 @@ class StageContext:
     intrinsics: tuple[Intrinsic, ...]
     chain: Chain | None = None
     """The one that starts with it, if the intrinsics can run it."""
+    followers: tuple[Stage, ...] = ()
+    """If it is a recurrence: the elementwise stages that its kernel can compute too."""
 
     @property
     def handle(self) -> str:
@@ -103,6 +107,10 @@ class StageContext:
         return {
             len(x.members): Walk(x, x.private(self.program)) for x in (*cuts, *self.sweeps[-1:])
         }
+
+    @cached_property
+    def recurrence(self) -> Recurrence | None:
+        return with_followers(self.program, self.stage, self.followers)
 
     @cached_property
     def independence(self) -> Independence:

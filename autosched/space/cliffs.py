@@ -1,6 +1,7 @@
 """Where a schedule is far from what the hardware could do, why, and what would change that."""
 
 from collections.abc import Iterator
+from math import prod
 
 from tvm import s_tir, tirx
 
@@ -8,6 +9,7 @@ from autosched.analysis import Program, Stage
 from autosched.analysis.chain import NO_CHAIN, Chain, find_chain
 from autosched.analysis.contraction import summed_term
 from autosched.analysis.fusion import Reach, contraction_for
+from autosched.rules.chunking import chunkable
 from autosched.rules.forms import APART, AS_WRITTEN
 from autosched.space.space import Space
 from autosched.steps import marks
@@ -19,6 +21,9 @@ _TERMS_A_BYTE = 16
 """With fewer, memory bounds a product even without matrix cores."""
 _SLOWEST_CORE = 16
 """An instruction that is so many times slower than the fastest is plain arithmetic."""
+_TOO_EXACT = (
+    "give its factors and its results one dtype of 16 bits, with quick_math, or pass tf32=True"
+)
 
 
 def find_cliffs(space: Space, scheduled: tirx.PrimFunc) -> dict[str, str]:
@@ -51,6 +56,11 @@ def _why_unfused(space: Space, writer: Stage, readers: list[Stage]) -> str:
     program = space.program
     if form := _form_that_fuses(space, writer):
         return f'the search preferred that to the fused form, which fusion="{form}" pins'
+    if carrying := next((x for x in (writer, *readers) if program.recurrence(x)), None):
+        return (
+            f"the recurrence {carrying.name} is fused only with elementwise stages that take each "
+            "of its results once, or that compute a scan's terms"
+        )
     if awkward := next((x for x in (writer, *readers) if not x.stores), None):
         return (
             f"block {awkward.name} cannot be fused, since {awkward.irregular}. Write it as plain "
@@ -109,6 +119,12 @@ def _off_the_cores(space: Space, scheduled: tirx.PrimFunc) -> Iterator[tuple[Sta
         used = {str(block.annotations.get(marks.INTRINSIC)) for block in blocks}
         missing |= set() if used & cores else {block.name_hint for block in blocks}
     for stage in (each for each in program.stages if each.name in missing):
+        if (found := program.recurrence(stage)) and found.sums:
+            terms = found.step.extent * prod(axis.extent for axis in found.axes)
+            why = chunkable(found, hardware, space.intrinsics)
+            why = why if isinstance(why, str) else _TOO_EXACT
+            if terms >= _HEAVY_TERMS:
+                yield stage, f"This recurrence misses the matrix cores: {why}."
         moved = sum(map(ir.bytes_of, stage.reads | stage.writes))
         is_heavy = bool(stage.stores) and stage.iterations >= max(
             _HEAVY_TERMS, _TERMS_A_BYTE * moved

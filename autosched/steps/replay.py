@@ -18,6 +18,7 @@ from autosched.errors import ScheduleError, summary
 from autosched.steps import marks
 from autosched.steps.chain import fuse_chain
 from autosched.steps.channels import pack_channels, store_through
+from autosched.steps.chunks import chunk_recurrence
 from autosched.steps.editing import Edit
 from autosched.steps.inlining import inline_stages
 from autosched.steps.joining import join_products
@@ -25,6 +26,7 @@ from autosched.steps.limits import check_padding, check_steps
 from autosched.steps.pack_panels import pack_panels
 from autosched.steps.phases import split_axes
 from autosched.steps.products import merge_sums, recompute_picks, recompute_stages, separate_slices
+from autosched.steps.scan import scan
 from autosched.steps.share_loops import share_loops
 from autosched.steps.split_reductions import split_reductions
 from autosched.steps.stage_contraction import stage_contraction
@@ -246,6 +248,12 @@ class _Replay:
     def share_loops(self, block: str, how: dict[str, Any]) -> None:
         share_loops(self.edit, self.names[block], **how)
 
+    def scan(self, block: str, followers: list[str], how: dict[str, Any]) -> None:
+        scan(self.edit, self.names[block], [self.names[x] for x in followers], **how)
+
+    def chunk_recurrence(self, block: str, followers: list[str], how: dict[str, Any]) -> None:
+        chunk_recurrence(self.edit, self.names[block], [self.names[x] for x in followers], **how)
+
     def tvm_trace(self, trace: dict[str, Any]) -> None:
         self._restart(apply_trace(self.func, **trace))
 
@@ -258,6 +266,6 @@ VERBS: dict[str, Callable[..., None]] = {
         "stage_contraction", "sweep", "share_loops", "inline_stages", "fuse_chain", "pack_panels",
         "tvm_trace", "merge_sums", "separate_slices", "recompute_picks",
         "recompute_stages", "join_products", "split_reductions", "split_axes", "pack_channels",
-        "store_through",
+        "store_through", "scan", "chunk_recurrence",
     )
 }  # fmt: skip

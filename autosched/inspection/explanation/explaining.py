@@ -97,6 +97,8 @@ def _rule_reason(rule: str, given: str, context: StageContext) -> str:
 
 def _intrinsic_reason(intrinsic: Intrinsic, seen: Seen, used: list[Intrinsic], tf32: bool) -> str:
     context = seen.context
+    if context.recurrence and used:
+        return "a recurrence's chunks take a synchronous instruction, as exact as its results"
     if (contraction := context.contraction) is None and context.chain is None:
         return "the stage is no sum of products"
     if missing := intrinsic.requires - context.hardware.features:

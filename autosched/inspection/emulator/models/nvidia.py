@@ -93,7 +93,16 @@ def fma_pairs(kind: str, warp: Warp, *words: Array) -> Array:
     return (a * b + c).astype(dtypes.as_numpy(TYPES[kind])).view("uint32")
 
 
+def poll_word(warp: Warp, place: Pointer) -> Array:
+    """Blocks run one after another, so a word that is still zero will stay so."""
+    words = place.read("uint64", 1, warp.active)[:, 0]
+    require(words[warp.active].all(), "deadlock")
+    return words
+
+
 INSTRUCTIONS: Models = {
+    r"post_word": lambda warp, place, word: place.write(np.full(32, word, "uint64"), warp.active),
+    r"poll_word": poll_word,
     r"fma_(b?f16)x2": fma_pairs,
     r"__longlong_as_double": lambda warp, bits: np.int64(bits).view("float64"),
     r"quick_min": lambda warp, x, y: np.minimum(x, y),
