@@ -1,6 +1,7 @@
 """Finding the loop of a nest that carries state, by running its assignments on whole arrays."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -39,11 +40,12 @@ def read_recurrence(nest: ir.Stmt, is_seen: Callable[[ir.Buffer], bool]) -> Recu
     except Unreadable:
         return None
     seen = set(filter(is_seen, assignments.written - assignments.own))
+    # A declared reduction stays one, since its long sums are promised a wider type.
+    reduces = any(axis.iter_type == axis.CommReduce for axis in ir.find(nest, tirx.IterVar))
     for step in assignments.extents:
-        try:
-            return _Run(assignments, step, seen).recurrence()
-        except Unreadable:
-            continue
+        with suppress(Unreadable):
+            found = _Run(assignments, step, seen).recurrence()
+            return found if found.stored(When.EVERY) or not reduces else None
     return None
 
 

@@ -40,7 +40,9 @@ def find_independence(nest: ir.Stmt) -> Independence:
         return Independence({}, "it reaches memory through calls or views that cannot be analysed")
     if ir.find(nest, (tirx.Break, tirx.Continue, tirx.Return, tirx.DeclBuffer)):
         return Independence({}, "it jumps out of a loop, or aliases a buffer")
-    if any(loop.kind != tirx.ForKind.SERIAL for loop in ir.find(nest, tirx.For)):
+    # TOPI's extern stages say so of their outermost loop.
+    declared = {loop for loop in loops[:1] if loop.kind == tirx.ForKind.PARALLEL}
+    if any(loop.kind != tirx.ForKind.SERIAL for loop in set(ir.find(nest, tirx.For)) - declared):
         return Independence({}, "its loops are scheduled already")
     if large := [x.name for block in blocks for x in block.alloc_buffers if is_large_scratch(x)]:
         return Independence({}, f"{large[0]} is too large for each thread to have its own")
@@ -58,7 +60,7 @@ def find_independence(nest: ir.Stmt) -> Independence:
                 for b, each in accesses.items()
                 if not _separates(loop.loop_var, fixed, each, analyzer)
             )
-            if (buffer := next(shared, None)) is None:
+            if loop in declared or (buffer := next(shared, None)) is None:
                 chosen[number] = extent
             else:
                 obstacles.append(

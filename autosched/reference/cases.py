@@ -17,7 +17,7 @@ from autosched.reference.evaluation import Evaluator
 from autosched.reference.flow import element_type, steering_arguments
 from autosched.reference.formats import format_of
 from autosched.reference.hazards import Hazard
-from autosched.reference.nests import Nest
+from autosched.reference.nests import nests_of
 from autosched.reference.plan import Leeway
 from autosched.reference.steering import Range, Steering, check_segments
 from autosched.tir import dtypes, effects, ir
@@ -61,8 +61,10 @@ def make_cases(
 
 def device_for(func: tirx.PrimFunc, wanted: Device) -> Device:
     """A long loop that few threads can share is quicker on the host."""
-    for nest in map(Nest, ir.top_level_nests(func.body.block.body) if wanted.is_gpu else ()):
-        threads = np.prod([nest.extents[var] for var in nest.parallel])
+    for nest in nests_of(func) if wanted.is_gpu else ():
+        threads = np.prod(
+            [*map(nest.extents.get, nest.parallel), *(x.extent for x in nest.spreads)]
+        )
         if nest.steps > _LONG_FOR_A_GPU and threads < _FEW_THREADS and not nest.folds:
             return Host()
     return wanted

@@ -64,6 +64,11 @@ class Cycles:
         }
         """The states that gain terms, and are a factor of another sum's."""
 
+    @property
+    def are_bounded(self) -> bool:
+        """Whether intervals say enough. In 16 bits, the roundings of many steps compound."""
+        return self.is_linear and all(dtypes.size(ir.dtype_of(x)) >= 4 for x in self.operations)
+
 
 def _reads(term: ir.Expr, cycle: Cycle, reached: dict[Var, set[Var]]) -> bool:
     used = ir.variables(term)

@@ -147,6 +147,7 @@ class Evaluator:
     def _launch(self, nest: Nest, given: Mapping[Any, Any]) -> bool:
         launches, report = self._launches[nest], Report()
         work = nest.steps * prod(sizes_in(self.plan, nest, nest.parallel))
+        work *= prod(spread.extent for spread in nest.spreads)
         sizes = sorted((x for each in launches for x in each.scratch.items()), key=itemgetter(1))
         room = {key: self.device.empty([size], "uint8") for key, size in dict(sizes).items()}
         given = {**given, **room}
@@ -173,7 +174,8 @@ class Evaluator:
 
     def _bytes_of(self, buffer: ir.Buffer) -> int:
         each = bytes_each(ir.element_type(buffer), self.plan.is_native(buffer))
-        return prod(self.plan.shape_of(buffer)) * each
+        copies = prod(spread.extent for spread in self.plan.copies_of(buffer))
+        return copies * prod(self.plan.shape_of(buffer)) * each
 
     def _allocated(self, buffer: ir.Buffer) -> Tensor:
         tensor = self.device.empty([self._bytes_of(buffer)], "uint8")

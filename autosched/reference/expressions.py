@@ -18,6 +18,7 @@ from autosched.reference.hazards import Hazard
 from autosched.reference.intervals import Interval, all_of, either, exactly, settled
 from autosched.reference.nests import Nest
 from autosched.reference.plan import Plan
+from autosched.reference.spreading import Spread
 from autosched.reference.storage import Storage, native, perturbed
 from autosched.tir import dtypes, effects, ir
 
@@ -42,6 +43,8 @@ class Expressions:
         self.storages: dict[ir.Buffer, Storage] = {}
         self.below: dict[Number, int] = {}
         """The end of each loop counter, which spares it a check."""
+        self.turns: dict[Spread, Number] = {}
+        """The iteration that the thread takes of each."""
         self.is_reached: Any = True
         self.lane = 0
         self.is_lost = code.cell(code.number(False, "bool"))
@@ -206,6 +209,8 @@ class Expressions:
         for axis, (index, extent) in enumerate(zip(at, self.plan.shape_of(buffer), strict=True)):
             cut = starts.get((buffer, axis))
             flat = flat * extent + (index if cut is None else index - self.code.argument(cut))
+        for spread in self.plan.copies_of(buffer):
+            flat = flat * spread.extent + self.turns[spread]
         return flat
 
     def storage(self, buffer: ir.Buffer) -> Storage:

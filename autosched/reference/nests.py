@@ -1,5 +1,6 @@
 """Reading a top-level nest: which of its loops threads can share, and what it reduces."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,6 +12,7 @@ from tvm.ir import TensorLoad, Var
 
 from autosched.reference.cycles import Cycles
 from autosched.reference.flow import decides_by_floats, foreign_calls
+from autosched.reference.spreading import Spread, find_spreads
 from autosched.tir import dtypes, effects, ir
 
 FOLDS = (
@@ -45,6 +47,8 @@ class Fold(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Nest:
     statement: ir.Stmt
+    private: frozenset[ir.Buffer] = frozenset()
+    """The function's intermediates that no other nest mentions."""
 
     @cached_property
     def name(self) -> str:
@@ -72,8 +76,7 @@ class Nest:
         carries = any(x in self.written and dtypes.is_float(ir.element_type(x)) for x in loaded)
         is_recurrence = carries and not self.folds and self.steps > 1
         is_smooth = is_recurrence and not decides_by_floats(self.statement)
-        is_narrow = any(dtypes.size(ir.dtype_of(x)) < 4 for x in self.cycles.operations)
-        return (is_smooth and (is_narrow or not self.cycles.is_linear)) or self.has_foreign_calls
+        return (is_smooth and not self.cycles.are_bounded) or self.has_foreign_calls
 
     @cached_property
     def cycles(self) -> Cycles:
@@ -124,9 +127,21 @@ class Nest:
         ]
 
     @cached_property
+    def spreads(self) -> list[Spread]:
+        """A recurrence on a matrix is far too long for a thread for each head."""
+        own = {buffer for block in self._blocks for buffer in block.alloc_buffers}
+        is_plain = not (self.exposed or any(block.match_buffers for block in self._blocks))
+        if not (is_plain and self.cycles.matrices and self.cycles.are_bounded) or self.folds:
+            return []
+        loops = filter(_is_counted, ir.find(self.statement, tirx.For))
+        inner = {loop.loop_var: loop for loop in loops if loop.loop_var not in set(self.parallel)}
+        return find_spreads(self.statement, self.accesses, inner, own | self.private)
+
+    @cached_property
     def steps(self) -> int:
         """Roughly, how often a thread goes round its busiest loop."""
-        return _turns(self.statement) // prod(self.extents[var] for var in self.parallel)
+        spread = {var for each in self.spreads for var in each.loops}
+        return _turns(self.statement, spread) // prod(self.extents[var] for var in self.parallel)
 
     @cached_property
     def reduces(self) -> bool:
@@ -217,6 +232,17 @@ class Nest:
         return Fold(store, kind, start, terms, spatial, reduced)
 
 
+def nests_of(func: tirx.PrimFunc) -> list[Nest]:
+    root = func.body.block
+    statements = ir.top_level_nests(root.body)
+    used = [ir.variables(each) & set(root.alloc_buffers) for each in statements]
+    users = Counter(buffer for each in used for buffer in each)
+    return [
+        Nest(x, frozenset(y for y in own if users[y] == 1))
+        for x, own in zip(statements, used, strict=True)
+    ]
+
+
 def fits_a_thread(buffer: ir.Buffer) -> bool:
     """Whether a buffer that a nest allocates can be each thread's own."""
     is_sized = all(isinstance(extent, tirx.IntImm) for extent in buffer.shape)
@@ -232,8 +258,10 @@ def _is_counted(node: ir.Stmt) -> bool:
     )
 
 
-def _turns(root: ir.Stmt) -> int:
+def _turns(root: ir.Stmt, spread: set[Var]) -> int:
     def own(loop: ir.Stmt) -> int:
+        if isinstance(loop, tirx.For) and loop.loop_var in spread:
+            return 1
         extent = getattr(loop, "extent", None)
         return max(1, int(extent)) if isinstance(extent, tirx.IntImm) else _GUESSED_TURNS
 

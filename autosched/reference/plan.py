@@ -9,8 +9,9 @@ from tvm import s_tir, tirx
 
 from autosched.errors import WorkloadError
 from autosched.reference.flow import decides_by_floats, foreign_calls
-from autosched.reference.nests import Nest, fits_a_thread
+from autosched.reference.nests import Nest, fits_a_thread, nests_of
 from autosched.reference.slices import Cut, find_cuts, held_shape
+from autosched.reference.spreading import Spread
 from autosched.tir import dtypes, ir
 
 _MOST_ELEMENTS = 1 << 40
@@ -29,7 +30,7 @@ class Leeway(NamedTuple):
 class Plan:
     def __init__(self, func: tirx.PrimFunc, leeway: Leeway, slice_elements: int) -> None:
         self.func, self.leeway, root = func, leeway, func.body.block
-        self.nests = [Nest(each) for each in ir.top_level_nests(root.body)]
+        self.nests = nests_of(func)
         self.written = {buffer for nest in self.nests for buffer in nest.written}
         self.has_doubts = bool(foreign_calls(root.body)) or decides_by_floats(root.body)
         """Whether an integer or a condition may be in doubt."""
@@ -40,6 +41,11 @@ class Plan:
         inner += [each.buffer for each in ir.find(root.body, tirx.AllocBuffer)]
         self.locals = set(filter(fits_a_thread, inner))
         self.intermediates += [buffer for buffer in inner if buffer not in self.locals]
+
+    def copies_of(self, buffer: ir.Buffer) -> list[Spread]:
+        """There is one in memory for each combination of their iterations."""
+        spreads = (each for nest in self.nests for each in nest.spreads)
+        return [each for each in spreads if buffer in each.repeated and buffer not in self.locals]
 
     def is_native(self, buffer: ir.Buffer) -> bool:
         """Whether it holds single values in their own dtype, rather than intervals."""

@@ -43,11 +43,14 @@ def place_loops(state: Expressions, nest: Nest, loops: Sequence[Var], flat: Numb
 def run_in_order(plan: Plan, nest: Nest, is_gpu: bool) -> tuple[Program, int]:
     """The kernel, and its threads."""
     code = Code(is_gpu)
+    counts = [prod(sizes_in(plan, nest, nest.parallel)), *(each.extent for each in nest.spreads)]
     with code.threads() as thread:
         state = _Statements(code, plan, nest, thread)
-        place_loops(state, nest, nest.parallel, thread)
+        outer, *turns = digits(thread, counts)
+        state.turns = dict(zip(nest.spreads, turns, strict=True))
+        place_loops(state, nest, nest.parallel, outer)
         state.run(nest.statement)
-    return code.finish(), prod(sizes_in(plan, nest, nest.parallel))
+    return code.finish(), prod(counts)
 
 
 class _Statements(Carrying):
@@ -170,6 +173,9 @@ class _Statements(Carrying):
     def _for(self, loop: ir.Stmt) -> None:
         var, dtype = loop.loop_var, ir.dtype_of(loop.loop_var)
         if var in set(self._nest.parallel):
+            self.run(loop.body)
+        elif taken := [turn for spread, turn in self.turns.items() if var in spread.loops]:
+            self.values[var] = exactly(taken[0].astype(dtype), dtype)
             self.run(loop.body)
         elif var in self._nest.extents:
             with self.code.loop(0, sizes_in(self.plan, self._nest, [var])[0]) as turn:

@@ -30,6 +30,7 @@ CARRIED = "carried"
 _SECTOR_BYTES = 32
 _MOST_POINTS, _MOST_WORK = 64, 6000
 """Elements, and operations, unrolled in one thread."""
+_FEW_REGISTERS = 72
 _ROUND_TRIP_CYCLES = 1600
 """To main memory, while it is busy."""
 
@@ -73,13 +74,17 @@ class Scanning:
         if draft.steps or found is None or not is_scan(found):
             return Declined("it is no untouched loop that carries scalars along its rows")
         shape = context.remembered("scan", lambda: _read_shape(found))
-        on_gpu = draft.hardware.is_gpu
-        plan = (_choose_threads if on_gpu else _choose_tasks)(draft, shape)
+        if draft.hardware.is_gpu:
+            plan = _choose_threads(draft, shape)
+            draft.usage = _tally_threads(shape, plan, draft.hardware)
+            plan = replace(plan, resident=_choose_resident(draft))
+        else:
+            plan = _choose_tasks(draft, shape)
+            draft.usage = _tally_tasks(shape, plan, draft.hardware)
         draft.absorbed = [context.handles[stage.name] for stage in context.followers]
         draft.rewrite(
             ["scan", draft.block, draft.absorbed, {"order": shape.order, **asdict(plan)}], []
         )
-        draft.usage = (_tally_threads if on_gpu else _tally_tasks)(shape, plan, draft.hardware)
         return None
 
 
@@ -149,6 +154,18 @@ def _choose_threads(draft: Draft, shape: _Shape) -> ScanPlan:
     return replace(
         plan, look_back=draft.choose("look_back", [False, True][: 1 + (may_wait and is_idle)])
     )
+
+
+def _choose_resident(draft: Draft) -> int:
+    """Left alone, the compiler spends registers that a further block on the core could have had."""
+    usage, hardware = draft.usage, draft.hardware
+    most = min(usage.resident(hardware), -(-usage.blocks // hardware.cores))
+    resident = draft.choose("resident", sorted({1, most if hardware.caps_registers else 1}))
+    if resident == 1 and usage.registers > _FEW_REGISTERS:
+        usage.registers = min(
+            usage.registers * 4 // 3, max(usage.registers, hardware.register_limit(usage.threads))
+        )
+    return resident
 
 
 def _tally_threads(shape: _Shape, plan: ScanPlan, hardware: Hardware) -> ResourceEstimate:

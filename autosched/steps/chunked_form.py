@@ -110,13 +110,15 @@ class ChunkedForm:
         elif self._is_by_channel(decay):
             keys, values = self._decayed_keys(matrix), self._factor(matrix.value, found.column)
         else:
-            table, n = self._products(decay), self._tiles.chunk
+            between, n = self._products(decay), self._tiles.chunk
             keys = self._factor(matrix.key, found.channel)
             values = self._once(
                 ["values", decay, matrix.value],
                 lambda: self.assign(
                     self._factor_tile("decayed", n, self._tiles.columns),
-                    lambda i, c: self._element(matrix.value, found.column, i, c) * table[n, i],
+                    lambda i, c: (
+                        self._element(matrix.value, found.column, i, c) * between(i, n - 1)
+                    ),
                 ),
             )
         self.decay(matrix, state)
@@ -131,8 +133,8 @@ class ChunkedForm:
             whole = self._known[_key(["whole", decay, matrix.key])]
             self.assign(tile, lambda r, c: tile[r, c] * whole[0, r])
         else:
-            table, n = self._products(decay), self._tiles.chunk
-            self.assign(tile, lambda r, c: tile[r, c] * table[n, n])
+            between, n = self._products(decay), self._tiles.chunk
+            self.assign(tile, lambda r, c: tile[r, c] * between(-1, n - 1))
 
     def _sums(self, query: Query) -> ir.Buffer:
         found, tiles, matrix = self._found, self._tiles, self._found.matrices[query.matrix]
@@ -153,8 +155,8 @@ class ChunkedForm:
         sums = self._zeros("sums", n, tiles.columns)
         self._dot(sums, lambda i, k: queries[i, k], lambda c, k: rounded[k, c], tiles.channels)
         if decay is not None and not by_channel:
-            table = self._products(decay)
-            self.assign(sums, lambda i, c: sums[i, c] * table[i + (not query.is_strict), n])
+            between = self._products(decay)
+            self.assign(sums, lambda i, c: sums[i, c] * between(-1, i - int(query.is_strict)))
         self._dot(sums, lambda i, k: weights[i, k], lambda c, k: values[k, c], n)
         return sums
 
@@ -167,14 +169,14 @@ class ChunkedForm:
                 self._factor(x, self._found.channel) for x in (query.query, matrix.key)
             )
             scores = self._scores(queries, keys)
-            table = None if decay is None or self._is_by_channel(decay) else self._products(decay)
-            if decay is not None and table is None:
+            between = None if decay is None or self._is_by_channel(decay) else self._products(decay)
+            if decay is not None and between is None:
                 self._decay_scores(scores, query, matrix)
             return self.assign(
                 self._factor_tile("weights", n, n),
                 lambda i, j: tirx.Select(
                     j < i + own,
-                    scores[i, j] if table is None else scores[i, j] * table[i + own, j],
+                    scores[i, j] if between is None else scores[i, j] * between(j, i + own - 1),
                     self._zero,
                 ),
             )
@@ -260,27 +262,32 @@ class ChunkedForm:
         steps = loop(turn, count, ir.sequence(step[:: -1 if is_exclusive else 1]))
         return [tirx.BufferStore(product, self._one, [0]), steps], product[0]
 
-    def _products(self, decay: ir.Expr) -> ir.Buffer:
-        """Of a decay that all channels share: d(j, i - 1) at [i, j]. The last column is j = -1."""
+    def _products(self, decay: ir.Expr) -> Element:
+        """d(j, i) of a decay that all channels share. Both steps count from -1."""
         n = self._tiles.chunk
 
         def make() -> ir.Buffer:
-            decays, table = self._decays(decay), self._tile("products", n + 1, n + 1)
+            # The spare first column keeps pairs of columns aligned.
+            decays, table = self._decays(decay), self._tile("products", n + 1, n + 2)
 
-            def fill(_: Var, j: Var) -> ir.Stmt:
+            def fill(_: Var, first: Var) -> ir.Stmt:
                 product, i = self._tile("product", 1, scope=REGISTERS), Var("u", "int32")
-                factor = tirx.Select(i > tirx.Select(j < n, j, -1), decays[0, i], self._one)
+                longer = tirx.Select(i >= first, product[0] * decays[0, i], product[0])
                 step = [
-                    tirx.BufferStore(product, product[0] * factor, [0]),
-                    _put(table, i + 1, j, product[0]),
+                    tirx.BufferStore(product, longer, [0]),
+                    _put(table, i + 1, first + 1, product[0]),
                 ]
-                start = [tirx.BufferStore(product, self._one, [0]), _put(table, 0, j, self._one)]
+                start = [
+                    tirx.BufferStore(product, self._one, [0]),
+                    _put(table, 0, first + 1, self._one),
+                ]
                 return ir.sequence([*start, loop(i, n, ir.sequence(step))])
 
             self.each((1, n + 1), fill)
             return table
 
-        return self._once(["products", decay], make)
+        table = self._once(["products", decay], make)
+        return lambda j, i: table[i + 1, j + 2]
 
     def _decays(self, decay: ir.Expr) -> ir.Buffer:
         step, channel, n = self._found.step, self._found.channel, self._tiles.chunk

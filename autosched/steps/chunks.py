@@ -53,7 +53,7 @@ class BlockProgram(NamedTuple):
 
 def chunk_recurrence(
     edit: Edit, name: str, followers: Sequence[str], *, tiles: Any, warps: Any, parts: int
-) -> None:
+) -> dict[str, str]:
     """`tiles` and `warps` hold the fields of a `Tiles` and a `Warps`."""
     stages = [edit.program.stage(x) for x in (name, *followers)]
     recurrence = with_followers(edit.program, stages[0], stages[1:])
@@ -73,6 +73,7 @@ def chunk_recurrence(
     nests = [_nest(edit, *each, plan) for each in zip(names, programs, strict=True)]
     edit.allocated += between
     replace_stages(edit, stages, nests)
+    return {"parts": names[0]} if parts > 1 else {}
 
 
 def block_programs(

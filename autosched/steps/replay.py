@@ -252,7 +252,9 @@ class _Replay:
         scan(self.edit, self.names[block], [self.names[x] for x in followers], **how)
 
     def chunk_recurrence(self, block: str, followers: list[str], how: dict[str, Any]) -> None:
-        chunk_recurrence(self.edit, self.names[block], [self.names[x] for x in followers], **how)
+        names = [self.names[x] for x in followers]
+        made = chunk_recurrence(self.edit, self.names[block], names, **how)
+        self.names |= {f"{block}.{role}": name for role, name in made.items()}
 
     def tvm_trace(self, trace: dict[str, Any]) -> None:
         self._restart(apply_trace(self.func, **trace))

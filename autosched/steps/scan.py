@@ -42,6 +42,8 @@ class ScanPlan:
     """Whether neighbouring threads belong to one team."""
     look_back: bool = False
     """Whether each tile has a block of its own, which takes its state from what others post."""
+    resident: int = 1
+    """Blocks that must fit on a core, which caps their registers."""
 
     @property
     def tile(self) -> int:

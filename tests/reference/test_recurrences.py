@@ -6,8 +6,9 @@ from tvm import te, topi
 
 from autosched.analysis import accept
 from autosched.reference import make_cases
-from benchmarks.functions.recurrences import retention
-from tests.support.recurrences import gated
+from autosched.reference.nests import nests_of
+from benchmarks.functions.recurrences import normalised_linear_attention, retention
+from tests.support.recurrences import MATRICES, gated
 
 pytestmark = pytest.mark.slow
 
@@ -75,3 +76,12 @@ def test_chunks_may_round_their_factors_but_not_slip():
     exact = make_cases(accept(retention(2, 64, 16, 16, "float32")), 0)
     assert is_accepted(exact, chunked)
     assert not is_accepted(exact, lambda q, *rest: chunked(q.astype("float16"), *rest))
+
+
+def test_a_loop_over_columns_inside_the_steps_is_shared_among_threads():
+    (nest,) = nests_of(func := accept(normalised_linear_attention(2, 64, 8, 24)))
+    assert ([spread.extent for spread in nest.spreads], nest.steps) == ([24], 64 * 8)
+    cases, answer = make_cases(func, 0), MATRICES["normalised"].answer
+    assert all(case.checked == 1 for case in cases)
+    assert is_accepted(cases, lambda *given: answer(*(x.astype("float64") for x in given)))
+    assert not is_accepted(cases, lambda q, k, v: answer(q.astype("float64"), 0.0 * k, v))

@@ -102,6 +102,14 @@ def test_a_cpu_runs_a_matrix_recurrence_as_written(name):
     MATRICES[name].check(autosched.compile(scheduled(MATRICES[name].func, "cpu"), "cpu"))
 
 
+@pytest.mark.parametrize("length", [1, 2])
+def test_the_rows_of_a_scan_with_no_loop_to_speak_of_are_shared_out(length):
+    x = te.placeholder((300, length))
+    case = recurrences.Case(te.create_prim_func([x, topi.cumsum(x, 1)]), lambda x: x.cumsum(1), "n")
+    assert "blockIdx.x" in (schedule := scheduled(case.func)).mod.script()
+    case.check(emulated(schedule))
+
+
 def test_a_state_is_not_rounded_if_the_results_are_not():
     (stage,) = autosched.explain(retention(1, 64, 16, 32, "float32"), H100).stages.values()
     assert stage.intrinsics == ("nvidia.fma.float32",)

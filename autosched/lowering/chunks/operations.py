@@ -122,7 +122,12 @@ class Operations:
         def one_turn(turn: ir.Expr) -> ir.Stmt:
             item = turn * self.threads + self.thread
             i, j = emitter.simplify(item // runs % rows), emitter.simplify(item % runs)
-            return emitter.when(emitter.simplify(item < rows * runs), body(i, j))
+            if rows > 1:
+                return emitter.when(emitter.simplify(item < rows * runs), body(i, j))
+            # The compiler cannot tell that the remainder of a lone row is the item itself.
+            j = emitter.variable("run", runs)
+            own = ir.sequence([tirx.Bind(j, emitter.simplify(item)), body(i, j)])
+            return emitter.when(emitter.simplify(item < runs), own)
 
         return emitter.unrolled("turn", -(-rows * runs // self.threads), one_turn)
 

@@ -2,6 +2,7 @@
 threads, and takes them again from there, all on what it loaded once."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from math import prod
 
 from tvm import tirx
@@ -23,7 +24,7 @@ from autosched.lowering.sweeps.stores import guarded_store
 from autosched.lowering.sweeps.traffic import Traffic, position, unrolled
 from autosched.lowering.sweeps.views import Views
 from autosched.lowering.tiles.emitter import Emitter, registers
-from autosched.lowering.tiles.launch import launch_grid
+from autosched.lowering.tiles.launch import launch_grid, launch_resident
 from autosched.lowering.tiles.storage import Arena
 from autosched.steps.editing import loop
 from autosched.steps.plans import read_plan
@@ -98,10 +99,11 @@ class _Kernel:
         body += [*self._binds, *map(tirx.AllocBuffer, totals.allocated)]
         body += [team.each_row(lambda row: assign(carried(row), starts)), tile]
         grid, threads = (self._block, self._blocks), (team.thread, team.threads)
-        launches = [
-            *([board.cleared()] if board else []),
-            launch_grid(grid, threads, ir.sequence(body), 1),
-        ]
+        launch = (
+            partial(launch_resident, resident=plan.resident) if plan.resident > 1 else launch_grid
+        )
+        launches = [board.cleared()] if board else []
+        launches.append(launch(grid, threads, ir.sequence(body), cluster=1))
         return ir.sequence([*emitter.declarations(), *launches])
 
     def _counter(self, tiles: int) -> Var:

@@ -18,6 +18,7 @@ from autosched.tir import dtypes, ir
 
 Total = list[ir.Expr]
 """The parts of each state's `Affine`, one after another."""
+_MOST_HELD = 16
 
 
 class Totals:
@@ -122,14 +123,16 @@ class Team:
                 [*kept, assign(total(row), totals.composed(total(row), cell(warp, row)))]
             )
 
-        def gather(row: ir.Expr) -> ir.Stmt:
+        def begin(row: ir.Expr) -> ir.Stmt:
             start = [assign(before(row), totals.identity)] if before else []
-            rest = emitter.unrolled("warp", warps - 1, lambda n: take(n + 1, row))
-            return ir.sequence([*start, assign(total(row), cell(0, row)), rest])
+            return ir.sequence([*start, assign(total(row), cell(0, row))])
 
+        # Unrolled, the whole table is loaded at once, beside the steps that are still held.
+        over = emitter.rolled if warps * plan.patch * len(tables) > _MOST_HELD else emitter.unrolled
+        rest = over("warp", warps - 1, lambda n: self.each_row(lambda row: take(n + 1, row)))
         put = self.each_row(lambda row: assign(cell(self.warp, row), total(row)))
         leads = emitter.simplify(self.lane % self.in_warp < 1)
-        return ir.sequence([emitter.when(leads, put), block_barrier(), self.each_row(gather)])
+        return ir.sequence([emitter.when(leads, put), block_barrier(), self.each_row(begin), rest])
 
     def each_row(self, body: Callable[[ir.Expr], ir.Stmt]) -> ir.Stmt:
         return self._emitter.unrolled("row", self._plan.patch, lambda x: body(x) or ir.sequence([]))
