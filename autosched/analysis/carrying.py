@@ -2,10 +2,8 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
-import tvm_ffi
 from tvm import tirx
 from tvm.ir import Call, Expr, TensorLoad, Var
 
@@ -17,6 +15,7 @@ from autosched.analysis.assignments import (
     with_tidy_indices,
 )
 from autosched.analysis.masks import assuming
+from autosched.analysis.normal_form import with_first_step, with_new_states
 from autosched.analysis.recurrence import Output, Recurrence, State, Sum, When, choice
 from autosched.analysis.stage import Axis
 from autosched.tir import ir
@@ -101,7 +100,7 @@ class _Run:
             tuple(self._axes), self._step, tuple(states.values()), tuple(self._sums), tuple(outputs)
         )
         self._check_memory(found)
-        found = self._with_first_step(_with_new_states(found), states)
+        found = with_first_step(with_new_states(found), self._indices)
         return found.mapped(lambda root: with_tidy_indices(root, [*found.axes, found.step]))
 
     def _run(self, numbers: range, when: When) -> None:
@@ -271,51 +270,6 @@ class _Run:
         if ir.variables(found.expressions) & self._nest.own:
             raise Unreadable("it reads a temporary that it may not have set")
 
-    def _with_first_step(self, found: Recurrence, states: dict[ir.Buffer, State]) -> Recurrence:
-        """If the loop begins at the second element, the first is a step that sets the states."""
-        every, step = found.stored(When.EVERY), found.step
-        firsts = {x.store.buffer: x for x in found.stored(When.FIRST)}
-        values = {x: y.start for x, y in states.items() if isinstance(y.start, TensorLoad)}
-        values = {x: y for x, y in values.items() if y.source.same_as(x)}
-        values |= {buffer: output.store.value for buffer, output in firsts.items()}
-        is_whole = all(x.store.buffer in values for x in every) and all(
-            ir.is_constant(x.guard, 1) for x in (*every, *firsts.values())
-        )
-        replaced = ir.variables([x.start for x in found.states]) & self._indices.keys()
-        is_whole &= firsts.keys() <= {x.store.buffer for x in every}
-        if found.sums or not (every and is_whole and all(map(self._is_sequence, replaced))):
-            return found
-        is_first, later = (
-            tirx.EQ(step.var, step.var * 0),
-            found.substituted({step.var: step.var - 1}),
-        )
-
-        def at_first(value: ir.Expr, otherwise: ir.Expr) -> ir.Expr:
-            def at_step(load: TensorLoad) -> ir.Expr:
-                if load.source not in self._indices:
-                    return load
-                return tirx.BufferLoad(load.source, self._at(load.source, step.var - 1))
-
-            return choice(is_first, ir.rewrite(value, TensorLoad, at_step), otherwise)
-
-        def widened(output: Output) -> Output:
-            buffer, value = output.store.buffer, output.store.value
-            if output.when is When.EVERY and not any(
-                value.same_as(x.new) and ir.same(x.start, values[buffer]) for x in found.states
-            ):
-                value = at_first(values[buffer], value)
-            return output._replace(store=tirx.BufferStore(buffer, value, output.store.indices))
-
-        return replace(
-            later,
-            step=step._replace(extent=step.extent + 1),
-            states=tuple(
-                x._replace(start=tirx.const(0, str(x.old.ty)), update=at_first(x.start, x.update))
-                for x in later.states
-            ),
-            outputs=tuple(widened(x) for x in later.outputs if x.when is not When.FIRST),
-        )
-
 
 def _unified(nest: Assignments, step: Var) -> dict[Var, Var]:
     """The axis of each other loop."""
@@ -369,23 +323,3 @@ def _where_set(value: ir.Expr, unset: Var) -> tuple[ir.Expr, ir.Expr]:
     if taken is None:
         return ir.every([tirx.Not(test), if_other]), other
     return choice(test, if_taken, if_other), choice(test, taken, other)
-
-
-def _with_new_states(found: Recurrence) -> Recurrence:
-    updates = [
-        x for x in found.states if not isinstance(x.update, Var | tirx.IntImm | tirx.FloatImm)
-    ]
-
-    def named(node: ir.Expr, mutator: Any) -> ir.Expr:
-        new = next((x.new for x in updates if ir.same(node, x.update)), None)
-        return mutator.default_mutate(node) if new is None else new
-
-    def renamed(expr: ir.Expr) -> ir.Expr:
-        return tvm_ffi.structural_mutate(expr, (Expr, named))
-
-    def output(each: Output) -> Output:
-        store = tirx.BufferStore(each.store.buffer, renamed(each.store.value), each.store.indices)
-        return each if each.when is When.FIRST else Output(each.when, renamed(each.guard), store)
-
-    sums = tuple(x._replace(term=renamed(x.term)) for x in found.sums)
-    return replace(found, sums=sums, outputs=tuple(map(output, found.outputs)))

@@ -12,7 +12,7 @@ Access = tuple[ir.Buffer, list[ir.Expr]]
 
 
 class Spread(NamedTuple):
-    """A thread takes the same one iteration of each of these loops, and all that is outside them."""
+    """A thread takes the same iteration of each of these loops, and all that is outside them."""
 
     loops: frozenset[Var]
     extent: int
@@ -23,7 +23,7 @@ class Spread(NamedTuple):
 def find_spreads(
     nest: ir.Stmt, accesses: Sequence[Access], inner: Mapping[Var, ir.Stmt], private: Set[ir.Buffer]
 ) -> list[Spread]:
-    """`inner` has the counted loops that are not shared yet. Only `private` buffers may be copied."""
+    """`inner` has the counted loops that are not shared yet. `private` buffers may be copied."""
     written = effects.stored(nest)
     columns: dict[tuple[ir.Buffer, int], list[ir.Expr]] = {}
     for buffer, indices in (each for each in accesses if each[0] in written):

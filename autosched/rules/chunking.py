@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from math import lcm, prod
 from typing import NamedTuple
 
@@ -23,7 +24,7 @@ from autosched.rules.estimate import (
 )
 from autosched.rules.protocol import Declined
 from autosched.rules.scanning import CARRIED
-from autosched.steps.chunked_form import Tiles
+from autosched.steps.chunk_tiles import Tiles
 from autosched.steps.chunks import Warps, block_programs
 from autosched.steps.tile_program import (
     COPY,
@@ -36,11 +37,17 @@ from autosched.steps.tile_program import (
 )
 from autosched.tir import dtypes, ir
 
-_CHUNKS, _COLUMNS, _MOST_CHANNELS = (16, 32, 64, 128), (16, 32, 64, 128), 256
+_SIDES, _MOST_CHANNELS = (16, 32, 64, 128), 256
+_PARTS = (1, 2, 3, 4, 6, 8, 12, 16, 32)
 _FEWEST_STEPS = 8
 """With fewer, a chunk would be mostly padding."""
 _PHASE_CYCLES, _STEP_CYCLES = 150, 6
 """From one barrier to the next with little between them, and of a step of a running product."""
+
+
+class Chunkable(NamedTuple):
+    recurrence: MatrixRecurrence
+    intrinsics: list[Intrinsic]
 
 
 class _Cost(NamedTuple):
@@ -61,6 +68,8 @@ class _Skeleton(NamedTuple):
     held_bytes: int
     copied_bytes: int
     stored_bytes: int
+    state: int
+    """Its elements."""
 
 
 @dataclass(frozen=True)
@@ -72,31 +81,26 @@ class Chunking:
 
     def apply_irregular(self, draft: Draft) -> Declined | None:
         context, hardware = draft.context, draft.hardware
-        found = context.remembered(
-            "matrices", lambda: chunkable(context.recurrence, hardware, context.intrinsics)
+        read = partial(chunkable, context.recurrence, hardware, context.intrinsics)
+        if isinstance(ways := context.remembered("chunks", read), str) or draft.steps:
+            return Declined(ways if isinstance(ways, str) else "it is scheduled already")
+        found, intrinsic = ways.recurrence, _choose_intrinsic(draft, ways.intrinsics)
+        chunks, widths = _sides(found, intrinsic)
+        chunk, width = (
+            draft.choose("chunk", chunks, [32, 64]),
+            draft.choose("width", widths, [32, 64]),
         )
-        if draft.steps or isinstance(found, str):
-            return Declined(found if isinstance(found, str) else "it is scheduled already")
-        intrinsic = _choose_intrinsic(
-            draft, context.remembered("fitting", lambda: _fitting(found, context.intrinsics))
-        )
-        tiles = _choose_tiles(draft, found, intrinsic)
-        skeleton = context.remembered(tiles, lambda: _skeleton(found, tiles))
-        blocks = prod(axis.extent for axis in found.batch) * -(
-            -found.column.extent // tiles.columns
-        )
-        chunks = -(-found.step.extent // tiles.chunk)
-        most = 1 if found.is_in_place else min(4 * hardware.cores // blocks, chunks // 2)
-        parts = draft.choose(
-            "split_k", [n for n in (1, 2, 3, 4, 6, 8, 12, 16, 32) if n == 1 or n <= most], [1]
-        )
+        tiles = _tiles(found, intrinsic, chunk, width)
+        blocks = prod(axis.extent for axis in found.batch) * -(-found.column.extent // width)
+        iterations = -(-found.step.extent // chunk)
+        most = 1 if found.is_in_place else min(4 * hardware.cores // blocks, iterations // 2)
+        parts = draft.choose("split_k", [n for n in _PARTS if n == 1 or n <= most], [1])
         counts = [n for n in (64, 128, 256, 512) if intrinsic.lanes <= n <= hardware.max_threads]
         threads = draft.choose("threads", counts, [256])
         plan = Warps(intrinsic.name, threads // intrinsic.lanes, draft.choose("stages", [2, 3, 4]))
-        draft.usage = usage = _tally(skeleton, plan, intrinsic, -(-chunks // parts))
-        usage.blocks, usage.approximate = blocks * parts, intrinsic.approximate
-        usage.registers += len(found.matrices) * tiles.channels * tiles.columns // threads
-        usage.notes[CARRIED] = len(found.matrices) * tiles.channels
+        skeleton = context.remembered(tiles, lambda: _skeleton(found, tiles))
+        draft.usage = usage = _tally(skeleton, plan, intrinsic, -(-iterations // parts))
+        usage.blocks = blocks * parts
         _tally_rest(usage, context, tiles, parts)
         most = min(usage.resident(hardware), -(-usage.blocks // hardware.cores))
         plan = replace(plan, resident=most if hardware.caps_registers else 1)
@@ -108,7 +112,7 @@ class Chunking:
 
 def chunkable(
     recurrence: Recurrence | None, hardware: Hardware, intrinsics: Sequence[Intrinsic]
-) -> MatrixRecurrence | str:
+) -> Chunkable | str:
     """Or why it is not."""
     if recurrence is None or not recurrence.sums:
         return "it is no recurrence whose state a sum reads"
@@ -118,54 +122,57 @@ def chunkable(
         return "chunks are derived only for a GPU"
     if found.step.extent < _FEWEST_STEPS or found.channel.extent > _MOST_CHANNELS:
         return f"it has under {_FEWEST_STEPS} steps, or a state of over {_MOST_CHANNELS} channels"
-    usable = [each for each in intrinsics if each.requires <= hardware.features]
-    return found if _fitting(found, usable) else "no intrinsic multiplies its dtypes"
+
+    def has_room(intrinsic: Intrinsic) -> bool:
+        tiles = _tiles(found, intrinsic, *map(min, _sides(found, intrinsic)))
+        plan = Warps(intrinsic.name, 256 // intrinsic.lanes, stages=2)
+        return _tally(_skeleton(found, tiles), plan, intrinsic, 1).excess(hardware) is None
+
+    fitting = [x for x in intrinsics if x.requires <= hardware.features and _fits(found, x)]
+    if roomy := list(filter(has_room, fitting)):
+        return Chunkable(found, roomy)
+    return "no chunk fits in shared memory" if fitting else "no intrinsic multiplies its dtypes"
 
 
-def _fitting(
-    found: MatrixRecurrence, intrinsics: Sequence[Intrinsic]
-) -> dict[bool, list[Intrinsic]]:
-    """By whether they round the state, which they may only as the function rounds its results."""
+def _fits(found: MatrixRecurrence, intrinsic: Intrinsic) -> bool:
+    """It may round the state only as the function rounds its results."""
+    operands, dtype = (intrinsic.a, intrinsic.b, intrinsic.c), intrinsic.a.dtype
+    if intrinsic.asynchrony or not all(isinstance(x.fragment, Layout) for x in operands):
+        return False
+    if (intrinsic.b.dtype, intrinsic.c.dtype) != (dtype, found.dtype):
+        return False
     results = {ir.element_type(x.store.buffer) for x in found.outputs if x.when is When.EVERY}
     factors = [[x.key, x.value] for x in found.matrices] + [x.query for x in found.queries]
-    given = {
-        ir.dtype_of(load)
-        for load in ir.loads(factors)
-        if found.step.var in (used := ir.variables(load))
-        and used & {found.channel.var, found.column.var}
-    }
-    fitting: dict[bool, list[Intrinsic]] = {}
-    for each in intrinsics:
-        dtype, is_quick = each.a.dtype, each.a.dtype != each.c.dtype
-        is_known = all(isinstance(x.fragment, Layout) for x in (each.a, each.b, each.c))
-        is_alike = each.c.dtype == found.dtype and each.b.dtype == dtype and not each.asynchrony
-        may_round = results == {dtype} and dtypes.size(dtype) == 2
-        may_round &= all(dtypes.holds(dtype, x) for x in given if dtypes.is_float(x))
-        if is_known and is_alike and (may_round or not is_quick):
-            fitting.setdefault(is_quick, []).append(each)
-    return fitting
+    sides = {found.channel.var, found.column.var}
+    given = (x for x in ir.loads(factors) if found.step.var in (y := ir.variables(x)) and y & sides)
+    is_held = all(dtypes.holds(dtype, x) for x in map(ir.dtype_of, given) if dtypes.is_float(x))
+    return dtype == found.dtype or (results == {dtype} and dtypes.size(dtype) == 2 and is_held)
 
 
-def _choose_intrinsic(draft: Draft, fitting: dict[bool, list[Intrinsic]]) -> Intrinsic:
-    usable = fitting[draft.choose("quick_math", sorted(fitting), [True])]
+def _choose_intrinsic(draft: Draft, intrinsics: list[Intrinsic]) -> Intrinsic:
+    rounds = {each.name: each.a.dtype != each.c.dtype for each in intrinsics}
+    is_quick = draft.choose("quick_math", sorted(set(rounds.values())), [True])
+    usable = [each for each in intrinsics if rounds[each.name] == is_quick]
     fastest = max(each.rate for each in usable)
     by_name = {each.name: each for each in usable if 2 * each.rate >= fastest}
     return by_name[draft.choose("intrinsic", list(by_name))]
 
 
-def _choose_tiles(draft: Draft, found: MatrixRecurrence, intrinsic: Intrinsic) -> Tiles:
-    def sizes(options: tuple[int, ...], unit: int, extent: int) -> list[int]:
-        whole = [n for n in options if n % unit == 0]
+def _sides(found: MatrixRecurrence, intrinsic: Intrinsic) -> tuple[list[int], list[int]]:
+    """The steps that a chunk may have, and the columns that a block may."""
+
+    def sizes(unit: int, extent: int) -> list[int]:
+        whole = [n for n in _SIDES if n % unit == 0]
         return [n for n in whole if n == whole[0] or n < 2 * extent]
 
+    chunks = sizes(lcm(*intrinsic.shape), found.step.extent)
+    return chunks, sizes(intrinsic.shape[1], found.column.extent)
+
+
+def _tiles(found: MatrixRecurrence, intrinsic: Intrinsic, chunk: int, width: int) -> Tiles:
     unit = lcm(intrinsic.shape[0], intrinsic.shape[2])
-    return Tiles(
-        draft.choose("chunk", sizes(_CHUNKS, lcm(*intrinsic.shape), found.step.extent), [32, 64]),
-        -(-found.channel.extent // unit) * unit,
-        draft.choose("width", sizes(_COLUMNS, intrinsic.shape[1], found.column.extent), [32, 64]),
-        intrinsic.a.dtype,
-        intrinsic.c.dtype,
-    )
+    channels = -(-found.channel.extent // unit) * unit
+    return Tiles(chunk, channels, width, intrinsic.a.dtype, intrinsic.c.dtype)
 
 
 def _skeleton(found: MatrixRecurrence, tiles: Tiles) -> _Skeleton:
@@ -201,6 +208,7 @@ def _skeleton(found: MatrixRecurrence, tiles: Tiles) -> _Skeleton:
         sum(size + LINE_BYTES for size in sizes.values()) - sum(sizes[x] for x in copied),
         sum(sizes[tile] for tile in copied),
         sum(dtypes.size(ir.element_type(x)) for x in stored) * tiles.chunk * tiles.columns,
+        len(found.matrices) * tiles.channels * tiles.columns,
     )
 
 
@@ -222,20 +230,21 @@ def _tally(skeleton: _Skeleton, plan: Warps, intrinsic: Intrinsic, chunks: int) 
         latency += _STEP_CYCLES * cost.steps * -(-rows * columns // threads) * (cost.steps > 1)
     return ResourceEstimate(
         threads=threads,
-        registers=64 + 2 * largest,
+        registers=64 + 2 * largest + skeleton.state // threads,
         tile_bytes=skeleton.held_bytes + plan.stages * skeleton.copied_bytes,
         math_cycles=chunks * math,
         move_cycles=chunks * moves,
         loaded_bytes=chunks * skeleton.copied_bytes,
         stored_bytes=chunks * skeleton.stored_bytes,
         waits=2 + chunks * (latency + 100 * (plan.stages == 2)) / LATENCY_CYCLES,
-        notes={"trips": chunks, "phases": len(skeleton.phases)},
+        approximate=intrinsic.approximate,
+        notes={CARRIED: skeleton.state, "trips": chunks, "phases": len(skeleton.phases)},
     )
 
 
 def _tally_rest(usage: ResourceEstimate, context: StageContext, tiles: Tiles, parts: int) -> None:
     """The kernel that sums up the parts does about half of the work again."""
-    hardware: Hardware = context.hardware
+    hardware = context.hardware
     usage.side_cycles = LAUNCH_CYCLES + streaming_cycles(sum(context.traffic), hardware) / 4
     if parts > 1:
         for name in ("math_cycles", "move_cycles", "loaded_bytes", "waits"):

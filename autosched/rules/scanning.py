@@ -26,7 +26,7 @@ from autosched.steps.scan import ScanPlan, words_of
 from autosched.tir import dtypes, ir, symbolic
 
 CARRIED = "carried"
-"""Among the notes of a recurrence's kernel: the words of state that it carries for each row."""
+"""Among the notes of a recurrence's kernel: the words of state that a row or a block carries."""
 _SECTOR_BYTES = 32
 _MOST_POINTS, _MOST_WORK = 64, 6000
 """Elements, and operations, unrolled in one thread."""

@@ -16,7 +16,8 @@ from autosched.analysis.followers import with_followers
 from autosched.analysis.matrices import MatrixRecurrence, find_matrices
 from autosched.errors import ScheduleError
 from autosched.steps import marks
-from autosched.steps.chunked_form import ChunkedForm, Tiles
+from autosched.steps.chunk_tiles import ChunkTiles, Tiles
+from autosched.steps.chunked_form import ChunkedForm
 from autosched.steps.editing import Edit, loop, scope
 from autosched.steps.plans import plan_notes, replace_stages
 from autosched.steps.tile_program import Operation, in_phases
@@ -111,47 +112,48 @@ class _Block:
         self._owner = [*(axis.var for axis in found.batch), slices.var]
         chunk = self._part * self._chunks + self._chunk if parts > 1 else self._chunk
         corner = {found.step.var: chunk * tiles.chunk, found.column.var: slices.var * tiles.columns}
-        self._form = ChunkedForm(found, tiles, corner, parts * self._chunks * tiles.chunk)
+        self._make = ChunkTiles(found, tiles, corner, parts * self._chunks * tiles.chunk)
+        self._form = ChunkedForm(found, tiles, self._make)
         self._matrices = list(zip(found.matrices, self._form.states, strict=True))
 
     def summary(self, effects: list[list[ir.Buffer]]) -> BlockProgram:
-        form, held = self._form, []
+        form, make, held = self._form, self._make, []
         for (_, state), buffers in zip(self._matrices, effects, strict=True):
             held.append(
                 [
-                    form.filled(state, 0),
-                    *(form.filled(form.like_state("decay"), 1) for _ in buffers[1:]),
+                    make.filled(state, 0),
+                    *(make.filled(make.like_state("decay"), 1) for _ in buffers[1:]),
                 ]
             )
-        runs = [Run(form.taken())]
+        runs = [Run(make.taken())]
         for (matrix, state), tiles in zip(self._matrices, held, strict=True):
             form.advance(matrix, state)
             for tile in tiles[1:]:
                 form.decay(matrix, tile)
-        runs.append(Run(form.taken(), self._chunk, self._chunks))
+        runs.append(Run(make.taken(), self._chunk, self._chunks))
         for tiles, buffers in zip(held, effects, strict=True):
             for tile, buffer in zip(tiles, buffers, strict=True):
                 self._save(tile, buffer)
-        return BlockProgram(self._grid, form.buffers, [*runs, Run(form.taken())])
+        return BlockProgram(self._grid, make.buffers, [*runs, Run(make.taken())])
 
     def whole(self, effects: list[list[ir.Buffer]]) -> BlockProgram:
-        form = self._form
+        form, make = self._form, self._make
         for matrix, state in self._matrices:
-            form.assign(state, partial(form.start_of, matrix))
-        runs, earlier = [Run(form.taken())], Var("earlier", "int32")
+            make.assign(state, partial(form.start_of, matrix))
+        runs, earlier = [Run(make.taken())], Var("earlier", "int32")
         for (_, state), buffers in zip(self._matrices, effects, strict=False):
             self._pass_over(state, buffers, earlier)
-        runs += [Run(form.taken(), earlier, self._part)] * bool(effects)
+        runs += [Run(make.taken(), earlier, self._part)] * bool(effects)
         form.store_sums()
         for matrix, state in self._matrices:
             form.advance(matrix, state)
-        runs.append(Run(form.taken(), self._chunk, self._chunks))
+        runs.append(Run(make.taken(), self._chunk, self._chunks))
         form.store_states(ir.every([self._part >= self._parts - 1] * (self._parts > 1)))
-        return BlockProgram(self._grid, form.buffers, [*runs, Run(form.taken())])
+        return BlockProgram(self._grid, make.buffers, [*runs, Run(make.taken())])
 
     def _save(self, tile: ir.Buffer, buffer: ir.Buffer) -> None:
         at = [*self._owner, self._part]
-        self._form.each(
+        self._make.each(
             ir.shape_of(tile), lambda r, c: tirx.BufferStore(buffer, tile[r, c], [*at, r, c])
         )
 
@@ -160,7 +162,7 @@ class _Block:
             sums, *decays = (buffer[(*self._owner, part, r, c)] for buffer in effect)
             return (state[r, c] * decays[0] if decays else state[r, c]) + sums
 
-        self._form.assign(state, after)
+        self._make.assign(state, after)
 
 
 def _nest(edit: Edit, name: str, program: BlockProgram, plan: Warps) -> ir.Stmt:

@@ -15,7 +15,7 @@ from autosched.rules.dividing import serial_blocks
 from autosched.search.setup import make_space
 from autosched.steps import apply_steps
 from benchmarks.checks.programs import first_fault
-from benchmarks.functions.recurrences import retention
+from benchmarks.functions.recurrences import gated_linear_attention, retention
 from benchmarks.functions.scans import generate_scan
 from tests.support import recurrences
 from tests.support.emulator import emulate, emulator_of
@@ -82,7 +82,7 @@ def test_a_generated_scan_gives_the_functions_result(target, seed):
 @pytest.mark.parametrize("name", MATRICES)
 @pytest.mark.slow
 def test_the_chunked_form_equals_the_recurrence(name):
-    case, is_exact = MATRICES[name], name == "in_float32"
+    case, is_exact = MATRICES[name], "float32" in name
     parts = 1 if is_exact else 2 if "strong" in name else [1, 2]
     pins = {"quick_math": not is_exact, "chunk": 32 if is_exact else 16, "threads": 64}
     schedule = scheduled(case.func, split_k=parts, **pins)
@@ -106,8 +106,15 @@ def test_a_cpu_runs_a_matrix_recurrence_as_written(name):
 def test_the_rows_of_a_scan_with_no_loop_to_speak_of_are_shared_out(length):
     x = te.placeholder((300, length))
     case = recurrences.Case(te.create_prim_func([x, topi.cumsum(x, 1)]), lambda x: x.cumsum(1), "n")
-    assert "blockIdx.x" in (schedule := scheduled(case.func)).mod.script()
-    case.check(emulated(schedule))
+    case.check(emulated(schedule := scheduled(case.func)))
+    assert "blockIdx.x" in schedule.mod.script()
+
+
+@pytest.mark.slow
+def test_a_state_that_no_block_can_hold_runs_as_written():
+    func, target = gated_linear_attention(1, 2, 64, 256, 32, "float32"), "nvidia/nvidia-t4"
+    assert [step[0] for step in sampled(func, target)] == ["share_loops"]
+    assert "shared memory" in serial_blocks(Program(accept(func)), describe(target), EXACT)["Y"]
 
 
 def test_a_state_is_not_rounded_if_the_results_are_not():

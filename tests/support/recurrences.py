@@ -353,6 +353,9 @@ MATRICES = {
     "in_float32": Case(recurrences.retention(1, 40, 8, 32, F), _retained, "nnnm"),
     "by_channel": Case(_GATED, _gated_attention, "nnnmn", 4e-3),
     "strong_by_channel": Case(_GATED, _gated_attention, "nnnsn", 4e-3),
+    "by_channel_in_float32": Case(
+        recurrences.gated_linear_attention(1, 1, 40, 8, 8, F), _gated_attention, "nnnmn"
+    ),
     "normalised": Case(
         recurrences.normalised_linear_attention(1, 70, 16, 24, H), _normalised, "nnn", 6e-4
     ),

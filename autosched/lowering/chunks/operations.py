@@ -278,9 +278,9 @@ class Operations:
             reads = (read(side, operand, step) for side, operand in enumerate(operands))
             return ir.sequence([*map(tirx.AllocBuffer, held), *reads, products])
 
-        return self._in_warps(
-            shape, emitter.unrolled("step", depth // intrinsic.shape[2], one_step)
-        )
+        # Unrolled, a dot of ordinary multiply-adds would overflow the code cache.
+        over = emitter.unrolled if intrinsic.pools_inputs else emitter.rolled
+        return self._in_warps(shape, over("step", depth // intrinsic.shape[2], one_step))
 
     def _grid(self, shape: Sequence[int]) -> tuple[int, int]:
         if any(n % atom for n, atom in zip(shape, self._intrinsic.shape, strict=False)):
