@@ -62,9 +62,8 @@ def make_cases(
 def device_for(func: tirx.PrimFunc, wanted: Device) -> Device:
     """A long loop that few threads can share is quicker on the host."""
     for nest in nests_of(func) if wanted.is_gpu else ():
-        threads = np.prod(
-            [*map(nest.extents.get, nest.parallel), *(x.extent for x in nest.spreads)]
-        )
+        threads = np.prod([nest.extents[var] for var in nest.parallel])
+        threads *= np.prod([spread.extent for spread in nest.spreads])
         if nest.steps > _LONG_FOR_A_GPU and threads < _FEW_THREADS and not nest.folds:
             return Host()
     return wanted

@@ -289,7 +289,7 @@ def column_sums():
 
 
 def prefix_sums():
-    """A loop that carries a dependence, which must stay serial."""
+    """A loop that carries a dependence."""
 
     @T.prim_func(s_tir=True)
     def func(X: T.Buffer((50,), FLOAT), Y: T.Buffer((50,), FLOAT)):
