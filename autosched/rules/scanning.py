@@ -31,6 +31,7 @@ _SECTOR_BYTES = 32
 _MOST_POINTS, _MOST_WORK = 64, 6000
 """Elements, and operations, unrolled in one thread."""
 _FEW_REGISTERS = 72
+_IDLE_SHARE, _LOOK_BACK_CYCLES = 0.15, 200
 _ROUND_TRIP_CYCLES = 1600
 """To main memory, while it is busy."""
 
@@ -211,6 +212,9 @@ def _tally_threads(shape: _Shape, plan: ScanPlan, hardware: Hardware) -> Resourc
     latency = _ROUND_TRIP_CYCLES + levels * LATENCY_CYCLES + 3 * operations
     usage.waits = iterations * latency / LATENCY_CYCLES
     usage.side_cycles = LAUNCH_CYCLES * (1 + plan.look_back) + streaming_cycles(wasted, hardware)
+    # On an H100, memory idles while blocks look back: for each level, and more for small tiles.
+    usage.side_cycles += levels * streaming_cycles(wasted, hardware) * _IDLE_SHARE
+    usage.side_cycles += levels * usage.blocks / hardware.cores * _LOOK_BACK_CYCLES
     return usage
 
 
