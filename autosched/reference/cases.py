@@ -17,7 +17,7 @@ from autosched.reference.evaluation import Evaluator
 from autosched.reference.flow import element_type, steering_arguments
 from autosched.reference.formats import format_of
 from autosched.reference.hazards import Hazard
-from autosched.reference.nests import Nest
+from autosched.reference.nests import nests_of
 from autosched.reference.plan import Leeway
 from autosched.reference.steering import Range, Steering, check_segments
 from autosched.tir import dtypes, effects, ir
@@ -27,7 +27,7 @@ _MOST_ATTEMPTS = 48
 _POINTER = "Pass tensors that it is meant for, as in tune(..., inputs=[...])."
 _HIDDEN_TERM = 0.05
 """A sum needs an exact case if its bound is this share of a typical term."""
-_LONG_FOR_A_GPU, _FEW_THREADS = 1 << 20, 64
+_LONG_FOR_A_GPU, _FEW_THREADS = 1 << 20, 1024
 
 
 @dataclass(frozen=True)
@@ -61,8 +61,9 @@ def make_cases(
 
 def device_for(func: tirx.PrimFunc, wanted: Device) -> Device:
     """A long loop that few threads can share is quicker on the host."""
-    for nest in map(Nest, ir.top_level_nests(func.body.block.body) if wanted.is_gpu else ()):
+    for nest in nests_of(func) if wanted.is_gpu else ():
         threads = np.prod([nest.extents[var] for var in nest.parallel])
+        threads *= np.prod([spread.extent for spread in nest.spreads])
         if nest.steps > _LONG_FOR_A_GPU and threads < _FEW_THREADS and not nest.folds:
             return Host()
     return wanted
@@ -184,7 +185,11 @@ class Reference:
 
     def _further_styles(self) -> Iterator[inputs.Style]:
         plan, hides_a_term, saturates = self._plan, False, 1
-        yield inputs.extremes(plan.longest)
+        scans = [nest.cycles for nest in plan.nests if nest.is_scan]
+        # Within a chunk, a product takes later steps too, by factors of zero.
+        has_chunks = any(each.matrices for each in scans)
+        yield from inputs.DECAYS if has_chunks else [inputs.extremes(plan.longest)]
+        hides_a_term |= any(each.is_linear and not each.matrices for each in scans)
         fractions: set[ir.Buffer] = set()
         for nest in plan.nests:
             names = map(effects.call_name, ir.find(nest.statement, Call))
