@@ -26,6 +26,7 @@ from autosched.search.transfer import Library
 from autosched.space import Trace
 from autosched.space.pins import Pins
 from autosched.steps import apply_steps
+from autosched.tir.relaxations import Relaxations
 
 
 def build(
@@ -34,6 +35,7 @@ def build(
     *,
     log: LogPath = DEFAULT_LOG,
     tf32: bool = False,
+    deterministic: bool = True,
     intrinsics: IntrinsicsLike = None,
     shapes: ShapesLike = None,
     constants: ConstantsLike = None,
@@ -43,16 +45,17 @@ def build(
     `shapes` is needed only for symbolic sizes that the log has no record of.
     """
     func, hardware = with_constants(accept(func, symbolic=True), constants), describe(target)
+    allowed = Relaxations.of_options(tf32, deterministic)
     chosen, key, device = (
         permitted(select(intrinsics), tf32),
         Workload.of(func).key,
         Device.of(hardware),
     )
-    dispatch = best_dispatch(log, key, device, tf32) if sizes_of(func) else None
+    dispatch = best_dispatch(log, key, device, allowed) if sizes_of(func) else None
     hints = read_shapes(func, shapes) if shapes is not None or dispatch is None else {}
     if dispatch is not None:
         return dispatching_kernel(func, dispatch, hardware, chosen)
-    if (record := best_record(log, key, device, tf32)) is not None:
+    if (record := best_record(log, key, device, allowed)) is not None:
         return tuned_kernel(func, record.trial.steps, hardware, chosen)
     missing = "" if os.path.exists(os.path.expanduser(log)) else " (it does not exist)"
     warnings.warn(
@@ -61,7 +64,7 @@ def build(
         AutoschedWarning,
         stacklevel=2,
     )
-    guesser = Guesser(hardware, chosen, Library(log, device, tf32))
+    guesser = Guesser(hardware, chosen, Library(log, device, allowed))
     return kernel_of(guesser.for_sizes(func, hints) if hints else guesser.static(func))
 
 
@@ -71,6 +74,7 @@ def replay(
     *,
     log: LogPath = DEFAULT_LOG,
     tf32: bool = False,
+    deterministic: bool = True,
     constants: ConstantsLike = None,
 ) -> s_tir.Schedule | None:
     """The best schedule in the log for this function and target, if there is one.
@@ -78,11 +82,11 @@ def replay(
     Symbolic sizes have several; this is the one that was tuned at the largest, for those.
     """
     func = with_constants(accept(func, symbolic=True), constants)
-    device = Device.of(describe(target))
+    device, allowed = Device.of(describe(target)), Relaxations.of_options(tf32, deterministic)
     if not sizes_of(func):
-        record = best_record(log, Workload.of(func).key, device, tf32)
+        record = best_record(log, Workload.of(func).key, device, allowed)
         return record and apply_steps(func, record.trial.steps)
-    if (dispatch := best_dispatch(log, Workload.of(func).key, device, tf32)) is None:
+    if (dispatch := best_dispatch(log, Workload.of(func).key, device, allowed)) is None:
         return None
     at, steps = max(variants_of(func, dispatch), key=lambda variant: prod(variant[0].values()))
     return apply_steps(specialise(func, at), steps)
@@ -95,6 +99,7 @@ def sample(
     seed: int = 0,
     *,
     tf32: bool = False,
+    deterministic: bool = True,
     rules: RulesLike = None,
     intrinsics: IntrinsicsLike = None,
     constants: ConstantsLike = None,
@@ -106,7 +111,8 @@ def sample(
     check_seed(seed)
     func = with_constants(accept(func), constants)
     chosen = permitted(select(intrinsics), tf32)
-    space = make_space(func, describe(target), rules, chosen, Pins(pins, sample))
+    allowed = Relaxations.of_options(tf32, deterministic)
+    space = make_space(func, describe(target), rules, chosen, Pins(pins, sample), allowed)
     rng = Random(int(seed))
     traces: dict[str, Trace] = {}
     for _ in range(50 * count):

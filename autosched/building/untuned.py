@@ -35,7 +35,7 @@ class Guesser(NamedTuple):
 
     def _proposals(self, func: tirx.PrimFunc, rounds: int) -> Iterator[Trace]:
         """A later round is asked for only if all before it were refused."""
-        space = make_space(func, self.hardware, None, self.intrinsics)
+        space = make_space(func, self.hardware, None, self.intrinsics, None, self.library.allowed)
         search = make_search(space, 0, self.library.experience(space))
         search.exclude(self.library.refuted(func))
         if not (found := search.propose(GUESSES)):

@@ -110,7 +110,8 @@ class FileIndex:
                 self.workloads[workload[1].decode()].append((0, number, offset, len(line), None))
             return bool(workload)
         approximate = line.find(b"approximate", cut) > 0
-        if (approximate and not _APPROXIMATE.search(line, cut)) or line.find(b'"sizes', cut) > 0:
+        is_misplaced = line.find(b'"sizes', cut) > 0 or line.find(b"nondeterministic", cut) > 0
+        if is_misplaced or (approximate and not _APPROXIMATE.search(line, cut)):
             return False
         start, _, rest = line[:cut].partition(b'"latency":')
         if (start, approximate) not in self._groups:
@@ -132,7 +133,7 @@ class FileIndex:
             head = head_from_json(json.loads(start.rstrip(b", ").decode() + "}"))
         except (Damaged, ValueError, RecursionError):
             return None
-        head = head._replace(approximate=True) if approximate else head
+        head = head._replace(needs=head.needs._replace(approximate=True)) if approximate else head
         return self.trials[head.workload].setdefault(head, []), head.status == OK
 
     def _add_parsed(self, line: bytes, number: int, offset: int) -> None:

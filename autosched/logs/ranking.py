@@ -14,6 +14,7 @@ from autosched.logs.records import (
     Trial,
 )
 from autosched.steps import fingerprint
+from autosched.tir.relaxations import STRICT, Relaxations
 
 
 def nearest_device(devices: Iterable[Device], device: Device) -> Device | None:
@@ -53,16 +54,16 @@ def records_for(
     records: Iterable[Record],
     workload: str,
     device: Device,
-    approximate: bool = False,
+    allowed: Relaxations = STRICT,
 ) -> list[Record]:
     """Those of the most similar device of the same architecture that has a correct one."""
-    allowed = [
+    usable = [
         record
         for record in records
-        if record.workload == workload and (approximate or not record.trial.approximate)
+        if record.workload == workload and allowed.covers(record.trial.needs)
     ]
-    nearest = nearest_device({each.device for each in allowed if each.trial.status == OK}, device)
-    return [] if nearest is None else bearing_on(allowed, nearest)
+    nearest = nearest_device({each.device for each in usable if each.trial.status == OK}, device)
+    return [] if nearest is None else bearing_on(usable, nearest)
 
 
 def bearing_on(records: Iterable[Record], device: Device) -> list[Record]:
@@ -112,15 +113,15 @@ def refuted_by(records: Iterable[Record]) -> set[str]:
 
 
 def dispatch_for(
-    dispatches: Iterable[Dispatch], records: Iterable[Record], device: Device, approximate: bool
+    dispatches: Iterable[Dispatch], records: Iterable[Record], device: Device, allowed: Relaxations
 ) -> Dispatch | None:
     """Of one workload's, the nearest device's last that has no schedule which was ever wrong."""
-    allowed = [each for each in dispatches if approximate or not each.approximate]
-    nearest = nearest_device({each.device for each in allowed}, device)
+    usable = [each for each in dispatches if allowed.covers(each.needs)]
+    nearest = nearest_device({each.device for each in usable}, device)
     refuted = refuted_by(record for record in records if record.device == nearest)
     sound = (
         each
-        for each in reversed(allowed)
+        for each in reversed(usable)
         if each.device == nearest
         and not any(fingerprint(variant["steps"]) in refuted for variant in each.variants)
     )

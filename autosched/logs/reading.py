@@ -23,6 +23,7 @@ from autosched.logs.ranking import (
 from autosched.logs.records import OK, WRONG, Device, Dispatch, Entry, Head, Record
 from autosched.logs.workload import Workload
 from autosched.steps import fingerprint
+from autosched.tir.relaxations import STRICT, Relaxations
 
 _Indexed = tuple[FileIndex, BinaryIO]
 _LOGS_REMEMBERED = 4
@@ -95,14 +96,14 @@ def best_record(
     log: LogPath,
     workload: str,
     device: Device,
-    approximate: bool = False,
+    allowed: Relaxations = STRICT,
     sizes: Mapping[str, int] | None = None,
 ) -> Record | None:
     """The first that `best_first` gives of `records_for`, with hardly any line parsed."""
     wanted = frozenset((sizes or {}).items())
     with _holding(log, workload) as files:
         heads = {head for index, _ in files for head in _heads(index, workload)}
-        heads = {head for head in heads if approximate or not head.approximate}
+        heads = {head for head in heads if allowed.covers(head.needs)}
         nearest = nearest_device({head.device for head in heads if head.status == OK}, device)
         heads = {each for each in heads if nearest and has_a_say(each.device, each.status, nearest)}
         refuted = refuted_by(_records(files, [head for head in heads if head.status == WRONG]))
@@ -126,12 +127,12 @@ def best_record(
 
 
 def best_dispatch(
-    log: LogPath, workload: str, device: Device, approximate: bool = False
+    log: LogPath, workload: str, device: Device, allowed: Relaxations = STRICT
 ) -> Dispatch | None:
     with _holding(log, workload) as files:
         wrong = {h for index, _ in files for h in _heads(index, workload) if h.status == WRONG}
         dispatches = [each for index, _ in files for each in index.dispatches.get(workload, ())]
-        return dispatch_for(dispatches, _records(files, wrong), device, approximate)
+        return dispatch_for(dispatches, _records(files, wrong), device, allowed)
 
 
 def _everything(log: LogPath) -> Iterator[Entry]:

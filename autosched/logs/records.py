@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from autosched.hardware import Hardware
 from autosched.logs.workload import Workload
+from autosched.tir.relaxations import Relaxations
 
 OK = "ok"
 WRONG = "wrong_result"
@@ -35,6 +36,12 @@ class Trial:
     """If the function has symbolic sizes, those at which it was tried."""
     predicted: float | None = None
     """Seconds, as the cost model expected before the trial."""
+    nondeterministic: bool = False
+    """Whether it needs `deterministic=False`."""
+
+    @property
+    def needs(self) -> Relaxations:
+        return Relaxations(self.approximate, self.nondeterministic)
 
 
 class Device(NamedTuple):
@@ -81,6 +88,12 @@ class Dispatch:
     """Each row is the lowest and highest value of some sizes, and the number of a variant."""
     approximate: bool = False
     """Whether it needs `tf32=True`."""
+    nondeterministic: bool = False
+    """Whether it needs `deterministic=False`."""
+
+    @property
+    def needs(self) -> Relaxations:
+        return Relaxations(self.approximate, self.nondeterministic)
 
 
 Entry = Record | Workload | Dispatch
@@ -95,10 +108,10 @@ class Head(NamedTuple):
     supersedes: tuple[str, ...]
     status: str
     sizes: frozenset[tuple[str, int]]
-    approximate: bool
+    needs: Relaxations
 
     @classmethod
     def of(cls, record: Record) -> "Head":
         trial, origin = record.trial, (record.workload, record.device, record.run)
         sizes = frozenset((trial.sizes or {}).items())
-        return cls(*origin, record.supersedes, trial.status, sizes, trial.approximate)
+        return cls(*origin, record.supersedes, trial.status, sizes, trial.needs)

@@ -5,6 +5,7 @@ from typing import Any
 
 from autosched.logs.records import OK, Device, Dispatch, Entry, Head, Record, Trial
 from autosched.logs.workload import Workload
+from autosched.tir.relaxations import Relaxations
 
 FORMAT_VERSION = 1
 _DEVICE_FIELDS = tuple(Device.__annotations__.items())
@@ -27,10 +28,12 @@ def to_json(entry: Entry) -> dict[str, Any]:
             "run": entry.run,
         }
         if isinstance(entry, Dispatch):
-            line |= {n: getattr(entry, n) for n in ("shapes", "approximate", "table", "variants")}
+            line |= {"shapes": entry.shapes, **entry.needs._asdict()}
+            line |= {"table": entry.table, "variants": entry.variants}
         else:
             # The index reads no further than the latency, so whatever ranks a trial comes first.
-            trial = {"sizes": None, **vars(entry.trial), "timed_with": entry.timed_with}
+            trial = {"sizes": None, "nondeterministic": None, **vars(entry.trial)}
+            trial["timed_with"] = entry.timed_with
             line["kind"] = "finalist" if entry.supersedes else "trial"
             line["supersedes"] = list(entry.supersedes) or None
             trial["steps"] = trial.pop("steps")
@@ -67,8 +70,12 @@ def head_from_json(line: dict[str, Any]) -> Head:
         tuple(map(str, supersedes)),
         _field(line, "status", str),
         frozenset(_sizes(_optional(line, "sizes", dict) or {}).items()),
-        bool(line.get("approximate")),
+        _needs(line),
     )
+
+
+def _needs(line: dict[str, Any]) -> Relaxations:
+    return Relaxations(*(bool(line.get(name)) for name in Relaxations._fields))
 
 
 def _origin(line: dict[str, Any]) -> tuple[str, Device, str]:
@@ -91,11 +98,11 @@ def _trial(line: dict[str, Any]) -> Trial:
         _steps(line),
         line.get("error"),
         _field(line, "elapsed", int | float),
-        bool(line.get("approximate")),
-        parts,
-        line.get("sizes") or None,
+        parts=parts,
+        sizes=line.get("sizes") or None,
         # A guess is no reason to lose a measurement.
-        line["predicted"] if is_time(line.get("predicted")) else None,
+        predicted=line["predicted"] if is_time(line.get("predicted")) else None,
+        **_needs(line)._asdict(),
     )
 
 
@@ -109,7 +116,7 @@ def _dispatch(line: dict[str, Any]) -> Dispatch:
     if not all(_is_row(row, len(variants)) for row in table):
         raise Damaged("its table is not rows of ranges and a variant")
     shapes = _field(line, "shapes", dict)
-    return Dispatch(*_origin(line), shapes, variants, table, bool(line.get("approximate")))
+    return Dispatch(*_origin(line), shapes, variants, table, *_needs(line))
 
 
 def _is_row(row: Any, variants: int) -> bool:

@@ -27,6 +27,7 @@ from autosched.logs.reading import Log
 from autosched.logs.records import OK, WRONG, Device, Dispatch, Record
 from autosched.logs.workload import Workload
 from autosched.steps import fingerprint
+from autosched.tir.relaxations import Relaxations
 
 _ANY_DEVICE = Device("", "", "", 0)
 
@@ -112,11 +113,11 @@ def _needed(results: list[Record | Dispatch], keep: int) -> Iterator[Record | Di
     for log, device in ((each, device) for each in workloads.values() for device in each.devices):
         records = bearing_on(log.records, device)
         dispatches = [each for each in log.dispatches if each.device == device]
-        for tf32 in (False, True):
-            yield from _deciding([r for r in records if tf32 or not r.trial.approximate], keep)
-            allowed = [each for each in dispatches if tf32 or not each.approximate]
-            winner = dispatch_for(allowed, records, device, tf32)
-            yield from [winner] if winner else allowed[-1:]
+        for allowed in Relaxations.combinations():
+            yield from _deciding([r for r in records if allowed.covers(r.trial.needs)], keep)
+            usable = [each for each in dispatches if allowed.covers(each.needs)]
+            winner = dispatch_for(usable, records, device, allowed)
+            yield from [winner] if winner else usable[-1:]
 
 
 def _deciding(records: list[Record], keep: int) -> Iterator[Record]:

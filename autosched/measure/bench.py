@@ -4,6 +4,7 @@ import statistics
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from itertools import pairwise
 from math import prod
 from typing import Any
@@ -76,6 +77,23 @@ class Bench(ABC):
                     return Inexact(wrong) if case.is_users else wrong
         return self._stray_write()
 
+    def keep_results(self) -> None:
+        """Those of the check that has just ended."""
+        for position, kept in self._kept.items():
+            self._device.copy(kept, self._live[position], self._cases[0].arguments[position].nbytes)
+
+    def changed(self) -> str | None:
+        """Where the check that has just ended gave other bits than those that are kept."""
+        for position, kept in self._kept.items():
+            if place := self._first_change(position, kept):
+                return f"{place} differs from run to run, which needs deterministic=False"
+        return None
+
+    @cached_property
+    def _kept(self) -> dict[int, int]:
+        sizes = {n: self._cases[0].arguments[n].nbytes for n in self._cases[0].bounds}
+        return {n: self._hold(self._device.empty([size], "uint8")) for n, size in sizes.items()}
+
     def resize(self, kernel: Kernel, sizes: Mapping[str, int]) -> bool:
         """View the arguments' memory at other sizes, if they fit. Nothing can be checked after."""
         parameters, held = kernel._binary.parameters, self._cases[0].arguments
@@ -141,11 +159,17 @@ class Bench(ABC):
             )
             values = (self._device.read(each, [1], str(like.dtype))[0] for each in places)
             return describe_miss(name, like.shape, miss, *values)
-        fresh, bits = self._fresh[number][position], np.dtype(f"uint{8 * like.itemsize}")
-        if (miss := self._first_miss(got, fresh, fresh, like.size, bits)) is None:
+        place = self._first_change(position, self._fresh[number][position])
+        return place and f"{place} was written, but {name} is an input"
+
+    def _first_change(self, position: int, before: int) -> str | None:
+        """The element of an argument whose bits are not as at that address."""
+        like = self._cases[0].arguments[position]
+        bits = np.dtype(f"uint{8 * like.itemsize}")
+        miss = self._first_miss(self._live[position], before, before, like.size, bits)
+        if miss is None:
             return None
-        at = ", ".join(map(str, np.unravel_index(miss, like.shape)))
-        return f"{name}[{at}] was written, but {name} is an input"
+        return f"{self._names[position]}[{', '.join(map(str, np.unravel_index(miss, like.shape)))}]"
 
     def _stray_write(self) -> str | None:
         for position in self._live:

@@ -47,7 +47,7 @@ def check_room(
     arguments = sum(each.bytes for each in parameters)
     # A float has two bounds; an integer is usually exact.
     bounds = sum(each.bytes * (1 + ("float" in each.dtype)) for each in parameters if each.written)
-    bench = 3 * arguments + 2 * bounds
+    bench = 3 * arguments + 5 * bounds // 2
     device = device_for(func, CudaDevice(hardware) if hardware.is_gpu else Host())
     reference = 2 * (arguments + bounds) + Evaluator(func, Leeway(), device).peak_bytes()
     if hardware.is_gpu:

@@ -26,6 +26,7 @@ from autosched.runtime.kernel import Kernel
 from autosched.runtime.prepared import kernel_of
 from autosched.steps import Step
 from autosched.steps.replay import replay_steps
+from autosched.tir.relaxations import STRICT, Relaxations
 
 _TIMING_SECONDS = 0.02
 _LONG_SECONDS = 0.5
@@ -39,7 +40,7 @@ class Job:
     hardware: Hardware
     intrinsics: Mapping[str, Intrinsic]
     seed: int
-    tf32: bool = False
+    allowed: Relaxations = STRICT
     symbolic: tirx.PrimFunc | None = None
     sizes: Mapping[str, int] | None = None
     """At which `symbolic` is `func`. Candidates are then built for other sizes too."""
@@ -75,7 +76,7 @@ class Cases:
     def __init__(self, _: None, job: Job, given: Given) -> None:
         hardware = job.hardware
         self.device = CudaDevice(hardware) if hardware.is_gpu else Host()
-        leeway = Leeway(job.tf32, flushes_bfloat16=not hardware.is_gpu)
+        leeway = Leeway(job.allowed.approximate, flushes_bfloat16=not hardware.is_gpu)
         self.reference = Reference(job.func, self.device, job.seed, leeway, given)
         self.names = [str(param.name) for param in job.func.params]
         self._answers: Mapping[int, Any] = {}
@@ -132,6 +133,8 @@ class Runner:
         (kernel,) = self._kernels
         if wrong := self._bench.check(kernel):
             return wrong
+        if not self._job.allowed.nondeterministic:
+            self._bench.keep_results()
         is_long = min(self._bench.checked_runs, default=0) > _LONG_SECONDS
         times = self._bench.checked_runs[-1:] if is_long else self._bench.time(kernel, 1)
         if kernel._binary.probes:
@@ -139,7 +142,7 @@ class Runner:
             runs = _runs_within(_TIMING_SECONDS, times[0], least=1)
             times += self._bench.time(kernel, runs if times[0] < _LONG_SECONDS else 0)
             timing = Timing(statistics.median(times), self._bench.time_parts(kernel, runs))
-            return (not is_long and self._bench.check(kernel, every_case=False)) or timing
+            return (not is_long and self._recheck(kernel)) or timing
         if times[0] > _LONG_SECONDS:
             return Timing(times[0])
         if times[0] > _HOPELESS * best:
@@ -148,7 +151,11 @@ class Runner:
                 return Timing(min(times))
         times += self._bench.time(kernel, _runs_within(_TIMING_SECONDS, times[0], least=2))
         # A race may show only now and then, so a contender is checked twice.
-        return self._bench.check(kernel, every_case=False) or Timing(statistics.median(times))
+        return self._recheck(kernel) or Timing(statistics.median(times))
+
+    def _recheck(self, kernel: Kernel) -> str | None:
+        wrong = self._bench.check(kernel, every_case=False)
+        return wrong or (None if self._job.allowed.nondeterministic else self._bench.changed())
 
     def compare(self, seconds: float) -> list[Timing | str]:
         """Time the loaded kernels in turns, so that drift affects them alike; then check them."""

@@ -14,6 +14,7 @@ from autosched.rules import GraphRule, Rule, default_rules
 from autosched.search import Hint, PartSearch
 from autosched.space import Space, Trace
 from autosched.space.pins import Pins
+from autosched.tir.relaxations import STRICT, Relaxations
 
 RulesLike = Sequence[Rule | GraphRule] | None
 
@@ -32,11 +33,13 @@ def make_space(
     rules: RulesLike,
     intrinsics: tuple[Intrinsic, ...],
     pins: Pins | Mapping[str, object] | None = None,
+    allowed: Relaxations = STRICT,
 ) -> Space:
     if rules is not None and not isinstance(rules, Sequence):
         raise ArgumentError(f"rules must be a list of rules, not a {type(rules).__name__}.")
     pins = pins if isinstance(pins, Pins) else Pins(pins or {})
-    return Space(func, hardware, default_rules() if rules is None else rules, intrinsics, pins)
+    rules = default_rules() if rules is None else rules
+    return Space(func, hardware, rules, intrinsics, pins, allowed)
 
 
 def default_trace(space: Space) -> Trace:

@@ -27,6 +27,7 @@ from autosched.search import Hint
 from autosched.search.setup import Experience
 from autosched.space import Decisions, Space
 from autosched.steps import fingerprint
+from autosched.tir.relaxations import STRICT, Relaxations
 
 _SHORTLIST = 24
 _NEIGHBOURS = 6
@@ -44,8 +45,8 @@ class _Lesson(NamedTuple):
 
 
 class Library:
-    def __init__(self, log: LogPath, device: Device, tf32: bool) -> None:
-        self._log, self._device, self._tf32 = log, device, tf32
+    def __init__(self, log: LogPath, device: Device, allowed: Relaxations = STRICT) -> None:
+        self._log, self._device, self.allowed = log, device, allowed
         self._workloads = [
             workload
             for workload, devices in tuned_workloads(log).items()
@@ -83,7 +84,7 @@ class Library:
     def _lessons_of(self, workload: Workload, like: Space) -> list[_Lesson]:
         if workload.key not in self._lessons:
             logged = read_log(self._log, [workload.key]).records
-            records = records_for(logged, workload.key, self._device, self._tf32)
+            records = records_for(logged, workload.key, self._device, self.allowed)
             try:
                 space = like.of_another(accept(workload.function()))
                 self._lessons[workload.key] = list(_lessons(space, records))

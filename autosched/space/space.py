@@ -19,6 +19,7 @@ from autosched.space.pins import Pins
 from autosched.space.trace import Decider, Decisions, Recalled, Trace
 from autosched.steps import Step, apply_steps, block_handles, fingerprint
 from autosched.steps.replay import replay_steps
+from autosched.tir.relaxations import STRICT, Relaxations
 
 _ATTEMPTS = 2000
 _INCOMPLETE = (
@@ -37,11 +38,12 @@ class Space:
         rules: Sequence[Rule | GraphRule],
         intrinsics: tuple[Intrinsic, ...],
         pins: Pins,
+        allowed: Relaxations = STRICT,
     ) -> None:
         for rule in rules:
             if isinstance(rule, type) or not isinstance(rule, Rule | GraphRule):
                 raise ArgumentError(f"{rule!r} is not a rule: an object with apply(draft).")
-        self.func, self.hardware, self.pins = func, hardware, pins
+        self.func, self.hardware, self.pins, self.allowed = func, hardware, pins, allowed
         self._all_rules, self.intrinsics = rules, intrinsics
         self._rules = [rule for rule in rules if isinstance(rule, Rule)]
         self._intrinsic_names = {UNTILED, *(intrinsic.name for intrinsic in intrinsics)}
@@ -71,7 +73,7 @@ class Space:
     def _decisions_made(self, rng: Random) -> Iterator[str]:
         for context in (x for part in self._parts.values() for x in part[AS_WRITTEN].contexts):
             decider = Decider({}, rng, self.pins)
-            self._apply_rules(Draft(context, decider), decider)
+            self._apply_rules(Draft(context, decider, self.allowed), decider)
             yield from (name.partition(".")[2] for name in decider.options)
 
     def parts(self) -> dict[str, "Space"]:
@@ -83,7 +85,7 @@ class Space:
 
     def of_another(self, func: tirx.PrimFunc) -> "Space":
         """By the same rules and intrinsics, without the pins."""
-        return Space(func, self.hardware, self._all_rules, self.intrinsics, Pins({}))
+        return Space(func, self.hardware, self._all_rules, self.intrinsics, Pins({}), self.allowed)
 
     def forms(self) -> list[Part]:
         return list(self._parts.values())
@@ -115,10 +117,11 @@ class Space:
             trace.usages.update(piece.usages)
         return trace
 
-    def admits(self, decisions: Decisions) -> bool:
-        """Whether an earlier trial keeps to this space's pins and intrinsics."""
+    def admits(self, decisions: Decisions, needs: Relaxations) -> bool:
+        """Whether an earlier trial keeps to this space's pins, intrinsics and relaxations."""
         used = {value for name, value in decisions.items() if name.endswith(".intrinsic")}
-        return used <= self._intrinsic_names and self.pins.admit(decisions)
+        is_allowed = used <= self._intrinsic_names and self.allowed.covers(needs)
+        return is_allowed and self.pins.admit(decisions)
 
     def generate(self, wishes: Decisions, rng: Random) -> Trace | None:
         """The trace nearest to the wishes, or None if it breaks a limit of the hardware."""
@@ -177,7 +180,7 @@ class Space:
                 continue
             for _ in range(attempts):
                 decider = Decider(wishes, rng, self.pins)
-                draft = Draft(context, decider)
+                draft = Draft(context, decider, self.allowed)
                 if (problem := self._apply_rules(draft, decider)) is None:
                     break
             else:

@@ -9,6 +9,7 @@ from autosched.rules.draft import Infeasible, Option
 from autosched.rules.estimate import ResourceEstimate
 from autosched.space.pins import Pins
 from autosched.steps import Step, fingerprint
+from autosched.tir.relaxations import Relaxations
 
 Value = int | str | bool
 Decisions = dict[str, Value]
@@ -25,8 +26,9 @@ class Trace:
     """By the handle of each stage."""
 
     @property
-    def approximate(self) -> bool:
-        return any(usage.approximate for usage in self.usages.values())
+    def needs(self) -> Relaxations:
+        each = (Relaxations(x.approximate, x.nondeterministic) for x in self.usages.values())
+        return Relaxations.union(each)
 
     @property
     def shape(self) -> Hashable:

@@ -19,6 +19,7 @@ from autosched.measure import WorkersLost
 from autosched.measure.distributed.cluster import pool_on
 from autosched.search.setup import RulesLike, check_seed
 from autosched.space.pins import Pins
+from autosched.tir.relaxations import Relaxations
 from autosched.tuning.dynamic import tune_for_sizes
 from autosched.tuning.scheduler import Budget
 from autosched.tuning.session import Options, Session, Task
@@ -43,6 +44,7 @@ def tune(
     rtol: float | None = None,
     atol: float | None = None,
     tf32: bool = False,
+    deterministic: bool = True,
     rules: RulesLike = None,
     intrinsics: IntrinsicsLike = None,
     constants: ConstantsLike = None,
@@ -58,6 +60,7 @@ def tune(
     `shapes` gives each symbolic size a range, as in `{"m": (1, 4096)}`, or a list of likely values.
     Kernels are timed on `inputs`, in the order of the arguments; those left out are generated.
     `reference` maps the inputs to the written arguments, and `rtol` and `atol` apply to floats.
+    `deterministic=False` lets a kernel add floats by atomics, so that runs may differ.
     `constants` names arguments that never change; packing those is not timed.
     All of this machine's GPUs of one model are used; or with `cluster`, which is "auto" or an
     address such as "ray://head:10001", the nodes of a Ray cluster.
@@ -73,6 +76,7 @@ def tune(
     listed = _read_list(func) if is_list else [Task(accept(func, symbolic=True))]
     listed = [task._replace(func=with_constants(task.func, constants)) for task in listed]
     hints = {} if is_list else read_shapes(listed[0].func, shapes)
+    allowed = Relaxations.of_options(tf32, deterministic)
     chosen = permitted(select(intrinsics), tf32)
     check_portable(chosen)
     pinned = Pins(pins, tune)
@@ -91,7 +95,7 @@ def tune(
         if hardware.is_gpu and not pool:
             require_compiler()
         given = rtol, atol, inputs, reference
-        options = Options(hardware, log, int(seed), tf32, rules, chosen, pinned, *given, pool)
+        options = Options(hardware, log, int(seed), allowed, rules, chosen, pinned, *given, pool)
         if hints:
             return tune_for_sizes(listed[0].func, hints, options, budget)
         return _tune_listed(listed, is_list, options, budget)

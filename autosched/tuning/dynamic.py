@@ -23,6 +23,7 @@ from autosched.measure import Measurer, WorkersLost
 from autosched.runtime.binary import Binary
 from autosched.search.cover import cover
 from autosched.steps import fingerprint
+from autosched.tir.relaxations import Relaxations
 from autosched.tuning.scheduler import Budget
 from autosched.tuning.session import Options, Session, Task
 from autosched.tuning.task import TaskSearch, TuningResult
@@ -56,7 +57,7 @@ def tune_for_sizes(
     anchors = anchors_of(cells, count)
     # What the log would have used competes again, however small this budget is.
     key, device = Workload.of(func).key, Device.of(options.hardware)
-    earlier = best_dispatch(options.log, key, device, options.tf32)
+    earlier = best_dispatch(options.log, key, device, options.allowed)
     variants = earlier.variants if earlier else []
     used_before = [cell.at for cell in cells if any(x["at"] == cell.at for x in variants)]
     anchors += [at for at in used_before if at not in anchors]
@@ -170,7 +171,7 @@ class _Choice:
             {name: hint._asdict() for name, hint in self._hints.items()},
             [{"at": each.at, "steps": each.trial.steps} for each in variants],
             table_of(self._cells, [None if n is None else used.index(n) for n in chosen]),
-            any(each.trial.approximate for each in variants),
+            *Relaxations.union(each.trial.needs for each in variants),
         )
 
     def result(self) -> TuningResult:

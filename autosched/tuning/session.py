@@ -28,6 +28,7 @@ from autosched.search.setup import RulesLike, make_search, make_space
 from autosched.search.transfer import Library
 from autosched.space import Space
 from autosched.space.pins import Pins
+from autosched.tir.relaxations import Relaxations
 from autosched.tuning.progress import Progress
 from autosched.tuning.scheduler import Budget, TaskScheduler
 from autosched.tuning.task import Ledger, Subject, TaskSearch
@@ -41,7 +42,7 @@ class Options:
     hardware: Hardware
     log: LogPath
     seed: int
-    tf32: bool
+    allowed: Relaxations
     rules: RulesLike
     intrinsics: tuple[Intrinsic, ...]
     pins: Pins
@@ -109,7 +110,7 @@ class Session:
             options.hardware,
             known,
             options.seed,
-            options.tf32,
+            options.allowed,
             task.symbolic,
             task.sizes,
         )
@@ -131,7 +132,7 @@ class Session:
         device = Device.of(options.hardware)
         workloads = [Workload.of(task.symbolic or task.func) for task in self._tasks]
         log = read_log(options.log, [each.key for each in workloads])
-        library = Library(options.log, device, options.tf32)
+        library = Library(options.log, device, options.allowed)
         writer = LogWriter(options.log, device)
         writer.append(*{each.key: each for each in workloads}.values())
         self.journal = Journal(writer)
@@ -154,7 +155,12 @@ class Session:
         options = self.options
         with self._blaming(task):
             return make_space(
-                task.func, options.hardware, options.rules, options.intrinsics, options.pins
+                task.func,
+                options.hardware,
+                options.rules,
+                options.intrinsics,
+                options.pins,
+                options.allowed,
             )
 
     def _guessings(self, guesser: Guesser, workers: ExitStack) -> list[Any]:

@@ -94,8 +94,9 @@ class TaskSearch:
         self.space, self.measurer, self.curve = space, measurer, Curve()
         self._search, self._subject, self._ledger = search, subject, ledger
         self._name = uuid.uuid4().hex[:12]
-        self._records = [each for each in subject.known if space.admits(each.trial.decisions)]
-        self._partly_seen = {r.run for r in subject.known if not space.admits(r.trial.decisions)}
+        admitted = [(r, space.admits(r.trial.decisions, r.trial.needs)) for r in subject.known]
+        self._records = [record for record, is_admitted in admitted if is_admitted]
+        self._partly_seen = {record.run for record, is_admitted in admitted if not is_admitted}
         """Runs that may hold something better than this one can compare itself with."""
         stages = space.stage_parts()
         self._parts = list(dict.fromkeys(stages.values()))
@@ -302,10 +303,10 @@ class TaskSearch:
             tried.steps,
             outcome.error,
             round(time.monotonic() - self._ledger.started, 2),
-            tried.approximate,
-            self._named(outcome),
+            parts=self._named(outcome),
             predicted=float(f"{predicted:.3g}") if predicted and predicted < math.inf else None,
             sizes=dict(self._subject.sizes) if self._subject.sizes else None,
+            **tried.needs._asdict(),
         )
         device = self._ledger.device
         return Record(self._subject.key, device, self._name, trial, versions.timed_with())

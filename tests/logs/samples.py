@@ -1,8 +1,10 @@
 """Random logs in which every rule of ranking has a say."""
 
+from itertools import product
 from random import Random
 
 from autosched.logs import Device, Dispatch, Record, Trial, Workload
+from autosched.tir.relaxations import Relaxations
 
 H100 = Device("cuda", "sm_90", "NVIDIA H100", 132)
 DEVICES = [
@@ -14,7 +16,7 @@ DEVICES = [
 ]
 KEYS = ["a1", "b2"]
 SIZES = [None, {"m": 8}, {"m": 64}]
-QUERIES = [(key, device, tf32) for key in KEYS for device in DEVICES for tf32 in (False, True)]
+QUERIES = list(product(KEYS, DEVICES, Relaxations.combinations()))
 
 
 def random_entries(seed, count=120):
@@ -23,11 +25,14 @@ def random_entries(seed, count=120):
     for _ in range(count):
         origin = rng.choice(KEYS), rng.choice(devices), rng.choice("pqrs")
         schedule, approximate = rng.randrange(12), rng.random() < 0.3
+        nondeterministic = rng.random() < 0.3
         steps = [["unroll", schedule]]
         if rng.random() < 0.08:
             variants = [{"at": {"m": rng.randrange(999)}, "steps": steps}]
             table = [[{"m": [1, 64]}, 0]]
-            entries.append(Dispatch(*origin, {"m": [1, 64]}, variants, table, approximate))
+            entries.append(
+                Dispatch(*origin, {"m": [1, 64]}, variants, table, approximate, nondeterministic)
+            )
             continue
         status = rng.choices(["ok", "wrong_result", "crash"], [8, 1, 1])[0]
         trial = Trial(
@@ -40,6 +45,7 @@ def random_entries(seed, count=120):
             approximate,
             sizes=rng.choice(SIZES),
             predicted=rng.choice([None, 1e-5]),
+            nondeterministic=nondeterministic,
         )
         supersedes = tuple(sorted({origin[2], *rng.sample("pqrs", rng.randrange(3))}))
         entries.append(Record(*origin, trial, {}, supersedes if rng.random() < 0.3 else ()))

@@ -21,6 +21,7 @@ from autosched.logs import (
     read_log,
     records_for,
 )
+from autosched.tir.relaxations import RELAXED, Relaxations
 
 H100 = Device("cuda", "sm_90", "NVIDIA H100", 132)
 
@@ -157,11 +158,13 @@ def test_a_schedule_that_was_once_wrong_never_wins():
     assert best_first([record(1.0), record(2.0), refuted]) == [record(2.0)]
 
 
-def test_a_tf32_record_is_used_only_when_asked_for(log):
-    fast = replace(record(0.5), trial=replace(record(0.5).trial, approximate=True))
+@pytest.mark.parametrize("name", Relaxations._fields)
+def test_a_relaxed_record_is_used_only_when_asked_for(name, log):
+    fast = replace(record(0.5), trial=replace(record(0.5).trial, **{name: True}))
     LogWriter(log, H100).append(fast, record(1.0))
     assert records_for(read_quietly(log), "key", H100) == [record(1.0)]
-    assert records_for(read_quietly(log), "key", H100, approximate=True) == [fast, record(1.0)]
+    assert best_record(log, "key", H100, RELAXED._replace(**{name: False})) == record(1.0)
+    assert best_record(log, "key", H100, Relaxations(**{name: True})) == fast
 
 
 def test_unlike_devices_are_never_compared():

@@ -18,6 +18,7 @@ from autosched.logs import (
     tuned_workloads,
 )
 from autosched.logs.files import as_lines
+from autosched.tir.relaxations import RELAXED
 from tests.logs.samples import H100, QUERIES, SIZES, random_entries
 from tests.logs.test_files import record
 
@@ -95,7 +96,7 @@ def test_the_last_sound_dispatch_of_the_nearest_device_wins(log):
     writer, other = LogWriter(log, H100), H100._replace(name="NVIDIA H200")
     writer.append(dispatch(1), dispatch(2), dispatch(3, other), dispatch(4, approximate=True))
     assert best_dispatch(log, "key", H100) == dispatch(2)
-    assert best_dispatch(log, "key", H100, True) == dispatch(4, approximate=True)
+    assert best_dispatch(log, "key", H100, RELAXED) == dispatch(4, approximate=True)
     assert best_dispatch(log, "key", H100._replace(arch="sm_80")) is None
     writer.append(record(None, status="wrong_result", step=2))
     writer.append(dispatch(5, table=[[{"m": [1, 8]}, 1]]))

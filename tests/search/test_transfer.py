@@ -34,7 +34,7 @@ def write(log, func, device=None):
 
 def first_picks(log, func):
     space = space_of(func, TARGET)
-    experience = Library(log, Device.of(space.hardware), False).experience(space)
+    experience = Library(log, Device.of(space.hardware)).experience(space)
     return make_search(space, 0, experience).propose(4)
 
 
