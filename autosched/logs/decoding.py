@@ -2,6 +2,7 @@
 
 A log may come from anyone. So the function can hold arithmetic, loads and stores and nothing else:
 no strings, addresses, pragmas, or calls other than to the mathematical functions listed here.
+TOPI's sorts are calls only in name: each is a nest of its own, which the lowering replaces.
 """
 
 import re
@@ -11,11 +12,11 @@ from typing import Any
 
 import tvm
 from tvm import s_tir, tirx
-from tvm.ir import Call, Op, Range, Var
+from tvm.ir import Call, Op, Range, StringImm, Var
 
 from autosched.analysis.limits import check_size
 from autosched.logs.encoding import BINARY
-from autosched.tir import ir
+from autosched.tir import effects, ir, sorts
 
 _ARITY = {
     name: count
@@ -55,6 +56,8 @@ def decode(
     if not isinstance(body, s_tir.SBlockRealize):
         raise ValueError("its body is not a block")
     func = tirx.PrimFunc(params, body).with_attr({"global_symbol": "main", "s_tir": True})
+    if called := effects.host_calls(body):
+        raise ValueError(f"it calls {called[0]!r}, which a log may not do")
     check_size(func)
     func = tvm.get_global_func("script.Complete")(func, [], True)
     if not s_tir.analysis.verify_well_formed(func, assert_mode=False):
@@ -125,6 +128,12 @@ class _Decoder:
                 return tirx.SeqStmt([self.statement(each) for each in statements])
             case ["bind", var, value]:
                 return tirx.Bind(self._defined(var), self.expression(value))
+            case [
+                "evaluate",
+                ["call", dtype, "tvm_call_packed", [["string", str(name)], *rest]],
+            ] if name.startswith(sorts.PREFIX):
+                given = [StringImm(name), *map(self._sort_argument, rest)]
+                return tirx.Evaluate(Call("tirx.tvm_call_packed", given, ret_ty=_dtype(dtype)))
             case ["evaluate", value]:
                 return tirx.Evaluate(self.expression(value))
             case ["allocate", buffer]:
@@ -135,6 +144,8 @@ class _Decoder:
                 return tirx.AttrStmt(
                     0, "extern_scope", self.expression(value), self.statement(body)
                 )
+            case ["attribute", "pragma_scope", ["string", "seq"], body]:
+                return tirx.AttrStmt(0, "pragma_scope", StringImm("seq"), self.statement(body))
             case ["break"]:
                 return tirx.Break()
             case ["continue"]:
@@ -144,11 +155,25 @@ class _Decoder:
                 return s_tir.SBlockRealize(*bound, self._block(*block[1:]))
         raise _unexpected(node, "a statement")
 
+    def _sort_argument(self, node: Any) -> ir.Expr:
+        match node:
+            case ["string", "values" | "indices" | "both" as wanted]:
+                return StringImm(wanted)
+            case ["call", _, "tvm_stack_make_array", [[_, _, _, [data]], [_, _, _, shape], *rest]]:
+                parts = (
+                    self._buffer(data).data,
+                    tirx.tvm_stack_make_shape(*self._expressions(shape)),
+                )
+                return tirx.tvm_stack_make_array(*parts, *self._expressions(rest))
+        return self.expression(node)
+
     def _block(self, axes: list[Any], views: list[Any], init: Any, body: Any) -> Any:
         number, self._blocks = self._blocks, self._blocks + 1
         axes, views = list(map(self._axis, axes)), list(map(self._view, views))
         init, body = _maybe(self.statement, init), self.statement(body)
         name, notes = (f"block{number - 1}", _DETECT_ACCESSES) if number else ("root", {})
+        if isinstance(body, tirx.Evaluate) and sorts.read_call(body.value):
+            notes = {}  # TVM cannot see what a call touches, and `accept` will say.
         return s_tir.SBlock(axes, [], [], name, body, init, self._allocated[number], views, notes)
 
     def _axis(self, node: Any) -> Any:
