@@ -270,12 +270,12 @@ def flat_source(buffer: ir.Buffer, indices: Sequence[ir.Expr]) -> ir.Expr | None
     if len(indices) < 2 or not isinstance(indices[-1], tirx.FloorMod):
         return indices[0] if len(indices) == 1 else None
     offset = indices[-1].a
-    var, size = Var("offset", ir.dtype_of(offset)), prod(ir.shape_of(buffer))
+    var = Var("offset", ir.dtype_of(offset))
     digits = ir.rewrite(list(indices), Expr, lambda each: var if ir.same(each, offset) else each)
     whole = tirx.const(0, ir.dtype_of(var))
     for extent, digit in zip(ir.shape_of(buffer), digits, strict=True):
         whole = whole * ir.cast(ir.dtype_of(var), extent) + ir.cast(ir.dtype_of(var), digit)
-    return offset if ir.analyzer_over({var: size}).simplify(whole).same_as(var) else None
+    return offset if ir.analyzer_over({}).simplify(whole).same_as(var) else None
 
 
 def _uncast(index: ir.Expr) -> ir.Expr:

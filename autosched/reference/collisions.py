@@ -7,9 +7,13 @@ error that has been allowed so far. Each term is widened by what it adds to that
 from collections.abc import Hashable
 from math import inf, prod
 
+from tvm import tirx
+
 from autosched.reference.code import Code, Number, Program
+from autosched.reference.expressions import Expressions
 from autosched.reference.formats import format_of
-from autosched.reference.intervals import Interval
+from autosched.reference.intervals import Interval, rounded
+from autosched.reference.nests import Nest, added_terms
 from autosched.reference.plan import Plan
 from autosched.tir import dtypes, ir
 
@@ -26,7 +30,23 @@ def clearing(
     return code.finish(), count, {_key(buffer): 8 * count}
 
 
-def in_any_order(buffer: ir.Buffer, at: Number, held: Interval, term: Interval) -> Interval:
+def is_scattered_sum(nest: Nest, statement: ir.Stmt) -> bool:
+    is_store = isinstance(statement, tirx.BufferStore) and statement.buffer in nest.scattered
+    return is_store and bool(added_terms(statement))
+
+
+def scattered_sum(state: Expressions, store: ir.Stmt) -> tuple[ir.Buffer, list[Interval], Interval]:
+    """Where it stores, and what."""
+    buffer, at = state.places(store.buffer, store.indices)
+    value, offset = state.load(buffer, at), state.offset(buffer, [index.low for index in at])
+    for written in added_terms(store):
+        term = _in_any_order(buffer, offset, value, state(written))
+        total = Interval(value.low + term.low, value.high + term.high, value.dtype)
+        value = rounded(total.unless(total.low.is_nan() ^ total.high.is_nan()), as_written=False)
+    return buffer, at, value
+
+
+def _in_any_order(buffer: ir.Buffer, at: Number, held: Interval, term: Interval) -> Interval:
     """The term to add to what an element holds."""
     code, form = at.code, format_of(dtype := ir.element_type(buffer))
     tallies = code.memory(_key(buffer), "float64")
@@ -41,7 +61,7 @@ def in_any_order(buffer: ir.Buffer, at: Number, held: Interval, term: Interval) 
     for number, field in enumerate((size, terms, error)):
         tallies[at * _FIELDS + number] = field
     more = error - allowed
-    wide = Interval(term.low - more, term.high + more, dtype, term.unrounded)
+    wide = Interval(term.low - more, term.high + more, dtype)
     return wide.unless(size > form.largest)
 
 

@@ -5,7 +5,7 @@ so what they do for given arguments must never change.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass
 from typing import Any, TypeVar
 
 from tvm import s_tir, tirx
@@ -105,10 +105,8 @@ def enclose(edit: Edit, verb: str, names: Sequence[str], how: Mapping[str, Any])
 
 def decisions_in(notes: Mapping[str, Any], record: type[How]) -> How:
     """From a block's annotations."""
-    found = {}
-    for each in fields(record):
-        value: Any = notes.get(f"{marks.PREFIX}{each.name}", each.default)
-        found[each.name] = type(each.default)(
-            value.value if isinstance(value, tirx.IntImm) else value
-        )
+    found: dict[str, Any] = {}
+    for name, default in asdict(record()).items():
+        value = notes.get(f"{marks.PREFIX}{name}", default)
+        found[name] = type(default)(value.value if isinstance(value, tirx.IntImm) else value)
     return record(**found)

@@ -102,8 +102,8 @@ def test_an_argmax_of_small_floats_matches_numpy(dtype):
 
 
 def test_a_packed_call_is_refused_for_a_gpu():
-    with pytest.raises(autosched.WorkloadError, match=r'tvm\.contrib\.sort\.sort.*"cpu"'):
-        compiled(awkward.sorted_rows(), GPU)
+    with pytest.raises(autosched.WorkloadError, match=r'tvm\.contrib\.sort\.argsort_nms.*"cpu"'):
+        compiled(awkward.packed_call(), GPU)
 
 
 def turned(x, times):

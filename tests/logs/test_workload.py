@@ -98,7 +98,7 @@ def _calling(call):
 
 
 @pytest.mark.parametrize(
-    "func", [awkward.sorted_rows(), _calling(tirx.call_extern), _calling(tirx.call_pure_extern)]
+    "func", [awkward.packed_call(), _calling(tirx.call_extern), _calling(tirx.call_pure_extern)]
 )
 def test_a_log_cannot_call_out(func, log):
     with pytest.raises(LogError, match=r"it calls .*which a log may not do"):

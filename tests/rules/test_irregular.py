@@ -13,10 +13,10 @@ H100 = "nvidia/nvidia-h100"
 def test_independent_loops_are_shared_out(name):
     example = irregular.PARALLEL[name]
     (on_cpu,), (on_gpu,) = (autosched.sample(example.func, each, 1) for each in ("cpu", H100))
-    assert "T.parallel" in on_cpu.mod.script() and "blockIdx.x" in on_gpu.mod.script()
+    assert "T.parallel" in on_cpu.mod.script()
     example.check(autosched.compile(on_cpu, "cpu"))
     example.check(lambda *arrays: emulate(on_gpu, arrays))
-    assert autosched.compile(on_gpu, H100).source
+    assert "threadIdx.x" in autosched.compile(on_gpu, H100).source
 
 
 @pytest.mark.parametrize("block", irregular.SERIAL)

@@ -46,6 +46,12 @@ def sorted_rows():
     return te.create_prim_func([x, te.compute(x.shape, lambda i, j: ordered[i, j] + 1, "Y")])
 
 
+def packed_call():
+    """Of a function that is no plain sort."""
+    x, counts = te.placeholder((6, 9), FLOAT, "X"), te.placeholder((6,), "int32", "Counts")
+    return te.create_prim_func([x, counts, topi.argsort(x, counts)])
+
+
 def only_a_call():
     x = te.placeholder((6, 9), FLOAT, "X")
     return te.create_prim_func([x, topi.sort(x, 1)])

@@ -225,7 +225,7 @@ class Writer(Statements):
         )
 
 
-def count(number: int) -> ir.Expr:
+def count(number: int | symbolic.Size) -> ir.Expr:
     return ir.cast("int32", number)
 
 
