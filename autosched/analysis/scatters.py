@@ -1,11 +1,11 @@
 """Stores at indices that the data gives, which may therefore collide."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from itertools import combinations
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tvm import s_tir, tirx
 from tvm.ir import Expr, StringImm, TensorLoad, Var
@@ -157,26 +157,53 @@ class _Place(NamedTuple):
     """Each with whether it is declared parallel."""
     conditions: tuple[ir.Expr, ...]
     values: dict[Var, ir.Expr]
+    """Of variables, and of buffers of one element, which is None until they are given one."""
 
-    def under(self, condition: ir.Expr) -> "_Place":
-        return self._replace(conditions=(*self.conditions, ir.substitute(condition, self.values)))
+    def resolved(self, root: Any) -> Any:
+        def known(load: TensorLoad) -> ir.Expr:
+            if (value := self.values.get(load.source, load)) is None:
+                raise _Unreadable
+            return value
+
+        named = {var: x for var, x in self.values.items() if not tirx.is_buffer_var(var)}
+        return ir.substitute(ir.rewrite(root, TensorLoad, known), named)
+
+    def under(self, condition: ir.Expr, body: ir.Stmt) -> "_Place":
+        _require_lasting(condition := self.resolved(condition), body)
+        return self._replace(conditions=(*self.conditions, condition))
 
     def knowing(self, var: Var, value: ir.Expr) -> "_Place":
-        return self._replace(values=self.values | {var: ir.substitute(value, self.values)})
+        return self._replace(values=self.values | {var: self.resolved(value)})
+
+
+def _in_sequence(
+    statements: list[ir.Stmt], own: list[ir.Buffer], place: _Place
+) -> Iterator[Scatter]:
+    """They may give values to their `own` scalars, and to those that they allocate."""
+    scalars = {*own, *(x.buffer for x in statements if isinstance(x, tirx.AllocBuffer))}
+    if not all(ir.is_constant(extent, 1) for each in scalars for extent in each.shape):
+        raise _Unreadable
+    place = place._replace(values=place.values | dict.fromkeys(scalars))
+    for number, each in enumerate(statements):
+        is_assignment = isinstance(each, tirx.BufferStore) and each.buffer in scalars
+        if is_assignment or isinstance(each, tirx.Bind):
+            place = place.knowing(name := each.buffer if is_assignment else each.var, each.value)
+            _require_lasting(place.values[name], statements[number + 1 :], scalars)
+        elif not isinstance(each, tirx.AllocBuffer):
+            yield from _stores(each, place)
+
+
+def _require_lasting(value: ir.Expr, users: Any, scalars: Set[ir.Buffer] = frozenset()) -> None:
+    """It is evaluated again where it is used, so no store that changes it may come between."""
+    stores = [each for each in ir.find(users, tirx.BufferStore) if each.buffer not in scalars]
+    is_changed = any(each.buffer in ir.variables(value) for each in stores)
+    if has_hidden_effects(value) or (is_changed and (len(stores) > 1 or ir.find(users, tirx.For))):
+        raise _Unreadable
 
 
 def _stores(node: ir.Stmt, place: _Place) -> Iterator[Scatter]:
     if isinstance(node, tirx.SeqStmt):
-        for number, each in enumerate(node.seq):
-            if not isinstance(each, tirx.Bind):
-                yield from _stores(each, place)
-                continue
-            # It is evaluated again where it is used, so no store may come between.
-            stores = ir.find(list(node.seq)[number + 1 :], tirx.BufferStore)
-            changed = [x for x in stores if x.buffer in ir.variables(each.value)]
-            if has_hidden_effects(each) or (changed and _is_repeated(node, stores)):
-                raise _Unreadable
-            place = place.knowing(each.var, each.value)
+        yield from _in_sequence(list(node.seq), [], place)
     elif isinstance(node, tirx.For):
         if (extent := ir.as_extent(node.extent)) is None or node.step is not None or extent < 1:
             raise _Unreadable
@@ -186,26 +213,23 @@ def _stores(node: ir.Stmt, place: _Place) -> Iterator[Scatter]:
         own = ((axis, node.kind == tirx.ForKind.PARALLEL),) * (extent != 1)
         yield from _stores(node.body, place._replace(loops=place.loops + own))
     elif isinstance(node, s_tir.SBlockRealize):
-        block, place = node.block, place.under(node.predicate)
-        if block.init is not None or block.alloc_buffers or block.match_buffers:
+        block, place = node.block, place.under(node.predicate, node)
+        if block.init is not None or block.match_buffers:
             raise _Unreadable
         for axis, value in zip(block.iter_vars, node.iter_values, strict=True):
             place = place.knowing(axis.var, value)
-        yield from _stores(block.body, place)
+            _require_lasting(place.values[axis.var], block.body)
+        yield from _in_sequence(tirx.stmt_list(block.body), list(block.alloc_buffers), place)
     elif isinstance(node, tirx.IfThenElse):
-        yield from _stores(node.then_case, place.under(node.condition))
+        yield from _stores(node.then_case, place.under(node.condition, node))
         if node.else_case is not None:
-            yield from _stores(node.else_case, place.under(tirx.Not(node.condition)))
+            yield from _stores(node.else_case, place.under(tirx.Not(node.condition), node))
     elif isinstance(node, tirx.AttrStmt) and isinstance(node.value, StringImm | tirx.IntImm):
         yield from _stores(node.body, place)
-    elif isinstance(node, tirx.BufferStore) and "x" not in ir.dtype_of(node.value):
-        yield _scatter(ir.substitute(node, place.values), place)
+    elif isinstance(node, tirx.BufferStore) and node.buffer not in place.values:
+        yield _scatter(place.resolved(node), place)
     else:
         raise _Unreadable
-
-
-def _is_repeated(node: ir.Stmt, stores: list[ir.Stmt]) -> bool:
-    return len(stores) > 1 or bool(ir.find(node, tirx.For))
 
 
 def _scatter(store: ir.Stmt, place: _Place) -> Scatter:
@@ -218,7 +242,7 @@ def _scatter(store: ir.Stmt, place: _Place) -> Scatter:
     value, *conditions = ir.rewrite([store.value, *place.conditions], TensorLoad, posed)
     if buffer in ir.variables([value, conditions, store.indices]):
         raise _Unreadable
-    if has_hidden_effects([store, conditions]):
+    if has_hidden_effects(store) or "x" in ir.dtype_of(value):
         raise _Unreadable
     first = next((n for n, x in enumerate(conditions) if held in ir.variables(x)), len(conditions))
     if first < len(conditions):
@@ -293,9 +317,7 @@ def _may_part(first: Scatter, second: Scatter) -> bool:
     """Whether all of the first may run before any of the second."""
     shared = {axis.var for axis in first.axes} & {axis.var for axis in second.axes}
     for one, other in ((first, second), (second, first)):
-        # The second's guard may be a test that was made before the first ran.
-        steering = [other.guard, *([other.term, *other.indices] if shared else [])]
-        if one.buffer in ir.variables(steering):
+        if shared and one.buffer in ir.variables([other.guard, other.term, *other.indices]):
             return False
     if not first.buffer.same_as(second.buffer) or (first.kind and first.kind is second.kind):
         return True

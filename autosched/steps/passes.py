@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass
 
+from tvm import tirx
+
 from autosched.steps.indexed import Scattering, Sorting
-from autosched.tir import dtypes
+from autosched.tir import dtypes, ir, symbolic
 
 STREAMED = 16
 """Elements that a streaming thread loads at once."""
@@ -27,16 +29,20 @@ class RunLengths:
 
 
 def merge_levels(length: int, kept: int, how: Sorting) -> list[RunLengths]:
-    """After the first kernel, and after each pass that merges."""
+    """After the first kernel, and after each pass that merges. They serve any shorter row too."""
+
+    def held(elements: int) -> int:
+        if kept == length or not symbolic.is_symbolic(elements, kept):
+            return elements if kept == length else min(elements, kept)
+        return ir.extent_of(tirx.Min(*(ir.cast("int32", each) for each in (elements, kept))))
+
     stride, levels = how.team * STREAMED, []
     span = -(-length // (how.parts * stride)) * stride if how.parts else how.tile
-    while span < length:
+    while symbolic.sampled(span) < symbolic.sampled(length):
         count = -(-length // span)
-        rest = length - (count - 1) * span
-        levels.append(
-            RunLengths(span, count, min(span, kept), rest if kept == length else min(rest, kept))
-        )
+        levels.append(RunLengths(span, count, held(span), held(length - (count - 1) * span)))
         span *= how.ways
+    symbolic.require(kept <= length <= span, "a row is too short, or needs another pass")
     return [*levels, RunLengths(span, 1, kept, kept)]
 
 
@@ -56,7 +62,7 @@ def item_words(key_bits: int, length: int) -> list[str]:
 
 def chunk_levels(updates: int) -> int:
     levels = 0
-    while updates > _MOST_PARTIALS * CHUNK**levels:
+    while symbolic.sampled(updates) > _MOST_PARTIALS * CHUNK**levels:
         levels += 1
     return levels
 

@@ -112,7 +112,16 @@ def _chasing(Ids: T.Buffer((99,), "int32"), Y: T.Buffer((9,), "int32")):
             Y[Ids[i]] += Y[0]
 
 
-@pytest.mark.parametrize("func", [_argmax, _tickets, _chasing])
+@T.prim_func(s_tir=True)
+def _tested_once(Ids: T.Buffer((99,), "int32"), Y: T.Buffer((9,), "int32")):
+    for i in range(99):
+        with T.sblock("Update"):
+            if Y[Ids[i]] < 5:
+                for k in range(4):
+                    Y[Ids[i]] += k
+
+
+@pytest.mark.parametrize("func", [_argmax, _tickets, _chasing, _tested_once])
 def test_updates_that_read_each_other_stay_serial_and_are_reported(func):
     assert list(serial_blocks(Program(accept(func)), describe(H100))) == ["Update"]
     with pytest.raises(autosched.ScheduleError, match="no scatter"):
@@ -131,7 +140,7 @@ def test_one_kernel_serves_many_numbers_of_updates(method):
     func = accept(scatters.one_hot(te.var("m"), 4, 40).func, symbolic=True)
     steps = [["scatter", "0", [], {"method": method, "run": 4, "batch": 2, "ways": 8}]]
     coverage, run = emulator_of(func, steps, {"m": 300})
-    for m in (261, 383):
+    for m in (5, 383):
         assert coverage.holds({"m": m})
         scatters.one_hot(m, 4, 40).check(lambda *arrays, m=m: run({"m": m}, arrays), skew=0.5)
 

@@ -83,6 +83,16 @@ def test_one_kernel_serves_many_batches_and_plain_loops_the_rest():
         Selection((3, 200), k=6).check(lambda *arrays, run=run: run({"m": 3}, arrays))
 
 
+@pytest.mark.parametrize(("k", "how"), [(0, {"ways": 2}), (5, {"parts": 2, "ways": 4})])
+@pytest.mark.slow
+def test_one_kernel_serves_shorter_rows(k, how):
+    func = accept(Selection((1, te.var("m")), k=k).func, symbolic=True)
+    coverage, run = emulator_of(func, [["select", "0", [], how]], {"m": 701})
+    for m in (7, 514):
+        assert coverage.holds({"m": m})
+        Selection((1, m), k=k).check(lambda *arrays, m=m: run({"m": m}, arrays))
+
+
 def test_a_log_rebuilds_a_sort():
     workload = Workload.of(accept(Selection((2, 9), k=3).func))
     assert Workload.of(accept(workload.function())).key == workload.key

@@ -91,7 +91,9 @@ def segment_statistics(m, n, rows):
     ):
         for i in range(m):
             with T.sblock("Gather"):
-                row: T.let = Ids[i]
+                T.reads(X[i, 0:n], Ids[i])
+                T.writes(Sums[0:rows, 0:n], Counts[0:rows])
+                row = Ids[i]
                 if row >= 0:
                     Counts[row] += 1
                     for j in range(n):
