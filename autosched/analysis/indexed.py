@@ -49,7 +49,9 @@ def read_indexed(nests: Sequence[ir.Stmt], hidden: Collection[ir.Buffer]) -> Ind
         return Indexed(sort, [], definitions)
     own = read_scatters(nests[-1])
     scatters = [each.inlining(definitions) for each in (*scatters, *own)]
-    return Indexed(None, scatters, definitions) if any(each.colliding for each in own) else None
+    # A lone store that cannot collide has only independent loops, which any rule can share out.
+    is_needed = any(not x.is_fill and (x.colliding or len(own) > 1) for x in own)
+    return Indexed(None, scatters, definitions) if is_needed else None
 
 
 def find_indexed(program: Program, stage: Stage, free: Collection[Stage]) -> IndexedGroup | None:

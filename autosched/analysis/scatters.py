@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from tvm import s_tir, tirx
 from tvm.ir import Expr, StringImm, TensorLoad, Var
 
+from autosched.analysis.access import unconditional_loads
 from autosched.analysis.folds import Commutative, find_fold
 from autosched.analysis.stage import Axis, Stage, has_hidden_effects, read_stage, take_digits
 from autosched.tir import dtypes, ir
@@ -239,13 +240,17 @@ def _scatter(store: ir.Stmt, place: _Place) -> Scatter:
         is_own = load.source.same_as(buffer) and ir.same(load.indices, store.indices)
         return held if is_own else load
 
-    value, *conditions = ir.rewrite([store.value, *place.conditions], TensorLoad, posed)
+    written = [each for condition in place.conditions for each in ir.conjuncts(condition)]
+    value, *conditions = ir.rewrite([store.value, *written], TensorLoad, posed)
     if buffer in ir.variables([value, conditions, store.indices]):
         raise _Unreadable
     if has_hidden_effects(store) or "x" in ir.dtype_of(value):
         raise _Unreadable
     first = next((n for n, x in enumerate(conditions) if held in ir.variables(x)), len(conditions))
     if first < len(conditions):
+        # The element is now always loaded, so no such test may be what keeps it in bounds.
+        if buffer not in {load.source for load in unconditional_loads([written[first]])}:
+            raise _Unreadable
         value = tirx.if_then_else(ir.every(conditions[first:]), value, held)
     axes = tuple(axis for axis, _ in place.loops)
     shape, indices = _view(buffer, list(store.indices), axes)

@@ -72,8 +72,7 @@ def choose_sorting(draft: Draft, problem: SortProblem) -> Sorting:
     hardware, (rows, length, kept, _) = draft.hardware, problem
     counts = [n for n in (2, 4, 8, 16) if n * problem.words <= _MOST_REGISTERS]
     items = draft.choose("items", [n for n in counts if n == 2 or n < 2 * length], [8])
-    # A block of 1024 threads has 64 registers for each.
-    most = hardware.max_threads // (4 if items * problem.words > 16 else 2)
+    most = hardware.max_threads // 2  # More would leave each too few registers.
     teams = [n for n in _TEAMS if n <= most and (n == 1 or n * items < 2 * length)]
     teams = [n for n in teams if n >= hardware.lanes] or teams[-1:]
     team = draft.choose("team", teams, [n for n in teams if n * items >= min(2 * kept, length)])

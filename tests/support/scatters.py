@@ -157,6 +157,21 @@ def along_rows(n, m, bins):
     return Scatter(func, bins, lambda x, ids, y: (y.fill(1), np.add.at(y.T, ids, x.T)))
 
 
+def compared(m, rows):
+    """A maximum as a test of the element, behind one that keeps its index in range."""
+
+    @T.prim_func(s_tir=True)
+    def func(
+        X: T.Buffer((m,), "int32"), Ids: T.Buffer((m,), "int32"), Y: T.Buffer((rows,), "int32")
+    ):
+        for i in range(m):
+            with T.sblock("Keep"):
+                if Ids[i] >= 0 and X[i] > Y[Ids[i]]:
+                    Y[Ids[i]] = X[i]
+
+    return Scatter(func, rows, lambda x, ids, y: np.maximum.at(y, ids[ids >= 0], x[ids >= 0]), -3)
+
+
 def _in_turn(how, y, places, terms):
     if how in _COMBINED:
         _COMBINED[how][1].at(y, places, terms)
@@ -221,5 +236,7 @@ EXAMPLES = {
     "elements_mean": lambda: elements((30, 5), (9, 5), 0, "mean"),
     "slices_add": lambda: slices((4, 5, 2, 4), 140, 2),
     "slices_mul": lambda: slices((40, 6), 25, 1, "mul", "int32"),
+    "one_slice": lambda: slices((9, 8), 1, 1, "update"),
+    "compared": lambda: compared(90, 40),
     "one_hot": lambda: one_hot(150, 4, 40),
 }
