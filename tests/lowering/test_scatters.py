@@ -7,9 +7,6 @@ from tvm.script import tirx as T
 
 import autosched
 from autosched.analysis import accept
-from autosched.analysis.program import Program
-from autosched.hardware import describe
-from autosched.rules.dividing import serial_blocks
 from autosched.steps import apply_steps
 from benchmarks.checks.programs import first_fault
 from benchmarks.functions.scatters import generate_scatter
@@ -33,9 +30,9 @@ def methods_of(func, **options):
 @pytest.mark.slow
 def test_a_scatter_is_right_when_sorted_and_by_another_method(name):
     example = scatters.EXAMPLES[name]()
-    assert not serial_blocks(Program(accept(example.func)), describe(H100))
     for method in ("sorted", ["atomic", "fixed_point", "in_order"]):
         (schedule,) = autosched.sample(example.func, H100, 1, deterministic=False, method=method)
+        assert "autosched.method" in schedule.mod.script()
         example.check(lambda *arrays, own=schedule: emulate(own, arrays), skew=0.6)
     assert autosched.compile(schedule, H100).source
 
@@ -122,8 +119,8 @@ def _tested_once(Ids: T.Buffer((99,), "int32"), Y: T.Buffer((9,), "int32")):
 
 
 @pytest.mark.parametrize("func", [_argmax, _tickets, _chasing, _tested_once])
-def test_updates_that_read_each_other_stay_serial_and_are_reported(func):
-    assert list(serial_blocks(Program(accept(func)), describe(H100))) == ["Update"]
+def test_updates_that_read_each_other_stay_on_one_thread(func):
+    assert "threadIdx" not in autosched.compile(autosched.sample(func, H100, 1)[0], H100).source
     with pytest.raises(autosched.ScheduleError, match="no scatter"):
         apply_steps(accept(func), [["scatter", "0", [], {}]])
 
