@@ -18,7 +18,7 @@ from autosched.steps.indexed import (
     Scattering,
     methods_for,
 )
-from autosched.steps.passes import atomic_threads, chunk_levels
+from autosched.steps.passes import atomic_threads, chunk_levels, has_few_updates
 from autosched.tir import dtypes, ir
 
 _MOST_IN_ORDER = 256
@@ -122,14 +122,17 @@ def _cycles(
         size = read + 2 * touched * element
         return fill + kernel(size, waiting(busy, 2 * scatter.most_hits), 2 * scattered)
     if how.method == SORTED:
-        owners = min(scatter.rows, scatter.updates * (4 if is_filled else 1))
+        is_sparse = has_few_updates(scatter.updates, scatter.rows, is_filled)
+        owners = scatter.updates if is_sparse else scatter.rows
         batches = -(-1.5 * scatter.updates / owners // how.batch)
         trips = 1 + 2 * min(batches, 64 / how.batch) + (how.batch - 1) / 4
-        size = read + (scatter.size if is_filled else 2 * touched) * element
+        size = read + (scatter.size if is_filled and not is_sparse else 2 * touched) * element
         search = kernel(owners * 4, waiting(owners, scatter.updates.bit_length() / 3))
         chunks = LAUNCH_CYCLES * chunk_levels(scatter.updates) * bool(scatter.kind)
         busy = owners * scatter.width / how.run
-        return search + chunks + kernel(size, waiting(busy, trips), scattered / 2)
+        return (
+            fill * is_sparse + search + chunks + kernel(size, waiting(busy, trips), scattered / 2)
+        )
 
     def atomics(total: int) -> float:
         busy = scatter.iterations / (how.run * how.batch * how.turns)

@@ -67,6 +67,11 @@ def chunk_levels(updates: int) -> int:
     return levels
 
 
+def has_few_updates(updates: int, rows: int, is_filled: bool) -> bool:
+    """Whether only the rows that get an update should get threads. Any start is stored first."""
+    return symbolic.sampled(updates) * (4 if is_filled else 1) < symbolic.sampled(rows)
+
+
 def atomic_threads(how: Scattering) -> int:
     """In a block. Each that has its own totals must clear and send them all."""
     return 1024 if how.private else 128

@@ -7,7 +7,7 @@ from tvm import tirx
 from autosched.intrinsics.records import block_barrier
 from autosched.lowering.cuda import atomics
 from autosched.lowering.indexed.updates import Start, Updates
-from autosched.lowering.indexed.writer import Array, Cell, Writer, bits_as, count
+from autosched.lowering.indexed.writer import Array, Cell, Lanes, Writer, bits_as, count
 from autosched.steps.indexed import Scattering
 from autosched.steps.passes import atomic_threads
 from autosched.tir import dtypes, ir, symbolic
@@ -47,10 +47,8 @@ def in_fixed_point(code: Writer, updates: Updates, start: Start | None, how: Sca
 
     # Where a term is not finite, the halves count those that are +inf or NaN, and -inf or NaN.
     infinity, half = tirx.const(float("inf"), "float32"), tirx.const(32, "uint64")
-    rising, falling = (
-        tirx.Not(term < infinity),
-        tirx.Not(term > tirx.const(-float("inf"), "float32")),
-    )
+    rising = tirx.Not(term < infinity)
+    falling = tirx.Not(term > tirx.const(-float("inf"), "float32"))
     top = largest[updates.place(updates.target, updates.column)]
     fixed = word(ir.cast("int64", ir.cast("float64", term) * scale(top, 1)))
     fixed = tirx.Select(_is_finite(top), fixed, word(rising) | word(falling) << half)
@@ -60,9 +58,8 @@ def in_fixed_point(code: Writer, updates: Updates, start: Start | None, how: Sca
     top, total, zero = largest[offset], sums[offset], tirx.const(0, "float32")
     wide = ir.cast("float32", before)
     added = ir.cast("float64", ir.cast("int64", total)) * scale(top, -1)
-    rises, falls = (
-        tirx.Select(x > word(0), infinity, zero) for x in (total << half, total >> half)
-    )
+    rises = tirx.Select(total << half > word(0), infinity, zero)
+    falls = tirx.Select(total >> half > word(0), infinity, zero)
     finite = ir.cast("float32", ir.cast("float64", wide) + added)
     code.fill(updates.buffer, offset, tirx.Select(_is_finite(top), finite, wide + (rises - falls)))
 
@@ -121,37 +118,37 @@ class _Kernel:
         self._run = code.let("run", number % count(self._runs))
         first = slot // together * (how.turns * how.batch * together) + slot % together
         first = code.let("first", first)
-        held_row, credit = Cell(code, "held_row", count(-1)), Cell(code, "credit", count(0))
-        held = code.local("held", width, updates.total_type)
+        self._held_row = Cell(code, "held_row", count(-1))
+        self._credit = Cell(code, "credit", count(0))
+        self._held = code.local("held", width, updates.total_type)
         with code.unrolled("step", width) as step:
-            code.store(held, step, updates.identity)
+            code.store(self._held, step, updates.identity)
         with code.loop("turn", how.turns) as turn:
             rows, terms = self._load(first + turn * (how.batch * together))
             with code.unrolled("each", how.batch) as each:
-                row, old = code.let("row", rows[each]), code.let("old", held_row.get())
+                row = code.let("row", rows[each])
                 with code.when(row >= 0):
-                    is_same = code.let("is_same", tirx.EQ(row, old))
-                    stays = code.let("stays", tirx.Or(is_same, credit.get() > 0))
-                    sent = code.local("sent", width, updates.total_type)
-                    with code.unrolled("step", width) as step:
-                        term = code.let("term", terms[each * width + step])
-                        code.store(sent, step, tirx.Select(stays, term, held[step]))
-                        kept = tirx.Select(stays, held[step], term)
-                        code.store(
-                            held,
-                            step,
-                            tirx.Select(is_same, updates.combined(held[step], term), kept),
-                        )
-                    self._send(tirx.Select(is_same, -1, tirx.Select(stays, row, old)), sent)
-                    more, less = (
-                        tirx.min(credit.get() + 1, _MOST_CREDIT),
-                        tirx.max(credit.get() - 1, 0),
-                    )
-                    credit.set(tirx.Select(is_same, more, less))
-                    held_row.set(tirx.Select(stays, old, row))
+                    self._offer(row, lambda step: terms[each * width + step])
         if together.bit_count() == 1 and together * self._runs == code.hardware.lanes:
-            self._pool(held_row, held, slot)
-        self._send(held_row.get(), held)
+            self._pool(slot)
+        self._send(self._held_row.get(), self._held)
+
+    def _offer(self, row: ir.Expr, terms: Lanes) -> None:
+        """The terms join the held row's. Or else they are sent, unless that row has no credit
+        left: then it is sent, and they take its place."""
+        code, held, credit = self._code, self._held, self._credit
+        old = code.let("old", self._held_row.get())
+        is_same = code.let("is_same", tirx.EQ(row, old))
+        stays = code.let("stays", tirx.Or(is_same, credit.get() > 0))
+        sent = code.local("sent", self._width, self._updates.total_type)
+        with code.unrolled("step", self._width) as step:
+            term = code.let("term", terms(step))
+            code.store(sent, step, tirx.Select(stays, term, held[step]))
+            both = self._updates.combined(held[step], term)
+            code.store(held, step, tirx.Select(is_same, both, tirx.Select(stays, held[step], term)))
+        self._send(tirx.Select(is_same, -1, tirx.Select(stays, row, old)), sent)
+        credit.set(tirx.max(tirx.min(credit.get() + tirx.Select(is_same, 1, -1), _MOST_CREDIT), 0))
+        self._held_row.set(tirx.Select(stays, old, row))
 
     def _load(self, first: ir.Expr) -> tuple[ir.Buffer, ir.Buffer]:
         """A batch's rows, with -1 for no update, and its terms."""
@@ -171,9 +168,9 @@ class _Kernel:
                     code.store(terms, each * width + step, values(step))
         return rows, terms
 
-    def _pool(self, held_row: Cell, held: ir.Buffer, slot: ir.Expr) -> None:
+    def _pool(self, slot: ir.Expr) -> None:
         """Lanes that hold the same row and columns leave it to one of them."""
-        code = self._code
+        code, held_row, held = self._code, self._held_row, self._held
         for bit in (1 << n for n in range(self._together.bit_length() - 1)):
             row, distance = code.let("row", held_row.get()), count(bit * self._runs)
             is_same = code.let("is_same", tirx.EQ(row, code.across(row, distance)))

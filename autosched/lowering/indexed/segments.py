@@ -12,7 +12,7 @@ from autosched.lowering.indexed.sorting import sort_rows
 from autosched.lowering.indexed.updates import Start, Updates
 from autosched.lowering.indexed.writer import Cell, Lanes, Writer, count
 from autosched.steps.indexed import Scattering, Sorting
-from autosched.steps.passes import CHUNK, chunk_levels
+from autosched.steps.passes import CHUNK, chunk_levels, has_few_updates
 from autosched.tir import ir, symbolic
 
 
@@ -40,10 +40,7 @@ def by_segments(
     code: Writer, scatter: Scatter, start: Start | None, how: Scattering, sorting: Sorting
 ) -> None:
     updates = Updates.of(code, scatter, list(scatter.columns), scatter.axes)
-    # Where most rows get no update, only those that do get threads.
-    is_sparse = symbolic.sampled(updates.count) * (4 if start else 1) < symbolic.sampled(
-        updates.rows
-    )
+    is_sparse = has_few_updates(updates.count, updates.rows, is_filled=start is not None)
     if start and is_sparse:
         code.fill(updates.buffer, *start)
         start = None
@@ -133,11 +130,9 @@ class _Segments:
         self._bounds = code.view(code.scratch("bounds", self._owners + 1, "int32"))
         # Where each row begins; or if they are sparse, where the row of each update ends.
         with code.each(self._owners + 1) as number:
-            row = (
-                self._row_at(tirx.min(number, count(updates.count - 1))) + 1
-                if is_sparse
-                else number
-            )
+            row = number
+            if is_sparse:
+                row = self._row_at(tirx.min(number, count(updates.count - 1))) + 1
             code.store(self._bounds, number, self._first_of(code.let("row", row)))
 
     def fold_chunks(self) -> None:
@@ -168,10 +163,8 @@ class _Segments:
                 is_first = tirx.Or(owner < 1, self._row_at(tirx.max(owner - 1, 0)) < row)
                 has_work = tirx.And(is_first, row < count(updates.rows))
             else:
-                row, (first, end) = (
-                    owner,
-                    (code.let("end", self._bounds[owner + n]) for n in (0, 1)),
-                )
+                first, end = (code.let("bound", self._bounds[owner + n]) for n in (0, 1))
+                row = owner
                 has_work = bool(start) or first < end
             with code.when(has_work):
                 totals = folder.started(start or Start.as_it_is(code, updates.buffer), row, run)
