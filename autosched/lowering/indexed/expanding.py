@@ -10,7 +10,7 @@ from autosched.analysis.scatters import Scatter
 from autosched.errors import ScheduleError
 from autosched.hardware import Hardware
 from autosched.lowering.indexed.atomic import by_atomics, in_fixed_point
-from autosched.lowering.indexed.heaps import heap_sort
+from autosched.lowering.indexed.by_rows import sort_by_rows
 from autosched.lowering.indexed.segments import by_segments, in_order
 from autosched.lowering.indexed.selection import write_selection
 from autosched.lowering.indexed.updates import Start, Updates
@@ -42,8 +42,8 @@ def with_indexed_written(root: Any, hardware: Hardware) -> Any:
 
     def written(nest: ir.Stmt) -> ir.Stmt:
         if sort := read_sort(nest):
-            loops, heaps = heap_sort(sort, hardware)
-            workspace.append(heaps)
+            loops, positions = sort_by_rows(sort, hardware)
+            workspace.append(positions)
             return loops
         if _kind(nest) not in (SCATTER, SELECT):
             return nest
