@@ -93,7 +93,7 @@ def test_verify_finds_a_winner_that_compiles_and_is_wrong(run, log):
     [
         (MATMUL, [["loops", "7"]], {}, 1, "Step 1"),
         (MATMUL, [], {"program": [[], []]}, 1, "cannot be rebuilt"),
-        (awkward.sorted_rows(), [], {}, 0, "1 skipped"),
+        (awkward.packed_call(), [], {}, 0, "1 skipped"),
     ],
 )
 def test_verify_says_what_it_cannot_replay(run, log, func, steps, changes, status, said):
@@ -156,7 +156,7 @@ def test_the_report_plots_each_trial_and_shows_the_winner(run, log):
 
 def test_without_predictions_the_report_estimates_or_says_so(run, log):
     add(log, MATMUL, *sampled(4))
-    add(log, awkward.sorted_rows(), Trial("ok", 1.0, {}, []))
+    add(log, awkward.packed_call(), Trial("ok", 1.0, {}, []))
     assert run(f"report --no-source -o {log}.html")[0] == 0
     page = Page(log.with_suffix(".jsonl.html"))
     assert [len(each) for each in page.dots("trial")] == [4, 4, 1]
