@@ -9,6 +9,8 @@ from typing import Any
 from autosched.errors import AutoschedWarning, summary
 
 _loaded: dict[tuple[str, ...], list[Any]] = {}
+_packages: dict[int, dict[str, str]] = {}
+"""By the identity of each loaded object."""
 
 
 def installed(group: str, admit: Callable[[Any, list[Any]], None]) -> list[Any]:
@@ -35,6 +37,11 @@ def installed(group: str, admit: Callable[[Any, list[Any]], None]) -> list[Any]:
     return list(_loaded[key])
 
 
+def package_of(loaded: object) -> dict[str, str]:
+    """The name and version of the package that brought it, if any did."""
+    return _packages.get(id(loaded), {})
+
+
 def _load(
     point: EntryPoint, admit: Callable[[Any, list[Any]], None], found: list[Any]
 ) -> list[Any]:
@@ -42,4 +49,6 @@ def _load(
     objects = list(named) if isinstance(named, Iterable) and not isinstance(named, str) else [named]
     for number, each in enumerate(objects):
         admit(each, found + objects[:number])
+    if point.dist:
+        _packages.update({id(each): {point.dist.name: point.dist.version} for each in objects})
     return objects

@@ -70,6 +70,7 @@ def _parser() -> argparse.ArgumentParser:
     build.add_argument(
         "-o", "--output", metavar="FILE", help="a library if it ends in .so, else source; - prints"
     )
+    build.add_argument("--require-tuned", action="store_true", help="fail without a record")
     add("show", "Summarise a log, or print one workload's best schedule.", "?")
     inspecting.add_commands(subparsers)
     report = _add(subparsers, log_commands.report, "Write a log up as one HTML page.")

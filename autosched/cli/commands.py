@@ -10,11 +10,10 @@ from tvm import tirx
 
 import autosched
 from autosched.analysis import Program
-from autosched.cli.loading import load_workload
+from autosched.cli.loading import chosen_target, load_workload
 from autosched.cli.terminal import printable
 from autosched.errors import ArgumentError, LogError
 from autosched.hardware import describe, describe_local
-from autosched.hardware.nvidia import has_gpu
 from autosched.logs import Device, Log, Trial, Workload, best_first, read_log, records_for
 from autosched.logs.files import existing_files
 from autosched.logs.ranking import bearing_on, dispatch_for, sizes_among
@@ -31,7 +30,7 @@ from autosched.tuning.progress import format_rate, format_time, rate_caveat
 def tune(options: Namespace) -> None:
     if options.cluster is not None and not options.target:
         raise ArgumentError("--cluster needs --target, since this machine's devices are not used.")
-    func, target = load_workload(options.workload), _target(options)
+    func, target = load_workload(options.workload), chosen_target(options.target)
     budget = {"time_limit": options.time_limit, "trials": options.trials}
     shapes = dict(options.shape) or None
     result = autosched.tune(
@@ -65,7 +64,8 @@ def tune(options: Namespace) -> None:
 
 
 def build(options: Namespace) -> None:
-    kernel = autosched.build(load_workload(options.workload), _target(options), log=options.log)
+    func, target = load_workload(options.workload), chosen_target(options.target)
+    kernel = autosched.build(func, target, log=options.log, require_tuned=options.require_tuned)
     if options.output == "-":
         print(kernel.source)
         return
@@ -73,7 +73,8 @@ def build(options: Namespace) -> None:
         kernel.export(options.output)
     elif options.output:
         Path(options.output).write_text(kernel.source)
-    print(f"Built {kernel!r} from {'the log' if kernel.tuned else 'a default schedule'}.")
+    origin = f"the log, as tuned on {kernel.tuned_on}" if kernel.tuned else "a default schedule"
+    print(printable(f"Built {kernel!r} from {origin}."))
 
 
 def show(options: Namespace) -> None:
@@ -86,7 +87,7 @@ def show(options: Namespace) -> None:
         )
         print("\n".join(summaries) or "The log has no trials.")
         return
-    func, hardware = load_workload(options.workload), describe(_target(options))
+    func, hardware = load_workload(options.workload), describe(chosen_target(options.target))
     key, device = Workload.of(func).key, Device.of(hardware)
     log = read_log(options.log, [key])
     if dispatch := dispatch_for(log.dispatches, log.records, device, approximate=False):
@@ -102,10 +103,6 @@ def show(options: Namespace) -> None:
     print(_summary(key, log, ranking[0].device))
     print(printable(f"  {_listed(best.decisions)}"))
     print(apply_steps(func, best.steps).mod["main"].script())
-
-
-def _target(options: Namespace) -> str:
-    return str(options.target or ("cuda" if has_gpu() else "cpu"))
 
 
 def _tally(trials: Iterable[Trial]) -> str:

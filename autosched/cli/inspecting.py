@@ -5,9 +5,8 @@ from collections.abc import Iterable
 from typing import Any
 
 import autosched
-from autosched.cli.loading import load_from_file, load_workload
+from autosched.cli.loading import chosen_target, load_from_file, load_workload
 from autosched.errors import ArgumentError
-from autosched.hardware.nvidia import has_gpu
 from autosched.inspection.kit.layouts import draw_layouts
 from autosched.intrinsics import Intrinsic
 from autosched.intrinsics.catalog import select
@@ -29,8 +28,7 @@ def add_commands(subparsers: Any) -> None:
 
 
 def explain(options: Namespace) -> None:
-    target = options.target or ("cuda" if has_gpu() else "cpu")
-    print(autosched.explain(load_workload(options.workload), target))
+    print(autosched.explain(load_workload(options.workload), chosen_target(options.target)))
 
 
 def check_intrinsic(options: Namespace) -> None:

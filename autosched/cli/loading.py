@@ -1,7 +1,8 @@
-"""Finding the function that a command line names."""
+"""Finding the function and the target that a command line names."""
 
 import importlib.util
 import sys
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,9 @@ import tvm
 from tvm import tirx
 
 from autosched.analysis import accept
-from autosched.errors import WorkloadError, summary
+from autosched.errors import AutoschedWarning, TargetError, WorkloadError, summary
+from autosched.hardware import describe_local
+from autosched.hardware.nvidia import NoGpu
 from autosched.workloads import NAMED
 
 
@@ -23,6 +26,20 @@ def load_workload(name: str) -> tirx.PrimFunc:
             f"Unknown workload {name!r}. Use file.py:function, or {', '.join(NAMED)}."
         )
     return accept(load_from_file(name, WorkloadError, "a function"), symbolic=True)
+
+
+def chosen_target(given: str | None) -> str:
+    """By default the GPU, if one can be tuned on."""
+    if given:
+        return given
+    try:
+        describe_local("cuda")
+    except NoGpu:
+        return "cpu"
+    except TargetError as error:
+        warnings.warn(f"The target is the CPU. {error}", AutoschedWarning, stacklevel=2)
+        return "cpu"
+    return "cuda"
 
 
 def load_from_file(name: str, failure: type[Exception], wanted: str) -> Any:

@@ -16,6 +16,8 @@ REQUEST_TILES = (158, 0x1023, 18)
 """The system call with which a process asks Linux for AMX's registers: arch_prctl,
 ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA."""
 _EXTENSIONS = ("avx", "amx", "fma", "dotprod", "i8mm")
+_FAMILIES = ("sse", "avx", "amx", "fma", "neon", "sve", "dotprod", "i8mm")
+_TRIPLES = ("x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu")
 
 
 def usable_processors() -> int:
@@ -57,6 +59,31 @@ def host_target() -> Target:
         if name.startswith(_EXTENSIONS) and has != (name in assumed)
     )
     return Target(model | {"mattr": changes} if changes else model)
+
+
+def vector_extensions(hardware: Hardware) -> set[str]:
+    """Those that its kernels may use. AMD's own additions are never generated."""
+    return {name for name in hardware.features - {"sse4a"} if name.startswith(_FAMILIES)}
+
+
+@cache
+def describe_processor(arch: str, cores: int = 1) -> Hardware | None:
+    """By LLVM's name for it."""
+    for triple in _TRIPLES:
+        family = {"kind": "llvm", "mtriple": triple, "num-cores": cores}
+        if arch in codegen.llvm_get_cpu_archlist(Target(family)):
+            return describe_cpu(Target(family | {"mcpu": arch}))
+    return None
+
+
+@cache
+def takes_schedules_of(arch: str, other: str) -> bool:
+    """Whether it has vectors as wide as the other's, and all the other's instructions on them."""
+    own = describe_cpu(host_target())
+    mine, theirs = own if arch == own.arch else describe_processor(arch), describe_processor(other)
+    if mine is None or theirs is None or "generic" in (arch, other):
+        return False
+    return mine.vector_bytes == theirs.vector_bytes and vector_extensions(theirs) <= mine.features
 
 
 def describe_cpu(target: Target) -> Hardware:

@@ -5,7 +5,7 @@ import re
 import uuid
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from tvm.target import Target
@@ -27,6 +27,17 @@ _GENERATIONS = {
 }
 # TVM's tags give the limit on static shared memory; kernels here use the dynamic kind.
 _STATIC_SHARED_BYTES = 48 << 10
+_OLDEST_DRIVER = 13000
+# The parts that TVM has no tag for: the driver's name, architecture, multiprocessors, MiB of L2.
+MODELS = {
+    "nvidia/nvidia-h100-pcie": ("NVIDIA H100 PCIe", "sm_90a", 114, 50),
+    "nvidia/nvidia-h200": ("NVIDIA H200", "sm_90a", 132, 50),
+    "nvidia/nvidia-h20": ("NVIDIA H20", "sm_90a", 78, 60),
+}
+
+
+class NoGpu(TargetError):
+    """There is none at all, as opposed to one that cannot be used."""
 
 
 class Gpu(NamedTuple):
@@ -45,11 +56,17 @@ def driver() -> Any:
     try:
         from cuda.bindings import driver as bindings
 
-        (status,) = bindings.cuInit(0)
+        (status,), (_, version) = bindings.cuInit(0), bindings.cuDriverGetVersion()
     except (ImportError, RuntimeError) as error:
-        raise _no_gpu("the NVIDIA driver is not installed") from error
+        raise _no_gpu("the NVIDIA driver is not installed", NoGpu) from error
     if status != bindings.CUresult.CUDA_SUCCESS:
-        raise _no_gpu(f"the driver answers {status.name}")
+        is_absent = status == bindings.CUresult.CUDA_ERROR_NO_DEVICE
+        raise _no_gpu(f"the driver answers {status.name}", NoGpu if is_absent else TargetError)
+    if version < _OLDEST_DRIVER:
+        raise _no_gpu(
+            f"its driver is for CUDA {version // 1000}.{version % 1000 // 10}, and kernels are "
+            "compiled with CUDA 13, which needs driver 580 or later"
+        )
     return bindings
 
 
@@ -63,10 +80,28 @@ def checked(outcome: tuple[Any, ...]) -> Any:
 
 def has_gpu() -> bool:
     try:
-        driver()
+        describe_device()
     except TargetError:
         return False
     return True
+
+
+def device_count() -> int:
+    return int(checked(driver().cuDeviceGetCount()))
+
+
+def check_shareable(number: int = 0) -> None:
+    """A search has several processes on its GPU."""
+    modes = driver().CUcomputemode
+    mode = _attribute(number, "COMPUTE_MODE")
+    if mode == modes.CU_COMPUTEMODE_DEFAULT or _attribute(number, "MPS_ENABLED"):
+        return
+    is_exclusive = mode == modes.CU_COMPUTEMODE_EXCLUSIVE_PROCESS
+    raise TargetError(
+        f"GPU {number} is in {'exclusive-process' if is_exclusive else 'prohibited'} compute mode, "
+        "but a search runs several processes on it. Switch it with `nvidia-smi -c DEFAULT`, start "
+        "MPS, or tune on another machine and build from its log."
+    )
 
 
 @cache
@@ -85,7 +120,7 @@ def device_memory(number: int = 0) -> int:
 def visible_gpus() -> list[Gpu]:
     """Except those that are too old, or do not answer."""
     found = []
-    for number in range(checked(driver().cuDeviceGetCount())):
+    for number in range(device_count()):
         with suppress(TargetError, RuntimeError):
             described = describe_device(number)
             found.append(Gpu(described, device_identity(number), device_memory(number)))
@@ -94,18 +129,17 @@ def visible_gpus() -> list[Gpu]:
 
 def describe_device(number: int = 0) -> Hardware:
     """One of the visible GPUs."""
-    cuda = driver()
-    device = checked(cuda.cuDeviceGet(number))
-
-    def read(name: str) -> int:
-        attribute = getattr(cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-        return int(checked(cuda.cuDeviceGetAttribute(attribute, device)))
-
+    cuda, read = driver(), partial(_attribute, number)
+    if number >= (count := device_count()):
+        raise TargetError(f'There is no GPU "cuda:{number}": {count} can be seen, numbered from 0.')
+    padded = checked(cuda.cuDeviceGetName(128, checked(cuda.cuDeviceGet(number))))
+    name = padded.split(b"\0")[0].decode().strip()
     capability = read("COMPUTE_CAPABILITY_MAJOR") * 10 + read("COMPUTE_CAPABILITY_MINOR")
-    arch = f"sm_{capability}a" if capability == 90 else f"sm_{capability}"
+    if capability < OLDEST:
+        raise _no_gpu(f"the {name} is sm_{capability}, and the oldest supported is sm_{OLDEST}")
     return replace(
-        describe_gpu(Target({"kind": "cuda", "arch": arch})),
-        name=checked(cuda.cuDeviceGetName(128, device)).split(b"\0")[0].decode().strip(),
+        describe_gpu(Target({"kind": "cuda", "arch": f"sm_{capability}"})),
+        name=name,
         cores=read("MULTIPROCESSOR_COUNT"),
         threads_per_core=read("MAX_THREADS_PER_MULTIPROCESSOR"),
         tile_bytes=read("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
@@ -114,7 +148,21 @@ def describe_device(number: int = 0) -> Hardware:
     )
 
 
+def _attribute(number: int, name: str) -> int:
+    cuda = driver()
+    attribute = getattr(cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return int(checked(cuda.cuDeviceGetAttribute(attribute, checked(cuda.cuDeviceGet(number)))))
+
+
+def describe_model(tag: str) -> Hardware:
+    name, arch, cores, cache_mib = MODELS[tag]
+    described = describe_gpu(Target({"kind": "cuda", "arch": arch}))
+    return replace(described, name=name, cores=cores, cache_bytes=cache_mib << 20)
+
+
 def describe_gpu(target: Target) -> Hardware:
+    if target.attrs["arch"] == "sm_90":  # Every such GPU has wgmma and TMA, and logs use them.
+        target = Target(json.loads(str(target)) | {"arch": "sm_90a"})
     arch = str(target.attrs["arch"])
     parsed = re.fullmatch(r"sm_(\d+)[af]?", arch)
     if not parsed or int(parsed[1]) < OLDEST:
@@ -146,8 +194,8 @@ def describe_gpu(target: Target) -> Hardware:
     )
 
 
-def _no_gpu(cause: str) -> TargetError:
-    return TargetError(
+def _no_gpu(cause: str, kind: type[TargetError] = TargetError) -> TargetError:
+    return kind(
         f'No NVIDIA GPU can be used here: {cause}. Use target "cpu", or, to build without a GPU, '
         'name one, such as "nvidia/nvidia-h100".'
     )

@@ -1,5 +1,7 @@
 """From what a user calls a target to its description."""
 
+import re
+from dataclasses import replace
 from typing import TypeAlias
 
 from tvm.target import Target
@@ -11,8 +13,8 @@ from autosched.hardware.description import Hardware
 TargetLike: TypeAlias = str | Target
 
 _CHOICES = (
-    '"cpu", "cuda", a TVM tag such as "nvidia/nvidia-a100", an AMD architecture such as "gfx942", '
-    "or a tvm.target.Target"
+    '"cpu", "cuda", "cuda:1", a TVM tag such as "nvidia/nvidia-a100", an architecture such as '
+    '"sm_90", "sm_90,sms=114" or "gfx942", or a tvm.target.Target'
 )
 
 
@@ -23,8 +25,16 @@ def describe(target: TargetLike) -> Hardware:
     if isinstance(target, str):
         if target in ("cpu", "llvm"):
             return cpu.describe_cpu(cpu.host_target())
-        if target == "cuda":
-            return nvidia.describe_device()
+        if (number := _gpu_number(target)) is not None:
+            return nvidia.describe_device(number)
+        if counted := re.fullmatch(r"(.+),\s*sms=([1-9]\d*)", target):
+            if not (described := describe(counted[1])).is_gpu:
+                raise TargetError(f"Only a GPU has SMs, so {target!r} is no target.")
+            return replace(described, cores=int(counted[2]))
+        if target in nvidia.MODELS:
+            return nvidia.describe_model(target)
+        if re.fullmatch(r"sm_\d+[af]?", target):
+            return nvidia.describe_gpu(Target({"kind": "cuda", "arch": target}))
         if target == "rocm" or target.startswith("gfx"):
             return amd.describe_named(target)
         try:
@@ -48,18 +58,21 @@ def describe_local(target: TargetLike) -> Hardware:
             raise TargetError(f'This processor lacks {missing}, so use target "cpu" to tune here.')
         return wanted
     amd.check_runnable(wanted)
-    present = nvidia.describe_device()
+    present = nvidia.describe_device(number := _gpu_number(target) or 0)
     if present.arch != wanted.arch:
         raise TargetError(
             f"The target is {wanted.arch}, but the GPU here is {present.name} ({present.arch}). "
             'Use target "cuda" to tune for it.'
         )
+    nvidia.check_shareable(number)
     return present
+
+
+def _gpu_number(target: TargetLike) -> int | None:
+    found = re.fullmatch(r"cuda(?::(\d+))?", target) if isinstance(target, str) else None
+    return int(found[1] or 0) if found else None
 
 
 def missing_here(hardware: Hardware) -> str:
     """The instruction sets of a CPU target that this machine's processor lacks."""
-    families = ("sse", "avx", "amx", "fma", "neon", "sve", "dotprod", "i8mm")
-    lacking = hardware.features - describe("cpu").features
-    # AMD's own additions are never generated.
-    return ", ".join(sorted(name for name in lacking - {"sse4a"} if name.startswith(families)))
+    return ", ".join(sorted(cpu.vector_extensions(hardware) - describe("cpu").features))

@@ -42,9 +42,11 @@ def run(tmp_path, monkeypatch, capsys):
 def test_tune_build_and_show(run, tmp_path):
     status, out, err = run("build ops.py:double")
     assert status == 0 and "default schedule" in out and "warning: The log" in err
+    status, _, err = run("build ops.py:double --require-tuned -o kernel.so")
+    assert status == 2 and "error: The log" in err and not (tmp_path / "kernel.so").exists()
     status, out, _ = run("tune ops.py:double --trials 3")
     assert status == 0 and "3 ok" in out and re.search(r"speed-up: [\d.]+×", out)
-    assert "from the log" in run("build ops.py:make -o kernel.ll")[1]
+    assert "from the log, as tuned on" in run("build ops.py:make --require-tuned -o kernel.ll")[1]
     assert "define" in (tmp_path / "kernel.ll").read_text()
     assert run("build ops.py:make -o kernel.so")[0] == 0
     assert (tmp_path / "kernel.so").read_bytes().startswith(b"\x7fELF")
