@@ -13,6 +13,7 @@ import tvm_ffi
 
 from autosched.errors import ArgumentError, summary
 from autosched.runtime.binary import ALIGNMENT, Binary, Parameter
+from autosched.runtime.views import byte_offset
 from autosched.tir import dtypes
 from autosched.tir.symbolic import Size, evaluate, is_symbolic
 
@@ -42,6 +43,11 @@ def as_number(given: Any, parameter: Parameter) -> int | float:
 
 def as_tensor(array: Any, parameter: Parameter) -> Any:
     """A view, never a copy."""
+    if is_from(array, "torch", "Tensor") and array.is_neg():  # DLPack cannot say so.
+        raise ArgumentError(
+            f"Argument {parameter.name} has PyTorch's negative bit set, so its memory holds other "
+            "values than it does. Pass its resolve_neg()."
+        )
     if isinstance(array, np.ndarray):
         if parameter.written and not array.flags.writeable:
             raise ArgumentError(f"Argument {parameter.name} is an output, but it is read-only.")
@@ -49,13 +55,13 @@ def as_tensor(array: Any, parameter: Parameter) -> Any:
             return _from_small_floats(array, parameter)
     try:
         if isinstance(array, np.ndarray):
-            return _from_numpy(array)
+            return _from_versioned(array)
         if is_from(array, "cupy", "ndarray"):
             # The kernel runs on CuPy's own stream, so CuPy need not synchronise.
             return tvm_ffi.from_dlpack(array.__dlpack__(stream=-1))
         if is_from(array, "torch", "Tensor"):
             array = array.detach()
-        return array if isinstance(array, tvm_ffi.Tensor) else tvm_ffi.from_dlpack(array)
+        return array if isinstance(array, tvm_ffi.Tensor) else _from_dlpack(array, parameter)
     except (TypeError, ValueError, BufferError, RuntimeError) as error:
         held = f" of {array.dtype}" if hasattr(array, "dtype") else ""
         raise ArgumentError(
@@ -148,6 +154,8 @@ def _problem(parameter: Parameter, tensor: Any, kind: str, first_device: Any) ->
         return f"has strides {tuple(tensor.strides)}, but must be contiguous. Pass a copy of it."
     if parameter.bytes and tensor.data_ptr() % ALIGNMENT:
         return f"has the wrong alignment: it must be aligned to {ALIGNMENT} bytes. Pass a copy."
+    if offset := byte_offset(tensor):
+        return f"has a DLPack byte_offset of {offset}, which must be 0. Add it to the pointer."
     return None
 
 
@@ -156,7 +164,16 @@ def is_from(array: Any, library: str, kind: str) -> bool:
     return module is not None and isinstance(array, getattr(module, kind))
 
 
-def _from_numpy(array: Any) -> Any:
+def _from_dlpack(array: Any, parameter: Parameter) -> Any:
+    try:
+        return tvm_ffi.from_dlpack(array)
+    except BufferError:  # The older protocol, which TVM asks for, has no read-only arrays.
+        if parameter.written:
+            raise
+        return _from_versioned(array)
+
+
+def _from_versioned(array: Any) -> Any:
     """Only DLPack 1.0 can carry a read-only array."""
     return tvm_ffi.from_dlpack(array.__dlpack__(max_version=(1, 0)))
 
@@ -165,7 +182,7 @@ def _from_small_floats(array: Any, parameter: Parameter) -> Any:
     """NumPy cannot export bfloat16 or float8, so their bits go across as integers."""
     if not array.size:
         return tvm.runtime.empty(array.shape, parameter.dtype)
-    bits = _from_numpy(array.view(f"uint{8 * array.itemsize}"))
+    bits = _from_versioned(array.view(f"uint{8 * array.itemsize}"))
     if not bits.is_contiguous():
         raise ArgumentError(f"Argument {parameter.name} has strides, but must be contiguous.")
     retype = tvm.get_global_func("runtime.TVMTensorCreateView")

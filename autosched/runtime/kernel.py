@@ -1,7 +1,7 @@
 """The callable that a user gets."""
 
 import os
-from typing import Any
+from typing import Any, Self
 
 import tvm
 import tvm_ffi
@@ -20,9 +20,11 @@ class Kernel:
 
     def __init__(self, binary: Binary, tuned: bool = False) -> None:
         self._binary, self._tuned = binary, tuned
+        self._tuned_on: str | None = None
         self._entry: Any = None
         self._direct: set[type] = set()
         """Types of array that TVM takes as they are, with the right stream."""
+        self._may_be_negated: set[type] = set()
         parameters = list(enumerate(binary.parameters))
         self._first_tensor = next(n for n, each in parameters if not each.is_scalar)
         self._empty = [n for n, each in parameters if each.is_empty]
@@ -43,6 +45,16 @@ class Kernel:
         """Whether its schedule came from a log."""
         return self._tuned
 
+    @property
+    def tuned_on(self) -> str | None:
+        """The device whose record `build` took, which may be a sibling of the target."""
+        return self._tuned_on
+
+    def _from(self, device: Any) -> Self:
+        unit = "cores" if device.kind == "cpu" else "SMs"
+        self._tuned_on = f"{device.name}, {device.cores} {unit}"
+        return self
+
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write a shared library whose function "main" runs this with TVM's runtime alone."""
         write_library([self._binary], path)
@@ -53,12 +65,15 @@ class Kernel:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy loads its code anew."""
-        return type(self), (self._binary, self._tuned)
+        return type(self), (self._binary, self._tuned), {"_tuned_on": self._tuned_on}
 
     def __call__(self, *arrays: Any) -> None:
         # The compiled code checks its arguments; Python looks only to explain a refusal.
         try:
             if arrays and self._direct.issuperset(map(type, arrays)):
+                for each in arrays:
+                    if type(each) in self._may_be_negated and each.is_neg():
+                        arguments.diagnose(self._binary, arrays)
                 self._entry(*arrays)
             else:
                 self._call_viewed(arrays)
@@ -89,6 +104,7 @@ class Kernel:
         for position in self._empty:
             tensors[position] = None
         if self._needs_no_help:
+            self._may_be_negated.update(type(x) for x in arrays if hasattr(x, "is_neg"))
             self._direct.update(filter(_is_native, map(type, arrays)))
         if device.type == "cpu":
             self._entry(*tensors)

@@ -29,9 +29,17 @@ class _ManagedTensor(ctypes.Structure):
 _new_capsule = ctypes.PYFUNCTYPE(
     ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p
 )(("PyCapsule_New", ctypes.pythonapi))
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
 _CAPSULE_NAME = b"dltensor"
 _descriptions: list[_ManagedTensor] = []
 """TVM reads them for as long as their tensors live."""
+
+
+def byte_offset(tensor: Any) -> int:
+    capsule = tensor.__dlpack__()
+    return int(_ManagedTensor.from_address(_capsule_pointer(capsule, _CAPSULE_NAME)).byte_offset)
 
 
 def view_at(address: int, shape: Sequence[int], dtype: str, device: tvm_ffi.Device) -> Any:

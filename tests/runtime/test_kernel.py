@@ -71,6 +71,41 @@ def test_torch_tensors_are_written_in_place():
         EXAMPLE.check(lambda *arrays: KERNEL(*map(torch.from_numpy, arrays)), seed)
 
 
+class Foreign:
+    """An array of a library that we know nothing of."""
+
+    def __init__(self, array):
+        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+
+def test_any_librarys_read_only_array_is_an_input_but_no_output():
+    a, b, out = EXAMPLE.arguments()
+    a.flags.writeable = False
+    KERNEL(*map(Foreign, (a, b, out)))
+    np.testing.assert_allclose(out, a @ b, atol=1e-4)
+    with pytest.raises(autosched.ArgumentError, match=r"Argument Sum .*readonly"):
+        KERNEL(*map(Foreign, (b, out, a)))
+
+
+def test_a_byte_offset_is_refused_by_name():
+    a, b, out = map(tvm.runtime.tensor, EXAMPLE.arguments())
+    KERNEL(a, b, out)
+    shifted = tvm.runtime.empty((32, 16), "float32")._create_view((16, 16), "float32", 1024)
+    with pytest.raises(
+        autosched.ArgumentError, match="Argument B has a DLPack byte_offset of 1024"
+    ):
+        KERNEL(a, shifted, out)
+
+
+def test_pytorchs_negative_bit_is_refused_by_name():
+    torch = pytest.importorskip("torch")
+    a, b, out = map(torch.from_numpy, EXAMPLE.arguments())
+    for kernel in (copy.deepcopy(KERNEL),) * 2:  # Its later calls take a shorter way.
+        with pytest.raises(autosched.ArgumentError, match="Argument B has PyTorch's negative bit"):
+            kernel(a, torch._neg_view(b), out)
+        kernel(a, b, out)
+
+
 def test_a_gpu_kernel_refuses_host_arrays():
     target = "nvidia/nvidia-a100"
     kernel = autosched.compile(autosched.sample(EXAMPLE.func, target, 1)[0], target)
