@@ -1,8 +1,8 @@
 """The backend for `torch.compile`."""
 
 import warnings
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, fields
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,21 +13,17 @@ from torch._guards import TracingContext
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from autosched.errors import ArgumentError, AutoschedWarning, summary
-from autosched.logs import DEFAULT_LOG, LogPath
-from autosched.relax.kernels import Kernels
+from autosched.torch.building import RegionBuilder
+from autosched.torch.describing import break_in, input_names, left_to_pytorch
 from autosched.torch.division import Division, device_of
+from autosched.torch.listing import GraphReport, reported
 from autosched.torch.nodes import name_of
+from autosched.torch.options import Options, read_options
 from autosched.torch.pieces import traced_whole
 from autosched.torch.positions import spell_out_positions
-from autosched.torch.running import RegionCall, on_pytorchs_threads
+from autosched.torch.precision import has_float32_convolution, tf32_switches
 from autosched.torch.taking import Kind, Operators
-
-
-@dataclass(frozen=True)
-class _Options:
-    log: LogPath = DEFAULT_LOG
-    time_limit: float | None = None
-    frozen: bool = False
+from autosched.tuning.progress import counted
 
 
 def backend(
@@ -39,7 +35,14 @@ def backend(
 ) -> Callable[..., Any]:
     """With the option `time_limit`, the kernels that `log` lacks are first tuned for so long.
     `frozen` promises that the weights never change, so that they can be folded."""
-    chosen = _read_options(options or {}, mode)
+    if mode:
+        raise ArgumentError(f"The backend takes options, such as time_limit, not mode={mode!r}.")
+    return compile_graph(read_options(options or {}), module, examples)
+
+
+def compile_graph(
+    options: Options, module: fx.GraphModule, examples: Sequence[Any]
+) -> Callable[..., Any]:
     results = (
         each.meta.get("example_value") for each in module.graph.output_node().all_input_nodes
     )
@@ -50,13 +53,15 @@ def backend(
             AutoschedWarning,
             stacklevel=2,
         )
-        return module.forward
+        left = GraphReport(left={"it needs gradients": Counter(["the whole graph"])})
+        return lambda *inputs: reported(module.forward(*inputs), left)
     graphs: list[_Compiled] = []
+    names, broken_by = input_names(module, options.arguments), break_in(module)
 
     def for_inference(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         facts = TracingContext.get().fw_metadata
         weights = set(facts.static_input_indices) - set(facts.mutated_inp_runtime_indices)
-        graphs.append(_Compiled(graph, weights, chosen))
+        graphs.append(_Compiled(graph, weights, options, names, broken_by))
         return make_boxed_func(graphs[-1])
 
     with traced_whole():
@@ -65,90 +70,79 @@ def backend(
         )(module, examples)
 
     def call(*inputs: Any) -> Any:
-        # As the user wrote it, a graph updates in place and keeps PyTorch's fused operators.
-        return (module.forward if graphs and graphs[0].is_idle else compiled)(*inputs)
+        if graphs and (idle := graphs[0].idle):
+            # As the user wrote it, a graph updates in place and keeps PyTorch's fused operators.
+            return reported(module.forward(*inputs), idle)
+        return compiled(*inputs)
 
     return call
-
-
-def _read_options(options: Mapping[str, Any], mode: str | None) -> _Options:
-    *names, last = known = [each.name for each in fields(_Options)]
-    if unknown := [*(set(options) - set(known)), *([f"mode={mode!r}"] if mode else [])]:
-        raise ArgumentError(
-            f"The backend takes the options {', '.join(names)} and {last}, not {unknown[0]}."
-        )
-    chosen = _Options(**options)
-    if not isinstance(chosen.frozen, bool):
-        raise ArgumentError(f"frozen must be True or False, not {chosen.frozen!r}.")
-    return chosen
 
 
 class _Compiled:
     """A graph with symbolic sizes is traced again for each set of them that it meets."""
 
-    def __init__(self, module: fx.GraphModule, weights: set[int], options: _Options) -> None:
+    def __init__(
+        self,
+        module: fx.GraphModule,
+        weights: set[int],
+        options: Options,
+        names: Sequence[str],
+        broken_by: str | None,
+    ) -> None:
         self._module, self._weights, self._options = module, weights, options
+        self._names, self._broken_by = names, broken_by
         examples = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
         self._symbols = [n for n, each in enumerate(examples) if _is_symbolic(each)]
-        self._known: dict[Any, fx.GraphModule] = {}
-        self.is_idle = False
-        """Whether it has turned out to hold no kernel of ours."""
+        # Dynamo does not watch cuDNN's switch.
+        self._watches_tf32 = options.tf32 is None and has_float32_convolution(module.graph)
+        self._known: dict[Any, tuple[fx.GraphModule, GraphReport]] = {}
+        self.idle: GraphReport | None = None
+        """Its report, once it has turned out to run no kernel of ours."""
 
     def __call__(self, *inputs: Any) -> Any:
         key = tuple(_signature(inputs[n]) for n in self._symbols)
-        if key not in self._known:
+        key += tf32_switches() if self._watches_tf32 else ()
+        if is_new := key not in self._known:
             self._known[key] = self._build(inputs)
-        return self._known[key].forward(*inputs)
+        module, report = self._known[key]
+        results = module.forward(*inputs)
+        if is_new and not key and report.is_idle:
+            self.idle = report
+        return reported(results, report)
 
-    def _build(self, inputs: Sequence[Any]) -> fx.GraphModule:
+    def _build(self, inputs: Sequence[Any]) -> tuple[fx.GraphModule, GraphReport]:
         module = self._module
         if self._symbols:
             with traced_whole():
                 module = make_fx(module, tracing_mode="fake", _allow_non_fake_inputs=True)(*inputs)
             module.graph.eliminate_dead_code()
-            module.recompile()
         spell_out_positions(graph := module.graph)
         placeholders, constants = (graph.find_nodes(op=op) for op in ("placeholder", "get_attr"))
         weights = {*(placeholders[n] for n in self._weights), *constants}
         fixed = weights if self._options.frozen else set(constants)
-        operators, refused = Operators(device_of(graph)), set[fx.Node]()
-        time_limit = self._options.time_limit
+        operators, refused = Operators(device_of(graph)), dict[fx.Node, str]()
+        # PyTorch merges arguments that share memory, and then which is which is not known.
+        is_aligned = len(placeholders) == len(self._names)
+        names = dict(zip(placeholders, self._names, strict=True)) if is_aligned else {}
+        for node in counted(list(graph.nodes), "operators read"):
+            operators.kind_of(node)
+        searches = True
         while (division := Division(graph, weights, operators, refused)).regions:
-            calls, failures = self._calls(division, fixed, operators, time_limit)
-            if not failures:
-                return fx.GraphModule(module, division.joined(dict(calls)))
+            builder = RegionBuilder(operators, self._options, searches)
+            if not (failures := builder.build(division.regions, fixed)):
+                regions = builder.regions(names)
+                joined = division.joined({number: each[0] for number, each in regions.items()})
+                module = fx.GraphModule(module, joined)
+                break
             for nodes, error in failures:
                 _warn_of(nodes, error, operators)
-                refused.update(nodes)
-            time_limit = None
-        self.is_idle = not self._symbols
-        return module
-
-    def _calls(
-        self,
-        division: Division,
-        fixed: Collection[fx.Node],
-        operators: Operators,
-        time_limit: float | None,
-    ) -> tuple[dict[int, RegionCall], list[tuple[list[fx.Node], Exception]]]:
-        """Each region's call, unless some operators could not be made into kernels."""
-        calls, failures = {}, []
-        kernels, names = Kernels(operators.device.type, self._options.log), {}
-        for number, region in division.regions.items():
-            try:
-                calls[number] = call = RegionCall(region, fixed, operators)
-                names[call] = [kernels.add(call.function_of(x)) for x in call.plan.launches]
-            except Exception as error:  # Whatever our fault, PyTorch can still run the region.
-                failures.append((region.nodes, error))
-        if failures:
-            return {}, failures
-        built, errors = kernels.tune_and_build(time_limit)
-        built = {name: on_pytorchs_threads(kernel) for name, kernel in built.items()}
-        for call, listed in names.items():
-            for launch, name in zip(call.plan.launches, listed, strict=True):
-                failures += [(call.operators_of(launch), errors[name])] if name in errors else []
-            call.kernels = [built[name] for name in listed if name in built]
-        return calls, failures
+                refused |= dict.fromkeys(nodes, f"its kernel failed. {summary(error)}")
+            searches &= not builder.has_searched
+        else:
+            regions = {}
+            module.recompile()
+        left = left_to_pytorch(graph, division.regions.values(), operators, refused)
+        return module, GraphReport(list(regions.values()), left, self._broken_by)
 
 
 def _warn_of(nodes: Sequence[fx.Node], error: Exception, operators: Operators) -> None:
