@@ -9,7 +9,7 @@ import tvm_ffi
 from autosched.hardware import amd
 from autosched.runtime import arguments, threads
 from autosched.runtime.binary import Binary
-from autosched.runtime.library import write_library
+from autosched.runtime.library import Unit, write_library
 
 _PASSED_AS_THEY_ARE = ("float32", "float64", "int64")
 """Scalars that need neither rounding nor a check of their range."""
@@ -56,8 +56,11 @@ class Kernel:
         return self
 
     def export(self, path: str | os.PathLike[str]) -> None:
-        """Write a shared library whose function "main" runs this with TVM's runtime alone."""
-        write_library([self._binary], path)
+        """Write a shared library whose function "main" runs this with tvm_ffi alone."""
+        write_library({"main": self._unit()}, path)
+
+    def _unit(self) -> Unit:
+        return Unit.of(self._binary)
 
     def __repr__(self) -> str:
         listed = ", ".join(map(str, self._binary.parameters))

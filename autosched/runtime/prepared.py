@@ -1,6 +1,5 @@
 """Kernels that keep what they have made of their constant arguments."""
 
-import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,7 +14,7 @@ from autosched.hardware import nvidia
 from autosched.runtime import arguments, cuda
 from autosched.runtime.binary import Binary, Parameter
 from autosched.runtime.kernel import Kernel
-from autosched.runtime.library import write_library
+from autosched.runtime.library import Unit
 from autosched.tir import dtypes
 
 _CACHE_LINE_BYTES = 64
@@ -55,9 +54,10 @@ class PreparedKernel(Kernel):
         self._kept: dict[Any, _Prepared] = {}
         self._joined = partial(binary.join, binary)
 
-    def export(self, path: str | os.PathLike[str]) -> None:
+    def _unit(self) -> Unit:
         """A library cannot keep its caller's arrays alive, so it prepares on every call."""
-        write_library(self._joined(), path)
+        whole, *halves = self._joined()
+        return Unit.of(whole, halves)
 
     def __repr__(self) -> str:
         listed = ", ".join(map(str, self._parameters))

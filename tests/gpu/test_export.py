@@ -1,6 +1,6 @@
 """Exported libraries on the device.
 
-Where there is no linker, AUTOSCHED_EXPORTED names a folder that tests/support/exported.py filled.
+Without a C compiler, AUTOSCHED_EXPORTED names a folder that tests/support/exported.py filled.
 """
 
 import os
@@ -20,7 +20,7 @@ def call():
 
 
 @pytest.mark.parametrize("kind", exported.KINDS)
-def test_a_library_runs_with_tvm_alone(kind, call, tmp_path):
+def test_a_library_runs_with_tvm_ffi_alone(kind, call, tmp_path):
     built = os.environ.get("AUTOSCHED_EXPORTED")
     path = Path(built or tmp_path) / f"{kind}.so"
     if not built:

@@ -1,27 +1,29 @@
 """Kernels as shared libraries."""
 
 import lzma
+import os
 import platform
 import re
 import shutil
 import subprocess
+import sys
+from functools import partial
 
 import numpy as np
 import pytest
 import tvm
-import tvm_ffi
 
 import autosched
 from autosched import ArgumentError, TargetError, workloads
 from autosched.hardware import describe
 from autosched.hardware.targets import missing_here
-from autosched.runtime.binary import load_llvm
+from autosched.runtime.extensions import extensions_of
 from autosched.runtime.prepared import PreparedKernel
 from tests.support import exported, programs
+from tests.support.checking import compiled
 from tests.support.logged import ROOT
-from tests.support.sized import H100
 
-pytestmark = pytest.mark.skipif(shutil.which("cc") is None, reason="needs a linker")
+pytestmark = pytest.mark.skipif(shutil.which("cc") is None, reason="needs a C compiler")
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +38,7 @@ def kernel():
 
 
 @pytest.mark.parametrize("kind", exported.KINDS)
-def test_a_library_runs_with_tvm_alone(kind, call, tmp_path):
+def test_a_library_runs_with_tvm_ffi_alone(kind, call, tmp_path):
     kernel = exported.kernel_for(kind, "cpu")
     assert isinstance(kernel, PreparedKernel) == (kind == "constants")
     assert kind != "workspace" or kernel._binary.workspace_bytes
@@ -48,10 +50,13 @@ def test_a_library_runs_with_tvm_alone(kind, call, tmp_path):
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="it holds x86 code")
-def test_a_library_that_an_earlier_release_wrote_still_runs(call, tmp_path):
+def test_a_library_that_an_earlier_release_wrote_still_runs(tmp_path):
     stored = (ROOT / "tests/exported/dispatching.so.xz").read_bytes()
     (path := tmp_path / "stored.so").write_bytes(lzma.decompress(stored))
-    exported.check("dispatching", path, call)
+    with exported.deployed("cpu", with_tvm=True) as call:
+        exported.check("dispatching", path, call)
+        exported.kernel_for("workspace", "cpu").export(new := tmp_path / "new.so")
+        exported.check("workspace", new, call)
 
 
 def test_an_amx_library_asks_for_its_registers_itself(call, tmp_path):
@@ -65,45 +70,68 @@ def test_an_amx_library_asks_for_its_registers_itself(call, tmp_path):
         example.check(lambda *arrays: call(path, *arrays))
 
 
-@pytest.fixture
-def cuda_modules():
-    """What TVM hands to its CUDA runtime as it loads a library."""
-    name, seen = "ffi.Module.load_from_bytes.cuda", []
-    real = tvm.get_global_func(name, allow_missing=True)
-
-    def load(content):
-        seen.append(bytes(content))
-        return load_llvm("")
-
-    tvm_ffi.register_global_func(name, load, override=True)
-    yield seen
-    tvm_ffi.remove_global_func(name)
-    if real:
-        tvm_ffi.register_global_func(name, real)
+def test_several_kernels_share_a_library(call, tmp_path):
+    kernels = {kind: exported.kernel_for(kind, "cpu") for kind in ("workspace", "dispatching")}
+    autosched.export(kernels | {"again": kernels["workspace"]}, path := tmp_path / "kernels.so")
+    for kind, name in (*zip(kernels, kernels, strict=True), ("workspace", "again")):
+        exported.check(kind, path, partial(call, name=name))
+    for wrong in ({}, {"a b": kernels["workspace"]}, {"main": print}):
+        with pytest.raises(ArgumentError):
+            autosched.export(wrong, path)
 
 
-@pytest.mark.parametrize("kind", exported.KINDS)
-def test_a_gpu_library_holds_its_cubins_and_all_that_it_calls(kind, cuda_modules, tmp_path):
-    (kernel := exported.kernel_for(kind, H100)).export(path := tmp_path / "kernel.so")
-    binary = kernel._binary
-    assert kind != "static" or "cuTensorMapEncodeTiled" in binary.host_code
-    parts = [row for _, row in binary.rows] or [binary]
-    parts += [binary.prepare] if kind == "constants" else []
-    library = tvm.runtime.load_module(str(path))
-    assert sorted(cuda_modules) == sorted({each.device_code for each in parts})
-    assert len(library.imports) == len(cuda_modules)
-    assert all(b"cubin" in each[:16] and b"\x7fELF" in each for each in cuda_modules)
-    for each in (binary, *parts):
-        for name in set(re.findall(r"@__tvm_func_handle_init\.([\w.]+)\(", each.host_code)):
-            in_cubins = sum(f"\0{name}\0".encode() in code for code in cuda_modules)
-            is_tvms = name in ("__tvm_set_device", "runtime.cuTensorMapEncodeTiled")
-            assert in_cubins + is_tvms + library.implements_function(name) == 1, name
-    with pytest.raises((TypeError, ValueError), match="device_type"):
-        shapes = (
-            [x if isinstance(x, int) else 3 for x in each.shape] for each in binary.parameters
-        )
-        given = binary.parameters[: getattr(binary, "given", None)]
-        library["main"](*map(tvm.runtime.empty, shapes, (each.dtype for each in given)))
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="its targets are x86")
+@pytest.mark.parametrize("processor", ["bdver2", "graniterapids", "znver4", "haswell"])
+def test_a_processor_that_lacks_its_instructions_is_refused(processor, call, tmp_path):
+    target = tvm.target.Target({"kind": "llvm", "mcpu": processor})
+    example = programs.matmul(32, 32, 32, "float32")
+    compiled(example.func, target).export(path := tmp_path / "kernel.so")
+    asked = {name for name, *_ in extensions_of(describe(target))}
+    if lacking := sorted(asked & set(missing_here(describe(target)).split(", "))):
+        with pytest.raises(RuntimeError, match=f"for {processor}; .* lacks {', '.join(lacking)}."):
+            example.check(partial(call, path))
+    else:
+        example.check(partial(call, path))
+
+
+THREADS = """
+import os, sys, threading, numpy as np, tvm_ffi
+main = tvm_ffi.load_module(sys.argv[1])["main"]
+
+def is_right(seed):
+    a, b = np.random.default_rng(seed).standard_normal((2, 256, 256), "float32")
+    main(*map(tvm_ffi.from_dlpack, (a, b, c := np.empty_like(a))))
+    return np.allclose(c, a @ b, atol=1e-3)
+
+before = len(os.listdir("/proc/self/task"))
+assert is_right(0) and len(os.listdir("/proc/self/task")) == before + 2
+outcomes = []
+callers = [threading.Thread(target=lambda: outcomes.extend(map(is_right, range(9)))) for _ in "abc"]
+[each.start() for each in callers], [each.join() for each in callers]
+assert outcomes == [True] * 27
+if (child := os.fork()) == 0:
+    os._exit(not is_right(1))
+assert os.waitpid(child, 0)[1] == 0
+"""
+
+
+def test_its_own_threads_serve_several_callers_and_a_forked_child(tmp_path):
+    kernel = compiled(workloads.matmul(256, 256, 256, "float32"))
+    assert "TVMBackendParallelLaunch" in kernel.source
+    kernel.export(path := tmp_path / "kernel.so")
+    settings = os.environ | {"TVM_NUM_THREADS": "3", "OPENBLAS_NUM_THREADS": "1"}
+    subprocess.run([sys.executable, "-c", THREADS, path], env=settings, check=True, timeout=60)
+
+
+@pytest.mark.slow
+def test_the_examples_in_c_and_cpp_compile_and_run(tmp_path):
+    shutil.copytree(ROOT / "examples/deploy", tmp_path, dirs_exist_ok=True)
+    settings = os.environ | {"PYTHON": sys.executable, "PYTHONPATH": str(ROOT)}
+    said = subprocess.check_output(["sh", "run.sh"], cwd=tmp_path, env=settings, text=True)
+    assert said.count("c[0][0] = 64\n") == 2
+    for program in ("linked", "loaded", "matmul.so"):
+        needs = subprocess.check_output(["ldd", program], cwd=tmp_path, text=True)
+        assert set(re.findall(r"libtvm\w*", needs)) <= {"libtvm_ffi"}
 
 
 def test_an_amd_kernel_is_refused(tmp_path):
@@ -118,10 +146,10 @@ def test_an_amd_kernel_is_refused(tmp_path):
     [
         ({"PATH": "", "CC": ""}, "needs a C compiler"),
         ({"CC": "no-such-cc -O2"}, "no-such-cc, is missing"),
-        ({"CC": "cc -lno_such_library"}, "linker cc failed: .*no_such_library"),
+        ({"CC": "cc -lno_such_library"}, "compiler cc failed: .*no_such_library"),
     ],
 )
-def test_without_a_working_linker_the_old_file_stays(
+def test_without_a_working_compiler_the_old_file_stays(
     kernel, settings, cause, tmp_path, monkeypatch
 ):
     (path := tmp_path / "kernel.so").write_text("old")

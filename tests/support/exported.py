@@ -47,13 +47,14 @@ def check(kind, path, call):
 
 
 @contextmanager
-def deployed(device):
+def deployed(device, with_tvm=False):
     """Gives a function that calls a library in a process of its own."""
     command = [sys.executable, "-P", Path(__file__).with_name("deployed.py"), device]
+    command += ["tvm"] * with_tvm
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
 
-        def call(path, *arrays):
-            pickle.dump((str(path), arrays), process.stdin)
+        def call(path, *arrays, name="main"):
+            pickle.dump((str(path), name, arrays), process.stdin)
             process.stdin.flush()
             if isinstance(answer := pickle.load(process.stdout), str):
                 raise RuntimeError(answer)
