@@ -1,19 +1,23 @@
 """`tune` and `build`: from a PyTorch function to its kernels in one call."""
 
 import inspect
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
 from typing import Any
 
 import torch
 import tvm
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import keystr, tree_leaves, tree_leaves_with_path, tree_map_only
 
 from autosched.errors import ArgumentError
 from autosched.logs import DEFAULT_LOG, LogPath
+from autosched.runtime.library import Unit, write_library
 from autosched.torch.compiling import compile_graph
+from autosched.torch.exporting import Recorder, refuse
 from autosched.torch.listing import FusedKernel, explain
 from autosched.torch.options import Options, read_options
 from autosched.tuning.api import LONGEST_BY_DEFAULT
@@ -71,13 +75,11 @@ class CompiledFunction:
         options: Options,
     ) -> None:
         _check(function, kwargs)
+        self._function, self._options = function, options
+        self._examples = tree_map_only(torch.Tensor, _Example.of, (tuple(args), dict(kwargs)))
         options.arguments = _positional_names(function)
         self._call = torch.compile(_wrapped(function), backend=partial(compile_graph, options))
-        given = tree_leaves([args, dict(kwargs)])
-        modules = [each for each in (function, *given) if isinstance(each, torch.nn.Module)]
-        tensors = [each for each in given if isinstance(each, torch.Tensor)]
-        tensors += (each for module in modules for each in module.buffers())
-        weights = [each for module in modules for each in module.parameters()]
+        tensors, weights = _state_of(function, args, kwargs)
         # Dynamo compiles again when the mode changes, so it stays as it is if it can.
         learns = any(each.requires_grad for each in (*tensors, *weights))
         try:
@@ -93,8 +95,61 @@ class CompiledFunction:
     def kernels(self) -> list[FusedKernel]:
         return self._listing.kernels
 
+    def export(self, path: str | os.PathLike[str]) -> None:
+        """Write a library whose "main" takes the function's tensors, and then its results.
+
+        It has the examples' shapes and other arguments, and the weights as they are now.
+        """
+        write_library({"main": self._unit()}, path)
+
+    def _unit(self) -> Unit:
+        if obstacle := self._listing._obstacle():
+            refuse(obstacle)
+        recorder = Recorder()
+        options = replace(self._options, compare=False, watch=recorder.watch)
+        args, kwargs = tree_map_only(_Example, _Example.zeros, self._examples)
+        names = self._options.arguments
+        given = {names[n] if n < len(names) else f"args{n}": x for n, x in enumerate(args)} | kwargs
+        tensors = {
+            name + keystr(path): leaf
+            for name, each in given.items()
+            for path, leaf in tree_leaves_with_path(each)
+            if isinstance(leaf, torch.Tensor)
+        }
+        with torch.no_grad(), _undone(_state_of(self._function, args, kwargs)[0]):
+            again = CompiledFunction(self._function, args, kwargs, options)
+            if obstacle := again._listing._obstacle():
+                refuse(obstacle)
+            return recorder.unit(partial(again, *args, **kwargs), tensors)
+
     def __repr__(self) -> str:
         return str(self._listing)
+
+
+@dataclass(frozen=True)
+class _Example:
+    """A tensor without its memory."""
+
+    layout: torch.Tensor
+    device: torch.device
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "_Example":
+        return cls(tensor.detach().to("meta"), tensor.device)
+
+    def zeros(self) -> torch.Tensor:
+        return torch.zeros_like(self.layout, device=self.device)
+
+
+def _state_of(
+    function: object, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+    """The tensors that a call may change, and the modules' parameters."""
+    given = tree_leaves([args, dict(kwargs)])
+    modules = [each for each in (function, *given) if isinstance(each, torch.nn.Module)]
+    tensors = [each for each in given if isinstance(each, torch.Tensor)]
+    tensors += (each for module in modules for each in module.buffers())
+    return tensors, [each for module in modules for each in module.parameters()]
 
 
 def _check(function: object, kwargs: object) -> None:

@@ -52,7 +52,8 @@ class RegionBuilder:
             return failures
         self.has_searched = True
         self._built, errors = self._kernels.tune_and_build(self._time_limit)
-        running = {name: on_pytorchs_threads(kernel) for name, kernel in self._built.items()}
+        adapted = self._options.watch or on_pytorchs_threads
+        running = {name: adapted(kernel) for name, kernel in self._built.items()}
         for _, call, names in self._calls.values():
             for launch, name in zip(call.plan.launches, names, strict=True):
                 failures += [(call.operators_of(launch), errors[name])] if name in errors else []

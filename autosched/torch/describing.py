@@ -76,7 +76,8 @@ def left_to_pytorch(
     reasons: Mapping[fx.Node, str],
 ) -> dict[str, Counter[str]]:
     """By the reason, how often it runs each operator. Views cost nothing, and are not listed."""
-    taken, left = {node for each in regions for node in each.nodes}, defaultdict(Counter[str])
+    taken = {node for each in regions for node in each.nodes}
+    left: dict[str, Counter[str]] = defaultdict(Counter)
     for node in _working(graph.nodes):
         if node not in taken:
             left[reasons.get(node) or _why_left(node, operators)][_short_name(node)] += 1

@@ -80,6 +80,14 @@ class Listing:
             [each for graph in graphs for _, launches in graph.regions for each in launches]
         )
 
+    def _obstacle(self) -> str | None:
+        """Why the kernels are not all that the call runs."""
+        if len(self._graphs) > 1 or any(each.broken_by for each in self._graphs):
+            return "Dynamo breaks it into parts, with Python between them"
+        if left := [name for x in self._graphs for names in x.left.values() for name in names]:
+            return f"PyTorch runs {_listed(left)}"
+        return None if self.kernels else "it has no kernel"
+
     def __str__(self) -> str:
         if not self._graphs:
             return "No graph reached autosched's backend, so PyTorch runs it all."

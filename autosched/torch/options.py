@@ -1,6 +1,6 @@
 """The options that the backend, `tune` and `build` share."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from difflib import get_close_matches
 from typing import Any
@@ -10,10 +10,11 @@ from autosched.intrinsics.catalog import IntrinsicsLike, select
 from autosched.logs import DEFAULT_LOG, LogPath
 from autosched.logs.files import as_path
 from autosched.rules import DECISIONS
+from autosched.runtime.kernel import Kernel
 from autosched.tuning.api import check_budget
 
 _FOR_THE_SEARCH = ("seed", "rules", "cluster", "rtol", "atol")
-_NOT_OPTIONS = ("search", "resumes", "arguments")
+_NOT_OPTIONS = ("search", "resumes", "arguments", "watch")
 
 
 @dataclass
@@ -33,6 +34,8 @@ class Options:
     """Whether kernels that the log has are searched further."""
     arguments: tuple[str, ...] = ()
     """The names of the positional arguments, where a wrapper hides them from Dynamo."""
+    watch: Callable[[Kernel], Kernel] | None = None
+    """Is given each kernel that is built, and gives the one to call."""
 
     @property
     def measures(self) -> bool:
