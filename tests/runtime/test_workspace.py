@@ -1,6 +1,7 @@
 """A GPU kernel's native workspace, against a stand-in for the CUDA driver."""
 
 import ctypes
+import hashlib
 import shutil
 import subprocess
 from dataclasses import replace
@@ -13,6 +14,7 @@ import tvm_ffi
 import autosched
 from autosched.runtime import workspace
 from autosched.runtime.binary import load_llvm
+from autosched.runtime.toolchain import NATIVE
 from autosched.runtime.views import view_at
 from tests.support import programs
 
@@ -50,6 +52,7 @@ CUresult cuMemFreeAsync(CUdeviceptr, CUstream stream) {
 }
 """
 DEVICE = tvm.cuda(1)
+SLOTS, SLOT_BYTES = 16, 8 << 20
 
 
 @pytest.fixture(scope="module")
@@ -95,6 +98,12 @@ def driver(tmp_path, binary):
     return Driver(tmp_path, binary)
 
 
+def test_the_allocators_ir_was_made_from_its_present_source():
+    sources = b"".join((NATIVE / name).read_bytes() for name in ("driver.h", "workspace.c"))
+    stamp = f"; sources: {hashlib.sha256(sources).hexdigest()[:16]}"
+    assert stamp in (NATIVE / "workspace.ll").read_text(), f"Run {NATIVE / 'regenerate'}"
+
+
 def test_a_stream_keeps_its_own_memory_from_call_to_call(driver):
     first = [driver.borrow(stream) for stream in (0, 7, 9)]
     assert [driver.borrow(stream) for stream in (0, 7, 9)] == first and len(set(first)) == 3
@@ -106,10 +115,10 @@ def test_calls_that_overlap_on_one_stream_share_nothing(driver):
 
 
 def test_large_requests_and_further_streams_go_back_to_the_pool(driver):
-    driver.borrow(5, workspace.SLOT_BYTES + 1)
+    driver.borrow(5, SLOT_BYTES + 1)
     assert (driver["freed"], driver["last_stream"]) == (1, 5)
-    taken = {driver.borrow(stream) for stream in range(workspace.SLOTS + 3)}
-    assert len(taken) == workspace.SLOTS + 3 and driver["freed"] == 4
+    taken = {driver.borrow(stream) for stream in range(SLOTS + 3)}
+    assert len(taken) == SLOTS + 3 and driver["freed"] == 4
 
 
 def test_a_graph_gets_memory_of_its_own(driver):
