@@ -112,7 +112,8 @@ class Binary:
             raise TargetError(f"The kernel is for {self.hardware.name}; this CPU lacks {missing}.")
         else:
             threads.configure()
-        return self.module()[self.entry]
+        entry = self.module()[self.entry]
+        return cuda.keeping_device(entry) if self.hardware.is_gpu else entry
 
     def module(self, for_export: bool = False) -> Any:
         """A TVM module that imports all that it calls. One `for_export` also runs once its

@@ -1,10 +1,14 @@
-"""Loading TVM's CUDA runtime."""
+"""Loading TVM's CUDA runtime, and undoing its switches of the current device."""
 
 import ctypes
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import tvm
+
+from autosched.hardware import nvidia
 
 
 @cache
@@ -15,3 +19,19 @@ def load_runtime() -> None:
 
         pathfinder.load_nvidia_dynamic_lib("cudart")
         ctypes.CDLL(str(Path(tvm.__file__).parent / "lib" / "libtvm_runtime_cuda.so"))
+
+
+def keeping_device(function: Callable[..., Any]) -> Callable[..., Any]:
+    """TVM makes the tensors' GPU the thread's current one. With one GPU, that changes nothing."""
+    if nvidia.device_count() < 2:
+        return function
+    driver = nvidia.driver()
+
+    def call(*given: Any) -> Any:
+        _, former = driver.cuCtxGetCurrent()
+        try:
+            return function(*given)
+        finally:
+            driver.cuCtxSetCurrent(former)
+
+    return call

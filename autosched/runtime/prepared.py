@@ -97,7 +97,7 @@ class PreparedKernel(Kernel):
             with tvm_ffi.use_raw_stream(device, stream):
                 self._prepare(*sources, *tensors)
             # Later calls may come on other streams.
-            device.sync(stream)
+            cuda.keeping_device(device.sync)(stream)
         else:
             self._prepare(*sources, *tensors)
         return _Prepared(sources, [each.data_ptr() for each in sources], tensors)
@@ -126,7 +126,7 @@ def _is_captured(stream: int) -> bool:
 def _allocate(parameter: Parameter, device: Any) -> Any:
     if device.type != "cpu":
         cuda.load_runtime()
-        return tvm.runtime.empty(parameter.shape, parameter.dtype, device)
+        return cuda.keeping_device(tvm.runtime.empty)(parameter.shape, parameter.dtype, device)
     # NumPy asks for huge pages, which spare the TLB.
     memory = np.empty(parameter.bytes + _CACHE_LINE_BYTES, "uint8")
     aligned = memory[-memory.ctypes.data % _CACHE_LINE_BYTES :][: parameter.bytes]
