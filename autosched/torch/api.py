@@ -196,6 +196,6 @@ def _undone(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
             yield
         finally:
             for each, before in saved:
-                if not torch.equal(each, before):
+                if ((each != before) & ((each == each) | (before == before))).any():  # NaNs alike.
                     with torch.inference_mode(each.is_inference()), torch.no_grad():
                         each.copy_(before)

@@ -1,5 +1,6 @@
 """From a PyTorch function to its kernels in one call, and never slower than PyTorch."""
 
+import io
 import json
 import re
 import time
@@ -83,6 +84,7 @@ def test_the_examples_and_the_generator_are_left_as_they_were(given, log):
     assert "rand: it draws random numbers" in str(fast)
     torch.testing.assert_close(fast(*given, total), total.sum())
     assert not total.eq(1).any()
+    assert build(torch.isnan, nans := torch.tensor(torch.nan).expand(4), log=log)(nans).all()
 
 
 @pytest.mark.slow
@@ -230,3 +232,13 @@ def test_tf32_follows_each_of_pytorchs_switches(
     assert {"conv", "matmul"} <= set(names) and {each.target for each in searches} == {"cuda:1"}
     assert {name for each in searches if each.tf32 for name in each.names} - {"copy"} == expected
     assert sum(each.seconds for each in searches) == pytest.approx(6)
+
+
+def test_a_long_compile_shows_its_progress_on_a_terminal(given, log, monkeypatch):
+    terminal = type("Terminal", (io.StringIO,), {"isatty": lambda _: True})()
+    monkeypatch.setattr("sys.stderr", terminal)
+    monkeypatch.setattr("autosched.tuning.progress._QUIET_SECONDS", 0)
+    build(layer, *given, log=log)
+    assert (
+        "of 1 regions fused" in terminal.getvalue() and "of 1 kernels built" in terminal.getvalue()
+    )
