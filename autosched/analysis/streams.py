@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 from math import inf, prod
+from typing import Any
 
 import tvm_ffi
 from tvm import tirx
@@ -70,7 +71,7 @@ class Walk:
         """Roughly, for each row and for each of its columns."""
         for member in sweep.members:
             self.operations[sweep.is_wide(member)] += sum(
-                _operations(x.value) for x in member.stores
+                count_operations(x.value) for x in member.stores
             )
 
     @cached_property
@@ -153,10 +154,17 @@ def _without_padding(call: Call) -> ir.Expr:
     return call.args[1] if pads and isinstance(call.args[1], Var) else call
 
 
-def _operations(value: ir.Expr) -> int:
-    bare = ir.rewrite(value, TensorLoad, lambda load: Var("loaded", ir.dtype_of(load)))
+def count_operations(value: ir.Expr) -> int:
+    """Roughly, and what it spells out several times only once."""
+    loaded: dict[Any, Var] = {}
+
+    def named(load: TensorLoad) -> Var:
+        return loaded.setdefault(tvm_ffi.StructuralKey(load), Var("loaded", ir.dtype_of(load)))
+
+    bare = ir.rewrite(value, TensorLoad, named)
     # A choice between a load and a constant is mostly made once, as the load is.
     bare = ir.rewrite(bare, Call, _without_padding)
     nodes = [x for x in ir.find(bare, Expr) if not isinstance(x, Var | tirx.IntImm | tirx.FloatImm)]
+    nodes = list({tvm_ffi.StructuralKey(x): x for x in nodes}.values())
     slow = [x for x in nodes if isinstance(x, Call | tirx.Div) and not ir.is_choice(x)]
     return len(nodes) + _CALL_OPERATIONS * len(slow)

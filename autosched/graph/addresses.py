@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import reduce
-from math import prod
+from math import inf, prod
 from typing import Any
 
 import numpy as np
@@ -57,6 +57,23 @@ def linear_form(load: TensorLoad, axes: Sequence[Axis]) -> list[int] | None:
     return [int(each) for each in found] if is_known else None
 
 
+def strides_in(value: ir.Expr, axes: Sequence[Axis]) -> list[float]:
+    """How far the first step along each axis goes in the largest array that a value loads."""
+    loads = [load for load in ir.loads(value) if not ir.loads(load.indices)]
+    if not loads:
+        return [inf] * len(axes)
+    load = max(loads, key=lambda each: ir.bytes_of(each.source))
+    offset, analyzer = ir.flat_offset(load.source, load.indices), analyzer_of([])
+    origin = {axis.var: 0 for axis in axes}
+
+    def stride(axis: Axis) -> float:
+        moved = ir.substitute(offset, origin | {axis.var: min(1, axis.extent - 1)})
+        gap = analyzer.simplify(moved - ir.substitute(offset, origin))
+        return (abs(int(gap)) if isinstance(gap, tirx.IntImm) else 0) or inf
+
+    return list(map(stride, axes))
+
+
 def covering(load: TensorLoad, axes: Sequence[Axis]) -> list[Axis] | None:
     """The axes that the load uses, outermost in memory first, if they visit each element once."""
     form = linear_form(load, axes)
@@ -95,10 +112,15 @@ def tidied(value: ir.Expr, axes: Sequence[Axis]) -> ir.Expr:
     """With simple indices, and no choice that is already made. Arithmetic on data is kept."""
     analyzer = analyzer_of(axes)
 
+    def simplified(load: TensorLoad) -> ir.Expr:
+        indices = [x if isinstance(x, Var) else analyzer.simplify(x) for x in load.indices]
+        return tirx.BufferLoad(load.source, indices)
+
     def tidy(node: Any) -> ir.Expr:
         if isinstance(node, TensorLoad):
-            indices = [x if isinstance(x, Var) else analyzer.simplify(x) for x in node.indices]
-            return tirx.BufferLoad(node.source, indices)
+            node = simplified(node)
+            is_wide = any(ir.dtype_of(x) == "int64" and not ir.loads(x) for x in node.indices)
+            return simplified(ir.narrow_indices(node, analyzer)) if is_wide else node
         if isinstance(node, _COMPARISONS):
             # Relax's `where` asks whether its condition, as a number, is above zero.
             is_test = isinstance(node, tirx.LT) and ir.is_constant(node.a, 0)
@@ -139,6 +161,19 @@ def tidied(value: ir.Expr, axes: Sequence[Axis]) -> ir.Expr:
         Call,
     )
     return ir.rewrite(value, kinds, tidy)
+
+
+def without_round_trips(value: ir.Expr) -> ir.Expr:
+    """Without the casts to a wider dtype and back."""
+
+    def shortened(cast: ir.Expr) -> ir.Expr:
+        inner = cast.value
+        is_back = isinstance(inner, tirx.Cast) and ir.dtype_of(inner.value) == ir.dtype_of(cast)
+        return (
+            inner.value if is_back and dtypes.holds(ir.dtype_of(inner), ir.dtype_of(cast)) else cast
+        )
+
+    return ir.rewrite(value, tirx.Cast, shortened)
 
 
 def _is_exact_cast(cast: ir.Expr) -> bool:

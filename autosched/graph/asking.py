@@ -40,9 +40,12 @@ class FusionOracle:
         self._target = hardware, tuple(each.name for each in self._intrinsics)
         self._formulas: dict[Node, Hashable] = {}
 
-    def adds_no_kernel(self, nodes: Sequence[Node], node: Node) -> bool:
-        before, after = (self._ask(self._chained, x) for x in (nodes, [*nodes, node]))
+    def adds_no_kernel(self, nodes: Sequence[Node], *more: Node) -> bool:
+        before, after = (self._ask(self._chained, x) for x in (nodes, [*nodes, *more]))
         return len(after) <= len(before)
+
+    def is_one_kernel(self, nodes: Sequence[Node]) -> bool:
+        return len(self._ask(self._chained, nodes)) == 1
 
     def is_chain(self, nodes: Sequence[Node]) -> bool:
         return any(self._ask(self._chained, nodes))
@@ -101,5 +104,5 @@ class FusionOracle:
 def _formula(node: Node) -> Hashable:
     parts = [[axis.var for axis in node.axes], node.value]
     value = tvm_ffi.structural_hash(parts, map_free_vars=True)
-    fold = node.reduction and (node.reduction.kind, str(node.reduction.start))
+    fold = node.reduction and (node.reduction.kind, str(node.reduction.start), node.reduction.finds)
     return value, fold, node.dtype, tuple((axis.extent, axis.reduction) for axis in node.axes)

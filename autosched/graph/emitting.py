@@ -1,6 +1,6 @@
 """A group of nodes as a PrimFunc whose stages read each other at plain indices."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from math import prod
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from autosched.analysis.function import unused_name
 from autosched.analysis.stage import Axis
 from autosched.graph import addresses
 from autosched.graph.nodes import Node, Reduction
-from autosched.tir import dtypes, ir
+from autosched.tir import ir
 
 
 class View(NamedTuple):
@@ -71,24 +71,38 @@ def emit(nodes: Sequence[Node], stored: Collection[Node], as_one_block: bool = F
         )
         return tirx.Add(total.b, total.a) if b and not a else total
 
-    body = []
+    body, extremes = [], []
     for node, nest in nests.items():
         value = ir.rewrite(nest.value, TensorLoad, partial(placed, node))
         value = ir.rewrite(value, tirx.Add, own_first)
-        value = addresses.tidied(ir.rewrite(value, tirx.Cast, _without_round_trip), nest.axes)
+        value = addresses.tidied(addresses.without_round_trips(value), nest.axes)
         shape = _shape(nest.spatial)
-        buffers[node] = buffer = declare(node.name, shape, ir.dtype_of(value))
-        body.append(_stage(buffer, nest.axes, value, node.reduction))
-        if node in stored and node.dtype != ir.dtype_of(value):
+        buffers[node] = buffer = declare(node.name, shape, ir.element_type(node.buffer))
+        if node.reduction and node.reduction.finds:
+            extremes.append(declare("best", shape, ir.dtype_of(value)))
+            body.append(_search(buffer, extremes[-1], nest.axes, value, node.reduction))
+        else:
+            body.append(stage_of(buffer, nest.axes, value, node.reduction))
+        if node in stored and node.dtype != ir.element_type(buffer):
             rounded = ir.cast(node.dtype, tirx.BufferLoad(buffer, _indices(nest.spatial)))
             buffer = declare("out", shape, node.dtype)
-            body.append(_stage(buffer, nest.spatial, rounded, None))
+            body.append(stage_of(buffer, nest.spatial, rounded, None))
         if node in stored:
             outputs[View(node, shape)] = buffer
     body = [_merged(body)] if as_one_block else body
     results = set(outputs.values())
-    inner = [buffer for buffer in buffers.values() if buffer not in results]
-    root = s_tir.SBlock([], [], [], "root", ir.sequence(body), alloc_buffers=inner)
+    inner = [buffer for buffer in (*buffers.values(), *extremes) if buffer not in results]
+    return launch_of(nodes, body, inputs, outputs, inner)
+
+
+def launch_of(
+    nodes: Sequence[Node],
+    body: Sequence[ir.Stmt],
+    inputs: Mapping[View, ir.Buffer],
+    outputs: Mapping[View, ir.Buffer],
+    inner: Sequence[ir.Buffer] = (),
+) -> Launch:
+    root = s_tir.SBlock([], [], [], "root", ir.sequence(body), alloc_buffers=list(inner))
     params = [*inputs.values(), *outputs.values()]
     attrs = {"global_symbol": _name(nodes), "tirx.noalias": True, "s_tir": True}
     func = tirx.PrimFunc(params, s_tir.SBlockRealize([], True, root)).with_attr(attrs)
@@ -128,33 +142,56 @@ def _split_once(nests: dict[Node, _Nest]) -> bool:
     return False
 
 
-def _without_round_trip(cast: ir.Expr) -> ir.Expr:
-    inner = cast.value
-    if isinstance(inner, tirx.Cast) and dtypes.holds(ir.dtype_of(inner), ir.dtype_of(inner.value)):
-        return inner.value if ir.dtype_of(inner.value) == ir.dtype_of(cast) else cast
-    return cast
-
-
-def _stage(
+def stage_of(
     buffer: ir.Buffer, axes: Sequence[Axis], value: ir.Expr, reduction: Reduction | None
 ) -> ir.Stmt:
-    spatial = [axis for axis in axes if not axis.reduction] or [addresses.new_axis(1)]
-    axes = [*spatial, *(axis for axis in axes if axis.reduction)]
-    own = {axis.var: Var(f"v{axis.var.name}{n}", "int32") for n, axis in enumerate(axes)}
-    value, indices = ir.substitute(value, own), [own[axis.var] for axis in spatial]
-    result, reads, init = tirx.BufferLoad(buffer, indices), ir.loads(value), None
+    axes, indices = _with_a_spatial_axis(axes)
+    starts = []
     if reduction:
-        start, is_looped = ir.cast(ir.dtype_of(value), reduction.start), len(axes) > len(spatial)
-        init = tirx.BufferStore(buffer, start, indices) if is_looped else None
-        value = reduction.kind(result if is_looped else start, value)
+        start, is_looped = ir.cast(ir.dtype_of(value), reduction.start), len(axes) > len(indices)
+        starts = [tirx.BufferStore(buffer, start, indices)] * is_looped
+        value = reduction.kind(tirx.BufferLoad(buffer, indices) if is_looped else start, value)
+    return nest_of(axes, [tirx.BufferStore(buffer, value, indices)], starts)
+
+
+def _search(
+    found: ir.Buffer, best: ir.Buffer, axes: Sequence[Axis], value: ir.Expr, reduction: Reduction
+) -> ir.Stmt:
+    axes, at = _with_a_spatial_axis(axes)
+    columns = axes[len(at) :]
+    position = addresses.position(_indices(columns), _shape(columns))
+    old = [tirx.BufferLoad(each, at) for each in (found, best)]
+    wins = value > old[1] if reduction.kind is tirx.Max else value < old[1]
+    stores = [
+        tirx.BufferStore(each.source, tirx.Select(wins, new, each), at)
+        for each, new in zip(old, (position, value), strict=True)
+    ]
+    starts = [tirx.BufferStore(x, y, at) for x, y in ((found, 0), (best, reduction.start))]
+    return nest_of(axes, stores, starts)
+
+
+def _with_a_spatial_axis(axes: Sequence[Axis]) -> tuple[list[Axis], list[ir.Expr]]:
+    """Also the indices of the result."""
+    spatial = [axis for axis in axes if not axis.reduction] or [addresses.new_axis(1)]
+    return [*spatial, *(axis for axis in axes if axis.reduction)], _indices(spatial)
+
+
+def nest_of(
+    axes: Sequence[Axis], stores: Sequence[ir.Stmt], starts: Sequence[ir.Stmt] = ()
+) -> ir.Stmt:
+    """Loops around a block that is named after the first buffer that it stores."""
+    own = {axis.var: Var(f"v{axis.var.name}{n}", "int32") for n, axis in enumerate(axes)}
+    body, init = (ir.substitute(ir.sequence(each), own) for each in (stores, starts))
+    written = [tirx.BufferLoad(x.buffer, x.indices) for x in ir.find(body, tirx.BufferStore)]
+    started, inner = {x.buffer for x in starts}, {x.loop_var for x in ir.find(body, tirx.For)}
     kinds = tirx.IterVar.DataPar, tirx.IterVar.CommReduce
     block = s_tir.SBlock(
         [tirx.IterVar((0, x.extent), own[x.var], kinds[x.reduction]) for x in axes],
-        _regions(reads),
-        _regions([result]),
-        buffer.name,
-        tirx.BufferStore(buffer, value, indices),
-        init,
+        _regions([load for load in ir.loads(body) if load.source not in started], inner),
+        _regions(written, inner),
+        written[0].source.name,
+        body,
+        init if starts else None,
     )
     loops = [Var(f"{axis.var.name}{n}", "int32") for n, axis in enumerate(axes)]
     nest = s_tir.SBlockRealize(loops, True, block)
@@ -177,13 +214,15 @@ def _merged(stages: Sequence[ir.Stmt]) -> ir.Stmt:
     return ir.rewrite(stages[0], s_tir.SBlock, lambda _: block)
 
 
-def _regions(loads: Sequence[TensorLoad]) -> list[tirx.BufferRegion]:
-    """TVM's primitives want one for each buffer."""
+def _regions(loads: Sequence[TensorLoad], inner: Collection[Var] = ()) -> list[tirx.BufferRegion]:
+    """TVM's primitives want one for each buffer. `inner` are the loops within the block."""
     regions = []
     for buffer in dict.fromkeys(load.source for load in loads):
         accesses = [load.indices for load in loads if load.source.same_as(buffer)]
         spans = [
-            (first, 1) if all(ir.same(first, each) for each in others) else (0, extent)
+            (first, 1)
+            if all(ir.same(first, x) for x in others) and ir.variables(first).isdisjoint(inner)
+            else (0, extent)
             for extent, first, *others in zip(buffer.shape, *accesses, strict=True)
         ]
         ranges = [tvm.ir.Range.from_min_extent(ir.cast("int32", x), n) for x, n in spans]

@@ -13,7 +13,7 @@ _LEAST_NODES, _MOST_NODES = 3, 16
 def gather_small_maps(nodes: Sequence[Node]) -> list[list[Node]]:
     """Groups of one shape, in the order in which they must run, and before all other nodes. Their
     results are broadcast, so to compute them where they are read would repeat the work."""
-    chosen = {x for x in nodes if not x.reduction and x.size <= _MOST_ELEMENTS and x.axes}
+    chosen = {x for x in nodes if x.is_map and x.size <= _MOST_ELEMENTS and x.axes}
     computed = set(nodes)
     while unfit := _unfit(nodes, chosen, computed):
         chosen -= unfit
@@ -29,6 +29,8 @@ def gather_small_maps(nodes: Sequence[Node]) -> list[list[Node]]:
 def _unfit(nodes: Sequence[Node], chosen: set[Node], computed: set[Node]) -> set[Node]:
     unfit = set()
     for node in nodes:
+        if node.update:
+            unfit |= chosen.intersection(node.sources.values())
         for load in ir.loads(node.value):
             source = node.sources[load.source]
             is_beside = load.source.same_as(source.buffer) and ir.same(

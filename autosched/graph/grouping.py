@@ -3,10 +3,15 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from tvm.ir import Expr
+
 from autosched.graph.asking import FusionOracle
 from autosched.graph.nodes import Node
+from autosched.tir import ir
 
-_MOST_NODES = 20
+_MOST_NODES = 64
+_MOST_SPELT = 2000
+"""Expression nodes of an epilogue, which spells each map out wherever it is used."""
 
 
 @dataclass(eq=False)
@@ -35,10 +40,15 @@ def group_nodes(nodes: Sequence[Node], oracle: FusionOracle) -> list[list[Node]]
 class _Grouper:
     def __init__(self, oracle: FusionOracle) -> None:
         self.homes: dict[Node, _Group] = {}
+        self._latest: dict[Node, _Group] = {}
+        """The last group that reduces each node."""
         self._oracle, self._outputs, self._users = oracle, oracle.outputs, oracle.users
 
     def place(self, node: Node, position: int) -> None:
         """Only the latest of its producers can take a node, as the others must have run."""
+        if node.update:
+            self.homes[node] = _Group([node], position)
+            return
         drawn = self._chain_into(node) if node.is_product else self._maps_into(node)
         early = [each for group in drawn for each in group.nodes]
         producers = [group for group in self._producers([*early, node]) if group not in drawn]
@@ -46,8 +56,24 @@ class _Grouper:
         if producers and not node.is_product and producers[-1] not in self._producers(early):
             has_room = len(early) + len(producers[-1].nodes) < _MOST_NODES
             home = producers[-1] if has_room and self._fits(producers[-1], node) else home
+        if not home.nodes and node.is_reduction:
+            home = self._sibling_of([*early, node], producers) or home
         home.nodes = [*early, *home.nodes, node]
+        for source in (x for each in (*early, node) for x in _large(each) if node.is_reduction):
+            self._latest[source] = home
         self.homes |= dict.fromkeys(home.nodes, home)
+
+    def _sibling_of(self, nodes: list[Node], producers: list[_Group]) -> _Group | None:
+        """Reductions over the same rows of one input can share its loads."""
+        shared = (self._latest.get(source) for node in nodes for source in _large(node))
+        for group in filter(None, shared):
+            is_live = self.homes[group.nodes[0]] is group and len(group.nodes) < _MOST_NODES
+            is_late = all(each.position <= group.position for each in producers)
+            is_alike = {x.iterations for x in group.reductions} == {nodes[-1].iterations}
+            is_open = is_live and is_late and is_alike and not group.products
+            if is_open and self._oracle.adds_no_kernel(group.nodes, *nodes):
+                return group
+        return None
 
     def _producers(self, nodes: Iterable[Node]) -> list[_Group]:
         sources = (source for node in nodes for source in node.sources.values())
@@ -60,16 +86,20 @@ class _Grouper:
 
     def _maps_into(self, node: Node) -> list[_Group]:
         """The elementwise work that nothing else needs."""
-        maps = [x for x in self._producers([node]) if not x.reductions]
+        maps = [x for x in self._producers([node]) if all(y.is_map for y in x.nodes)]
         maps = [group for group in maps if self._feeds_only(group, [node])]
-        return maps if sum(len(group.nodes) for group in maps) < _MOST_NODES else []
+        early = [each for group in maps for each in group.nodes]
+        is_reread = node.reduction and any(x.size < node.iterations for x in early)
+        if is_reread and not self._oracle.is_one_kernel([*early, node]):
+            return []  # Between two kernels of one function, they would be stored widened.
+        return maps if len(early) < _MOST_NODES else []
 
     def _chain_into(self, second: Node) -> list[_Group]:
         """The largest product, and the work on its result, that are a chain with this one."""
         pairs = [
             (first, middle)
             for middle in self._producers([second])
-            if self._feeds_only(middle, [second])
+            if self._feeds_only(middle, [second]) and not middle.nodes[0].update
             for first in ([middle] if middle.products else self._producers(middle.nodes))
             if len(first.products) == 1 and self._feeds_only(first, [*middle.nodes, second])
         ]
@@ -80,8 +110,12 @@ class _Grouper:
         return []
 
     def _fits(self, group: _Group, node: Node) -> bool:
-        if group.products and self._belongs_to_sweep(group, node):
+        if group.nodes[0].update or (group.products and self._belongs_to_sweep(group, node)):
             return False
+        if group.products and _spelt_size(node, group.nodes) > _MOST_SPELT:
+            return False
+        if len(group.products) < 2 and _follows_on(node, group.nodes):
+            return True
         return self._oracle.adds_no_kernel(group.nodes, node)
 
     def _belongs_to_sweep(self, group: _Group, node: Node) -> bool:
@@ -95,3 +129,31 @@ class _Grouper:
         is_residual = any(each.size == node.size for each in sources if each not in group.nodes)
         is_extra = any(len(self._users[each]) > 1 for each in sources if each in group.nodes)
         return any(reduces) and (is_residual or (is_extra and all(reduces)))
+
+
+def _large(node: Node) -> list[Node]:
+    """The sources that it reads an element of in each iteration."""
+    return [source for source in node.sources.values() if source.size == node.iterations]
+
+
+def _follows_on(node: Node, group: Sequence[Node]) -> bool:
+    """Whether it is a map of the same elements of the group's maps, and loads nothing else. The
+    rules need not be asked about that."""
+    own = [axis.var for axis in node.axes]
+    return node.is_map and all(
+        source in group
+        and source.is_map
+        and source.size == node.size
+        and load.source.same_as(source.buffer)
+        and ir.same(list(load.indices), own)
+        for load in ir.loads(node.value)
+        for source in [node.sources[load.source]]
+    )
+
+
+def _spelt_size(node: Node, group: Sequence[Node]) -> int:
+    sizes: dict[Node, int] = {}
+    for each in (x for x in (*group, node) if x.is_map):
+        inner = (sizes.get(each.sources[load.source], 0) for load in ir.loads(each.value))
+        sizes[each] = len(ir.find(each.value, Expr)) + sum(inner)
+    return sizes.get(node, 0)

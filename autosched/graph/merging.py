@@ -3,7 +3,7 @@
 from autosched.graph.asking import FusionOracle
 from autosched.graph.nodes import Node
 
-_MOST_NODES = 28
+_MOST_NODES = 48
 
 
 def merge_groups(groups: list[list[Node]], oracle: FusionOracle) -> list[list[Node]]:
@@ -19,7 +19,7 @@ def merge_groups(groups: list[list[Node]], oracle: FusionOracle) -> list[list[No
             continue
         (later,) = readers
         both = [*group, *merged[later]]
-        if len(both) <= _MOST_NODES and oracle.keeps_products_on_chip(both):
+        if len(both) <= _MOST_NODES and not both[-1].update and oracle.keeps_products_on_chip(both):
             merged[later] = both
             homes |= dict.fromkeys(merged.pop(n), later)
     return list(merged.values())

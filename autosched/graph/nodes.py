@@ -35,6 +35,19 @@ class Reduction(NamedTuple):
     kind: type = tirx.Add
     start: ir.Expr = 0
     is_product: bool = False
+    finds: bool = False
+    """Whether its result is where the first extreme lies, rather than that value."""
+
+
+class Update(NamedTuple):
+    """A node that starts as another value, and then has some of its elements changed."""
+
+    start: "Value"
+    """Over the axes of the node's buffer."""
+    places: Sequence[ir.Expr]
+    """Where the node's value goes."""
+    kind: type | None
+    """How that meets what is there, unless it replaces it."""
 
 
 @dataclass(eq=False)
@@ -55,6 +68,12 @@ class Node:
     """The node behind each buffer that it loads."""
     makers: list[Any] = field(default_factory=list)
     """The operator that it is part of, and any others that work out the same."""
+    update: Update | None = None
+    """If it has one, its axes are those of the changes."""
+
+    @property
+    def bytes(self) -> int:
+        return self.size * dtypes.size(self.dtype)
 
     @property
     def size(self) -> int:
@@ -67,6 +86,15 @@ class Node:
     @property
     def is_product(self) -> bool:
         return self.reduction is not None and self.reduction.is_product
+
+    @property
+    def is_reduction(self) -> bool:
+        """Other than a product."""
+        return self.reduction is not None and not self.reduction.is_product
+
+    @property
+    def is_map(self) -> bool:
+        return self.origin is None and not (self.reduction or self.update)
 
 
 def users_of(nodes: Sequence[Node]) -> dict[Node, set[Node]]:
@@ -127,19 +155,21 @@ class Graph:
         reduced = [new_axis(extent, True) for extent in (reduction.extents if reduction else ())]
         value = formula(*(_index(axis) for axis in (*spatial, *reduced)))
         axes = [axis for axis in (*spatial, *reduced) if axis.extent > 1]
-        value = addresses.tidied(ir.cast(widened(dtype), value), axes)
+        value = value if reduction and reduction.finds else ir.cast(widened(dtype), value)
+        value = addresses.tidied(value, axes)
         if reduction or in_order:
             return self._stored(name, Value(spatial, dtype, value), axes, reduction, in_order)
         result = Value(spatial, dtype, value)
         if self._is_light(value, dtype):
             return result
-        if (key := self._key(result)) not in self._maps:
+        if (key := self.key_of(result)) not in self._maps:
             self._maps[key] = self._stored(name, result, axes, None, False)
         else:
             self.owner(self._maps[key].expr).makers.append(self.maker)
         return self._maps[key]
 
-    def _key(self, value: Value) -> Any:
+    def key_of(self, value: Value) -> Any:
+        """Equal for values with the same formula."""
         rank = len(value.axes)
         self._numbered += [new_axis(1).var for _ in range(len(self._numbered), rank)]
         return value.shape, value.dtype, tvm_ffi.StructuralKey(value(*self._numbered[:rank]))
@@ -163,7 +193,7 @@ class Graph:
         if not (in_order or (reduction and reduction.is_product)):
             used = ir.variables(value)
             kept = _in_memory_order([axis for axis in kept if axis.var in used], axes, value)
-        sources = {load.source: self._owners[load.source] for load in ir.loads(value)}
+        sources = self.sources_of(value)
         is_fixed = not reduction and all(each.is_fixed for each in sources.values())
         buffer = ir.new_buffer(name, [axis.extent for axis in kept], widened(dtype))
         node = Node(name, buffer, dtype, is_fixed and can_evaluate(value), None)
@@ -173,6 +203,27 @@ class Graph:
         if in_order:
             return self._seen_as(node, shape, dtype)
         return Value(spatial, dtype, tirx.BufferLoad(buffer, [places[x.var] for x in kept]))
+
+    def updated(
+        self, name: str, start: Value, places: Sequence[Value], new: Value, kind: type | None
+    ) -> Value:
+        """`start` with the elements of `new` at their places, one for each of its axes. It lies in
+        memory as `start` does."""
+        strides = addresses.strides_in(start.expr, start.axes)
+        order = sorted(range(len(strides)), key=lambda n: -strides[n])
+        order = order if self.stored_in(self.permute(start, order)) else sorted(order)
+        axes = [new_axis(extent) for extent in new.shape]
+        indices, axes = list(map(_index, axes)), [axis for axis in axes if axis.extent > 1]
+        start = self.permute(start, order)
+        buffer = ir.new_buffer(name, start.shape, widened(start.dtype))
+        place = tirx.BufferLoad(buffer, [places[n](*indices) for n in order])
+        place = addresses.tidied(ir.narrow_indices(place, addresses.analyzer_of(axes)), axes)
+        value = addresses.tidied(new(*indices), axes)
+        node = Node(name, buffer, start.dtype, False, None, axes, value)
+        node.update = Update(start, list(place.indices), kind)
+        node.sources = self.sources_of([start.expr, value, list(place.indices)])
+        result = self._seen_as(self._add(node), start.shape, start.dtype)
+        return self.permute(result, [order.index(n) for n in range(len(order))])
 
     def permute(self, value: Value, order: Sequence[int]) -> Value:
         return Value([value.axes[n] for n in order], value.dtype, value.expr)
@@ -201,7 +252,7 @@ class Graph:
         """As a whole buffer in row-major order. A copy joins its producer's kernel if it can."""
         if (node := self.stored_in(value)) and node.dtype == value.dtype:
             return self._seen_as(node, value.shape, value.dtype)
-        key = self._key(value)
+        key = self.key_of(value)
         if key not in self._copies:
             self._copies[key] = self.copy(value)
         return self._copies[key]
@@ -220,6 +271,9 @@ class Graph:
 
     def owner(self, load: TensorLoad) -> Node:
         return self._owners[load.source]
+
+    def sources_of(self, root: Any) -> dict[ir.Buffer, Node]:
+        return {load.source: self.owner(load) for load in ir.loads(root)}
 
     def is_fixed(self, value: Value) -> bool:
         return all(self.owner(load).is_fixed for load in ir.loads(value.expr))

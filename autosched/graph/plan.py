@@ -1,7 +1,8 @@
 """The kernels that compute some values of a graph, and the weights that they take."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,9 @@ from autosched.graph.gathering import gather_small_maps
 from autosched.graph.grouping import group_nodes
 from autosched.graph.merging import merge_groups
 from autosched.graph.nodes import Graph, Node, Value
+from autosched.graph.recomputing import recompute_maps
+from autosched.graph.rows import split_by_rows
+from autosched.graph.updates import absorb_maps, emit_update, start_of, writing_over
 from autosched.hardware import Hardware
 from autosched.tir import dtypes
 
@@ -21,6 +25,10 @@ from autosched.tir import dtypes
 class LaunchPlan:
     launches: list[Launch]
     outputs: list[View]
+    in_place: dict[Node, Node] = field(default_factory=dict)
+    """The results whose memory is an input's."""
+    faults: dict[Node, list[str]] = field(default_factory=dict)
+    """The outputs that are flags, and what may be wrong if one is 0."""
 
     @property
     def folded(self) -> list[Node]:
@@ -55,9 +63,14 @@ class LaunchPlan:
 
 
 def make_plan(
-    graph: Graph, values: Sequence[Value], hardware: Hardware, fresh: bool = False
+    graph: Graph,
+    values: Sequence[Value],
+    hardware: Hardware,
+    fresh: bool = False,
+    replaced: Mapping[int, Value] | None = None,
 ) -> LaunchPlan:
-    """With `fresh`, each output has memory of its own, which a kernel writes."""
+    """With `fresh`, each output has memory of its own, which a kernel writes. `replaced` gives, by
+    an output's number, an input that it may be written over."""
     outputs: list[View] = []
     for value in values:
         node = graph.owner(graph.dense(value).expr)
@@ -72,12 +85,39 @@ def make_plan(
     for node in reversed(graph.nodes):
         needed.update(node.sources.values() if node in needed else ())
     computed = [x for x in graph.nodes if x in needed and x.origin is None and not x.is_fixed]
+    computed = split_by_rows(absorb_maps(computed, results))
     gathered = gather_small_maps(computed)
     early = {node for group in gathered for node in group}
     rest = [node for node in computed if node not in early]
     oracle = FusionOracle(rest, results, hardware)
-    groups = merge_groups(group_nodes(rest, oracle), oracle)
+    groups = recompute_maps(merge_groups(group_nodes(rest, oracle), oracle), oracle)
+    stored = set(results)
     for group in (*gathered, *groups):
-        results.update(x for node in group for x in node.sources.values() if x not in group)
-    launches = [emit(group, results, as_one_block=True) for group in gathered]
-    return LaunchPlan([*launches, *(emit(group, results) for group in groups)], outputs)
+        stored.update(x for node in group for x in node.sources.values() if x not in group)
+    launches = [emit(group, stored, as_one_block=True) for group in gathered]
+    launches += [emit_update(x[0]) if x[0].update else emit(x, stored) for x in groups]
+    plan = LaunchPlan(launches, outputs)
+    for n, given in (replaced or {}).items():
+        _write_over(plan, outputs[n].node, graph.owner(given.expr))
+    return plan
+
+
+def _write_over(plan: LaunchPlan, result: Node, given: Node) -> None:
+    """If nothing needs the input's old elements by then. Several updates may lead to the result."""
+    launches, steps = plan.launches, [result]
+    while (start := start_of(steps[0])) and start.update:
+        steps.insert(0, start)
+    makers = {view.node: n for n, each in enumerate(launches) for view in each.outputs}
+    changed = {}
+    for old, new in pairwise([given, *steps]):
+        n = makers[new]
+        is_needed = any(view.node is old for each in launches[n + 1 :] for view in each.inputs)
+        if is_needed or any(view.node is old for view in plan.outputs):
+            return
+        is_update = start_of(new) is old
+        launch = emit_update(new, True) if is_update else writing_over(launches[n], new, old)
+        if launch is None:
+            return
+        changed[n] = launch
+    launches[:] = [changed.get(n, each) for n, each in enumerate(launches)]
+    plan.in_place.update(dict.fromkeys(steps, given))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from math import copysign, inf, prod
+from math import prod
 from typing import Any, NamedTuple
 
 import tvm
@@ -116,28 +116,7 @@ def legalized(call: Call) -> tuple[tirx.PrimFunc, list[Any]] | None:
     stand_in, inputs = _on_stand_ins(call, str)
     found = _legalize(stand_in, inputs)
     tensors = list(tensors_in(call))
-    if found and name_of(call) in ("argmax", "argmin"):
-        found = _never_empty_handed(found[0]), found[1]
     return found and (found[0], [tensors[n] for n in found[1]])
-
-
-def _never_empty_handed(func: tirx.PrimFunc) -> tirx.PrimFunc:
-    """TVM's search gives -1 unless an element beats the dtype's worst finite value. Here it starts
-    from a position that loses every tie, and from an infinity."""
-
-    def restarted(block: Any) -> Any:
-        if block.init is None:
-            return block
-        position, value = tirx.stmt_list(block.init)
-        last, worst = tirx.max_value(ir.dtype_of(position.value)), value.value
-        if isinstance(worst, tirx.FloatImm):
-            worst = tirx.const(copysign(inf, worst.value), ir.dtype_of(worst))
-        stores = (
-            tirx.BufferStore(x.buffer, y, x.indices) for x, y in ((position, last), (value, worst))
-        )
-        return ir.with_fields(block, init=ir.sequence(stores))
-
-    return func.with_body(ir.rewrite(func.body, tvm.s_tir.SBlock, restarted))
 
 
 def _on_stand_ins(call: Call, retyped: Callable[[str], str]) -> tuple[Call, list[Var]]:

@@ -3,8 +3,8 @@
 A region is a stretch of bindings that a graph can hold. Whatever lies between regions is kept.
 """
 
-from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -15,11 +15,16 @@ from tvm.ir import Call, Var
 from autosched.analysis import accept
 from autosched.errors import WorkloadError
 from autosched.graph import LaunchPlan, Node, Value, View, make_plan
+from autosched.graph.layouts import turned_early
 from autosched.hardware import Hardware
+from autosched.relax.checks import Check, Flag, flags_of
 from autosched.relax.operators import Legalizer, is_static, legalized, name_of, tensors_in
 from autosched.relax.projections import find_siblings, merge
 from autosched.relax.translating import Translation, can_translate
 from autosched.tir import ir
+
+_SHALLOW = 12
+"""Operators. What so few make of the inputs can be translated out of turn."""
 
 
 def plan_region(
@@ -29,17 +34,51 @@ def plan_region(
     hardware: Hardware,
     weights: Collection[Var] = (),
     fresh: bool = False,
+    replaced: Mapping[int, Var] | None = None,
+    checks: Sequence[Check] = (),
 ) -> LaunchPlan:
-    """Its outputs are the wanted variables, with tuples flattened."""
-    known = Translation(bindings, legalizer, hardware.is_gpu, weights)
-    families = find_siblings(known)
-    for binding in bindings:
-        known.graph.maker = binding.var
-        if binding.var in families:
-            merge(known, families[binding.var])
-        known[binding.var]  # In order, so that no translation has to recurse far.
+    """Its outputs are the wanted variables, with tuples flattened, and then the checks' flags.
+    `replaced` gives, by an output's number, the input whose memory it may take."""
+
+    def translated(turned: Collection[Var]) -> tuple[Translation, list[Value], list[Flag]]:
+        known = Translation(bindings, legalizer, hardware.is_gpu, weights)
+        known.turned = turned
+        flags = _translate(known, checks)
+        values = list(_flattened([known[var] for var in wanted]))
+        for value in values:
+            known.graph.dense(value)
+        return known, values, flags
+
+    known, values, flags = translated(())
+    if hardware.is_gpu and (turned := turned_early(known.graph.nodes)):
+        known, values, flags = translated(turned)
+    inputs = {n: known[var] for n, var in (replaced or {}).items()}
+    plan = make_plan(known.graph, [*values, *(x for x, _ in flags)], hardware, fresh, inputs)
+    pairs = zip(plan.outputs[len(values) :], flags, strict=True)
+    plan.faults.update({view.node: faults for view, (_, faults) in pairs})
+    return plan
+
+
+def _translate(known: Translation, checks: Sequence[Check]) -> list[Flag]:
+    """In order, so that no translation has to recurse far, and a check comes before what it
+    guards. Those of the inputs come first, together."""
+    families, depths = find_siblings(known), dict[Any, int]()
+    for var, expr in known.exprs.items():
+        depth = max((depths.get(each, 0) for each in tensors_in(expr)), default=0)
+        depths[var] = depth + (_SHALLOW if name_of(expr) == "matmul" else 1)
+    due: dict[Var | None, list[Check]] = defaultdict(list)
+    for check in checks:
+        due[check.tensor if depths.get(check.tensor, 0) >= _SHALLOW else None].append(check)
+    flags = []
+    for var in (None, *known.exprs):
+        known.graph.maker = var
+        if var in families:
+            merge(known, families[var])
+        if var is not None:
+            known[var]
+        flags += flags_of(known.graph, [x._replace(tensor=known[x.tensor]) for x in due[var]])
     known.graph.maker = None
-    return make_plan(known.graph, list(_flattened([known[var] for var in wanted])), hardware, fresh)
+    return flags
 
 
 def _flattened(nested: Any) -> Iterator[Value]:

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from math import prod
 from typing import TYPE_CHECKING, Any
 
-from tvm import relax, tirx
+from tvm import tirx
 from tvm.ir import Call, Var
 
 from autosched.graph import Value, convolutions, products
-from autosched.graph.nodes import Reduction, widened
+from autosched.graph.nodes import widened
+from autosched.relax import idioms, lookups, norms
 from autosched.relax.operators import dtype_of, name_of, shape_of
 from autosched.tir import dtypes, ir
 
@@ -32,8 +33,6 @@ def own_translation(call: Call) -> Callable[[Translation, Call], Any] | None:
         return _attention if call.attrs.window_size is None else None
     if name == "nn.batch_norm":
         return None if call.attrs.training else _batch_norm
-    if name in ("nn.group_norm", "nn.instance_norm"):
-        return _grouped_norm
     if name == "arange":
         return (
             _arange if all(isinstance(x, tirx.IntImm | tirx.FloatImm) for x in call.args) else None
@@ -41,11 +40,11 @@ def own_translation(call: Call) -> Callable[[Translation, Call], Any] | None:
     if name == "shape_to_tensor":
         extents = call.args[0].ty.values
         return None if extents is None or ir.variables(extents) else _extents
-    if name == "take":
-        is_plain = call.attrs.mode == "fast" and isinstance(call.args[1].ty, relax.TensorType)
-        return _take if is_plain and call.attrs.axis is not None else None
-    own = {"index_tensor": _index, "matmul": _matmul, "permute_dims": _permute, "astype": _astype}
-    return _reshape if name in RESHAPES else own.get(name)
+    own = {
+        "matmul": _matmul, "permute_dims": _permute, "astype": _astype,
+        "nn.softplus": idioms.softplus, **dict.fromkeys(RESHAPES, _reshape),
+    }  # fmt: skip
+    return own.get(name) or lookups.translation(call) or norms.translation(call)
 
 
 def _reshape(known: Translation, call: Call) -> Value:
@@ -88,32 +87,6 @@ def _extents(known: Translation, call: Call) -> Value:
     return known.graph.compute("shape", shape_of(call), "int64", element)
 
 
-def _take(known: Translation, call: Call) -> Value:
-    return _gathered(
-        known, call, int(call.attrs.axis) % call.args[0].ty.ndim, [known[call.args[1]]]
-    )
-
-
-def _index(known: Translation, call: Call) -> Value:
-    return _gathered(known, call, 0, known[call.args[1]])
-
-
-def _gathered(known: Translation, call: Call, first: int, indices: Sequence[Value]) -> Value:
-    """The indices are broadcast together, and pick along the axes from `first` on."""
-    table, end = known[call.args[0]], first + max(len(each.shape) for each in indices)
-
-    def picked(index: ir.Expr, extent: int) -> ir.Expr:
-        if name_of(call) == "take" and ir.loads(index):
-            return index  # Its mode promises that they are in bounds.
-        return tirx.Select(index < 0, index + extent, index)
-
-    def element(*at: ir.Expr) -> ir.Expr:
-        places = (picked(x(*at[first:end]), table.shape[n]) for n, x in enumerate(indices, first))
-        return table(*at[:first], *places, *at[end:])
-
-    return known.graph.compute("take", shape_of(call), table.dtype, element)
-
-
 def _matmul(known: Translation, call: Call) -> Value:
     a, b = (known[each] for each in call.args)
     return products.matmul(known.graph, a, b, shape_of(call), dtype_of(call))
@@ -143,6 +116,9 @@ def _convolution(known: Translation, call: Call, gain: Value | None = None) -> V
     is_short = convolutions.has_short_runs(x, window)
     define = convolutions.convolution_by_rows if is_short else convolutions.convolution
     result = define(graph, x, w, shape, dtype_of(call), window)
+    if graph.maker in known.turned:
+        result = graph.copy(graph.permute(result, [inner.index(c) for c in f"NC{sides}"]))
+        inner = f"NC{sides}"
     return graph.permute(result, [inner.index(c) for c in attrs.out_layout])
 
 
@@ -171,37 +147,6 @@ def _batch_norm(known: Translation, call: Call) -> list[Value]:
         return (x(*at) * gain(at[axis]) if conv is None else x(*at)) + shift(at[axis])
 
     return [graph.compute("batch_norm", x.shape, x.dtype, element), mean, variance]
-
-
-def _grouped_norm(known: Translation, call: Call) -> Value:
-    """With the variance about the mean. TVM's, a mean square less a squared mean, cancels."""
-    graph, attrs, (given, gain, shift) = known.graph, call.attrs, (known[x] for x in call.args)
-    rank, wide = len(given.shape), widened(given.dtype)
-    channel, reduced = int(attrs.channel_axis) % rank, sorted(int(n) % rank for n in attrs.axes)
-    kept = [n for n in range(rank) if n != channel and n not in reduced]
-    x = graph.permute(given, order := [*kept, channel, *reduced])
-    channels = given.shape[channel]
-    groups = int(attrs.num_groups) if name_of(call) == "nn.group_norm" else channels
-    rows, columns = [*x.shape[: len(kept)], groups], [channels // groups, *x.shape[len(kept) + 1 :]]
-    grouped, count, cut = graph.reshape(x, [*rows, *columns]), prod(columns), len(rows)
-
-    def mean_of(term: Callable[..., ir.Expr]) -> Value:
-        total = graph.compute("norm", rows, wide, term, Reduction(columns))
-        return graph.compute("norm", rows, wide, lambda *at: total(*at) / tirx.const(count, wide))
-
-    def centred(*at: ir.Expr) -> ir.Expr:
-        return grouped(*at) - mean(*at[:cut])
-
-    def element(*at: ir.Expr) -> ir.Expr:
-        own = at[cut - 1] * columns[0] + at[cut]
-        value = centred(*at) * tirx.rsqrt(variance(*at[:cut]) + tirx.const(attrs.epsilon, wide))
-        value = value * ir.cast(wide, gain(own)) if attrs.scale else value
-        return value + ir.cast(wide, shift(own)) if attrs.center else value
-
-    mean = mean_of(grouped)
-    variance = mean_of(lambda *at: centred(*at) * centred(*at))
-    result = graph.reshape(graph.compute("norm", grouped.shape, given.dtype, element), x.shape)
-    return graph.permute(result, [order.index(n) for n in range(rank)])
 
 
 def _convolution_before(known: Translation, var: Var, axis: int) -> tuple[Any, Value | None]:

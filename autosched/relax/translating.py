@@ -11,6 +11,8 @@ from tvm.ir import Call, GenericConst, Var
 
 from autosched.graph import Graph
 from autosched.graph.nodes import widened
+from autosched.graph.statistics import Moments
+from autosched.relax.idioms import find_idiom
 from autosched.relax.operators import Legalizer, is_static, name_of, tensors_in
 from autosched.relax.spellings import own_translation
 from autosched.tir import dtypes
@@ -40,6 +42,9 @@ class Translation:
         """`weights` are the variables from outside that stay the same from call to call."""
         self.graph, self.is_gpu = Graph(), is_gpu
         self._legalizer, self._weights = legalizer, set(weights)
+        self.turned: Collection[Var] = ()
+        """The convolutions that store their results channels-first."""
+        self.moments: dict[tuple[Any, tuple[int, ...]], Moments] = {}
         self.exprs = {binding.var: binding.value for binding in bindings}
         self.values: dict[Any, Any] = {}
         """A value for a tensor, and a list for a tuple."""
@@ -80,6 +85,8 @@ class Translation:
         return self.graph.given(expr, shape, dtype, is_weight)
 
     def _call(self, call: Call) -> Any:
+        if idiom := find_idiom(self, call):
+            return idiom
         if own := own_translation(call):
             return own(self, call)
         definition, is_tuple = (

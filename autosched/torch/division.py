@@ -8,7 +8,10 @@ from typing import Any
 import torch
 from torch import fx
 
+from autosched.torch.nodes import is_dense
 from autosched.torch.taking import Kind, Operators
+
+_COPY = torch.ops.aten.copy_.default
 
 
 @dataclass
@@ -16,6 +19,12 @@ class Region:
     nodes: list[fx.Node] = field(default_factory=list)
     inputs: list[fx.Node] = field(default_factory=list)
     outputs: list[fx.Node] = field(default_factory=list)
+    replaced: dict[fx.Node, fx.Node] = field(default_factory=dict)
+    """The outputs that are new values of inputs, which the region may write straight into those.
+    To run it twice is then not the same as to run it once."""
+
+    def example_of(self, output: fx.Node) -> torch.Tensor:
+        return self.replaced.get(output, output).meta["val"]
 
 
 class Division:
@@ -31,7 +40,8 @@ class Division:
     ) -> None:
         self._graph, self._turns = graph, dict[fx.Node, int]()
         self._repeated: set[fx.Node] = set()
-        fixed, last, worthwhile = set(weights), 0, set()
+        self._copies = graph.find_nodes(op="call_function", target=_COPY)
+        fixed, last, ours = set(weights), 0, set()
         for node in graph.nodes:
             sources = node.all_input_nodes
             turn = max((self._turns[each] for each in sources), default=0)
@@ -39,16 +49,20 @@ class Division:
                 self._repeated.update([node] if sources[0] in self._repeated else [])
             elif node.op in ("placeholder", "get_attr"):
                 pass
+            elif node.target is _COPY:
+                # An input takes its new value when all have read the old one.
+                turn = max(self._turns.values())
+                turn = last = turn + turn % 2
             elif node in refused or (kind := operators.kind_of(node)) is None:
                 turn = last = max(last, turn + turn % 2)  # In order, for those with effects.
             elif kind is Kind.VIEW or (kind is Kind.MAP and fixed.issuperset(sources)):
                 self._repeated.add(node)
             else:
                 turn += 1 - turn % 2
-                worthwhile.update([turn] if kind is Kind.WORTHWHILE else [])
+                ours.add(turn)
             fixed.update([node] if node in self._repeated and fixed.issuperset(sources) else [])
             self._turns[node] = turn
-        self.regions = {turn: self._region(turn) for turn in sorted(worthwhile)}
+        self.regions = {turn: self._region(turn) for turn in sorted(ours)}
 
     def _region(self, turn: int) -> Region:
         own = {x for x, n in self._turns.items() if n == turn and x not in self._repeated}
@@ -61,11 +75,37 @@ class Division:
         def escapes(node: fx.Node) -> bool:
             return any(escapes(x) if x in self._repeated else x not in own for x in node.users)
 
+        replaced = {x.args[1]: x.args[0] for x in self._copies if self._may_replace(x, own)}
+        read.update(replaced.values())
         return Region(
             [node for node in self._graph.nodes if node in nodes],
             [node for node in self._graph.nodes if node in read and node not in nodes],
             [node for node in self._graph.nodes if node in own and escapes(node)],
+            replaced,
         )
+
+    def _may_replace(self, copy: fx.Node, own: Collection[fx.Node]) -> bool:
+        """Whether the region makes the input's new value, and no later turn needs the old one. The
+        copy then finds that it has nothing to do."""
+        given, new = copy.args[:2]
+        if given.op != "placeholder" or new not in own:
+            return False
+        old, fresh = given.meta["val"], new.meta["val"]
+        if (old.shape, old.dtype) != (fresh.shape, fresh.dtype) or not is_dense(old):
+            return False
+        readers = self._readers(given) - {copy}
+        is_last = all(self._turns[x] <= self._turns[new] and x.op != "output" for x in readers)
+        # Others may rely on the strides that the tracer has given the new value.
+        others = self._readers(new) - {copy, *own} - self._repeated
+        return is_last and (old.stride() == fresh.stride() or not others)
+
+    def _readers(self, node: fx.Node) -> set[fx.Node]:
+        """Of its memory."""
+        readers = list(node.users)
+        for each in readers:
+            is_view = getattr(each.target, "is_view", False) or each.target is operator.getitem
+            readers += each.users if is_view or each in self._repeated else ()
+        return set(readers)
 
     def joined(self, calls: dict[int, Callable[..., Any]]) -> fx.Graph:
         """The graph with a call in each region's place."""
@@ -76,11 +116,15 @@ class Division:
                 made[node] = graph.node_copy(node, copied)
             return made[node]
 
-        waiting = dict(self.regions)
+        waiting, ends = dict(self.regions), (*self._copies, self._graph.output_node())
+        last_values = [x for node in ends for x in node.all_input_nodes if x.target is not _COPY]
         for node in sorted(self._graph.nodes, key=lambda x: (x.op == "output", self._turns[x])):
             turn = self._turns[node]
             if node in self._repeated:
                 continue
+            if node.target is _COPY:
+                for each in last_values:  # Before any input changes.
+                    copied(each)
             if turn not in self.regions:
                 copied(node)
             elif region := waiting.pop(turn, None):

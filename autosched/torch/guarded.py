@@ -18,15 +18,39 @@ from tvm.relax.frontend.torch.exported_program_translator import ExportedProgram
 
 from autosched.errors import WorkloadError, summary
 from autosched.graph.nodes import widened
+from autosched.relax.checks import Check
 from autosched.relax.operators import is_static, shape_of
 from autosched.tir import dtypes
-from autosched.torch.nodes import SCANS, arguments, dtype_name, name_of
+from autosched.torch.nodes import SCANS, arguments, dtype_name, name_of, used_results
 
-_IGNORED_ARGUMENTS = ("divisor_override", "half_to_float", "dropout_p", "train")
+_IGNORED_ARGUMENTS = ("divisor_override", "dropout_p", "train")
 _WITH_CONDITIONS = ("where.self", "masked_fill.Scalar")
+
+Converter = Callable[["GuardedImporter", fx.Node], Any]
 
 
 class GuardedImporter(ExportedProgramImporter):
+    checks: list[Check] | None = None
+    """What must hold of the data, if there is someone to see to it."""
+
+    def check(self, tensor: Any, allowed: range, fault: str) -> None:
+        if self.checks is not None:
+            self.checks.append(Check(tensor, allowed, fault))
+
+    def result_shape(self, node: fx.Node) -> list[Any]:
+        return [n if isinstance(n, int) else self._symbol(node, n) for n in node.meta["val"].shape]
+
+    def _symbol(self, node: fx.Node, size: Any) -> Any:
+        """What the module calls a symbolic size that some tensor or number before the node has."""
+        for each, value in self.env.items():
+            example = each.meta.get("val") if each.graph is node.graph else None
+            if isinstance(example, torch.SymInt) and str(example) == str(size):
+                return value
+            for axis, extent in enumerate(example.shape if torch.is_tensor(example) else ()):
+                if str(extent) == str(size):
+                    return self.shape_of(value)[axis]
+        raise NotImplementedError(f"its size {size} is not known")
+
     def _guarded(self, convert: Callable[[fx.Node], Any], node: fx.Node) -> Any:
         try:
             if reason := _refusal(node):
@@ -46,43 +70,47 @@ class GuardedImporter(ExportedProgramImporter):
         """The operands that PyTorch converts before it starts."""
         name, result = name_of(node), node.meta.get("val")
         if name in SCANS:
-            first = self._cast(node.args[0], dtype_name(result.dtype))
-            return {node.args[0]: self._cast(first, widened(dtype_name(result.dtype)))}
+            first = self.cast(node.args[0], dtype_name(result.dtype))
+            return {node.args[0]: self.cast(first, widened(dtype_name(result.dtype)))}
         is_map = torch.Tag.pointwise in getattr(node.target, "tags", ())
         if not (is_map and _is_float(result)) or name in _WITH_CONDITIONS:
             return {}
         return {
-            each: self._cast(each, widened(dtype_name(result.dtype)))
+            each: self.cast(each, widened(dtype_name(result.dtype)))
             for each in node.all_input_nodes
             if isinstance(example := each.meta.get("val"), torch.Tensor) and not _is_float(example)
         }
 
     def _as_expected(self, result: Any, expected: Any) -> Any:
+        if isinstance(result, list) and isinstance(expected, list | tuple):
+            return [self._as_expected(*pair) for pair in zip(result, expected, strict=False)]
         is_tensor = isinstance(getattr(result, "ty", None), relax.TensorType)
         if not (is_tensor and isinstance(expected, torch.Tensor)):
             return result
         is_known = is_static(result.ty) and all(isinstance(each, int) for each in expected.shape)
         if is_known and shape_of(result) != tuple(expected.shape):
             raise NotImplementedError(f"TVM gives it the shape {shape_of(result)}")
-        return self._cast(result, dtype_name(expected.dtype))
+        return self.cast(result, dtype_name(expected.dtype))
 
     @staticmethod
     def _convert_pytorch_tensor_to_tvm(tensor: torch.Tensor) -> Any:
         """TVM wants its constants on the host, and dense."""
         return tvm.runtime.from_dlpack(tensor.detach().to_dense().cpu().contiguous().clone())
 
-    def _emit(self, op: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    def emit(self, op: Callable[..., Any], *args: Any, **options: Any) -> Any:
         return self.block_builder.emit(op(*args, **options))
 
-    def _cast(self, operand: Any, dtype: str) -> Any:
+    def cast(self, operand: Any, dtype: str) -> Any:
         operand = self.env[operand] if isinstance(operand, fx.Node) else operand
         if isinstance(operand, int | float):
-            return relax.const(tvm.runtime.tensor(np.array(operand).astype(dtypes.as_numpy(dtype))))
+            with np.errstate(over="ignore"):
+                number = np.array(operand).astype(dtypes.as_numpy(dtype))
+            return relax.const(tvm.runtime.tensor(number))
         if not isinstance(operand.ty, relax.TensorType):
-            sizes = self._emit(relax.op.shape_to_tensor, relax.ShapeExpr([operand]))
-            operand = self._emit(relax.op.reshape, sizes, ())
+            sizes = self.emit(relax.op.shape_to_tensor, relax.ShapeExpr([operand]))
+            operand = self.emit(relax.op.reshape, sizes, ())
         is_same = str(operand.ty.dtype.dtype) == dtype
-        return operand if is_same else self._emit(relax.op.astype, operand, dtype)
+        return operand if is_same else self.emit(relax.op.astype, operand, dtype)
 
 
 @contextmanager
@@ -113,10 +141,6 @@ def _refusal(node: fx.Node) -> str | None:
         return "random numbers are not supported"
     if name.endswith("_aa.default"):
         return "antialiasing is not supported"
-    if "_with_indices" in name and any(user.args[1] and user.users for user in node.users):
+    if "_with_indices" in name and used_results(node) - {0}:
         return "its indices are not supported"
-    if name == "as_strided.default":
-        source = named["self"].meta["val"]
-        if not source.is_contiguous():
-            return "strides of a tensor that is not contiguous are not supported"
     return None

@@ -2,19 +2,13 @@
 
 import torch
 import tvm
-from torch._decomp import get_decompositions
 from torch.export.graph_signature import OutputKind
 
 from autosched.errors import ArgumentError, WorkloadError, summary
 from autosched.torch.converters import Importer
+from autosched.torch.decompositions import decompositions
 from autosched.torch.guarded import closed_on_failure
 from autosched.torch.positions import spell_out_positions
-
-_RESAMPLINGS = (
-    "grid_sampler_2d", "upsample_nearest1d", "upsample_nearest2d", "upsample_nearest3d",
-    "upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d",
-)  # fmt: skip
-"""TVM's own take their samples from other places than PyTorch's."""
 
 
 def to_relax(program: torch.export.ExportedProgram) -> tvm.IRModule:
@@ -23,10 +17,7 @@ def to_relax(program: torch.export.ExportedProgram) -> tvm.IRModule:
         raise ArgumentError(
             f"to_relax takes what torch.export.export returns, not a {type(program).__name__}."
         )
-    table = torch.export.default_decompositions()
-    table.pop(torch.ops.aten.scaled_dot_product_attention.default)
-    table.update(get_decompositions([getattr(torch.ops.aten, name) for name in _RESAMPLINGS]))
-    program = program.run_decompositions(table)
+    program = program.run_decompositions(dict(decompositions()))
     spell_out_positions(program.graph)
     try:
         for each in program.graph_signature.output_specs:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import fx
 
@@ -26,3 +27,37 @@ def arguments(node: fx.Node) -> dict[str, Any]:
     declared = node.target._schema.arguments
     given = dict(zip((each.name for each in declared), node.args, strict=False))
     return {each.name: each.default_value for each in declared} | given | dict(node.kwargs)
+
+
+def result_dtype(node: fx.Node) -> str:
+    """Of its first result."""
+    result = node.meta["val"]
+    return dtype_name((result[0] if isinstance(result, list | tuple) else result).dtype)
+
+
+def used_results(node: fx.Node) -> set[int]:
+    """By their numbers, if it has several."""
+    if not isinstance(node.meta["val"], list | tuple):
+        return {0}
+    return {user.args[1] for user in node.users if user.users}
+
+
+def sides_of(named: dict[str, Any], sides: int) -> list[list[int]]:
+    """A pooling's size, stride, padding and dilation, each with an entry for every side."""
+    size = named["kernel_size"]
+    given = size, named["stride"] or size, named["padding"], named.get("dilation", 1)
+    return [np.broadcast_to(each, sides).tolist() for each in given]
+
+
+def memory_order(example: torch.Tensor) -> list[int]:
+    return sorted(range(example.ndim), key=lambda n: -example.stride(n))
+
+
+def is_dense(example: torch.Tensor) -> bool:
+    """Whether its elements fill their memory, in some order of the axes."""
+    size = 1
+    for stride, extent in sorted(zip(example.stride(), example.shape, strict=True)):
+        if extent != 1 and stride != size:
+            return False
+        size *= extent
+    return True

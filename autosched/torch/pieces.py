@@ -7,27 +7,21 @@ import operator
 import re
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
 from torch import fx
 from torch._C import DispatchKey
-from torch._decomp import core_aten_decompositions
-from torch._decomp.decompositions import upsample_compute_output_size
 from torch._guards import detect_fake_mode
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from autosched.torch.nodes import ATTENTIONS
+from autosched.torch.attention import TRACED_AS
+from autosched.torch.decompositions import decompositions, resized, with_all_results
+from autosched.torch.nodes import name_of, used_results
 
 _TAKEN_APART = re.compile(r"_?upsample_\w+d(_aa)?|(hard|soft)shrink|multi\w+_loss(_forward)?")
 _EARLY = DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd
-
-
-@cache
-def _decompositions() -> dict[Any, Any]:
-    table = core_aten_decompositions()
-    return {op: table[op] for op in table if op.__name__.split(".")[0] not in ATTENTIONS}
 
 
 @contextmanager
@@ -36,23 +30,20 @@ def traced_whole() -> Iterator[None]:
     names = [x for x in dir(torch.ops.aten) if _TAKEN_APART.fullmatch(x) and "backward" not in x]
     packets = [getattr(torch.ops.aten, name) for name in names]
     held = {op: op.py_kernels for x in packets for op in (getattr(x, n) for n in x.overloads())}
+    held |= {op: op.py_kernels for op in TRACED_AS}
     try:
         for op, kernels in held.items():
             op.py_kernels = {key: each for key, each in kernels.items() if key not in _EARLY}
+            if op in TRACED_AS:
+                op.py_kernels |= dict.fromkeys(_EARLY, TRACED_AS[op])
             if op._overloadname == "vec":  # Its C++ takes no symbolic sizes.
-                op.py_kernels |= dict.fromkeys(_EARLY, partial(_resized, op.overloadpacket.default))
+                op.py_kernels |= dict.fromkeys(_EARLY, partial(resized, op.overloadpacket.default))
             op._dispatch_cache.clear()
         yield
     finally:
         for op, kernels in held.items():
             op.py_kernels = kernels
             op._dispatch_cache.clear()
-
-
-def _resized(op: Any, x: torch.Tensor, size: Any, *rest: Any) -> Any:
-    *options, scales = rest
-    size = upsample_compute_output_size(x.shape, size, scales)
-    return op(x, size, *options, *(scales or ()))
 
 
 def signature_of(node: fx.Node) -> Hashable:
@@ -64,15 +55,19 @@ def signature_of(node: fx.Node) -> Hashable:
         if not isinstance(example, torch.Tensor):
             return numbers[each], type(example)
         strides = example.stride() if example.layout == torch.strided else example.layout
-        return numbers[each], example.shape, strides, example.dtype, example.device
+        start = example.storage_offset() if name_of(node) == "as_strided.default" else None
+        return numbers[each], example.shape, strides, start, example.dtype, example.device
 
-    return node.target, repr(fx.map_arg((node.args, node.kwargs), described))
+    given = repr(fx.map_arg((node.args, node.kwargs), described))
+    return node.target, given, frozenset(used_results(node))
 
 
 def pieces_of(node: fx.Node) -> fx.Graph | None:
-    """A graph of its input nodes; None if it is a core operator itself. Of several results, it
-    computes only the first, unless they are views."""
-    if node.target not in _decompositions():
+    """A graph of its input nodes; None if it has no definition but its converter. Of several
+    results, it computes only those that are used."""
+    used = used_results(node)
+    table = decompositions() | with_all_results() if used - {0} else decompositions()
+    if node.target not in table:
         return None
     sources = node.all_input_nodes
     examples = [each.meta["val"] for each in sources]
@@ -81,11 +76,13 @@ def pieces_of(node: fx.Node) -> fx.Graph | None:
         given = dict(zip(sources, tensors, strict=True))
         args, kwargs = fx.map_arg((node.args, node.kwargs), given.__getitem__)
         result = node.target(*args, **kwargs)
-        return result[:1] if isinstance(result, tuple) and not node.target.is_view else result
+        if isinstance(result, list | tuple):
+            return [each if n in used else None for n, each in enumerate(result)]
+        return result
 
     with detect_fake_mode([*examples, node.meta["val"]]):
         # The tracer tells its arguments apart by identity.
-        graph = make_fx(call, _decompositions())(*(each.detach() for each in examples)).graph
+        graph = make_fx(call, table)(*(each.detach() for each in examples)).graph
     graph.eliminate_dead_code()
     return graph
 

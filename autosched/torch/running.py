@@ -13,22 +13,17 @@ from autosched.analysis.constants import with_constant_positions
 from autosched.graph import Launch, Node
 from autosched.hardware import describe
 from autosched.relax.regions import plan_region
-from autosched.runtime.binary import ALIGNMENT
 from autosched.runtime.kernel import Kernel
 from autosched.runtime.openmp import on_openmp
 from autosched.runtime.prepared import PreparedKernel, kernel_of
 from autosched.tir import dtypes
 from autosched.torch.division import Region
 from autosched.torch.guarded import closed_on_failure
-from autosched.torch.nodes import dtype_name
+from autosched.torch.nodes import dtype_name, memory_order
+from autosched.torch.placement import Placement, prepared
 from autosched.torch.scratch import Scratch
-from autosched.torch.taking import Operators, bindings_of, variable_for
-
-
-def prepared(tensor: torch.Tensor) -> torch.Tensor:
-    """As a kernel can take it."""
-    tensor = tensor.contiguous()
-    return tensor.clone() if tensor.data_ptr() % ALIGNMENT else tensor
+from autosched.torch.slices import as_put, assignments
+from autosched.torch.taking import Operators, bindings_of
 
 
 def on_pytorchs_threads(kernel: Kernel) -> Kernel:
@@ -42,15 +37,20 @@ class RegionCall:
     def __init__(self, region: Region, weights: Collection[fx.Node], operators: Operators) -> None:
         """What comes of the `weights` alone is worked out ahead of time."""
         self.__name__ = "autosched_region"
-        examples = [node.meta["val"] for node in region.outputs]
+        examples = list(map(region.example_of, region.outputs))
         self.device = examples[0].device
-        self._orders = [_memory_order(node.meta["val"]) for node in region.inputs]
-        params = list(map(variable_for, (x.meta["val"] for x in region.inputs), self._orders))
+        self._placements = [Placement(node.meta["val"]) for node in region.inputs]
+        params = [each.variable for each in self._placements]
         self._region, legalizer = region, operators.legalizer
-        self._owners, bindings, wanted = _imported(region, operators, params, self._orders)
+        self._owners, bindings, wanted = _imported(region, operators, self._placements)
         fixed = [var for var, node in zip(params, region.inputs, strict=True) if node in weights]
+        replaced = {
+            region.outputs.index(new): params[region.inputs.index(given)]
+            for new, given in region.replaced.items()
+        }
+        hardware, checks = describe(self.device.type), operators.importer.checks or ()
         self.plan = plan_region(
-            bindings, wanted, legalizer, describe(self.device.type), fixed, True
+            bindings, wanted, legalizer, hardware, fixed, True, replaced, checks
         )
         self.kernels: Sequence[Kernel] = ()
         """One for each of the plan's launches, to be set before the first call."""
@@ -60,7 +60,8 @@ class RegionCall:
         self._last_uses = {
             x.node: n for n, each in enumerate(self.plan.launches) for x in each.inputs
         }
-        self._last_uses |= {view.node: -1 for view in self.plan.outputs}
+        kept = *(view.node for view in self.plan.outputs), *self.plan.in_place.values()
+        self._last_uses |= dict.fromkeys(kept, -1)
         origins = {x: x.origin for x in self._last_uses if x.origin is not None}
         self._given = {x: self._places[var] for x, var in origins.items() if var in self._places}
         self._constants = [node for node in origins if node not in self._given]
@@ -73,12 +74,12 @@ class RegionCall:
 
     def __call__(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
         fixed, packed = self._fixed(tensors)
-        held = fixed | {
-            node: prepared(tensors[n].permute(self._orders[n])) for node, n in self._given.items()
-        }
+        held = fixed | {x: self._placements[n].memory(tensors[n]) for x, n in self._given.items()}
+        in_place, faults = self.plan.in_place, self.plan.faults
         for n, (launch, kernel) in enumerate(zip(self.plan.launches, self.kernels, strict=True)):
             for node, shape in launch.outputs:
-                held[node] = self._scratch.tensor(node, shape)
+                old = in_place.get(node)
+                held[node] = held[old] if old else self._scratch.tensor(node, shape)
             given = tuple(
                 held[node].view(shape) for node, shape in (*launch.inputs, *launch.outputs)
             )
@@ -86,10 +87,13 @@ class RegionCall:
                 kernel._call_keeping(packed, given, n)
             else:
                 kernel(*given)
+            for node, _ in launch.outputs:
+                if node in faults:
+                    _require(held[node], faults[node])
             for node, _ in launch.inputs:
                 if self._last_uses[node] == n:
                     held.pop(node, None)
-        pairs = zip(self.plan.outputs, self._layouts, strict=True)
+        pairs = zip(self.plan.outputs, self._layouts, strict=False)
         return [held[view.node].as_strided(*layout) for view, layout in pairs]
 
     def function_of(self, launch: Launch) -> tirx.PrimFunc:
@@ -103,8 +107,15 @@ class RegionCall:
 
     def operators_of(self, launch: Launch) -> list[fx.Node]:
         """The region's own, if it only copies."""
-        found = (self._owners.get(maker) for node in launch.nodes for maker in node.makers)
-        return [node for node in dict.fromkeys(found) if node is not None] or self._region.nodes
+        return self.makers_of(launch.nodes) or self._region.nodes
+
+    def makers_of(self, nodes: Sequence[Node]) -> list[fx.Node]:
+        found = (self._owners.get(maker) for node in nodes for maker in node.makers)
+        return [node for node in dict.fromkeys(found) if node is not None]
+
+    def input_for(self, node: Node) -> fx.Node | None:
+        place = None if node.origin is None else self._places.get(node.origin)
+        return None if place is None else self._region.inputs[place]
 
     def _fixed(
         self, tensors: Sequence[torch.Tensor]
@@ -118,35 +129,47 @@ class RegionCall:
         def array(origin: Any) -> Any:
             if (n := self._places.get(origin)) is None:
                 return origin.value.numpy()
-            return _as_array(tensors[n].permute(self._orders[n]))
+            return _as_array(self._placements[n].memory(tensors[n]))
 
         if self._folded.get(key, [None])[0] != state:
             arrays = self.plan.fold(array) | {x: array(x.origin) for x in self._constants}
             held = {x: _as_tensor(y, self.device) for x, y in arrays.items()}
             for node, n in self._frozen.items():
-                held[node] = prepared(tensors[n].detach().permute(self._orders[n]))
+                held[node] = self._placements[n].memory(tensors[n].detach())
             self._folded[key] = state, held, {}
         _, held, packed = self._folded[key]
         return held, packed
 
 
+def _require(flag: torch.Tensor, faults: Sequence[str]) -> None:
+    """A GPU reports it as it does PyTorch's own bad indices, without making the host wait."""
+    message = f"In autosched's kernels, {', or '.join(faults)}."
+    if flag.is_cuda:
+        torch._assert_async(flag, message)
+    elif not flag.item():
+        raise (IndexError if "index" in message else RuntimeError)(message)
+
+
 def _imported(
-    region: Region, operators: Operators, params: list[Any], orders: list[list[int]]
+    region: Region, operators: Operators, placements: Sequence[Placement]
 ) -> tuple[dict[Any, fx.Node], list[Any], list[Any]]:
     """The node that each variable is for, the bindings, and the variable of each output."""
-    importer, ends = operators.importer, {}
+    importer, ends, among = operators.importer, {}, set(region.nodes)
     importer.block_builder, importer.env = (builder := relax.BlockBuilder()), {}
+    importer.checks = []
+    puts = {node for pair in region.replaced.items() for node in assignments(*pair)}
 
-    def permuted(value: Any, order: Sequence[int]) -> Any:
-        return builder.emit(relax.op.permute_dims(value, order))
+    def lying(node: fx.Node) -> Any:
+        order = memory_order(region.example_of(node))
+        return builder.emit(relax.op.permute_dims(importer.env[node], order))
 
-    with closed_on_failure(importer), builder.function("main", params):
-        for node, param, order in zip(region.inputs, params, orders, strict=True):
-            importer.env[node] = permuted(param, np.argsort(order).tolist())
+    with closed_on_failure(importer), builder.function("main", [x.variable for x in placements]):
+        for node, placement in zip(region.inputs, placements, strict=True):
+            importer.env[node] = placement.value(importer)
         for node in region.nodes:
-            importer.env[node] = operators.convert(node)
-            ends[builder.emit(relax.Tuple([]))] = node
-        wanted = [permuted(importer.env[x], _memory_order(x.meta["val"])) for x in region.outputs]
+            value = as_put(importer, node, among) if node in puts else operators.convert(node)
+            importer.env[node], ends[builder.emit(relax.Tuple([]))] = value, node
+        wanted = list(map(lying, region.outputs))
         builder.emit_func_output(wanted)
     owners, bindings, waiting = dict[Any, fx.Node](), [], list[Any]()
     for binding in bindings_of(builder):
@@ -157,10 +180,6 @@ def _imported(
             bindings.append(binding)
             waiting.append(binding.var)
     return owners, bindings, wanted
-
-
-def _memory_order(example: torch.Tensor) -> list[int]:
-    return sorted(range(example.ndim), key=lambda n: -example.stride(n))
 
 
 def _as_array(tensor: torch.Tensor) -> Any:

@@ -17,7 +17,7 @@ _kept = threading.local()
 class Scratch:
     def __init__(self, plan: LaunchPlan, device: torch.device) -> None:
         made = {view.node for launch in plan.launches for view in launch.outputs}
-        made -= {view.node for view in plan.outputs}
+        made -= {*(view.node for view in plan.outputs), *plan.in_place}
         buffers = {
             x: ir.new_buffer(x.name, [x.size], x.dtype) for x in made if device.type == "cpu"
         }

@@ -1,0 +1,51 @@
+"""Working a map out again in the kernels that read it, where that moves less memory."""
+
+from autosched.analysis.streams import count_operations
+from autosched.graph.asking import FusionOracle
+from autosched.graph.nodes import Node
+
+_LEAST_BYTES = 1 << 20
+_OPERATIONS_A_BYTE = 10
+"""A GPU does about so many in the time that it takes to move one."""
+
+
+def recompute_maps(groups: list[list[Node]], oracle: FusionOracle) -> list[list[Node]]:
+    """Afterwards a node may be in several groups, none of which stores it."""
+    groups = [list(group) for group in groups]
+    for group in groups:
+        for node in reversed(list(group)):
+            if node.is_map and node.bytes >= _LEAST_BYTES and node not in oracle.outputs:
+                _recompute(node, group, groups, oracle)
+    return [group for group in groups if group]
+
+
+def _recompute(
+    node: Node, home: list[Node], groups: list[list[Node]], oracle: FusionOracle
+) -> None:
+    readers = [x for x in groups if node not in x and not oracle.users[node].isdisjoint(x)]
+    users = [x for group in readers for x in group if x in oracle.users[node]]
+    if not users or any(not (x.is_map or x.is_reduction) for group in readers for x in group):
+        return
+    stored = {x for group in groups for y in group for x in y.sources.values() if x not in group}
+    stored |= oracle.outputs
+    maps, leaves = [node], set[Node]()
+    for each in maps:
+        for source in (x for x in each.sources.values() if x not in maps):
+            is_open = source in home and source.is_map and source not in stored
+            maps.append(source) if is_open and source.size == node.size else leaves.add(source)
+    is_chain = sum(each.is_product for each in home) > 1
+    if is_chain or any(x in home and x not in stored and x.size >= node.size for x in leaves):
+        return
+    # What is stored is read from memory once a kernel, but what is not is worked out each time.
+    reads = sum(
+        min(1, max(x.iterations for x in users if x in each) / node.size) for each in readers
+    )
+    work = sum(x.iterations for x in users) * sum(count_operations(x.value) for x in maps)
+    moved = reads * sum(x.bytes for x in leaves)
+    if max(moved, work / _OPERATIONS_A_BYTE) >= (1 + reads) * node.bytes:
+        return
+    for group in readers:
+        group[:0] = [x for x in home if x in maps and x not in group]
+    for each in reversed(list(home)):
+        if each in maps and oracle.users[each].isdisjoint(home):
+            home.remove(each)

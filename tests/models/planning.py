@@ -1,0 +1,63 @@
+"""A PyTorch function as the backend plans it for an H100, run as plain loops on the CPU."""
+
+from contextlib import suppress
+from unittest import mock
+
+import torch
+from torch import fx
+from torch._functorch.aot_autograd import aot_function, make_boxed_func
+
+from autosched.hardware import describe
+from autosched.torch import running
+from autosched.torch.division import Division
+from autosched.torch.nodes import name_of
+from autosched.torch.pieces import traced_whole
+from autosched.torch.positions import spell_out_positions
+from autosched.torch.taking import Operators
+from tests.support.checking import unscheduled
+
+H100 = "nvidia/nvidia-h100"
+
+
+class _NotYet(Exception):
+    pass
+
+
+class Planned:
+    """Nothing is compiled, and no input is touched, until it is called."""
+
+    def __init__(self, function, *inputs, operators=None):
+        self._module = self._joined = None
+        self._call = aot_function(function, self._keep, keep_inference_input_mutations=True)
+        with traced_whole(), torch.no_grad(), suppress(_NotYet):
+            self._call(*inputs)
+        graph = self._module.graph
+        spell_out_positions(graph)
+        operators = operators or Operators(torch.device("cpu"))
+        self._division = Division(graph, (), operators)
+        with mock.patch.object(running, "describe", lambda _: describe(H100)):
+            regions = self._division.regions.items()
+            self._calls = {n: running.RegionCall(x, (), operators) for n, x in regions}
+        self.calls = list(self._calls.values())
+        self.launches = [x for call in self.calls for x in call.plan.launches]
+        self.taken = {name_of(x) for each in self._division.regions.values() for x in each.nodes}
+        working = (x for x in graph.nodes if hasattr(x.target, "is_view") and not x.target.is_view)
+        self.left = {name_of(x): why for x in working if (why := operators.refusal_of(x))}
+        self.left.pop("copy_.default", None)
+
+    def _keep(self, module, _):
+        def run(*inputs):
+            if self._joined is None:
+                raise _NotYet
+            return self._joined(*inputs)
+
+        self._module = module
+        return make_boxed_func(run)
+
+    def __call__(self, *inputs):
+        if self._joined is None:
+            for call in self._calls.values():
+                call.kernels = [unscheduled(x.func) for x in call.plan.launches]
+            self._joined = fx.GraphModule(self._module, self._division.joined(self._calls))
+        with torch.no_grad():
+            return self._call(*inputs)
