@@ -118,9 +118,12 @@ def tidied(value: ir.Expr, axes: Sequence[Axis]) -> ir.Expr:
 
     def tidy(node: Any) -> ir.Expr:
         if isinstance(node, TensorLoad):
-            node = simplified(node)
-            is_wide = any(ir.dtype_of(x) == "int64" and not ir.loads(x) for x in node.indices)
-            return simplified(ir.narrow_indices(node, analyzer)) if is_wide else node
+            if not ir.find([x for x in node.indices if not ir.loads(x)], tirx.Cast):
+                return simplified(node)
+            # PyTorch counts in 64 bits, and only in 32 do the rules see that a walk is linear.
+            for _ in range(2):
+                node = simplified(without_round_trips(ir.narrow_indices(node, analyzer)))
+            return node
         if isinstance(node, _COMPARISONS):
             # Relax's `where` asks whether its condition, as a number, is above zero.
             is_test = isinstance(node, tirx.LT) and ir.is_constant(node.a, 0)

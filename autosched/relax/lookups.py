@@ -61,7 +61,7 @@ def _wrapped(index: ir.Expr, extent: int) -> ir.Expr:
 def _put(known: Translation, call: Call) -> Value:
     """Its indices and new elements are vectors, perhaps made of tensors that have one shape."""
     vectors = [*call.args[1].fields, call.args[2]]
-    made = [known.exprs.get(each) for each in vectors]
+    made: list[Any] = [known.exprs.get(each) for each in vectors]
     tensors = [each.args[0] for each in made if name_of(each) == "reshape"]
     is_alike = len(tensors) == len(vectors) and len(set(map(shape_of, tensors))) == 1
     start, (*indices, new) = (

@@ -19,7 +19,7 @@ _BEYOND_CORE = """
     _addmm_activation _batch_norm_no_update _batch_norm_with_update_functional
     _native_batch_norm_legit _native_batch_norm_legit_functional _upsample_nearest_exact1d
     _upsample_nearest_exact2d _upsample_nearest_exact3d addmv grid_sampler_2d linalg_vector_norm
-    dist narrow_copy native_batch_norm native_dropout permute_copy unbind_copy upsample_bicubic2d
+    dist narrow_copy native_batch_norm permute_copy unbind_copy upsample_bicubic2d
     view_copy
 """
 Table = dict[Any, Callable[..., Any]]

@@ -43,7 +43,7 @@ class GuardedImporter(ExportedProgramImporter):
     def _symbol(self, node: fx.Node, size: Any) -> Any:
         """What the module calls a symbolic size that some tensor or number before the node has."""
         for each, value in self.env.items():
-            example = each.meta.get("val") if each.graph is node.graph else None
+            example: Any = each.meta.get("val") if each.graph is node.graph else None
             if isinstance(example, torch.SymInt) and str(example) == str(size):
                 return value
             for axis, extent in enumerate(example.shape if torch.is_tensor(example) else ()):

@@ -21,14 +21,15 @@ from autosched.torch.decompositions import decompositions, resized, with_all_res
 from autosched.torch.nodes import name_of, used_results
 
 _TAKEN_APART = re.compile(r"_?upsample_\w+d(_aa)?|(hard|soft)shrink|multi\w+_loss(_forward)?")
+_ATEN = torch.ops.aten
 _EARLY = DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd
 
 
 @contextmanager
 def traced_whole() -> Iterator[None]:
     """PyTorch's tracer takes these operators apart unasked, an interpolation into forty."""
-    names = [x for x in dir(torch.ops.aten) if _TAKEN_APART.fullmatch(x) and "backward" not in x]
-    packets = [getattr(torch.ops.aten, name) for name in names]
+    names = [x for x in dir(_ATEN) if _TAKEN_APART.fullmatch(x) and "backward" not in x]
+    packets = [getattr(_ATEN, name) for name in names]
     held = {op: op.py_kernels for x in packets for op in (getattr(x, n) for n in x.overloads())}
     held |= {op: op.py_kernels for op in TRACED_AS}
     try:
@@ -84,6 +85,9 @@ def pieces_of(node: fx.Node) -> fx.Graph | None:
         # The tracer tells its arguments apart by identity.
         graph = make_fx(call, table)(*(each.detach() for each in examples)).graph
     graph.eliminate_dead_code()
+    if node.target is _ATEN.grid_sampler_2d.default:  # It has kept its indices in bounds.
+        for lookup in graph.find_nodes(op="call_function", target=_ATEN.index.Tensor):
+            lookup.target = _ATEN._unsafe_index.Tensor
     return graph
 
 

@@ -88,7 +88,7 @@ def _division(how: str | None, importer: GuardedImporter, node: fx.Node) -> Any:
     rest = importer.emit(op.mod, a, b)
     if how == "mod":
         return rest
-    wraps = op.logical_and(op.not_equal(rest, zero), op.not_equal(rest < zero, b < zero))
+    wraps = op.logical_and(op.not_equal(rest, zero), op.logical_xor(rest < zero, b < zero))
     if how == "floor_mod":
         return importer.emit(op.where, wraps, rest + b, rest)
     whole = op.round((a - rest) / b) - op.where(wraps, one, zero)

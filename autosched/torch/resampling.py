@@ -113,7 +113,7 @@ def average(op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     named, sides = _named(op, x, args, kwargs)
     if not (named["ceil_mode"] or named["divisor_override"]):
         return NotImplemented
-    counts, widths, lengths = [], [], []
+    counts, widths, lengths = [], list[int](), []
     size, stride, padding, _ = sides_of(named, sides)
     for old, taps, step, pad in zip(x.shape[-sides:], size, stride, padding, strict=True):
         count = _count_windows(old, taps, step, pad, named["ceil_mode"])

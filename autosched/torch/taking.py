@@ -33,7 +33,7 @@ _MAPS = {*pointwise.CONVERTERS, *indexing.CONVERTERS} | _defaults("""
     erf exp flip gelu hardtanh isnan leaky_relu log logical_and logical_not logical_or logical_xor
     neg reciprocal relu repeat rsqrt sigmoid sin sinh sqrt tan tanh
 """)
-_TAKEN = {*CONVERTERS, *_VIEWS, *_MAPS} | _defaults("_adaptive_avg_pool2d _adaptive_avg_pool3d")
+TAKEN = {*CONVERTERS, *_VIEWS, *_MAPS} | _defaults("_adaptive_avg_pool2d _adaptive_avg_pool3d")
 
 
 class Kind(Enum):
@@ -103,7 +103,7 @@ class Operators:
         graph = self._pieces[key] = pieces_of(node)
         calls = [node] if graph is None else calls_in(graph)
         names = set(map(name_of, calls))
-        if unknown := sorted(names - _TAKEN):
+        if unknown := sorted(names - TAKEN):
             return f"there is no loop nest for {unknown[0] or 'a constant in it'}"
         if reason := next(filter(None, map(self._obstacle, calls)), None):
             return reason

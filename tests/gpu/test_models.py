@@ -6,6 +6,8 @@ from tvm import relax
 
 torch = pytest.importorskip("torch")
 
+from torch.nn import functional as F  # noqa: E402
+
 import autosched  # noqa: E402
 from tests.models import networks  # noqa: E402
 
@@ -74,3 +76,29 @@ def test_a_custom_operator_with_workspace_in_a_captured_graph():
     call = torch.compile(lambda a, b: op(a, b) * 2, backend="aot_eager", fullgraph=True)
     expected = (a.double() @ b.double() * 2).half()
     torch.testing.assert_close(replayed(call, [a, b]), expected, rtol=2e-3, atol=2e-3)
+
+
+def cached(x, cache, at):
+    cache.index_copy_(1, at, F.mish(x[:, :2]))
+    return F.scaled_dot_product_attention(x, cache, cache), F.embedding(at, cache[0])
+
+
+def pooled(x, cache, at):
+    normed = F.group_norm(F.interpolate(x[None], scale_factor=2.0, mode="bilinear"), 2)
+    return F.max_pool2d(F.elu(normed), 3, 2), x.argmax(1), x[..., ::3].var(0)
+
+
+def losses(x, cache, at):
+    return F.cross_entropy(x[0, :2], at), F.smooth_l1_loss(F.softplus(x), cache.mul_(0.5).sin())
+
+
+@pytest.mark.parametrize("function", [cached, pooled, losses])
+def test_operators_without_a_product_nearby(function, log):
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    (x, cache), at = torch.randn(2, 4, 200, 64).cuda(), torch.tensor([9, 4]).cuda()
+    call = torch.compile(function, backend=autosched.torch.backend, options={"log": log})
+    with pytest.warns(autosched.AutoschedWarning, match="^The log") as said:
+        results = call(x, mine := cache.clone(), at), mine
+    torch.testing.assert_close(results, (function(x, cache, at), cache), rtol=1e-3, atol=1e-3)
+    assert not [each.message for each in said if "failed" in str(each.message)]

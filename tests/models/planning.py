@@ -4,6 +4,7 @@ from contextlib import suppress
 from unittest import mock
 
 import torch
+import tvm
 from torch import fx
 from torch._functorch.aot_autograd import aot_function, make_boxed_func
 
@@ -17,6 +18,7 @@ from autosched.torch.taking import Operators
 from tests.support.checking import unscheduled
 
 H100 = "nvidia/nvidia-h100"
+_QUICKLY = tvm.target.Target({"kind": "llvm", "opt-level": 0})
 
 
 class _NotYet(Exception):
@@ -26,11 +28,17 @@ class _NotYet(Exception):
 class Planned:
     """Nothing is compiled, and no input is touched, until it is called."""
 
+    class Untraceable(Exception):
+        """By PyTorch, as when a size depends on data."""
+
     def __init__(self, function, *inputs, operators=None):
         self._module = self._joined = None
         self._call = aot_function(function, self._keep, keep_inference_input_mutations=True)
-        with traced_whole(), torch.no_grad(), suppress(_NotYet):
-            self._call(*inputs)
+        try:
+            with traced_whole(), torch.no_grad(), suppress(_NotYet):
+                self._call(*inputs)
+        except Exception as error:
+            raise self.Untraceable from error
         graph = self._module.graph
         spell_out_positions(graph)
         operators = operators or Operators(torch.device("cpu"))
@@ -40,7 +48,10 @@ class Planned:
             self._calls = {n: running.RegionCall(x, (), operators) for n, x in regions}
         self.calls = list(self._calls.values())
         self.launches = [x for call in self.calls for x in call.plan.launches]
-        self.taken = {name_of(x) for each in self._division.regions.values() for x in each.nodes}
+        self.taken_ops = {x.target for each in self._division.regions.values() for x in each.nodes}
+        self.left_ops = {
+            x.target for x in graph.nodes if hasattr(x.target, "tags")
+        } - self.taken_ops
         working = (x for x in graph.nodes if hasattr(x.target, "is_view") and not x.target.is_view)
         self.left = {name_of(x): why for x in working if (why := operators.refusal_of(x))}
         self.left.pop("copy_.default", None)
@@ -57,7 +68,7 @@ class Planned:
     def __call__(self, *inputs):
         if self._joined is None:
             for call in self._calls.values():
-                call.kernels = [unscheduled(x.func) for x in call.plan.launches]
+                call.kernels = [unscheduled(x.func, _QUICKLY) for x in call.plan.launches]
             self._joined = fx.GraphModule(self._module, self._division.joined(self._calls))
         with torch.no_grad():
             return self._call(*inputs)

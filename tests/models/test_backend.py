@@ -130,27 +130,28 @@ def operators_run_by(call, *inputs):
 
 def test_what_is_left_to_pytorch_runs_as_its_whole_operators(built, log):
     def alone(x):
-        return F.smooth_l1_loss(F.hardsigmoid(x), F.mish(x))
+        return x.mvlgamma(1)
 
     def after_ours(x):
-        return F.hardsigmoid((x @ x).cumsum(0))
+        return (x @ x).mvlgamma(1)
 
-    x = torch.randn(8, 8)
+    x = torch.rand(8, 8) + 1
     assert operators_run_by(compiled(alone, log), x) == operators_run_by(alone, x)
     seen = operators_run_by(compiled(after_ours, log), x)
-    assert "aten::hardsigmoid" in seen and not seen & {"aten::clamp", "aten::mm"}
+    assert "aten::mvlgamma" in seen and "aten::mm" not in seen
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize(
     "how",
     [
-        {"mode": "nearest", "scale_factor": 2},
+        {"mode": "nearest", "scale_factor": 2.0},
         {"mode": "bilinear", "scale_factor": 1.5},
         {"mode": "bicubic", "size": (7, 9), "align_corners": True},
+        {"mode": "bilinear", "size": (3, 4), "antialias": True},
     ],
 )
-def test_an_interpolation_after_our_kernel_stays_one_operator(how, dynamic, built, log):
+def test_an_interpolation_is_ours_unless_it_is_antialiased(how, dynamic, built, log):
     def function(x):
         return F.interpolate(x @ x, **how)
 
@@ -158,7 +159,8 @@ def test_an_interpolation_after_our_kernel_stays_one_operator(how, dynamic, buil
     x = torch.randn(2, 3, 6, 6)
     torch.testing.assert_close(call(x), function(x))
     seen = operators_run_by(call, x)
-    assert f"aten::upsample_{how['mode']}2d" in seen and not seen & {"aten::arange", "aten::bmm"}
+    assert any("upsample" in name for name in seen) == ("antialias" in how)
+    assert not seen & {"aten::arange", "aten::bmm"}
 
 
 @pytest.mark.parametrize("time_limit", [None, 2])
@@ -202,7 +204,7 @@ def test_a_failing_kernel_that_every_layer_shares_is_reported_once(built, log, m
 
 def test_an_operator_that_is_refused_leaves_the_terminal_clean(built, log, capfd):
     def function(x):
-        return F.avg_pool2d(x @ x, 2, divisor_override=3)
+        return F.conv_transpose2d(x @ x, x[0, :, None], None, 1, 0, 1, dilation=2)
 
     x = torch.randn(1, 2, 4, 4)
     torch.testing.assert_close(compiled(function, log)(x), function(x))
@@ -214,7 +216,7 @@ def test_an_operator_that_is_refused_leaves_the_terminal_clean(built, log, capfd
 def test_pytorch_keeps_what_we_cannot_take_and_its_effects(built, log):
     def function(x, w, total):
         y = (x @ w).relu()
-        noisy = y.cumsum(0) + torch.rand(4, 8)
+        noisy = y.cummax(0).values + torch.rand(4, 8)
         total.add_(noisy.softmax(-1))
         return y.t(), y[1:], x[0], torch.rand(2)
 

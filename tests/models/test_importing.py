@@ -57,6 +57,8 @@ def resamplings(x):
         F.interpolate(x, (7, 7), mode="bicubic"),
         F.interpolate(x[None], scale_factor=2),
         F.grid_sample(x, grid, align_corners=False),
+        F.avg_pool2d(x, 2, divisor_override=3),
+        F.adaptive_avg_pool2d(x, 4),
     )
 
 
@@ -95,14 +97,12 @@ def test_what_tvm_alone_gets_wrong_matches_pytorch(function):
 @pytest.mark.parametrize(
     ("function", "cause"),
     [
-        (lambda x: F.avg_pool2d(x, 2, divisor_override=3), "avg_pool2d.*divisor_override=3"),
         (lambda x: F.interpolate(x, (3, 3), mode="bilinear", antialias=True), "antialiasing"),
         (lambda x: F.max_pool3d(x, 2, 2, return_indices=True), "max_pool3d.*indices"),
         (lambda x: F.dropout(x, 0.5, True), "dropout.*train=True"),
         (lambda x: x + torch.randn(5), "randn.*random"),
-        (lambda x: x.mT.as_strided((180,), (1,)), "as_strided.*not contiguous"),
+        (lambda x: x[0].as_strided((180,), (1,)), "as_strided.*beyond its tensor"),
         (lambda x: x.add_(1) * 2, "changes x in place"),
-        (lambda x: x.sum().softmax(0), "_softmax"),
         (torch.lgamma, "lgamma"),
     ],
 )

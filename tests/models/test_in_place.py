@@ -152,6 +152,8 @@ def test_a_strided_input_is_read_where_it_lies(view):
         results = planned(x)
     torch.testing.assert_close(results, function(x))
     assert not {"aten::copy_", "aten::clone"} & {each.name for each in profile.events()}
+    products = [node for launch in planned.launches for node in launch.nodes if node.is_product]
+    assert all(source.origin is not None for source in products[0].sources.values())
     elsewhere = view(torch.randn(12 * 16 + 3)[3:].view(12, 16))
     torch.testing.assert_close(planned(elsewhere), function(elsewhere))
 
