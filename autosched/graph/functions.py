@@ -32,10 +32,13 @@ def softplus(x: ir.Expr, dtype: str, is_gpu: bool) -> ir.Expr:
     return tirx.max(x, ir.constant_like(x, 0)) + rest
 
 
-def tanh_of_softplus(x: ir.Expr) -> ir.Expr:
+def tanh_of_softplus(x: ir.Expr, dtype: str, is_gpu: bool) -> ir.Expr:
     """With one exponential, where three functions were."""
     power = tirx.exp(tirx.Select(x > SATURATED, ir.constant_like(x, SATURATED), x))
     above = power * (power + 2)
+    if is_gpu and _is_small(dtype):
+        root = tirx.rsqrt(above + 2)  # An exact division would branch.
+        return above * root * root
     return above / (above + 2)
 
 

@@ -14,7 +14,8 @@ def recompute_maps(groups: list[list[Node]], oracle: FusionOracle) -> list[list[
     groups = [list(group) for group in groups]
     for group in groups:
         for node in reversed(list(group)):
-            if node.is_map and node.bytes >= _LEAST_BYTES and node not in oracle.outputs:
+            is_large = node.is_map and node.bytes >= _LEAST_BYTES
+            if is_large and node in group and node not in oracle.outputs:
                 _recompute(node, group, groups, oracle)
     return [group for group in groups if group]
 
@@ -33,6 +34,8 @@ def _recompute(
         for source in (x for x in each.sources.values() if x not in maps):
             is_open = source in home and source.is_map and source not in stored
             maps.append(source) if is_open and source.size == node.size else leaves.add(source)
+    if any(sum(each in group for group in groups) > 1 for each in (node, *leaves)):
+        return
     is_chain = sum(each.is_product for each in home) > 1
     if is_chain or any(x in home and x not in stored and x.size >= node.size for x in leaves):
         return
@@ -45,7 +48,7 @@ def _recompute(
     if max(moved, work / _OPERATIONS_A_BYTE) >= (1 + reads) * node.bytes:
         return
     for group in readers:
-        group[:0] = [x for x in home if x in maps and x not in group]
+        group[:] = [*(x for x in home if x in maps), *(x for x in group if x not in maps)]
     for each in reversed(list(home)):
         if each in maps and oracle.users[each].isdisjoint(home):
             home.remove(each)

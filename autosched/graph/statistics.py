@@ -76,28 +76,20 @@ def _in_one_pass(graph: Graph, name: str, x: Value, cut: int) -> Moments:
 
     terms = exact, lambda *at: exact(*at) * exact(*at)
     over = Reduction(x.shape[middle:])
-    sums = [graph.compute(name, x.shape[:middle], "float64", each, over) for each in terms]
-    totals: Sequence[Callable[..., ir.Expr]] = sums
-    if late:
-        # As one nest, since two with no input in common would be two kernels.
-        both = graph.compute(
-            name,
-            (*shape, 2),
-            "float64",
-            lambda *at: tirx.if_then_else(
-                at[cut] < 1, *(y(*at[:cut], *at[cut + 1 :]) for y in sums)
-            ),
-            Reduction(x.shape[cut:middle]),
-        )
-        totals = [lambda *at, n=n: both(*at, n) for n in range(2)]
+    sums, squares = (graph.compute(name, x.shape[:middle], "float64", each, over) for each in terms)
+
+    def whole(term: Callable[..., ir.Expr]) -> Callable[..., ir.Expr]:
+        over = Reduction(x.shape[cut:middle])
+        return graph.compute(name, shape, "float64", term, over) if late else term
 
     def mean(*at: ir.Expr) -> ir.Expr:
-        return totals[0](*at) / count
+        return total(*at[:cut]) / count
 
     def variance(*at: ir.Expr) -> ir.Expr:
-        gap = totals[1](*at) / count - mean(*at) * mean(*at)
-        return tirx.Select(gap < 0, ir.constant_like(gap, 0), gap)
+        return tirx.Select(spread(*at) < 0, tirx.const(0, "float64"), spread(*at) / count)
 
+    total = whole(sums)
+    spread = whole(lambda *at: squares(*at) - mean(*at) * sums(*at))
     return Moments(*(graph.compute(name, shape, "float32", each) for each in (mean, variance)))
 
 

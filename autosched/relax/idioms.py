@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from math import isclose, log
 from typing import TYPE_CHECKING, Any
 
@@ -67,7 +68,8 @@ def _mish(known: Translation, call: Call) -> Value | None:
     inner = _made_by(known, call.args[0], "nn.softplus")
     if inner is None or inner.attrs.beta != 1 or not _is_saturated(inner):
         return None
-    return _mapped(known, call, "mish", inner.args[0], functions.tanh_of_softplus)
+    formula = partial(functions.tanh_of_softplus, dtype=dtype_of(call), is_gpu=known.is_gpu)
+    return _mapped(known, call, "mish", inner.args[0], formula)
 
 
 _IDIOMS: dict[str, Callable[[Translation, Call], Value | None]] = {

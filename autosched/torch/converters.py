@@ -8,14 +8,27 @@ from torch import fx
 
 from autosched.torch import indexing, pointwise, products, reductions
 from autosched.torch.guarded import GuardedImporter
+from autosched.torch.nodes import is_symbolic
 
 CONVERTERS = (
     pointwise.CONVERTERS | indexing.CONVERTERS | reductions.CONVERTERS | products.CONVERTERS
 )
+_FOR_KNOWN_SIZES = frozenset({
+    "as_strided", "constant_pad_nd", "copy", "empty", "empty_permuted", "full", "full_like",
+    "index_put", "index_select", "pow", "scalar_tensor", "scatter", "squeeze", "var",
+})  # fmt: skip
+"""With symbolic sizes, TVM's own converters of these serve."""
 
 
 class Importer(GuardedImporter):
     def create_convert_map(self) -> dict[str, Callable[[fx.Node], Any]]:
         converters = super().create_convert_map()
-        converters |= {name: partial(each, self) for name, each in CONVERTERS.items()}
+        for name, each in CONVERTERS.items():
+            ours, theirs = partial(each, self), converters.get(name)
+            is_static = theirs is not None and name.partition(".")[0] in _FOR_KNOWN_SIZES
+            converters[name] = partial(_by_sizes, ours, theirs) if is_static else ours
         return {name: partial(self._guarded, each) for name, each in converters.items()}
+
+
+def _by_sizes(static: Any, symbolic: Any, node: fx.Node) -> Any:
+    return (symbolic if is_symbolic(node) else static)(node)

@@ -22,6 +22,10 @@ _BEYOND_CORE = """
     dist narrow_copy native_batch_norm permute_copy unbind_copy upsample_bicubic2d
     view_copy
 """
+_RESAMPLINGS = """
+    grid_sampler_2d upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_linear1d
+    upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d
+"""
 Table = dict[Any, Callable[..., Any]]
 
 
@@ -59,6 +63,13 @@ def decompositions() -> Table:
             table[packet.default] = partial(define, packet.default)
             table[packet.vec] = partial(resized, table[packet.default])
     return table
+
+
+def for_symbolic_sizes() -> Table:
+    """PyTorch's alone. TVM's own resamplings take their samples from other places than those."""
+    core = core_aten_decompositions()
+    table = {op: core[op] for op in core if op is not _ATEN.scaled_dot_product_attention.default}
+    return table | get_decompositions([getattr(_ATEN, name) for name in _RESAMPLINGS.split()])
 
 
 @cache

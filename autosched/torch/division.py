@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from autosched.torch.nodes import is_dense
+from autosched.torch.nodes import is_dense, whole_of
 from autosched.torch.taking import Kind, Operators
 
 _COPY = torch.ops.aten.copy_.default
@@ -24,7 +24,9 @@ class Region:
     To run it twice is then not the same as to run it once."""
 
     def example_of(self, output: fx.Node) -> torch.Tensor:
-        return self.replaced.get(output, output).meta["val"]
+        """An input's new value lies as that input does, whatever strides the tracer gave it."""
+        is_input = output in self.replaced and any(x.target is _COPY for x in output.users)
+        return (self.replaced[output] if is_input else output).meta["val"]
 
 
 class Division:
@@ -75,7 +77,9 @@ class Division:
         def escapes(node: fx.Node) -> bool:
             return any(escapes(x) if x in self._repeated else x not in own for x in node.users)
 
-        replaced = {x.args[1]: x.args[0] for x in self._copies if self._may_replace(x, own)}
+        replaced = {
+            whole_of(x.args[1]): x.args[0] for x in self._copies if self._may_replace(x, own)
+        }
         read.update(replaced.values())
         return Region(
             [node for node in self._graph.nodes if node in nodes],
@@ -87,17 +91,17 @@ class Division:
     def _may_replace(self, copy: fx.Node, own: Collection[fx.Node]) -> bool:
         """Whether the region makes the input's new value, and no later turn needs the old one. The
         copy then finds that it has nothing to do."""
-        given, new = copy.args[:2]
+        given, new = copy.args[0], whole_of(copy.args[1])
         if given.op != "placeholder" or new not in own:
             return False
-        old, fresh = given.meta["val"], new.meta["val"]
+        old, fresh = given.meta["val"], copy.args[1].meta["val"]
         if (old.shape, old.dtype) != (fresh.shape, fresh.dtype) or not is_dense(old):
             return False
         readers = self._readers(given) - {copy}
         is_last = all(self._turns[x] <= self._turns[new] and x.op != "output" for x in readers)
         # Others may rely on the strides that the tracer has given the new value.
         others = self._readers(new) - {copy, *own} - self._repeated
-        return is_last and (old.stride() == fresh.stride() or not others)
+        return is_last and (old.stride() == fresh.stride() or (new is copy.args[1] and not others))
 
     def _readers(self, node: fx.Node) -> set[fx.Node]:
         """Of its memory."""

@@ -37,20 +37,6 @@ class GuardedImporter(ExportedProgramImporter):
         if self.checks is not None:
             self.checks.append(Check(tensor, allowed, fault))
 
-    def result_shape(self, node: fx.Node) -> list[Any]:
-        return [n if isinstance(n, int) else self._symbol(node, n) for n in node.meta["val"].shape]
-
-    def _symbol(self, node: fx.Node, size: Any) -> Any:
-        """What the module calls a symbolic size that some tensor or number before the node has."""
-        for each, value in self.env.items():
-            example: Any = each.meta.get("val") if each.graph is node.graph else None
-            if isinstance(example, torch.SymInt) and str(example) == str(size):
-                return value
-            for axis, extent in enumerate(example.shape if torch.is_tensor(example) else ()):
-                if str(extent) == str(size):
-                    return self.shape_of(value)[axis]
-        raise NotImplementedError(f"its size {size} is not known")
-
     def _guarded(self, convert: Callable[[fx.Node], Any], node: fx.Node) -> Any:
         try:
             if reason := _refusal(node):

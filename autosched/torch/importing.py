@@ -6,7 +6,7 @@ from torch.export.graph_signature import OutputKind
 
 from autosched.errors import ArgumentError, WorkloadError, summary
 from autosched.torch.converters import Importer
-from autosched.torch.decompositions import decompositions
+from autosched.torch.decompositions import decompositions, for_symbolic_sizes
 from autosched.torch.guarded import closed_on_failure
 from autosched.torch.positions import spell_out_positions
 
@@ -17,7 +17,8 @@ def to_relax(program: torch.export.ExportedProgram) -> tvm.IRModule:
         raise ArgumentError(
             f"to_relax takes what torch.export.export returns, not a {type(program).__name__}."
         )
-    program = program.run_decompositions(dict(decompositions()))
+    table = for_symbolic_sizes() if program.range_constraints else dict(decompositions())
+    program = program.run_decompositions(table)
     spell_out_positions(program.graph)
     try:
         for each in program.graph_signature.output_specs:

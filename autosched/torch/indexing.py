@@ -10,7 +10,7 @@ from tvm import relax
 
 from autosched.relax.operators import dtype_of, shape_of
 from autosched.torch.guarded import Converter, GuardedImporter
-from autosched.torch.nodes import arguments, is_dense, memory_order, result_dtype
+from autosched.torch.nodes import arguments, is_dense, memory_order, result_dtype, result_shape
 
 _MOST_SERIAL = 128
 """Changes that may meet at one element, and so are made one after another."""
@@ -55,7 +55,7 @@ def _as_strided(importer: GuardedImporter, node: fx.Node) -> Any:
 
 
 def _reshaped(importer: GuardedImporter, node: fx.Node) -> Any:
-    return importer.emit(relax.op.reshape, importer.env[node.args[0]], importer.result_shape(node))
+    return importer.emit(relax.op.reshape, importer.env[node.args[0]], result_shape(node))
 
 
 def _select(importer: GuardedImporter, node: fx.Node) -> Any:
@@ -101,16 +101,18 @@ def _checked(importer: GuardedImporter, index: fx.Node, extent: int, wraps: bool
 
 def _embedding(importer: GuardedImporter, node: fx.Node) -> Any:
     table, index = node.args[:2]
+    if importer.checks is None:
+        return importer._embedding_impl(importer.env[index], importer.env[table])
     rows = _checked(importer, index, table.meta["val"].shape[0], False)
     picked = importer.emit(relax.op.take, importer.env[table], relax.op.reshape(rows, [-1]), 0)
-    return importer.emit(relax.op.reshape, picked, importer.result_shape(node))
+    return importer.emit(relax.op.reshape, picked, result_shape(node))
 
 
 def _index_select(importer: GuardedImporter, node: fx.Node) -> Any:
     x, axis, index = node.args
     picks = _checked(importer, index, (x.meta["val"].shape or [1])[axis], False)
     picked = relax.op.take(_with_an_axis(importer, x), relax.op.reshape(picks, [-1]), axis)
-    return importer.emit(relax.op.reshape, picked, importer.result_shape(node))
+    return importer.emit(relax.op.reshape, picked, result_shape(node))
 
 
 def _with_an_axis(importer: GuardedImporter, node: fx.Node) -> Any:
@@ -135,7 +137,7 @@ def _gather(importer: GuardedImporter, node: fx.Node) -> Any:
     if importer.checks is None and x.ty.ndim:
         return importer.emit(relax.op.gather_elements, x, importer.env[node.args[2]], node.args[1])
     picked = relax.op.index_tensor(_with_an_axis(importer, node.args[0]), _along(importer, node))
-    return importer.emit(relax.op.reshape, picked, importer.result_shape(node))
+    return importer.emit(relax.op.reshape, picked, result_shape(node))
 
 
 def _picks(importer: GuardedImporter, node: fx.Node, checks: bool) -> tuple[dict[int, Any], int]:
@@ -220,7 +222,7 @@ def _scatter(importer: GuardedImporter, node: fx.Node) -> Any:
             relax.op.strided_slice, new, [*range(len(shape))], [0] * len(shape), [*shape]
         )
     result = put(importer, _with_an_axis(importer, x), _along(importer, node), new)
-    return importer.emit(relax.op.reshape, result, importer.result_shape(node))
+    return importer.emit(relax.op.reshape, result, result_shape(node))
 
 
 def _require_few(importer: GuardedImporter, steps: int) -> None:

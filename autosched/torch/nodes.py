@@ -5,11 +5,16 @@ from typing import Any
 import numpy as np
 import torch
 from torch import fx
+from torch.utils._pytree import tree_leaves
 
 ATTENTIONS = frozenset({
     "scaled_dot_product_attention", "_scaled_dot_product_flash_attention",
     "_scaled_dot_product_flash_attention_for_cpu", "_scaled_dot_product_efficient_attention",
     "_scaled_dot_product_cudnn_attention",
+})  # fmt: skip
+_REARRANGING = frozenset({
+    "view.default", "_unsafe_view.default", "permute.default", "transpose.int", "t.default",
+    "alias.default", "unsqueeze.default", "squeeze.dim", "squeeze.dims", "squeeze.default",
 })  # fmt: skip
 SCANS = ("cumsum.default", "cumprod.default")
 
@@ -61,3 +66,21 @@ def is_dense(example: torch.Tensor) -> bool:
             return False
         size *= extent
     return True
+
+
+def whole_of(node: fx.Node) -> fx.Node:
+    """The tensor of which it is only a reshape or a transpose, or else itself."""
+    if name_of(node) not in _REARRANGING or not is_dense(node.args[0].meta["val"]):
+        return node
+    return whole_of(node.args[0])
+
+
+def result_shape(node: fx.Node) -> list[int]:
+    return list(node.meta["val"].shape)
+
+
+def is_symbolic(node: fx.Node) -> bool:
+    """Whether any size or number that it takes or gives is."""
+    examples = tree_leaves([each.meta.get("val") for each in (node, *node.all_input_nodes)])
+    numbers = (n for each in examples for n in (each.shape if torch.is_tensor(each) else [each]))
+    return any(isinstance(n, torch.SymInt | torch.SymFloat | torch.SymBool) for n in numbers)

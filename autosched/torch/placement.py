@@ -47,7 +47,7 @@ class Placement:
 
 def prepared(tensor: torch.Tensor) -> torch.Tensor:
     """As a kernel can take it."""
-    tensor = tensor.contiguous()
+    tensor = tensor.resolve_neg().contiguous()
     return tensor.clone() if tensor.data_ptr() % ALIGNMENT else tensor
 
 

@@ -13,7 +13,7 @@ from tvm import relax
 from autosched.graph.nodes import widened
 from autosched.tir import dtypes
 from autosched.torch.guarded import Converter, GuardedImporter
-from autosched.torch.nodes import arguments, dtype_name, result_dtype
+from autosched.torch.nodes import arguments, dtype_name, result_dtype, result_shape
 
 _ARITHMETIC = {"add": "add", "sub": "subtract", "mul": "multiply", "div": "divide"}
 _COMPARISONS = {
@@ -180,12 +180,12 @@ def _arange(importer: GuardedImporter, node: fx.Node) -> Any:
 def _filled(argument: str | None, importer: GuardedImporter, node: fx.Node) -> Any:
     """With that argument, or else with zeros."""
     value = importer.cast(arguments(node)[argument] if argument else 0, result_dtype(node))
-    return importer.emit(relax.op.full, importer.result_shape(node), value)
+    return importer.emit(relax.op.full, result_shape(node), value)
 
 
 def _copy(importer: GuardedImporter, node: fx.Node) -> Any:
     value = importer.cast(node.args[1], result_dtype(node))
-    return importer.emit(relax.op.broadcast_to, value, importer.result_shape(node))
+    return importer.emit(relax.op.broadcast_to, value, result_shape(node))
 
 
 def _same(importer: GuardedImporter, node: fx.Node) -> Any:

@@ -11,7 +11,7 @@ from tvm import relax
 from autosched.graph.nodes import widened
 from autosched.relax.operators import dtype_of
 from autosched.torch.guarded import Converter, GuardedImporter
-from autosched.torch.nodes import arguments, result_dtype, sides_of, used_results
+from autosched.torch.nodes import arguments, result_dtype, result_shape, sides_of, used_results
 
 
 def _over(op: Callable[..., Any], importer: GuardedImporter, node: fx.Node, x: Any) -> Any:
@@ -90,7 +90,7 @@ def _log_sum_exp(importer: GuardedImporter, node: fx.Node) -> Any:
     top, _, total = _shifted(importer, node)
     is_infinite = relax.op.equal(top, importer.cast(inf, dtype_of(top)))
     value = relax.op.where(is_infinite, top, relax.op.log(total) + top)
-    return importer.emit(relax.op.reshape, value, importer.result_shape(node))
+    return importer.emit(relax.op.reshape, value, result_shape(node))
 
 
 def _gain_and_shift(

@@ -8,7 +8,7 @@ from tvm import relax
 
 from autosched.torch.guarded import GuardedImporter
 from autosched.torch.indexing import counting, put
-from autosched.torch.nodes import arguments, name_of, result_dtype
+from autosched.torch.nodes import arguments, name_of, result_dtype, whole_of
 
 _VIEWS = {"slice_scatter.default": "slice.Tensor", "select_scatter.default": "select.int"}
 _PUTS = ("index_put.default", "index_copy.default", "scatter.src", "scatter.value")
@@ -19,7 +19,7 @@ def assignments(result: fx.Node, given: fx.Node) -> Iterator[fx.Node]:
     steps = [result]
     while name_of(steps[-1]) in (*_VIEWS, *_PUTS):
         steps.append(steps[-1].args[0])
-    return (node for node in steps if name_of(node) in _VIEWS and steps[-1] is given)
+    return (node for node in steps if name_of(node) in _VIEWS and whole_of(steps[-1]) is given)
 
 
 def as_put(importer: GuardedImporter, node: fx.Node, among: Container[fx.Node]) -> Any:

@@ -239,6 +239,25 @@ def test_positions_become_arithmetic_only_if_they_are_linear(period, loaded, bui
     assert len(integers) == loaded
 
 
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_buffer_that_changes_is_no_weight(frozen, built, log):
+    class Counting(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("steps", torch.ones(8))
+            self.register_buffer("cache", torch.ones(6, 8))
+
+        def forward(self, x, at):
+            self.cache.index_copy_(0, at, x * self.steps.add_(1).sqrt())
+            return F.embedding(at.int(), self.cache) @ self.cache.t()
+
+    call, model = compiled(mine := Counting(), log, frozen=frozen), Counting()
+    for step in range(3):
+        given = torch.randn(2, 8), torch.tensor([step, 5])
+        torch.testing.assert_close(call(*given), model(*given))
+    torch.testing.assert_close(mine.state_dict(), model.state_dict())
+
+
 def test_each_new_size_gets_kernels_of_its_own(built, log):
     model = networks.randomised(torch.nn.LayerNorm(8))
     call = torch.compile(model, backend=backend, dynamic=True, options={"log": log})

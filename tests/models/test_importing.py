@@ -94,6 +94,20 @@ def test_what_tvm_alone_gets_wrong_matches_pytorch(function):
     torch.testing.assert_close(results, function(x), rtol=1e-4, atol=1e-4)
 
 
+def test_a_symbolic_batch_stays_symbolic():
+    def function(x):
+        y = F.pad(F.hardswish(x), (1, 1)) + torch.ones_like(x[..., :1])
+        return F.layer_norm(y, [7]).logsumexp(1), y.var(1), F.avg_pool2d(y, 2).amax(1).log1p()
+
+    model = type("Model", (torch.nn.Module,), {"forward": lambda _, x: function(x)})()
+    given, sizes = torch.rand(4, 3, 6, 5), [{0: torch.export.Dim("batch")}]
+    program = torch.export.export(model, (given[:2],), dynamic_shapes=sizes)
+    built = tvm.compile(autosched.torch.to_relax(program), "llvm")
+    results = tvm.relax.VirtualMachine(built, tvm.cpu())["main"](tvm.runtime.tensor(given.numpy()))
+    results = [torch.from_numpy(each.numpy()) for each in results]
+    torch.testing.assert_close(results, function(given), rtol=1e-4, atol=1e-4)
+
+
 @pytest.mark.parametrize(
     ("function", "cause"),
     [

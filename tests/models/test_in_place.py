@@ -46,12 +46,18 @@ def by_selects(cache, new, at):
     cache[:, :, 5], cache[:, :, -1] = new.unbind(2)
 
 
+def by_a_view(cache, new, at):
+    cache.transpose(1, 2)[:, at] = new.transpose(1, 2)
+
+
 def by_scatter(cache, new, at):
     cache.scatter_(2, at.view(1, 1, 2, 1).expand_as(new), new)
 
 
 @pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 1, 3)])
-@pytest.mark.parametrize("update", [by_index_copy, by_index, by_slices, by_selects, by_scatter])
+@pytest.mark.parametrize(
+    "update", [by_index_copy, by_index, by_slices, by_selects, by_a_view, by_scatter]
+)
 def test_a_cache_takes_only_its_new_rows(update, order):
     def step(cache, x, at):
         update(cache, x.tanh() * 2, at)

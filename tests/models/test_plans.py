@@ -52,6 +52,7 @@ def joined(x, y):
         (activations, [(512, 1024)], 1),
         (F.smooth_l1_loss, [(512, 1024)] * 2, 1),
         (divergence, [(512, 1024)] * 2, 3),
+        (F.cosine_similarity, [(512, 1024)] * 2, 2),
         (loss, [(512, 1024)], 4),
         (norm_of_a_map, [(1, 8, 256, 256)], 2),
         (lambda x: F.max_pool1d(F.elu(x), 3, 2), [(4, 32, 4001)], 1),
