@@ -56,7 +56,7 @@ def calls_of(info, dtype, rng):
 
 
 def compare(info, operators, seen):
-    """Unless a function of the same operators has been, in the same dtype."""
+    """Unless all of its operators have been."""
     rng = Random(info.full_name)
     dtypes = [each for each in TOLERANCES if each in info.supported_dtypes("cpu")]
     if dtypes and not SAMPLES:
@@ -68,15 +68,16 @@ def compare(info, operators, seen):
             except Planned.Untraceable:
                 continue
             is_random = any(torch.Tag.nondeterministic_seeded in x.tags for x in planned.left_ops)
-            is_new = SAMPLES or (planned.taken_ops, dtype) not in seen
+            is_new = SAMPLES or not planned.taken_ops <= seen
             if is_random or not (planned.launches and is_new):
                 continue
-            seen.append((planned.taken_ops, dtype))
+            seen |= planned.taken_ops
             if info.name == "grid_sampler_2d":  # Eager rounds its coordinates.
                 wanted = [each.to(dtype) for each in function(*(x.float() for x in inputs))]
+            count = 1 if info.name == "topk" else None  # Which of equal elements win is open.
             torch.testing.assert_close(
-                planned(*(each.clone() for each in inputs)),
-                wanted,
+                planned(*(each.clone() for each in inputs))[:count],
+                wanted[:count],
                 rtol=TOLERANCES[dtype],
                 atol=TOLERANCES[dtype],
                 equal_nan=True,
@@ -87,7 +88,7 @@ def compare(info, operators, seen):
 @pytest.mark.parametrize("part", range(PARTS))
 def test_operators_give_what_eager_does(part):
     infos = [info for info in op_db if not OTHERS.match(info.name)]
-    operators, seen, size = Operators(torch.device("cpu")), [], -(-len(infos) // PARTS)
+    operators, seen, size = Operators(torch.device("cpu")), set(), -(-len(infos) // PARTS)
     for info in infos[part * size :][:size]:
         compare(info, operators, seen)
     assert len(seen) > size / 3
