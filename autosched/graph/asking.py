@@ -105,4 +105,5 @@ def _formula(node: Node) -> Hashable:
     parts = [[axis.var for axis in node.axes], node.value]
     value = tvm_ffi.structural_hash(parts, map_free_vars=True)
     fold = node.reduction and (node.reduction.kind, str(node.reduction.start), node.reduction.finds)
-    return value, fold, node.dtype, tuple((axis.extent, axis.reduction) for axis in node.axes)
+    axes = tuple((axis.extent, axis.reduction) for axis in node.axes)
+    return value, fold, node.scan, node.dtype, axes

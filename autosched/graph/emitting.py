@@ -12,7 +12,7 @@ from tvm.ir import TensorLoad, Var
 from autosched.analysis.function import unused_name
 from autosched.analysis.stage import Axis
 from autosched.graph import addresses
-from autosched.graph.nodes import Node, Reduction
+from autosched.graph.nodes import Node, Reduction, Scan
 from autosched.tir import ir
 
 
@@ -81,6 +81,8 @@ def emit(nodes: Sequence[Node], stored: Collection[Node], as_one_block: bool = F
         if node.reduction and node.reduction.finds:
             extremes.append(declare("best", shape, ir.dtype_of(value)))
             body.append(_search(buffer, extremes[-1], nest.axes, value, node.reduction))
+        elif node.scan:
+            body.append(_scan(buffer, nest.axes, value, node.scan))
         else:
             body.append(stage_of(buffer, nest.axes, value, node.reduction))
         if node in stored and node.dtype != ir.element_type(buffer):
@@ -132,7 +134,7 @@ def _split_once(nests: dict[Node, _Nest]) -> bool:
     cuts: dict[Node, set[int]] = {node: set() for node in nests}
     for _, source, order in walks:
         cuts[source].update(prod(_shape(order[n:])) for n in range(len(order)))
-    for node, source, order in walks:
+    for node, source, order in (walk for walk in walks if not walk[0].scan):
         for n, axis in enumerate(order):
             stride = prod(_shape(order[n + 1 :]))
             for inner in sorted(cut // stride for cut in cuts[source] if cut % stride == 0):
@@ -168,6 +170,15 @@ def _search(
     ]
     starts = [tirx.BufferStore(x, y, at) for x, y in ((found, 0), (best, reduction.start))]
     return nest_of(axes, stores, starts)
+
+
+def _scan(buffer: ir.Buffer, axes: Sequence[Axis], value: ir.Expr, scan: Scan) -> ir.Stmt:
+    step, own = axes[scan.axis], tirx.BufferLoad(buffer, _indices(axes))
+    first = ir.substitute(tirx.BufferStore(buffer, value, own.indices), {step.var: 0})
+    total = scan.kind(ir.substitute(own, {step.var: step.var - 1}), value)
+    store = tirx.BufferStore(buffer, total, own.indices)
+    others = tirx.For(step.var, 1, step.extent - 1, tirx.ForKind.SERIAL, store)
+    return nest_of([x for x in axes if x is not step] or [addresses.new_axis(1)], [first, others])
 
 
 def _with_a_spatial_axis(axes: Sequence[Axis]) -> tuple[list[Axis], list[ir.Expr]]:

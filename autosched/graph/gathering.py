@@ -29,7 +29,7 @@ def gather_small_maps(nodes: Sequence[Node]) -> list[list[Node]]:
 def _unfit(nodes: Sequence[Node], chosen: set[Node], computed: set[Node]) -> set[Node]:
     unfit = set()
     for node in nodes:
-        if node.update:
+        if node.is_apart:
             unfit |= chosen.intersection(node.sources.values())
         for load in ir.loads(node.value):
             source = node.sources[load.source]

@@ -46,8 +46,11 @@ class _Grouper:
 
     def place(self, node: Node, position: int) -> None:
         """Only the latest of its producers can take a node, as the others must have run."""
-        if node.update:
-            self.homes[node] = _Group([node], position)
+        if node.is_apart:
+            last = next(reversed(self.homes), None)
+            is_twin = node.sort is not None and last is not None and last.sort is node.sort
+            self.homes[node] = self.homes[last] if last and is_twin else _Group([], position)
+            self.homes[node].nodes.append(node)
             return
         drawn = self._chain_into(node) if node.is_product else self._maps_into(node)
         early = [each for group in drawn for each in group.nodes]
@@ -99,7 +102,7 @@ class _Grouper:
         pairs = [
             (first, middle)
             for middle in self._producers([second])
-            if self._feeds_only(middle, [second]) and not middle.nodes[0].update
+            if self._feeds_only(middle, [second]) and not middle.nodes[0].is_apart
             for first in ([middle] if middle.products else self._producers(middle.nodes))
             if len(first.products) == 1 and self._feeds_only(first, [*middle.nodes, second])
         ]
@@ -110,7 +113,7 @@ class _Grouper:
         return []
 
     def _fits(self, group: _Group, node: Node) -> bool:
-        if group.nodes[0].update or (group.products and self._belongs_to_sweep(group, node)):
+        if group.nodes[0].is_apart or (group.products and self._belongs_to_sweep(group, node)):
             return False
         if group.products and _spelt_size(node, group.nodes) > _MOST_SPELT:
             return False

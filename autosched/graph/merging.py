@@ -27,7 +27,7 @@ def merge_groups(groups: list[list[Node]], oracle: FusionOracle) -> list[list[No
 
 def _fuses(first: list[Node], second: list[Node], oracle: FusionOracle) -> bool:
     both = [*first, *second]
-    if len(both) > _MOST_NODES or second[0].update:
+    if len(both) > _MOST_NODES or second[0].is_apart:
         return False
     if any(node.is_product for node in first):
         return oracle.keeps_products_on_chip(both)

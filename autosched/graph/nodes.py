@@ -50,6 +50,23 @@ class Update(NamedTuple):
     """How that meets what is there, unless it replaces it."""
 
 
+class Scan(NamedTuple):
+    """A node whose elements each combine its values so far along one axis."""
+
+    axis: int
+    kind: type
+
+
+@dataclass(frozen=True, eq=False)
+class Sort:
+    """What the two nodes of a sort, its values and their positions, share."""
+
+    shape: tuple[int, ...]
+    """Of its source."""
+    axis: int
+    ascending: bool
+
+
 @dataclass(eq=False)
 class Node:
     name: str
@@ -70,6 +87,8 @@ class Node:
     """The operator that it is part of, and any others that work out the same."""
     update: Update | None = None
     """If it has one, its axes are those of the changes."""
+    scan: Scan | None = None
+    sort: Sort | None = None
 
     @property
     def bytes(self) -> int:
@@ -94,7 +113,12 @@ class Node:
 
     @property
     def is_map(self) -> bool:
-        return self.origin is None and not (self.reduction or self.update)
+        return self.origin is None and not (self.reduction or self.scan or self.is_apart)
+
+    @property
+    def is_apart(self) -> bool:
+        """Whether its function holds nothing else."""
+        return bool(self.update or self.sort)
 
 
 def users_of(nodes: Sequence[Node]) -> dict[Node, set[Node]]:
@@ -209,10 +233,7 @@ class Graph:
     ) -> Value:
         """`start` with the elements of `new` at their places, one for each of its axes. It lies in
         memory as `start` does."""
-        strides = addresses.strides_in(start.expr, start.axes)
-        order = sorted(range(len(strides)), key=lambda n: -strides[n])
-        order = order if self.stored_in(self.permute(start, order)) else sorted(order)
-        axes = [new_axis(extent) for extent in new.shape]
+        order, axes = self.order_of(start), [new_axis(extent) for extent in new.shape]
         indices, axes = list(map(_index, axes)), [axis for axis in axes if axis.extent > 1]
         start = self.permute(start, order)
         buffer = ir.new_buffer(name, start.shape, widened(start.dtype))
@@ -222,8 +243,24 @@ class Graph:
         node = Node(name, buffer, start.dtype, False, None, axes, value)
         node.update = Update(start, list(place.indices), kind)
         node.sources = self.sources_of([start.expr, value, list(place.indices)])
-        result = self._seen_as(self._add(node), start.shape, start.dtype)
-        return self.permute(result, [order.index(n) for n in range(len(order))])
+        return self.permute(self.whole(node), [order.index(n) for n in range(len(order))])
+
+    def scanned(self, name: str, x: Value, axis: int, kind: type) -> Value:
+        if x.shape[axis] == 1:
+            return x
+        axes = [new_axis(extent) for extent in x.shape]
+        kept = [each for each in axes if each.extent > 1]
+        value = addresses.tidied(x(*map(_index, axes)), kept)
+        kept = _in_memory_order(kept, kept, value)
+        buffer = ir.new_buffer(name, [each.extent for each in kept], widened(x.dtype))
+        node = Node(name, buffer, x.dtype, False, None, kept, value, None, self.sources_of(value))
+        node.scan = Scan([each is axes[axis] for each in kept].index(True), kind)
+        self._add(node)
+        return Value(axes, x.dtype, tirx.BufferLoad(buffer, [each.var for each in kept]))
+
+    def whole(self, node: Node) -> Value:
+        """Adds a node, and gives all of its buffer."""
+        return self._seen_as(self._add(node), ir.shape_of(node.buffer), node.dtype)
 
     def permute(self, value: Value, order: Sequence[int]) -> Value:
         return Value([value.axes[n] for n in order], value.dtype, value.expr)
@@ -259,6 +296,12 @@ class Graph:
 
     def copy(self, value: Value) -> Value:
         return self.compute("copy", value.shape, value.dtype, value, in_order=True)
+
+    def order_of(self, value: Value) -> list[int]:
+        """Its axes as they lie, if it is all of some node's memory; or else as they come."""
+        strides = addresses.strides_in(value.expr, value.axes)
+        order = sorted(range(len(strides)), key=lambda n: -strides[n])
+        return order if self.stored_in(self.permute(value, order)) else sorted(order)
 
     def stored_in(self, value: Value) -> Node | None:
         """The node whose memory the value is, in that very order."""

@@ -1,6 +1,6 @@
 """The kernels that compute some values of a graph, and the weights that they take."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
@@ -16,6 +16,7 @@ from autosched.graph.merging import merge_groups
 from autosched.graph.nodes import Graph, Node, Value
 from autosched.graph.recomputing import recompute_maps
 from autosched.graph.rows import split_by_rows
+from autosched.graph.sorting import emit_sort
 from autosched.graph.updates import absorb_maps, emit_update, start_of, writing_over
 from autosched.hardware import Hardware
 from autosched.tir import dtypes
@@ -95,11 +96,17 @@ def make_plan(
     for group in (*gathered, *groups):
         stored.update(x for node in group for x in node.sources.values() if x not in group)
     launches = [emit(group, stored, as_one_block=True) for group in gathered]
-    launches += [emit_update(x[0]) if x[0].update else emit(x, stored) for x in groups]
+    launches += [_emitted(group, stored) for group in groups]
     plan = LaunchPlan(launches, outputs)
     for n, given in (replaced or {}).items():
         _write_over(plan, outputs[n].node, graph.owner(given.expr))
     return plan
+
+
+def _emitted(group: Sequence[Node], stored: Collection[Node]) -> Launch:
+    if group[0].update:
+        return emit_update(group[0])
+    return emit_sort(group) if group[0].sort else emit(group, stored)
 
 
 def _write_over(plan: LaunchPlan, result: Node, given: Node) -> None:

@@ -9,22 +9,28 @@ from tvm import relax, tirx
 from tvm.ir import Call
 
 from autosched.graph import Value
-from autosched.relax.operators import name_of, shape_of, tensors_in
+from autosched.relax.operators import dtype_of, name_of, shape_of, tensors_in
 from autosched.tir import ir
 
 if TYPE_CHECKING:
     from autosched.relax.translating import Translation
 
+_COMBINATIONS = {"add": tirx.Add, "mul": tirx.Mul, "min": tirx.Min, "max": tirx.Max}
+
 
 def translation(call: Call) -> Callable[[Translation, Call], Any] | None:
     name = name_of(call)
+    is_logic = isinstance(call.ty, relax.TensorType) and dtype_of(call) == "bool"
     if name == "take":
         is_plain = call.attrs.mode == "fast" and isinstance(call.args[1].ty, relax.TensorType)
         return _take if is_plain and call.attrs.axis is not None else None
     if name == "index_put":
         shapes = {shape_of(each) for each in list(tensors_in(call))[1:]}
         is_plain = isinstance(call.args[1], relax.Tuple) and len(shapes) == 1 and shape_of(call)
-        return _put if is_plain and not call.attrs.accumulate else None
+        return _put if is_plain and not (call.attrs.accumulate and is_logic) else None
+    if name == "scatter_elements":
+        how = str(call.attrs.reduction)
+        return _scatter if how == "update" or (how in _COMBINATIONS and not is_logic) else None
     return _index if name == "index_tensor" else None
 
 
@@ -70,4 +76,17 @@ def _put(known: Translation, call: Call) -> Value:
     )
     pairs = zip(indices, start.shape, strict=True)
     places = [Value(x.axes, x.dtype, _wrapped(x.expr, extent)) for x, extent in pairs]
-    return known.graph.updated("put", start, places, new, None)
+    return known.graph.updated(
+        "put", start, places, new, tirx.Add if call.attrs.accumulate else None
+    )
+
+
+def _scatter(known: Translation, call: Call) -> Value:
+    graph, (start, index, given) = known.graph, (known[each] for each in call.args)
+    axis, shape = int(call.attrs.axis) % len(start.shape), index.shape
+    places = [
+        graph.compute("at", shape, "int32", lambda *at, n=n: at[n]) for n in range(len(shape))
+    ]
+    places[axis] = Value(index.axes, index.dtype, _wrapped(index.expr, start.shape[axis]))
+    new = graph.compute("slice", shape, given.dtype, given)
+    return graph.updated("put", start, places, new, _COMBINATIONS.get(str(call.attrs.reduction)))

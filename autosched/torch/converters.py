@@ -6,13 +6,15 @@ from typing import Any
 
 from torch import fx
 
-from autosched.torch import indexing, pointwise, products, reductions
+from autosched.torch import indexing, ordering, pointwise, products, reductions
 from autosched.torch.guarded import GuardedImporter
 from autosched.torch.nodes import is_symbolic
 
-CONVERTERS = (
-    pointwise.CONVERTERS | indexing.CONVERTERS | reductions.CONVERTERS | products.CONVERTERS
-)
+CONVERTERS = {
+    name: converter
+    for family in (pointwise, indexing, reductions, ordering, products)
+    for name, converter in family.CONVERTERS.items()
+}
 _FOR_KNOWN_SIZES = frozenset({
     "as_strided", "constant_pad_nd", "copy", "empty", "empty_permuted", "full", "full_like",
     "index_put", "index_select", "pow", "scalar_tensor", "scatter", "squeeze", "var",

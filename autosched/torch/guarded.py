@@ -21,7 +21,7 @@ from autosched.graph.nodes import widened
 from autosched.relax.checks import Check
 from autosched.relax.operators import is_static, shape_of
 from autosched.tir import dtypes
-from autosched.torch.nodes import SCANS, arguments, dtype_name, name_of, used_results
+from autosched.torch.nodes import arguments, dtype_name, name_of, used_results
 
 _IGNORED_ARGUMENTS = ("divisor_override", "dropout_p", "train")
 _WITH_CONDITIONS = ("where.self", "masked_fill.Scalar")
@@ -55,9 +55,6 @@ class GuardedImporter(ExportedProgramImporter):
     def _promoted(self, node: fx.Node) -> dict[fx.Node, Any]:
         """The operands that PyTorch converts before it starts."""
         name, result = name_of(node), node.meta.get("val")
-        if name in SCANS:
-            first = self.cast(node.args[0], dtype_name(result.dtype))
-            return {node.args[0]: self.cast(first, widened(dtype_name(result.dtype)))}
         is_map = torch.Tag.pointwise in getattr(node.target, "tags", ())
         if not (is_map and _is_float(result)) or name in _WITH_CONDITIONS:
             return {}

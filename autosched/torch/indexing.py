@@ -8,12 +8,19 @@ import torch
 from torch import fx
 from tvm import relax
 
+from autosched.graph.nodes import widened
 from autosched.relax.operators import dtype_of, shape_of
 from autosched.torch.guarded import Converter, GuardedImporter
-from autosched.torch.nodes import arguments, is_dense, memory_order, result_dtype, result_shape
+from autosched.torch.nodes import (
+    arguments,
+    is_dense,
+    memory_order,
+    name_of,
+    result_dtype,
+    result_shape,
+)
 
-_MOST_SERIAL = 128
-"""Changes that may meet at one element, and so are made one after another."""
+_REDUCTIONS = {"sum": "add", "prod": "mul", "amin": "min", "amax": "max"}
 
 
 def counting(importer: GuardedImporter, along: range, axis: int, rank: int) -> Any:
@@ -165,19 +172,21 @@ def _index(checks: bool, importer: GuardedImporter, node: fx.Node) -> Any:
 
 def _index_put(importer: GuardedImporter, node: fx.Node) -> Any:
     named = arguments(node)
-    if named["accumulate"]:
-        raise NotImplementedError("accumulate=True is not supported")
     picks, before = _picks(importer, node, True)
     return _put(importer, node, picks, before, importer.cast(named["values"], result_dtype(node)))
 
 
-def _index_copy(importer: GuardedImporter, node: fx.Node) -> Any:
-    x, axis, index, new = node.args
+def _by_one_index(importer: GuardedImporter, node: fx.Node) -> Any:
+    x, axis, index, new = node.args[:4]
     if not x.meta["val"].ndim:
         raise NotImplementedError("a tensor without axes is not supported")
     extent, axis = x.meta["val"].shape[axis], axis % x.meta["val"].ndim
     picks = importer.emit(relax.op.reshape, _checked(importer, index, extent, False), [-1])
-    return _put(importer, node, {axis: picks}, axis, importer.env[new])
+    new, named = importer.env[new], arguments(node)
+    if (alpha := named.get("alpha", 1)) != 1:
+        wide = widened(result_dtype(node))
+        new = importer.emit(relax.op.multiply, importer.cast(new, wide), importer.cast(alpha, wide))
+    return _put(importer, node, {axis: picks}, axis, importer.cast(new, result_dtype(node)))
 
 
 def _put(
@@ -185,7 +194,6 @@ def _put(
 ) -> Any:
     extents = node.meta["val"].shape
     picked = torch.broadcast_shapes(*map(shape_of, picks.values()))
-    _require_few(importer, picked.numel())
     others = [axis for axis in range(len(extents)) if axis not in picks]
     shape = [
         *(extents[n] for n in others[:before]),
@@ -200,34 +208,38 @@ def _put(
         grown = [*shape_of(index), *[1] * len(others[before:])]
         grown = [*[1] * (len(shape) - len(grown)), *grown]
         indices[axis] = importer.emit(relax.op.reshape, importer.cast(index, "int64"), grown)
-    return put(importer, importer.env[node.args[0]], [indices[n] for n in sorted(indices)], new)
+    adds = arguments(node).get("accumulate", name_of(node) == "index_add.default")
+    return put(
+        importer, importer.env[node.args[0]], [indices[n] for n in sorted(indices)], new, adds
+    )
 
 
-def put(importer: GuardedImporter, x: Any, indices: Sequence[Any], new: Any) -> Any:
+def put(
+    importer: GuardedImporter, x: Any, indices: Sequence[Any], new: Any, adds: bool = False
+) -> Any:
     """There is an index for each axis. They and the new elements are broadcast together."""
     shape = list(torch.broadcast_shapes(*map(shape_of, indices))) or [1]
     new = importer.emit(relax.op.reshape, new, shape_of(new)[-len(shape) :])
     spread = (importer.emit(relax.op.broadcast_to, each, shape) for each in (*indices, new))
     *indices, new = (importer.emit(relax.op.reshape, each, [-1]) for each in spread)
-    return importer.emit(relax.op.index_put, x, indices, new)
+    return importer.emit(relax.op.index_put, x, indices, new, adds)
 
 
 def _scatter(importer: GuardedImporter, node: fx.Node) -> Any:
-    x, axis, index, new = node.args
+    (x, axis, index, new), named = node.args[:4], arguments(node)
     shape = index.meta["val"].shape or [1]
-    _require_few(importer, shape[axis])
+    how = named.get("reduce", "sum" if name_of(node) == "scatter_add.default" else None)
+    if how == "mean" or not named.get("include_self", True):
+        raise NotImplementedError("a mean, or include_self=False, is not supported")
     new = importer.cast(new, result_dtype(node))
     if new.ty.ndim:
         new = importer.emit(
             relax.op.strided_slice, new, [*range(len(shape))], [0] * len(shape), [*shape]
         )
-    result = put(importer, _with_an_axis(importer, x), _along(importer, node), new)
+    new, places = importer.emit(relax.op.broadcast_to, new, [*shape]), _along(importer, node)[axis]
+    x, how = _with_an_axis(importer, x), _REDUCTIONS.get(str(how), "update")
+    result = importer.emit(relax.op.scatter_elements, x, places, new, axis, how)
     return importer.emit(relax.op.reshape, result, result_shape(node))
-
-
-def _require_few(importer: GuardedImporter, steps: int) -> None:
-    if steps > _MOST_SERIAL and importer.checks is not None:
-        raise NotImplementedError(f"its {steps} indices would be taken one after another")
 
 
 CONVERTERS: dict[str, Converter] = {
@@ -242,7 +254,8 @@ CONVERTERS: dict[str, Converter] = {
     "index.Tensor": partial(_index, True),
     "_unsafe_index.Tensor": partial(_index, False),
     "index_put.default": _index_put,
-    "index_copy.default": _index_copy,
-    "scatter.src": _scatter,
-    "scatter.value": _scatter,
+    **dict.fromkeys(("index_copy.default", "index_add.default"), _by_one_index),
+    **dict.fromkeys(
+        ("scatter.src", "scatter.value", "scatter_add.default", "scatter_reduce.two"), _scatter
+    ),
 }

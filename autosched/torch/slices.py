@@ -11,7 +11,10 @@ from autosched.torch.indexing import counting, put
 from autosched.torch.nodes import arguments, name_of, result_dtype, whole_of
 
 _VIEWS = {"slice_scatter.default": "slice.Tensor", "select_scatter.default": "select.int"}
-_PUTS = ("index_put.default", "index_copy.default", "scatter.src", "scatter.value")
+_PUTS = (
+    "index_put.default", "index_copy.default", "index_add.default", "scatter.src", "scatter.value",
+    "scatter_add.default", "scatter_reduce.two",
+)  # fmt: skip
 
 
 def assignments(result: fx.Node, given: fx.Node) -> Iterator[fx.Node]:

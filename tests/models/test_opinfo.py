@@ -33,7 +33,6 @@ OTHERS = re.compile(
 NO_LOOP_NESTS = """
     _embedding_bag _fft_c2r _fft_r2c _local_scalar_dense _pdist_forward masked_scatter
     native_dropout nonzero rand randn randperm sym_numel sym_storage_offset
-    cumsum scatter_add scatter_reduce sort topk
 """
 
 
