@@ -26,6 +26,7 @@ from autosched.inspection.explanation import Explanation, explain
 from autosched.inspection.kit import IntrinsicError, IntrinsicReport, check_intrinsic
 from autosched.logs import Trial
 from autosched.rules import default_rules
+from autosched.runtime.exporting import export
 from autosched.runtime.kernel import Kernel
 from autosched.tuning.api import tune
 from autosched.tuning.task import TuningResult
@@ -51,6 +52,7 @@ __all__ = [
     "compile",
     "default_rules",
     "explain",
+    "export",
     "import_metaschedule",
     "replay",
     "sample",

@@ -10,10 +10,13 @@ from autosched.analysis.limits import check_size
 from autosched.analysis.sizes import check_sizes
 from autosched.errors import WorkloadError
 from autosched.tir import dtypes, effects, ir
+from autosched.tir.sorts import read_sort
 
 FunctionLike: TypeAlias = tirx.PrimFunc | tvm.IRModule
 
 _HOW = "Write it with @T.prim_func(s_tir=True) or make it with te.create_prim_func."
+_FROM_PYTORCH = " For a PyTorch function or module, use autosched.torch.tune(function, *arguments)."
+_FROM_RELAX = " For a model, pass its whole module to autosched.relax.tune."
 
 
 def accept(func: FunctionLike, scheduled: bool = False, symbolic: bool = False) -> tirx.PrimFunc:
@@ -22,6 +25,11 @@ def accept(func: FunctionLike, scheduled: bool = False, symbolic: bool = False) 
     Scheduling adds blocks, so the limits on size are for unscheduled functions alone.
     """
     if isinstance(func, tvm.IRModule):
+        if any(isinstance(each, tvm.relax.Function) for each in func.functions.values()):
+            raise WorkloadError(
+                "The module holds Relax functions. Tune a model with autosched.relax.tune, and "
+                'build it with autosched.relax.ApplyLog; or pass one PrimFunc, as module["name"].'
+            )
         held = [each for each in func.functions.values() if isinstance(each, tirx.PrimFunc)]
         if len(held) != 1:
             raise WorkloadError(
@@ -33,7 +41,10 @@ def accept(func: FunctionLike, scheduled: bool = False, symbolic: bool = False) 
         given = "Python callable" if callable(func) else type(func).__name__
         if isinstance(func, tvm.runtime.Module | tvm.runtime.Executable):
             given = "compiled module"
-        raise WorkloadError(f"Expected a TensorIR PrimFunc, not a {given}. {_HOW}")
+        elif isinstance(func, tvm.relax.Function):
+            given = "Relax function"
+        how = {"Python callable": _FROM_PYTORCH, "Relax function": _FROM_RELAX}.get(given, "")
+        raise WorkloadError(f"Expected a TensorIR PrimFunc, not a {given}. {_HOW}{how}")
     if not isinstance(func.body, s_tir.SBlockRealize):
         raise WorkloadError(
             "The function has no blocks (T.sblock) to schedule. If it has been lowered, pass it "
@@ -139,6 +150,7 @@ def _with_declared_effects(func: tirx.PrimFunc) -> tirx.PrimFunc:
         declared = {region.source for region in (*block.reads, *block.writes)}
         exposed = effects.exposed(block)
         hidden = (exposed | {match.source.source for match in block.match_buffers}) - declared
+        hidden |= {sort.source, *sort.results} - declared if (sort := read_sort(block)) else set()
         if not (hidden := hidden & outside):
             return block
         whole = [

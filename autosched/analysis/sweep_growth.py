@@ -35,14 +35,30 @@ def _grown(program: Program, start: Sweep, allowed: Collection[Stage]) -> list[S
     sweeps, first = [start], start.members[0].stage
     for later in program.following(first):
         shares = any(later.reads & (m.stage.reads | m.stage.writes) for m in sweeps[-1].members)
-        if later in allowed and later.stores and shares and len(sweeps) < _MOST_MEMBERS:
-            places = matched(sweeps[-1], later)
+        meets = not shares and _meets(program, sweeps[-1], later)
+        if later in allowed and later.stores and (shares or meets) and len(sweeps) < _MOST_MEMBERS:
+            places = list(start.members[0].places) if meets else matched(sweeps[-1], later)
             fused = (n for n, place in enumerate(places or ()) if len(positions(place)) > 1)
             is_open = places is not None and program.is_fixed(later, fused)
             longer = sweeps[-1].joined(later, places or ()) if is_open else None
             if longer is not None and can_move_up(program, longer):
                 sweeps.append(longer)
     return sweeps
+
+
+def _meets(program: Program, sweep: Sweep, later: Stage) -> bool:
+    """Whether it reduces other rows alike, and some stage as wide then needs the results of both,
+    as one does that compares two softmaxes."""
+    first = sweep.members[0].stage
+    if not later.reduces or [x[1:] for x in later.axes] != [x[1:] for x in first.axes]:
+        return False
+    ours, theirs = {x for member in sweep.members for x in member.stage.writes}, set(later.writes)
+    for stage in program.following(later):
+        if stage.reads & ours and stage.reads & theirs:
+            return stage.iterations == first.iterations
+        for reached in (ours, theirs):
+            reached |= stage.writes if stage.reads & reached else set()
+    return False
 
 
 def matched(sweep: Sweep, later: Stage) -> list[Place] | None:

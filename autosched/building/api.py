@@ -12,9 +12,11 @@ from autosched.analysis import FunctionLike, accept
 from autosched.analysis.constants import ConstantsLike, with_constants
 from autosched.analysis.sizes import sizes_of, specialise
 from autosched.building.from_record import dispatching_kernel, tuned_kernel, variants_of
+from autosched.building.packages import naming_packages
 from autosched.building.shapes import ShapesLike, read_shapes
+from autosched.building.siblings import fitted_dispatch, fitted_steps
 from autosched.building.untuned import Guesser
-from autosched.errors import ArgumentError, AutoschedWarning
+from autosched.errors import ArgumentError, AutoschedWarning, LogError
 from autosched.hardware import TargetLike, describe
 from autosched.intrinsics.catalog import IntrinsicsLike, by_name, permitted, select
 from autosched.logs import DEFAULT_LOG, Device, LogPath, Workload, best_dispatch, best_record
@@ -26,6 +28,7 @@ from autosched.search.transfer import Library
 from autosched.space import Trace
 from autosched.space.pins import Pins
 from autosched.steps import apply_steps
+from autosched.tir.relaxations import Relaxations
 
 
 def build(
@@ -34,34 +37,43 @@ def build(
     *,
     log: LogPath = DEFAULT_LOG,
     tf32: bool = False,
+    deterministic: bool = True,
     intrinsics: IntrinsicsLike = None,
     shapes: ShapesLike = None,
     constants: ConstantsLike = None,
+    require_tuned: bool = False,
 ) -> Kernel:
     """The best kernel in the log; or, with a warning, the one that is expected to be fastest.
 
-    `shapes` is needed only for symbolic sizes that the log has no record of.
+    `shapes` is needed only for symbolic sizes that the log has no record of. With
+    `require_tuned`, a missing record is a LogError.
     """
     func, hardware = with_constants(accept(func, symbolic=True), constants), describe(target)
+    allowed = Relaxations.of_options(tf32, deterministic)
     chosen, key, device = (
         permitted(select(intrinsics), tf32),
         Workload.of(func).key,
         Device.of(hardware),
     )
-    dispatch = best_dispatch(log, key, device, tf32) if sizes_of(func) else None
+    dispatch = best_dispatch(log, key, device, allowed) if sizes_of(func) else None
     hints = read_shapes(func, shapes) if shapes is not None or dispatch is None else {}
     if dispatch is not None:
-        return dispatching_kernel(func, dispatch, hardware, chosen)
-    if (record := best_record(log, key, device, tf32)) is not None:
-        return tuned_kernel(func, record.trial.steps, hardware, chosen)
+        with naming_packages(log, key):
+            fitted = fitted_dispatch(func, dispatch, hardware)
+            return dispatching_kernel(func, fitted, hardware, chosen)._from(dispatch.device)
+    if (record := best_record(log, key, device, allowed)) is not None:
+        with naming_packages(log, key):
+            steps = fitted_steps(func, record.trial.steps, record.device, hardware)
+            return tuned_kernel(func, steps, hardware, chosen)._from(record.device)
     missing = "" if os.path.exists(os.path.expanduser(log)) else " (it does not exist)"
-    warnings.warn(
+    message = (
         f"The log {os.fspath(log)}{missing} has no record of {Workload.of(func).signature} on "
-        f"{hardware.name}, so the kernel is not tuned. Run autosched.tune first.",
-        AutoschedWarning,
-        stacklevel=2,
+        f"{hardware.name}, so the kernel is not tuned. Run autosched.tune first."
     )
-    guesser = Guesser(hardware, chosen, Library(log, device, tf32))
+    if require_tuned:
+        raise LogError(message)
+    warnings.warn(message, AutoschedWarning, stacklevel=2)
+    guesser = Guesser(hardware, chosen, Library(log, device, allowed))
     return kernel_of(guesser.for_sizes(func, hints) if hints else guesser.static(func))
 
 
@@ -71,6 +83,7 @@ def replay(
     *,
     log: LogPath = DEFAULT_LOG,
     tf32: bool = False,
+    deterministic: bool = True,
     constants: ConstantsLike = None,
 ) -> s_tir.Schedule | None:
     """The best schedule in the log for this function and target, if there is one.
@@ -78,13 +91,17 @@ def replay(
     Symbolic sizes have several; this is the one that was tuned at the largest, for those.
     """
     func = with_constants(accept(func, symbolic=True), constants)
-    device = Device.of(describe(target))
+    device = Device.of(hardware := describe(target))
+    allowed = Relaxations.of_options(tf32, deterministic)
     if not sizes_of(func):
-        record = best_record(log, Workload.of(func).key, device, tf32)
-        return record and apply_steps(func, record.trial.steps)
-    if (dispatch := best_dispatch(log, Workload.of(func).key, device, tf32)) is None:
+        record = best_record(log, Workload.of(func).key, device, allowed)
+        return record and apply_steps(
+            func, fitted_steps(func, record.trial.steps, record.device, hardware)
+        )
+    if (dispatch := best_dispatch(log, Workload.of(func).key, device, allowed)) is None:
         return None
-    at, steps = max(variants_of(func, dispatch), key=lambda variant: prod(variant[0].values()))
+    variants = variants_of(func, fitted_dispatch(func, dispatch, hardware))
+    at, steps = max(variants, key=lambda variant: prod(variant[0].values()))
     return apply_steps(specialise(func, at), steps)
 
 
@@ -95,6 +112,7 @@ def sample(
     seed: int = 0,
     *,
     tf32: bool = False,
+    deterministic: bool = True,
     rules: RulesLike = None,
     intrinsics: IntrinsicsLike = None,
     constants: ConstantsLike = None,
@@ -106,7 +124,8 @@ def sample(
     check_seed(seed)
     func = with_constants(accept(func), constants)
     chosen = permitted(select(intrinsics), tf32)
-    space = make_space(func, describe(target), rules, chosen, Pins(pins, sample))
+    allowed = Relaxations.of_options(tf32, deterministic)
+    space = make_space(func, describe(target), rules, chosen, Pins(pins, sample), allowed)
     rng = Random(int(seed))
     traces: dict[str, Trace] = {}
     for _ in range(50 * count):

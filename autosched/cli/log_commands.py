@@ -45,7 +45,7 @@ def verify(options: Namespace) -> int:
                 counts[outcome] += 1
                 line = f"{outcome:9}{workload.signature if workload else key}"
                 line += "".join(f", {name}={value}" for name, value in winner.sizes.items())
-                line += f" on {winner.device.name}{' with tf32' * winner.approximate}"
+                line += f" on {winner.device.name}" + f" with {winner.needs}" * any(winner.needs)
                 print(printable(f"{line}. {reason}".rstrip()), flush=True)
     print(", ".join(f"{n} {outcome}" for outcome, n in counts.items()) or "The log has no winners.")
     return int(verifying.FAULT in counts)

@@ -21,6 +21,7 @@ from autosched.measure import LocalMeasurer
 from autosched.measure.room import check_room
 from autosched.measure.services import Job
 from autosched.steps import Step, fingerprint
+from autosched.tir.relaxations import Relaxations
 
 CORRECT, COMPILED, SKIPPED, FAULT = "correct", "compiled", "skipped", "FAULT"
 
@@ -29,7 +30,7 @@ class Winner(NamedTuple):
     device: Device
     sizes: dict[str, int]
     steps: list[Step]
-    approximate: bool
+    needs: Relaxations
 
 
 class Verdict(NamedTuple):
@@ -38,11 +39,11 @@ class Verdict(NamedTuple):
 
 
 def winners_in(contents: Log) -> list[Winner]:
-    """Of one workload: for each device, with and without tf32, and at each of its sizes."""
+    """Of one workload: for each device and set of relaxations, and at each of its sizes."""
     found: dict[Any, Winner] = {}
     for device in contents.devices:
-        for tf32 in (False, True):
-            for each in _winners(contents, device, tf32):
+        for allowed in Relaxations.combinations():
+            for each in _winners(contents, device, allowed):
                 found.setdefault((device, str(each.sizes), fingerprint(each.steps)), each)
     return list(found.values())
 
@@ -81,22 +82,22 @@ def judge(workload: Workload | None, winner: Winner, run: bool) -> Verdict:
         return Verdict(FAULT, str(error))
 
 
-def _winners(contents: Log, device: Device, tf32: bool) -> Iterator[Winner]:
+def _winners(contents: Log, device: Device, allowed: Relaxations) -> Iterator[Winner]:
     records = bearing_on(contents.records, device)
-    allowed = [each for each in records if tf32 or not each.trial.approximate]
-    for sizes in sizes_among(allowed):
-        for best in best_first(allowed, sizes)[:1]:
-            yield Winner(device, sizes, best.trial.steps, best.trial.approximate)
+    usable = [each for each in records if allowed.covers(each.trial.needs)]
+    for sizes in sizes_among(usable):
+        for best in best_first(usable, sizes)[:1]:
+            yield Winner(device, sizes, best.trial.steps, best.trial.needs)
     dispatches = [each for each in contents.dispatches if each.device == device]
-    if dispatch := dispatch_for(dispatches, records, device, tf32):
+    if dispatch := dispatch_for(dispatches, records, device, allowed):
         for variant in dispatch.variants:
-            yield Winner(device, variant["at"], variant["steps"], dispatch.approximate)
+            yield Winner(device, variant["at"], variant["steps"], dispatch.needs)
 
 
 def _checked(func: tirx.PrimFunc, winner: Winner, hardware: Hardware) -> Verdict:
     """In a worker process, as a search checks its trials."""
     check_room(func, parameters_of(func), hardware)
-    job = Job(func, hardware, by_name(()), seed=0, tf32=winner.approximate)
+    job = Job(func, hardware, by_name(()), seed=0, allowed=winner.needs)
     with closing(LocalMeasurer(job, builders=1)) as measurer:
         outcome = measurer.submit(winner.steps, lambda _: None).result()
     if outcome.status == OK:

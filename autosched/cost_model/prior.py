@@ -11,6 +11,7 @@ from autosched.cost_model.features import KernelView, kernels_of
 from autosched.cost_model.roofline import in_sequence
 from autosched.cost_model.trees import Group, Trees
 from autosched.hardware import Hardware
+from autosched.rules.scanning import CARRIED
 from autosched.space import Space, Trace
 
 FOLDER = Path(__file__).parent / "priors"
@@ -35,7 +36,9 @@ class Prior(NamedTuple):
     def log_seconds(self, kernels: Sequence[KernelView]) -> Any:
         rows = [kernel.features for kernel in kernels]
         start = np.log([kernel.seconds for kernel in kernels])
-        return sum((layer.corrections(rows) for layer in self.layers), start)
+        # No tree has seen a recurrence's kernel, so its own estimate stands.
+        is_known = np.array([CARRIED not in row for row in rows])
+        return sum((layer.corrections(rows) * is_known for layer in self.layers), start)
 
     def taught(self, lessons: Iterable[tuple[Space, Measured]]) -> "Prior":
         """With one more layer, from measurements of other functions on the same device."""

@@ -1,6 +1,7 @@
 """Where a log's files are, and appending to them safely."""
 
 import codecs
+import errno
 import fcntl
 import json
 import os
@@ -67,7 +68,12 @@ def locked(path: Path) -> Iterator[FileIO]:
     """Open for appending. While this waits for the lock, pruning may replace the file."""
     while True:
         with path.open("a+b", buffering=0) as file:
-            fcntl.flock(file, fcntl.LOCK_EX)
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX)
+            except OSError as error:
+                # Some network file systems have no locks. An append is then still one write.
+                if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
+                    raise
             if path.exists() and os.path.samestat(os.fstat(file.fileno()), path.stat()):
                 yield file
                 return

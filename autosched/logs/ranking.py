@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 
+from autosched.hardware.cpu import takes_schedules_of
 from autosched.logs.records import (
     ANY_CPU,
     IMPORTED,
@@ -14,10 +15,11 @@ from autosched.logs.records import (
     Trial,
 )
 from autosched.steps import fingerprint
+from autosched.tir.relaxations import STRICT, Relaxations
 
 
 def nearest_device(devices: Iterable[Device], device: Device) -> Device | None:
-    """The most similar one of the same architecture. Our own times come before imported ones."""
+    """The most similar one whose schedules suit it. Our own times come before imported ones."""
 
     def distance(each: Device) -> tuple[object, ...]:
         unlike = each.arch != device.arch, each.name.removeprefix(IMPORTED) != device.name
@@ -27,8 +29,11 @@ def nearest_device(devices: Iterable[Device], device: Device) -> Device | None:
 
 
 def _suits(logged: Device, device: Device) -> bool:
-    portable = logged.is_imported and logged.arch == ANY_CPU
-    return logged.kind == device.kind and (logged.arch == device.arch or portable)
+    if logged.kind != device.kind:
+        return False
+    if logged.arch == device.arch or (logged.is_imported and logged.arch == ANY_CPU):
+        return True
+    return device.kind == "cpu" and takes_schedules_of(device.arch, logged.arch)
 
 
 def imported_seeds(
@@ -53,16 +58,16 @@ def records_for(
     records: Iterable[Record],
     workload: str,
     device: Device,
-    approximate: bool = False,
+    allowed: Relaxations = STRICT,
 ) -> list[Record]:
     """Those of the most similar device of the same architecture that has a correct one."""
-    allowed = [
+    usable = [
         record
         for record in records
-        if record.workload == workload and (approximate or not record.trial.approximate)
+        if record.workload == workload and allowed.covers(record.trial.needs)
     ]
-    nearest = nearest_device({each.device for each in allowed if each.trial.status == OK}, device)
-    return [] if nearest is None else bearing_on(allowed, nearest)
+    nearest = nearest_device({each.device for each in usable if each.trial.status == OK}, device)
+    return [] if nearest is None else bearing_on(usable, nearest)
 
 
 def bearing_on(records: Iterable[Record], device: Device) -> list[Record]:
@@ -112,15 +117,15 @@ def refuted_by(records: Iterable[Record]) -> set[str]:
 
 
 def dispatch_for(
-    dispatches: Iterable[Dispatch], records: Iterable[Record], device: Device, approximate: bool
+    dispatches: Iterable[Dispatch], records: Iterable[Record], device: Device, allowed: Relaxations
 ) -> Dispatch | None:
     """Of one workload's, the nearest device's last that has no schedule which was ever wrong."""
-    allowed = [each for each in dispatches if approximate or not each.approximate]
-    nearest = nearest_device({each.device for each in allowed}, device)
+    usable = [each for each in dispatches if allowed.covers(each.needs)]
+    nearest = nearest_device({each.device for each in usable}, device)
     refuted = refuted_by(record for record in records if record.device == nearest)
     sound = (
         each
-        for each in reversed(allowed)
+        for each in reversed(usable)
         if each.device == nearest
         and not any(fingerprint(variant["steps"]) in refuted for variant in each.variants)
     )

@@ -6,16 +6,14 @@ from contextlib import suppress
 from dataclasses import replace
 
 from tvm import tirx
-from tvm.target import Target, codegen
 
 from autosched.analysis import accept
 from autosched.analysis.sizes import specialise
 from autosched.errors import TargetError
 from autosched.hardware import Hardware, describe
+from autosched.hardware.cpu import describe_processor
 from autosched.logs.records import ANY_CPU, Device
 from autosched.logs.workload import Workload
-
-_TRIPLES = ("x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu")
 
 
 def hardware_for(device: Device) -> Hardware:
@@ -25,12 +23,9 @@ def hardware_for(device: Device) -> Hardware:
         if here.kind == device.kind and device.arch in (here.arch, ANY_CPU):
             return here
     if device.kind == "cuda" and re.fullmatch(r"sm_\d+", device.arch):
-        arch = "sm_90a" if device.arch == "sm_90" else device.arch
-        return replace(describe(Target({"kind": "cuda", "arch": arch})), cores=max(1, device.cores))
-    for triple in _TRIPLES if device.kind == "cpu" else ():
-        family = {"kind": "llvm", "mtriple": triple, "num-cores": max(1, device.cores)}
-        if device.arch in codegen.llvm_get_cpu_archlist(Target(family)):
-            return describe(Target(family | {"mcpu": device.arch}))
+        return replace(describe(device.arch), cores=max(1, device.cores))
+    if device.kind == "cpu" and (named := describe_processor(device.arch, max(1, device.cores))):
+        return named
     raise TargetError(f"No target is known for {device.kind} {device.arch}.")
 
 

@@ -12,6 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from autosched.errors import LogError
+from autosched.logs.comparisons import compared_on
 from autosched.logs.files import (
     LogPath,
     LogWriter,
@@ -27,6 +28,7 @@ from autosched.logs.reading import Log
 from autosched.logs.records import OK, WRONG, Device, Dispatch, Record
 from autosched.logs.workload import Workload
 from autosched.steps import fingerprint
+from autosched.tir.relaxations import Relaxations
 
 _ANY_DEVICE = Device("", "", "", 0)
 
@@ -47,11 +49,14 @@ def add_missing(lines: Iterable[Line], log: LogPath) -> int:
     wanted: dict[Device, list[tuple[str, str]]] = defaultdict(list)
     by_device = is_folder(log)
     for entry, text in lines:
-        if isinstance(entry, Workload):
-            workloads[entry.key].setdefault(_identity(text), text)
-        elif entry is not None and (identity := _identity(text)) not in known:
+        if entry is None:
+            continue
+        key = entry.key if isinstance(entry, Workload) else entry.workload
+        if (place := compared_on(entry) if isinstance(entry, Workload) else entry.device) is None:
+            workloads[key].setdefault(_identity(text), text)
+        elif (identity := _identity(text)) not in known:
             known.add(identity)
-            wanted[entry.device if by_device else _ANY_DEVICE].append((entry.workload, text))
+            wanted[place if by_device else _ANY_DEVICE].append((key, text))
     writers = {
         device: LogWriter(log, device) for device in (wanted if by_device else [_ANY_DEVICE])
     }
@@ -112,11 +117,11 @@ def _needed(results: list[Record | Dispatch], keep: int) -> Iterator[Record | Di
     for log, device in ((each, device) for each in workloads.values() for device in each.devices):
         records = bearing_on(log.records, device)
         dispatches = [each for each in log.dispatches if each.device == device]
-        for tf32 in (False, True):
-            yield from _deciding([r for r in records if tf32 or not r.trial.approximate], keep)
-            allowed = [each for each in dispatches if tf32 or not each.approximate]
-            winner = dispatch_for(allowed, records, device, tf32)
-            yield from [winner] if winner else allowed[-1:]
+        for allowed in Relaxations.combinations():
+            yield from _deciding([r for r in records if allowed.covers(r.trial.needs)], keep)
+            usable = [each for each in dispatches if allowed.covers(each.needs)]
+            winner = dispatch_for(usable, records, device, allowed)
+            yield from [winner] if winner else usable[-1:]
 
 
 def _deciding(records: list[Record], keep: int) -> Iterator[Record]:

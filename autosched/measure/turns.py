@@ -10,6 +10,8 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, suppre
 
 from autosched.hardware.nvidia import Gpu, device_identity
 
+_FOLDER = "/tmp"
+"""Not TMPDIR, of which each user or job may have its own."""
 _PATIENCE_SECONDS = 2.0
 """A search that was suspended in its turn must not stop the others."""
 
@@ -42,13 +44,24 @@ def turn_on(device: str) -> Iterator[None]:
     """If the lock cannot be had, the work goes ahead without it."""
     with ExitStack() as stack:
         with suppress(OSError):
-            path = os.path.join(tempfile.gettempdir(), f"autosched-{device}.lock")
-            descriptor = os.open(path, os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW, 0o644)
+            folder = _FOLDER if os.access(_FOLDER, os.W_OK) else tempfile.gettempdir()
+            descriptor = _open_for_all(os.path.join(folder, f"autosched-{device}.lock"))
             stack.callback(os.close, descriptor)
             deadline = time.monotonic() + _PATIENCE_SECONDS
             while not _lock(descriptor) and time.monotonic() < deadline:
                 time.sleep(0.001)
         yield
+
+
+def _open_for_all(path: str) -> int:
+    """Linux refuses O_CREAT on another user's file in /tmp, and a umask may keep them out."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY | os.O_CREAT | os.O_EXCL, 0o644)
+    except FileExistsError:
+        return os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    with suppress(OSError):
+        os.fchmod(descriptor, 0o644)
+    return descriptor
 
 
 def _lock(descriptor: int) -> bool:

@@ -24,6 +24,8 @@ from autosched.tir import dtypes, effects, ir
 
 _ENOUGH_CHECKED, _TOO_WILD = 0.75, 0.25
 _MOST_ATTEMPTS = 48
+_SLOWER_AT_RANDOM = 8
+"""A thread waits for each element that it stores at a loaded index."""
 _POINTER = "Pass tensors that it is meant for, as in tune(..., inputs=[...])."
 _HIDDEN_TERM = 0.05
 """A sum needs an exact case if its bound is this share of a typical term."""
@@ -64,7 +66,10 @@ def device_for(func: tirx.PrimFunc, wanted: Device) -> Device:
     for nest in nests_of(func) if wanted.is_gpu else ():
         threads = np.prod([nest.extents[var] for var in nest.parallel])
         threads *= np.prod([spread.extent for spread in nest.spreads])
-        if nest.steps > _LONG_FOR_A_GPU and threads < _FEW_THREADS and not nest.folds:
+        stores = ir.find(nest.statement, tirx.BufferStore)
+        is_random = nest.scattered or ir.loads([each.indices for each in stores])
+        steps = nest.steps * (_SLOWER_AT_RANDOM if is_random else 1)
+        if steps > _LONG_FOR_A_GPU and threads < _FEW_THREADS and not nest.folds:
             return Host()
     return wanted
 

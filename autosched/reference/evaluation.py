@@ -14,11 +14,13 @@ from autosched.errors import summary
 from autosched.reference import results
 from autosched.reference.bounds import Bounds, Tolerance
 from autosched.reference.code import Program
+from autosched.reference.collisions import clearing
 from autosched.reference.devices import Device, Report, Tensor
 from autosched.reference.folds import FoldKernels
 from autosched.reference.hazards import Hazard
 from autosched.reference.nests import Nest
 from autosched.reference.plan import Leeway, Plan
+from autosched.reference.sorting import run_sort
 from autosched.reference.statements import run_in_order, sizes_in
 from autosched.reference.storage import NOISE, ROUGH, bytes_each
 from autosched.tir import ir
@@ -87,7 +89,9 @@ class Evaluator:
                 for buffer in plan.intermediates:
                     if buffer in nest.mentioned and buffer not in given:
                         given[buffer] = self._allocated(buffer)
-                if nest.may_be_estimated and (estimate or nest.has_foreign_calls):
+                if nest.sort:
+                    run_sort(plan, self.device, nest.sort, given)
+                elif nest.may_be_estimated and (estimate or nest.has_foreign_calls):
                     self._run_or_estimate(nest, given)
                 else:
                     self._run(nest, given, 0)
@@ -108,8 +112,10 @@ class Evaluator:
         for nest in self.plan.nests:
             folds = [FoldKernels(self.plan, nest, fold, self.device) for fold in nest.folds]
             launches[nest] = [_Launch(*x, fold.scratch) for fold in folds for x in fold.kernels()]
-            if not folds:
-                launches[nest] = [_Launch(*run_in_order(self.plan, nest, self.device.is_gpu), {})]
+            if not (folds or nest.sort):
+                is_gpu = self.device.is_gpu
+                launches[nest] = [_Launch(*clearing(self.plan, x, is_gpu)) for x in nest.scattered]
+                launches[nest].append(_Launch(*run_in_order(self.plan, nest, is_gpu), {}))
         return launches
 
     def _run_or_estimate(self, nest: Nest, given: Mapping[Any, Any]) -> None:

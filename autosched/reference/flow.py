@@ -7,6 +7,7 @@ from tvm.ir import Call, PrimType, TensorLoad, TensorRegion, Var
 
 from autosched.reference import functions
 from autosched.tir import dtypes, effects, ir
+from autosched.tir.sorts import other_calls
 
 _DEFINITIONS = tirx.For, s_tir.SBlockRealize, tirx.Bind, tirx.Let, tirx.BufferStore
 DIVISIONS = tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod
@@ -83,7 +84,7 @@ def _steered(body: ir.Stmt) -> Iterator[ir.Expr]:
 def foreign_calls(root: ir.Stmt) -> list[Call]:
     """Those that the reference can make, but knows nothing of."""
     known = {*functions.KNOWN, "if_then_else", "likely", "reinterpret"}
-    return [call for call in ir.find(root, Call) if effects.call_name(call) not in known]
+    return [call for call in other_calls(root) if effects.call_name(call) not in known]
 
 
 def decides_by_floats(root: ir.Stmt) -> bool:

@@ -14,6 +14,7 @@ from autosched.reference.cycles import Cycles
 from autosched.reference.flow import decides_by_floats, foreign_calls
 from autosched.reference.spreading import Spread, find_spreads
 from autosched.tir import dtypes, effects, ir
+from autosched.tir.sorts import Sort, read_sort
 
 FOLDS = (
     tirx.Add, tirx.Mul, tirx.Max, tirx.Min, tirx.And, tirx.Or,
@@ -74,7 +75,7 @@ class Nest:
         through a foreign call, and in a recurrence they can grow far faster than its errors."""
         loaded = (load.source for load in ir.loads(self.statement))
         carries = any(x in self.written and dtypes.is_float(ir.element_type(x)) for x in loaded)
-        is_recurrence = carries and not self.folds and self.steps > 1
+        is_recurrence = carries and not (self.folds or self.scattered) and self.steps > 1
         is_smooth = is_recurrence and not decides_by_floats(self.statement)
         return (is_smooth and not self.cycles.are_bounded) or self.has_foreign_calls
 
@@ -158,6 +159,8 @@ class Nest:
     @cached_property
     def overwritten(self) -> set[ir.Buffer]:
         """The buffers of which it stores every element before it reads any."""
+        if self.sort:
+            return set(self.sort.results)
         stores, inits = self._plain
 
         def is_covered(store: ir.Stmt) -> bool:
@@ -166,6 +169,26 @@ class Nest:
 
         read = ir.variables([inits.get(store.buffer, store.value) for store in stores])
         return {store.buffer for store in stores if is_covered(store)} - read
+
+    @cached_property
+    def sort(self) -> Sort | None:
+        return read_sort(self.statement)
+
+    @cached_property
+    def scattered(self) -> set[ir.Buffer]:
+        """The buffers to which it adds floats, at indices that it loads."""
+        binds, values = ir.find(self.statement, tirx.Bind), dict(self._axes)
+        for bind in binds:
+            values[bind.var] = ir.substitute(bind.value, values)
+
+        def is_scatter(store: ir.Stmt) -> bool:
+            is_loaded = bool(ir.loads(ir.substitute(list(store.indices), values)))
+            return is_loaded and bool(added_terms(store))
+
+        views = {match.buffer for block in self._blocks for match in block.match_buffers}
+        own = {buffer for block in self._blocks for buffer in block.alloc_buffers} | views
+        own |= {each.buffer for each in ir.find(self.statement, tirx.AllocBuffer)}
+        return {x.buffer for x in ir.find(self.statement, tirx.BufferStore) if is_scatter(x)} - own
 
     @cached_property
     def _blocks(self) -> list[s_tir.SBlock]:
@@ -230,6 +253,17 @@ class Nest:
             return None
         start = own if init is None else ir.substitute(init, dict.fromkeys(reduced, 0))
         return Fold(store, kind, start, terms, spatial, reduced)
+
+
+def added_terms(store: ir.Stmt) -> list[ir.Expr]:
+    """The floats that it adds to its element, or takes from it, if that is all that it does."""
+    own, value = tirx.BufferLoad(store.buffer, store.indices), store.value
+    if not dtypes.is_float(dtype := ir.dtype_of(value)) or "x" in dtype:
+        return []
+    is_taken = isinstance(value, tirx.Sub)
+    summands = [value.a, -value.b] if is_taken else ir.operands(value, tirx.Add)
+    terms = [each for each in summands if not ir.same(each, own)]
+    return terms if len(terms) == len(summands) - 1 else []
 
 
 def nests_of(func: tirx.PrimFunc) -> list[Nest]:

@@ -54,7 +54,7 @@ def _can_be_repeated(nests: Sequence[Nest], intermediates: Set[ir.Buffer]) -> bo
     seen: set[Var] = set()
     for nest in nests:
         in_part = nest.written - nest.overwritten
-        if nest.written & seen or in_part & intermediates:
+        if nest.sort or nest.written & seen or in_part & intermediates:
             return False
         if in_part & {load.source for load in ir.loads(nest.statement)}:
             return False

@@ -11,6 +11,7 @@ from tvm.ir import Call, Var
 from autosched.errors import WorkloadError
 from autosched.reference import integers, intervals
 from autosched.reference.code import Code, Number, Program, digits
+from autosched.reference.collisions import is_scattered_sum, scattered_sum
 from autosched.reference.expressions import Expressions, View
 from autosched.reference.hazards import Hazard
 from autosched.reference.intervals import Interval, all_of, either, exactly, hull
@@ -62,6 +63,8 @@ class _Statements(Carrying):
         if isinstance(node, tirx.SeqStmt):
             for each in node.seq:
                 self.run(each)
+        elif is_scattered_sum(self._nest, node):
+            self._store(*scattered_sum(self, node))
         elif isinstance(node, tirx.BufferStore):
             lanes = ir.dtype_of(node.value).partition("x")[2] or 1
             stores = [self._prepared(node, lane) for lane in range(int(lanes))]

@@ -13,6 +13,8 @@ from autosched.logs import DEFAULT_LOG, LogPath
 from autosched.relax.kernels import Kernels, ModelKernel
 from autosched.relax.linking import as_module, prepare
 from autosched.relax.regions import Rewriter
+from autosched.relax.settings import Settings
+from autosched.tir.relaxations import Relaxations
 
 # An exception leaves a pass through TVM, which makes a RuntimeError of any class it does not know.
 for _raised in (*AutoschedError.__subclasses__(), AutoschedWarning):
@@ -57,23 +59,26 @@ class ApplyLog:
         log: LogPath = DEFAULT_LOG,
         *,
         tf32: bool = False,
+        deterministic: bool = True,
         intrinsics: IntrinsicsLike = None,
+        require_tuned: bool = False,
     ) -> None:
         describe(target)
-        self._target, self._log, self._tf32 = target, log, tf32
-        self._intrinsics = select(intrinsics)
-        check_portable(self._intrinsics)
+        self._target, self._log = target, log
+        self._allowed = Relaxations.of_options(tf32, deterministic)
+        check_portable(chosen := select(intrinsics))
+        self._settings = Settings(chosen, require_tuned)
         self.kernels: list[ModelKernel] = []
         self.left: dict[str, int] = {}
 
     def transform_module(self, mod: tvm.IRModule, context: Any) -> tvm.IRModule:
-        kernels = Kernels(self._target, self._log)
+        kernels = Kernels(self._target, self._log, self._settings, self._allowed)
         prepare(kernels.hardware)
         rewriter = Rewriter(_accepted(mod), kernels.hardware, kernels.add, fold=True)
         result = relax.transform.DeadCodeElimination()(
             relax.transform.Normalize()(rewriter.module())
         )
-        linked = list(map(as_module, kernels.build(self._tf32, self._intrinsics).values()))
+        linked = list(map(as_module, kernels.build().values()))
         self.kernels, self.left = kernels.listed, dict(rewriter.left)
         return result.with_attr("external_mods", [*(mod.get_attr("external_mods") or ()), *linked])
 

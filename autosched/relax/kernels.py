@@ -21,13 +21,16 @@ from autosched.errors import (
 )
 from autosched.hardware import TargetLike, describe
 from autosched.intrinsics.catalog import IntrinsicsLike
-from autosched.logs import Device, LogPath, Workload, best_record
+from autosched.logs import Device, LogPath, Record, Workload, best_record
 from autosched.measure.apart import is_worth_workers, workers_for_calls
 from autosched.measure.workers import RemoteError, WorkerDied
 from autosched.relax.linking import named
+from autosched.relax.settings import Settings
 from autosched.runtime.kernel import Kernel
 from autosched.search.transfer import Library
+from autosched.tir.relaxations import STRICT, Relaxations
 from autosched.tuning.api import tune
+from autosched.tuning.progress import counted
 from autosched.tuning.task import TuningResult
 
 
@@ -46,7 +49,14 @@ class ModelKernel:
 
 
 class Kernels:
-    def __init__(self, target: TargetLike, log: LogPath) -> None:
+    def __init__(
+        self,
+        target: TargetLike,
+        log: LogPath,
+        settings: Settings | None = None,
+        allowed: Relaxations = STRICT,
+    ) -> None:
+        self._settings, self._allowed, self._exact = settings or Settings(), allowed, set[str]()
         self._target, self._log, self.hardware = target, log, describe(target)
         self._by_key: dict[str, ModelKernel] = {}
 
@@ -62,12 +72,20 @@ class Kernels:
         self._by_key[key].calls += 1
         return self._by_key[key].name
 
+    def keep_exact(self, name: str) -> None:
+        """This one gets no tf32, though the others may."""
+        self._exact.add(name)
+
+    def record_of(self, kernel: ModelKernel) -> Record | None:
+        key = next(key for key, each in self._by_key.items() if each is kernel)
+        return best_record(self._log, key, Device.of(self.hardware), self._allowed_for(kernel))
+
     def tune(self, time_limit: float | None, **options: Any) -> None:
         self._tune(self.listed, time_limit, **options)
 
-    def build(self, tf32: bool = False, intrinsics: IntrinsicsLike = None) -> dict[str, Kernel]:
+    def build(self) -> dict[str, Kernel]:
         """By name. Those that the log lacks get default schedules, and one warning."""
-        built, errors = self._build(self.listed, tf32, intrinsics)
+        built, errors = self._build(self.listed)
         for name, error in errors.items():
             if isinstance(error, ScheduleError | RemoteError | WorkerDied):
                 raise ScheduleError(f"Kernel {name} does not build: {error}") from error
@@ -81,28 +99,43 @@ class Kernels:
         """By name, the kernels, and the errors of those that cannot be had. With a time limit,
         those that the log lacks are tuned first."""
         errors: dict[str, Exception] = {}
-        while time_limit is not None and (
-            chosen := [x for x in self._missing() if x.name not in errors]
-        ):
-            try:
-                self._tune(chosen, time_limit)
-                break
-            except (ScheduleError, TuningError, WorkloadError) as error:
-                if not error.by_workload:
-                    raise
-                errors |= {chosen[number].name: each for number, each in error.by_workload.items()}
-        library = Library(self._log, Device.of(self.hardware), tf32=False)
+        if time_limit is not None or self._settings.trials is not None:
+            wanted = self.listed if self._settings.resumes else self._missing()
+            for allowed in dict.fromkeys(map(self._allowed_for, wanted)):
+                chosen = [each for each in wanted if self._allowed_for(each) == allowed]
+                errors |= self._tune_all_but_failures(chosen, time_limit, len(wanted), allowed)
+        library = Library(self._log, Device.of(self.hardware))
         for kernel in self._missing():
             if library.refuted(accept(kernel.func)):
                 errors.setdefault(
                     kernel.name, TuningError("The log has only wrong results for it.")
                 )
-        built, failed = self._build([x for x in self.listed if x.name not in errors], False, None)
+        built, failed = self._build([x for x in self.listed if x.name not in errors])
         if faults := [x for x in failed.values() if isinstance(x, LogError | TargetError)]:
             raise faults[0]
         if not (errors or failed):
             self._warn_of_untuned()
         return built, errors | failed
+
+    def _tune_all_but_failures(
+        self, chosen: list[ModelKernel], time_limit: float | None, total: int, allowed: Relaxations
+    ) -> dict[str, Exception]:
+        errors: dict[str, Exception] = {}
+        while chosen:
+            options = self._settings.for_share(time_limit, len(chosen), total)
+            try:
+                self._tune(chosen, **_as_options(allowed), **options)
+                break
+            except (ScheduleError, TuningError, WorkloadError) as error:
+                if not error.by_workload:
+                    raise
+                errors |= {chosen[number].name: each for number, each in error.by_workload.items()}
+            chosen = [x for x in chosen if x.name not in errors and not self.record_of(x)]
+        return errors
+
+    def _allowed_for(self, kernel: ModelKernel) -> Relaxations:
+        is_exact = kernel.name in self._exact
+        return self._allowed._replace(approximate=False) if is_exact else self._allowed
 
     def _tune(self, chosen: list[ModelKernel], time_limit: float | None, **options: Any) -> None:
         weighted = [(kernel.func, kernel.calls) for kernel in chosen]
@@ -110,20 +143,30 @@ class Kernels:
         for kernel, result in zip(chosen, results, strict=True):
             kernel.result, kernel.tuned = result, True
 
-    def _build(
-        self, kernels: list[ModelKernel], tf32: bool, intrinsics: IntrinsicsLike
-    ) -> tuple[dict[str, Kernel], dict[str, Exception]]:
-        builder, built, errors = _Builder(self._target, self._log, tf32, intrinsics), {}, {}
+    def _build(self, kernels: list[ModelKernel]) -> tuple[dict[str, Kernel], dict[str, Exception]]:
+        if self._settings.require_tuned:
+            self._require_records(kernels)
+        builder = _Builder(self._target, self._log, self._settings.intrinsics)
+        built, errors = {}, {}
         with workers_for_calls() if is_worth_workers(len(kernels)) else nullcontext() as submit:
-            calls = [partial(builder.build, kernel.name, kernel.func) for kernel in kernels]
+            calls = [partial(builder.build, x.name, x.func, self._allowed_for(x)) for x in kernels]
             results = [submit(call).result if submit else call for call in calls]
-            for kernel, result in zip(kernels, results, strict=True):
+            for kernel, result in zip(counted(kernels, "kernels built"), results, strict=True):
                 try:
                     built[kernel.name] = result()
                     kernel.tuned = built[kernel.name].tuned
                 except Exception as error:  # The others are still of use.
                     errors[kernel.name] = error
         return built, errors
+
+    def _require_records(self, kernels: list[ModelKernel]) -> None:
+        if missing := [each for each in kernels if not self.record_of(each)]:
+            names = (f"{x.name}({Workload.of(x.func).signature.partition('(')[2]}" for x in missing)
+            raise LogError(
+                f"Tuned kernels are required, but the log {os.fspath(self._log)} has no record on "
+                f"{self.hardware.name} for {len(missing)} of the model's {len(self._by_key)}: "
+                f"{'; '.join(names)}. Tune the model first."
+            )
 
     def _warn_of_untuned(self) -> None:
         if missing := [kernel.name for kernel in self.listed if not kernel.tuned]:
@@ -136,19 +179,21 @@ class Kernels:
             )
 
     def _missing(self) -> list[ModelKernel]:
-        device = Device.of(self.hardware)
-        return [x for key, x in self._by_key.items() if not best_record(self._log, key, device)]
+        return [each for each in self.listed if not self.record_of(each)]
+
+
+def _as_options(allowed: Relaxations) -> dict[str, Any]:
+    return {"tf32": allowed.approximate, "deterministic": not allowed.nondeterministic}
 
 
 @dataclass(frozen=True)
 class _Builder:
     target: TargetLike
     log: LogPath
-    tf32: bool
     intrinsics: IntrinsicsLike
 
-    def build(self, name: str, func: tirx.PrimFunc) -> Kernel:
+    def build(self, name: str, func: tirx.PrimFunc, allowed: Relaxations) -> Kernel:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The log .* has no record", AutoschedWarning)
-            options: Any = {"log": self.log, "tf32": self.tf32, "intrinsics": self.intrinsics}
+            options: Any = {"log": self.log, "intrinsics": self.intrinsics, **_as_options(allowed)}
             return build(named(func, name), self.target, **options)

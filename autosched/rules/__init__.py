@@ -12,6 +12,8 @@ from autosched.rules.loops import Parallel, Unroll, Vectorize
 from autosched.rules.protocol import Declined, GraphRule, Rule
 from autosched.rules.roles import RingPipeline, WarpSpecialisation
 from autosched.rules.scanning import Scanning
+from autosched.rules.scattering import Scatter
+from autosched.rules.selecting import Select
 from autosched.rules.sharing import ShareLoops
 from autosched.rules.side_kernels import SideKernels
 from autosched.rules.sweeping import Sweeping
@@ -33,6 +35,8 @@ __all__ = [
     "RingPipeline",
     "Rule",
     "Scanning",
+    "Scatter",
+    "Select",
     "ShareLoops",
     "SideKernels",
     "Sweeping",
@@ -50,6 +54,7 @@ DECISIONS = frozenset({
     "prefetch", "producers", "repeat_columns", "repeat_rows", "resident", "split_k", "stages",
     "steps", "store", "store_slots", "swap", "teams_down", "threads", "tma", "transposed_a",
     "transposed_b", "turn_in_shared", "unroll", "vector_a", "vector_b", "width",
+    "batch", "items", "method", "parts", "private", "run", "team", "turns", "ways",
     "keys", "on_demand", "overlap", "quick_math", "fusion", "late_store", "cache_a", "cache_b",
     "look_back", "chunk",
 })  # fmt: skip
@@ -61,6 +66,8 @@ def default_rules() -> list[Rule | GraphRule]:
     return [
         *plugins.installed("autosched.rules", _admit),
         Inline(),
+        Scatter(),
+        Select(),
         Chaining(),
         MultiLevelTiling(),
         Sweeping(),

@@ -8,14 +8,17 @@ from tvm import tirx
 
 from autosched.analysis import Contraction, Program, Stage
 from autosched.analysis.chain import MOST_FIRSTS, NO_CHAIN, Chain, find_chain
+from autosched.analysis.followers import find_followers
 from autosched.analysis.fusion import Fusion, Reach, contraction_for, grow_fusion
 from autosched.analysis.independence import find_independence, outer_loops
+from autosched.analysis.indexed import IndexedGroup, find_indexed
 from autosched.analysis.sweep import Sweep
 from autosched.analysis.sweep_growth import grow
 from autosched.hardware import Hardware
 from autosched.intrinsics import Intrinsic
 from autosched.rules.chaining import fitting_pairs
 from autosched.rules.draft import StageContext
+from autosched.rules.in_order import carrying_stages
 from autosched.rules.tile_choices import widest_strip
 from autosched.rules.tiling import is_worth_tiling
 from autosched.steps.replay import turned_handle
@@ -34,12 +37,15 @@ class Policy(NamedTuple):
     """The most columns that a reduction in a product's kernel can span."""
     unfused: Collection[Stage] = ()
     """Those that no product takes in."""
+    takes_indexed: bool = False
+    """Scatters and sorts."""
 
 
 class KernelStages(NamedTuple):
     stages: list[Stage]
     fusion: Fusion | None = None
     chain: Chain | None = None
+    indexed: IndexedGroup | None = None
 
 
 def find_kernels(program: Program, stages: Sequence[Stage], policy: Policy) -> list[KernelStages]:
@@ -52,6 +58,8 @@ def find_kernels(program: Program, stages: Sequence[Stage], policy: Policy) -> l
 
     for chain in _chains(program, stages, policy.takes_chain) if policy.takes_chain else ():
         claim(KernelStages(list(chain.stages), chain=chain))
+    for stage in (each for each in stages if each in free and program.recurrence(each)):
+        claim(KernelStages([stage, *find_followers(program, stage, free)]))
     for stage in (each for each in stages if each in free):
         contraction = contraction_for(program, stage, policy.reach)
         if contraction is not None and is_worth_tiling(contraction):
@@ -59,6 +67,9 @@ def find_kernels(program: Program, stages: Sequence[Stage], policy: Policy) -> l
             allowed = free.difference(policy.unfused)
             fusion = grow_fusion(program, stage, contraction, allowed, policy.reach, widest)
             claim(KernelStages(list(fusion.group.members), fusion))
+    for stage in (each for each in stages if each in free and policy.takes_indexed):
+        if indexed := find_indexed(program, stage, free):
+            claim(KernelStages(indexed.stages, indexed=indexed))
     for stage in (each for each in stages if each in free):
         sweeps = grow(program, stage, free, policy.takes_segments)
         claim(KernelStages([member.stage for member in sweeps[-1].members] if sweeps else [stage]))
@@ -108,9 +119,14 @@ def divide(
         hardware.is_gpu,
         lambda contraction: widest_strip(contraction, intrinsics, hardware),
         [x for x in program.stages if handles.get(x.name, "").endswith(turned_handle(""))],
+        takes_indexed=hardware.kind == "cuda",
     )
 
     def contexts(kernel: KernelStages) -> Iterator[StageContext]:
+        if kernel.indexed:
+            first, *others = contexts(KernelStages(kernel.stages))
+            yield from (replace(first, indexed=kernel.indexed), *others)
+            return
         if kernel.chain:
             # The other contexts are for lists of rules that leave chains unfused.
             unchained = Policy(Reach.MAPS, None, hardware.is_gpu)
@@ -122,7 +138,9 @@ def divide(
         for n, stage in enumerate(kernel.stages):
             sweeps = tuple(_unbroken(program, kernel.stages[n:], hardware.is_gpu))
             fusion = None if n else kernel.fusion
-            yield StageContext(program, stage, handles, fusion, sweeps, hardware, intrinsics)
+            context = StageContext(program, stage, handles, fusion, sweeps, hardware, intrinsics)
+            is_followed = not n and program.recurrence(stage)
+            yield replace(context, followers=tuple(kernel.stages[1:])) if is_followed else context
 
     named = [stage for stage in program.stages if stage.name in handles]
     return [list(contexts(kernel)) for kernel in find_kernels(program, named, policy)]
@@ -146,9 +164,13 @@ def _unbroken(program: Program, stages: list[Stage], segments: bool) -> list[Swe
     return [x for x in sweeps if [member.stage for member in x.members] == stages[: len(x.members)]]
 
 
-def serial_blocks(program: Program, hardware: Hardware) -> dict[str, str]:
+def serial_blocks(
+    program: Program, hardware: Hardware, intrinsics: Sequence[Intrinsic]
+) -> dict[str, str]:
     """The nests with loops that no rule may share among threads, by their first block, and why."""
-    reasons = {}
+    carrying = carrying_stages(program, hardware, intrinsics)
+    reasons = {stage.name: why for stage, why in carrying.items() if why}
+    on_threads = tirx.ForKind.THREAD_BINDING if hardware.is_gpu else tirx.ForKind.PARALLEL
     for number, (stage, nest) in enumerate(zip(program.stages, program.nests, strict=True)):
         sweep = Sweep.of(stage) if stage.reduces else None
         repeats = [x for x in ir.find(nest, tirx.For) if not ir.is_constant(x.extent, 1)]
@@ -156,12 +178,15 @@ def serial_blocks(program: Program, hardware: Hardware) -> dict[str, str]:
         if (
             (sweep and sweep.members[0].fold)
             or is_empty
+            or stage in carrying
             or not (repeats or ir.find(nest, tirx.While))
         ):
+            continue
+        if hardware.kind == "cuda" and find_indexed(program, stage, ()):
             continue
         loops, obstacle = find_independence(nest)
         if not stage.name:
             reasons[f"nest {number}"] = "it has no block (T.sblock) to schedule"
-        elif not loops and all(loop.kind == tirx.ForKind.SERIAL for loop in repeats):
+        elif not loops and all(loop.kind != on_threads for loop in repeats):
             reasons[stage.name] = obstacle
     return reasons

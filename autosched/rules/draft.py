@@ -15,6 +15,7 @@ from autosched.analysis.chain import Chain
 from autosched.analysis.followers import with_followers
 from autosched.analysis.fusion import Fusion
 from autosched.analysis.independence import Independence, find_independence
+from autosched.analysis.indexed import IndexedGroup
 from autosched.analysis.recurrence import Recurrence
 from autosched.analysis.results import ResultLayout, find_result_layout
 from autosched.analysis.streams import Walk
@@ -26,6 +27,7 @@ from autosched.rules.tiles import Tiling
 from autosched.steps import Step
 from autosched.tir import ir
 from autosched.tir.effects import call_name
+from autosched.tir.relaxations import STRICT, Relaxations
 
 Kept = TypeVar("Kept")
 Option = TypeVar("Option", bound=int | str | bool)
@@ -64,6 +66,8 @@ class StageContext:
     """Those that start with it, each one stage longer than the last."""
     hardware: Hardware
     intrinsics: tuple[Intrinsic, ...]
+    indexed: IndexedGroup | None = None
+    """The scatter or the sort whose first stage it is, if the target has kernels for those."""
     chain: Chain | None = None
     """The one that starts with it, if the intrinsics can run it."""
     followers: tuple[Stage, ...] = ()
@@ -149,8 +153,12 @@ class StageContext:
 class Draft:
     """Transformations are named after TVM's schedule primitives, and only recorded here."""
 
-    def __init__(self, context: StageContext, chooser: Chooser) -> None:
+    def __init__(
+        self, context: StageContext, chooser: Chooser, allowed: Relaxations = STRICT
+    ) -> None:
         self.context = context
+        self.allowed = allowed
+        """A rule that makes use of one says so in `usage`."""
         self.stage, self.hardware, self.block = context.stage, context.hardware, context.handle
         self.loops: list[Loop] = []
         """Around the stage's block, outermost first."""

@@ -37,6 +37,8 @@ class ResourceEstimate:
     """The worst of its accesses; 1 means none."""
     approximate: bool = False
     """Whether it uses an intrinsic that drops bits of its inputs."""
+    nondeterministic: bool = False
+    """Whether it adds floats by atomics."""
     notes: dict[str, float] = field(default_factory=dict)
     """Anything else that the cost model should see."""
 

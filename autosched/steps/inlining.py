@@ -11,14 +11,16 @@ from tvm import s_tir, tirx
 from tvm.ir import TensorLoad
 
 from autosched.analysis import Program
+from autosched.analysis.sizes import outer_buffers
 from autosched.errors import ScheduleError
-from autosched.steps.editing import regions
+from autosched.steps.editing import regions, whole_region
 from autosched.tir import ir
 
 
 def inline_stages(func: tirx.PrimFunc, names: Sequence[str]) -> tirx.PrimFunc:
     program = Program(func)
     chosen = {program.stage(name) for name in names}
+    outside = set(outer_buffers(func))
     definitions: dict[ir.Buffer, ir.Stmt] = {}
 
     def expanded(load: TensorLoad) -> ir.Expr:
@@ -31,6 +33,9 @@ def inline_stages(func: tirx.PrimFunc, names: Sequence[str]) -> tirx.PrimFunc:
         body, *init = parts = ir.with_plain_indices(ir.rewrite(parts, TensorLoad, expanded))
         own = {store.buffer for store in ir.find(init, tirx.BufferStore)}
         reads = regions([(x.source, x.indices) for x in ir.loads(parts) if x.source not in own])
+        if ir.find(parts, (tirx.For, tirx.AllocBuffer, s_tir.SBlock)):
+            # A scan's block has loops and buffers inside it, which its regions cannot name.
+            reads = [whole_region(x.source) for x in reads if x.source in outside]
         return ir.with_fields(block, body=body, init=init[0] if init else None, reads=reads)
 
     nests = []

@@ -20,6 +20,7 @@ from autosched.steps.chain import fuse_chain
 from autosched.steps.channels import pack_channels, store_through
 from autosched.steps.chunks import chunk_recurrence
 from autosched.steps.editing import Edit
+from autosched.steps.indexed import SCATTER, SELECT, enclose
 from autosched.steps.inlining import inline_stages
 from autosched.steps.joining import join_products
 from autosched.steps.limits import check_padding, check_steps
@@ -202,6 +203,12 @@ class _Replay:
         made = fuse_chain(self.edit, self.names[block], [self.names[x] for x in others], **how)
         self.names |= {f"{block}.{role}": name for role, name in made.items()}
 
+    def scatter(self, block: str, earlier: list[str], how: dict[str, Any]) -> None:
+        enclose(self.edit, SCATTER, [self.names[x] for x in (*earlier, block)], how)
+
+    def select(self, block: str, earlier: list[str], how: dict[str, Any]) -> None:
+        enclose(self.edit, SELECT, [self.names[x] for x in (*earlier, block)], how)
+
     def merge_sums(self, block: str, inner: str) -> None:
         merge_sums(self.edit, self.names[block], self.names[inner])
         self._restart(self.func)
@@ -266,7 +273,7 @@ VERBS: dict[str, Callable[..., None]] = {
         "loops", "split", "fuse", "reorder", "bind", "parallel", "vectorize", "unroll", "inline",
         "cache_read", "cache_write", "compute_at", "reverse_compute_at", "set_scope", "annotate",
         "stage_contraction", "sweep", "share_loops", "inline_stages", "fuse_chain", "pack_panels",
-        "tvm_trace", "merge_sums", "separate_slices", "recompute_picks",
+        "scatter", "select", "tvm_trace", "merge_sums", "separate_slices", "recompute_picks",
         "recompute_stages", "join_products", "split_reductions", "split_axes", "pack_channels",
         "store_through", "scan", "chunk_recurrence",
     )

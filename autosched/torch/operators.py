@@ -10,7 +10,7 @@ from autosched.runtime.binary import Parameter
 from autosched.runtime.kernel import Kernel
 from autosched.tir import dtypes
 from autosched.tir.symbolic import evaluate
-from autosched.torch.running import prepared
+from autosched.torch.placement import prepared
 
 
 def custom_op(name: str, kernel: Kernel, *, mutates: Collection[str] = ()) -> Any:

@@ -1,6 +1,8 @@
 """The progress bar, and how times and rates are written."""
 
 from collections import Counter
+from collections.abc import Collection, Iterable
+from typing import TypeVar
 
 from tqdm import tqdm
 from tvm import tirx
@@ -10,6 +12,9 @@ from autosched.analysis.chain import Chain, find_chain
 from autosched.logs import Trial
 from autosched.tir import ir
 
+Item = TypeVar("Item")
+
+_QUIET_SECONDS = 2
 _COMPUTE_BOUND = 16
 """Operations a byte from which a rate is given in FLOP/s."""
 
@@ -31,6 +36,12 @@ def rate_caveat(program: Program) -> str:
     chains = (find_chain(program, stage) for stage in program.stages)
     masked = any(isinstance(each, Chain) and each.masks for each in chains)
     return " (as if nothing were masked)" if masked else ""
+
+
+def counted(items: Collection[Item], what: str) -> Iterable[Item]:
+    """On a terminal, a loop over them that takes long shows how far it has come."""
+    layout = "{percentage:3.0f}%|{bar:16}| {elapsed} {n} of {total} " + what
+    return tqdm(items, bar_format=layout, disable=None, delay=_QUIET_SECONDS, leave=False)
 
 
 class Progress:

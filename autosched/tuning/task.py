@@ -17,6 +17,7 @@ from tvm import s_tir, tirx
 
 from autosched import versions
 from autosched.building.from_record import tuned_kernel
+from autosched.building.packages import packages_in
 from autosched.building.untuned import GUESSES
 from autosched.errors import TuningError
 from autosched.logs import Device, Record, Trial, best_first
@@ -94,8 +95,9 @@ class TaskSearch:
         self.space, self.measurer, self.curve = space, measurer, Curve()
         self._search, self._subject, self._ledger = search, subject, ledger
         self._name = uuid.uuid4().hex[:12]
-        self._records = [each for each in subject.known if space.admits(each.trial.decisions)]
-        self._partly_seen = {r.run for r in subject.known if not space.admits(r.trial.decisions)}
+        admitted = [(r, space.admits(r.trial.decisions, r.trial.needs)) for r in subject.known]
+        self._records = [record for record, is_admitted in admitted if is_admitted]
+        self._partly_seen = {record.run for record, is_admitted in admitted if not is_admitted}
         """Runs that may hold something better than this one can compare itself with."""
         stages = space.stage_parts()
         self._parts = list(dict.fromkeys(stages.values()))
@@ -235,7 +237,7 @@ class TaskSearch:
             latency=best.latency or 0,
             schedule=apply_steps(func, best.steps),
             trials=self.trials,
-            serial=serial_blocks(space.program, space.hardware),
+            serial=serial_blocks(space.program, space.hardware, space.intrinsics),
             cliffs=find_cliffs(space, own),
             device=space.hardware.name,
             _build=partial(tuned_kernel, func, best.steps, space.hardware, space.intrinsics),
@@ -302,13 +304,14 @@ class TaskSearch:
             tried.steps,
             outcome.error,
             round(time.monotonic() - self._ledger.started, 2),
-            tried.approximate,
-            self._named(outcome),
+            parts=self._named(outcome),
             predicted=float(f"{predicted:.3g}") if predicted and predicted < math.inf else None,
             sizes=dict(self._subject.sizes) if self._subject.sizes else None,
+            **tried.needs._asdict(),
         )
         device = self._ledger.device
-        return Record(self._subject.key, device, self._name, trial, versions.timed_with())
+        timed_with = versions.timed_with() | packages_in(trial.steps)
+        return Record(self._subject.key, device, self._name, trial, timed_with)
 
 
 def _latency(leader: tuple[Trial, Binary]) -> float:

@@ -1,6 +1,6 @@
 """Check sampled schedules of generated programs on the GPU. Exits with 1 if any fails.
 
-python -m benchmarks.checks.programs [--count 1000] [--first 0] [--groups]
+python -m benchmarks.checks.programs [--count 1000] [--first 0] [--groups | --scans]
 """
 
 import argparse
@@ -17,6 +17,7 @@ from autosched.analysis import accept
 from autosched.reference import make_cases
 from benchmarks.functions.generator import generate
 from benchmarks.functions.groups import generate_group
+from benchmarks.functions.scans import generate_scan
 
 ELEMENTS = (2_000, 30_000, 400_000)
 
@@ -61,10 +62,11 @@ def main() -> None:
     parser.add_argument("--count", type=int, default=1000)
     parser.add_argument("--first", type=int, default=0)
     parser.add_argument("--groups", action="store_true", help="of several products")
+    parser.add_argument("--scans", action="store_true")
     options = parser.parse_args()
     os.environ["OMP_NUM_THREADS"] = "1"
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
-        write = generate_group if options.groups else generate
+        write = generate_group if options.groups else generate_scan if options.scans else generate
         statuses = Counter(
             pool.map(partial(check, write), range(options.first, options.first + options.count))
         )

@@ -15,6 +15,7 @@ from autosched.intrinsics.catalog import SHIPPED, select
 from autosched.measure import LocalMeasurer
 from autosched.measure.services import Job
 from autosched.search.setup import make_space
+from autosched.tir.relaxations import Relaxations
 
 # Large enough for persistent blocks and clusters, and odd enough for every kind of copy.
 FUNCTIONS = {
@@ -46,7 +47,9 @@ def main() -> None:
         with ExitStack() as stack:
             pending = []
             for name in names[first : first + TOGETHER]:
-                job = Job(FUNCTIONS[name], hardware, SHIPPED, options.seed, tf32=name == "tf32")
+                job = Job(
+                    FUNCTIONS[name], hardware, SHIPPED, options.seed, Relaxations(name == "tf32")
+                )
                 measurer = stack.enter_context(closing(LocalMeasurer(job, builders)))
                 space = make_space(job.func, hardware, None, select(None))
                 for trace in (space.sample(rng) for _ in range(each)):

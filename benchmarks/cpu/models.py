@@ -84,7 +84,12 @@ def measure(name: str, time_limit: float, folder: Path) -> list[str]:
     torch.compiler.reset()
     model, given = MODELS[name]()
     model.eval().requires_grad_(False)
-    options = {"log": folder / "log.jsonl", "time_limit": time_limit, "frozen": True}
+    options = {
+        "log": folder / "log.jsonl",
+        "time_limit": time_limit,
+        "frozen": True,
+        "compare": False,
+    }
     sides = [
         torch.compile(model, backend=backend, options=options),
         model,

@@ -99,7 +99,7 @@ def _from_the_suites_log(recorded: Recording) -> Experience:
     """As on a device that has no prior."""
     with tempfile.TemporaryDirectory() as folder:
         (log := Path(folder, "log.jsonl")).write_bytes(lzma.decompress(data.SUITE.read_bytes()))
-        return Library(log, Device.of(HARDWARE), tf32=False).experience(recorded.space, Prior())
+        return Library(log, Device.of(HARDWARE)).experience(recorded.space, Prior())
 
 
 def speeds(recorded: Recording, tried: list[Trace], trials: int) -> np.ndarray:

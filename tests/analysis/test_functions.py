@@ -102,8 +102,8 @@ def test_an_argmax_of_small_floats_matches_numpy(dtype):
 
 
 def test_a_packed_call_is_refused_for_a_gpu():
-    with pytest.raises(autosched.WorkloadError, match=r'tvm\.contrib\.sort\.sort.*"cpu"'):
-        compiled(awkward.sorted_rows(), GPU)
+    with pytest.raises(autosched.WorkloadError, match=r'tvm\.contrib\.sort\.argsort_nms.*"cpu"'):
+        compiled(awkward.packed_call(), GPU)
 
 
 def turned(x, times):
@@ -135,6 +135,7 @@ def repeated(step, times):
     return te.create_prim_func([x, y])
 
 
+@pytest.mark.slow
 def test_a_function_is_taken_up_to_each_limit_and_refused_past_it():
     assert Workload.of(accept(awkward.chain(256))).key
     with pytest.raises(autosched.WorkloadError, match=r"257 blocks.*256.*Split"):

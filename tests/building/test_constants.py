@@ -66,6 +66,7 @@ def test_whole_stages_of_constants_run_once():
     example.check(kernel)
 
 
+@pytest.mark.slow
 def test_a_search_logs_its_constants_apart(log):
     example = normalised_weights()
     result = autosched.tune(example.func, "cpu", trials=3, log=log, constants=["B"], pack_b=True)

@@ -80,6 +80,7 @@ def test_fragments_that_cannot_hold_their_tile_fail():
     assert check_layouts(replace(wmma, c=small))[0] == "failed"
 
 
+@pytest.mark.slow
 def test_each_check_fails_or_is_skipped_on_its_own():
     def adding(c, a, b):
         return c.store(c[0] + a[0] * b[0])

@@ -89,7 +89,8 @@ def test_the_tutorial_runs_and_its_log_needs_its_package(tmp_path, monkeypatch, 
         runpy.run_path(str(EXAMPLE / "tune.py"))
     assert capsys.readouterr().out.count(" passed ") == 4
     func = autosched.workloads.matmul(128, 128, 128, "int16", "nt")
-    with pytest.raises(autosched.ScheduleError, match=r"'example\.pmaddwd'.*Install the plug-in"):
+    named = r"'example\.pmaddwd'.*Install the plug-in.*package autosched-pmaddwd 1\.0"
+    with pytest.raises(autosched.ScheduleError, match=named):
         autosched.build(func, "cpu", log=tmp_path / "tuning_logs")
 
 

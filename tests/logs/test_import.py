@@ -119,6 +119,7 @@ def test_an_imported_schedule_that_was_found_wrong_here_is_out(tuned, log):
     assert best_record(log, first.workload, here) == second
 
 
+@pytest.mark.slow
 def test_a_search_measures_the_imported_best_beside_its_own(tuned, log):
     import_metaschedule(tuned, log=log)
     result = autosched.tune(respelt(), "cpu", trials=4, log=log)

@@ -111,6 +111,7 @@ def test_the_sum_of_a_long_row_of_weights_does_not_drift():
     np.testing.assert_allclose(out, 1 / (1 + (2**16 - 1) * np.exp(-(8**0.5))), rtol=3e-5)
 
 
+@pytest.mark.slow
 def test_tuned_attention_passes_the_check(log):
     example = chains.attention(1, 2, 20, 24, 16, causal=True)
     result = autosched.tune(example.func, "cpu", trials=2, log=log, fusion="none")

@@ -1,3 +1,4 @@
+import os
 import tempfile
 import threading
 
@@ -8,7 +9,7 @@ from autosched.measure import turns
 
 @pytest.fixture(autouse=True)
 def own_folder(tmp_path, monkeypatch):
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setattr(turns, "_FOLDER", str(tmp_path))
     monkeypatch.setattr(turns, "_PATIENCE_SECONDS", 600)
 
 
@@ -42,9 +43,28 @@ def test_a_turn_that_never_ends_is_waited_for_only_so_long(monkeypatch):
 
 
 def test_work_goes_ahead_where_no_lock_can_be_made(tmp_path, monkeypatch):
+    monkeypatch.setattr(turns, "_FOLDER", str(tmp_path / "missing"))
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
     with turns.turn_on("first"):
         assert ends(waiter_for("first"))
+
+
+def test_another_user_can_share_the_lock(tmp_path, monkeypatch):
+    """Whose TMPDIR is another, and to whom Linux refuses O_CREAT on a file that is there."""
+    open_file, mask = os.open, os.umask(0o077)
+
+    def protected(path, flags, *rest):
+        if flags & os.O_CREAT and not flags & os.O_EXCL and os.path.exists(path):
+            raise PermissionError
+        return open_file(path, flags, *rest)
+
+    monkeypatch.setattr(os, "open", protected)
+    with turns.turn_on("first"):
+        os.umask(mask)
+        monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "theirs"))
+        assert (tmp_path / "autosched-first.lock").stat().st_mode & 0o044 == 0o044
+        assert not ends(waiter := waiter_for("first"), 0.2)
+    assert ends(waiter)
 
 
 def test_the_earliest_of_the_waiting_candidates_goes_next():

@@ -130,27 +130,28 @@ def operators_run_by(call, *inputs):
 
 def test_what_is_left_to_pytorch_runs_as_its_whole_operators(built, log):
     def alone(x):
-        return F.smooth_l1_loss(F.hardsigmoid(x), F.mish(x))
+        return x.mvlgamma(1)
 
     def after_ours(x):
-        return F.hardsigmoid((x @ x).cumsum(0))
+        return (x @ x).mvlgamma(1)
 
-    x = torch.randn(8, 8)
+    x = torch.rand(8, 8) + 1
     assert operators_run_by(compiled(alone, log), x) == operators_run_by(alone, x)
     seen = operators_run_by(compiled(after_ours, log), x)
-    assert "aten::hardsigmoid" in seen and not seen & {"aten::clamp", "aten::mm"}
+    assert "aten::mvlgamma" in seen and "aten::mm" not in seen
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize(
     "how",
     [
-        {"mode": "nearest", "scale_factor": 2},
+        {"mode": "nearest", "scale_factor": 2.0},
         {"mode": "bilinear", "scale_factor": 1.5},
         {"mode": "bicubic", "size": (7, 9), "align_corners": True},
+        {"mode": "bilinear", "size": (3, 4), "antialias": True},
     ],
 )
-def test_an_interpolation_after_our_kernel_stays_one_operator(how, dynamic, built, log):
+def test_an_interpolation_is_ours_unless_it_is_antialiased(how, dynamic, built, log):
     def function(x):
         return F.interpolate(x @ x, **how)
 
@@ -158,7 +159,8 @@ def test_an_interpolation_after_our_kernel_stays_one_operator(how, dynamic, buil
     x = torch.randn(2, 3, 6, 6)
     torch.testing.assert_close(call(x), function(x))
     seen = operators_run_by(call, x)
-    assert f"aten::upsample_{how['mode']}2d" in seen and not seen & {"aten::arange", "aten::bmm"}
+    assert any("upsample" in name for name in seen) == ("antialias" in how)
+    assert not seen & {"aten::arange", "aten::bmm"}
 
 
 @pytest.mark.parametrize("time_limit", [None, 2])
@@ -174,7 +176,8 @@ def test_a_kernel_that_fails_costs_only_itself(time_limit, built, log, monkeypat
     for module in ("building.untuned", "tuning.session"):
         monkeypatch.setattr(f"autosched.{module}.make_space", make_space)
     monkeypatch.setattr("autosched.relax.kernels.is_worth_workers", lambda _: False)
-    call, given = compiled(function, log, time_limit=time_limit), torch.randn(2, 8, 8).unbind()
+    call = compiled(function, log, time_limit=time_limit, compare=False)
+    given = torch.randn(2, 8, 8).unbind()
     with pytest.warns(autosched.AutoschedWarning, match="kernel for .*softmax.*No rule applies"):
         torch.testing.assert_close(call(*given), function(*given), rtol=1e-4, atol=1e-4)
     seen = operators_run_by(call, *given)
@@ -202,7 +205,7 @@ def test_a_failing_kernel_that_every_layer_shares_is_reported_once(built, log, m
 
 def test_an_operator_that_is_refused_leaves_the_terminal_clean(built, log, capfd):
     def function(x):
-        return F.avg_pool2d(x @ x, 2, divisor_override=3)
+        return F.conv_transpose2d(x @ x, x[0, :, None], None, 1, 0, 1, dilation=2)
 
     x = torch.randn(1, 2, 4, 4)
     torch.testing.assert_close(compiled(function, log)(x), function(x))
@@ -214,7 +217,7 @@ def test_an_operator_that_is_refused_leaves_the_terminal_clean(built, log, capfd
 def test_pytorch_keeps_what_we_cannot_take_and_its_effects(built, log):
     def function(x, w, total):
         y = (x @ w).relu()
-        noisy = y.cumsum(0) + torch.rand(4, 8)
+        noisy = y.cummax(0).values + torch.rand(4, 8)
         total.add_(noisy.softmax(-1))
         return y.t(), y[1:], x[0], torch.rand(2)
 
@@ -237,6 +240,25 @@ def test_positions_become_arithmetic_only_if_they_are_linear(period, loaded, bui
     assert len(integers) == loaded
 
 
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_buffer_that_changes_is_no_weight(frozen, built, log):
+    class Counting(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("steps", torch.ones(8))
+            self.register_buffer("cache", torch.ones(6, 8))
+
+        def forward(self, x, at):
+            self.cache.index_copy_(0, at, x * self.steps.add_(1).sqrt())
+            return F.embedding(at.int(), self.cache) @ self.cache.t()
+
+    call, model = compiled(mine := Counting(), log, frozen=frozen), Counting()
+    for step in range(3):
+        given = torch.randn(2, 8), torch.tensor([step, 5])
+        torch.testing.assert_close(call(*given), model(*given))
+    torch.testing.assert_close(mine.state_dict(), model.state_dict())
+
+
 def test_each_new_size_gets_kernels_of_its_own(built, log):
     model = networks.randomised(torch.nn.LayerNorm(8))
     call = torch.compile(model, backend=backend, dynamic=True, options={"log": log})
@@ -254,7 +276,7 @@ def test_training_is_left_to_pytorch_with_a_warning(built, log):
 
 
 def test_an_unknown_option_is_named(built, log):
-    with pytest.raises(Exception, match="log, time_limit and frozen, not time_limt"):
+    with pytest.raises(Exception, match=r"time_limt is neither .* Did you mean time_limit"):
         compiled(torch.relu, log, time_limt=1)(torch.ones(2))
 
 
@@ -309,3 +331,15 @@ def test_a_transposed_convolution_matches_pytorch(layer, shape, frozen, built, l
     model, x = networks.randomised(layer), torch.randn(shape)
     networks.assert_close(compiled(model, log, frozen=frozen)(x), model, [x])
     assert len(built) == 1
+
+
+@pytest.mark.parametrize("time_limit", [None, 2])
+def test_an_input_changes_once_a_call(time_limit, built, log):
+    def step(total, x):
+        total[1:3] += x.sum(0)
+        return total.add_(1).sum(1)
+
+    (mine, x), call = torch.randn(2, 4, 8).unbind(), compiled(step, log, time_limit=time_limit)
+    mine, theirs = mine.clone(), mine.clone()
+    for _ in range(2):
+        torch.testing.assert_close((call(mine, x), mine), (step(theirs, x), theirs))

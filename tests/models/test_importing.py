@@ -57,6 +57,8 @@ def resamplings(x):
         F.interpolate(x, (7, 7), mode="bicubic"),
         F.interpolate(x[None], scale_factor=2),
         F.grid_sample(x, grid, align_corners=False),
+        F.avg_pool2d(x, 2, divisor_override=3),
+        F.adaptive_avg_pool2d(x, 4),
     )
 
 
@@ -92,17 +94,29 @@ def test_what_tvm_alone_gets_wrong_matches_pytorch(function):
     torch.testing.assert_close(results, function(x), rtol=1e-4, atol=1e-4)
 
 
+def test_a_symbolic_batch_stays_symbolic():
+    def function(x):
+        y = F.pad(F.hardswish(x), (1, 1)) + torch.ones_like(x[..., :1])
+        return F.layer_norm(y, [7]).logsumexp(1), y.var(1), F.avg_pool2d(y, 2).amax(1).log1p()
+
+    model = type("Model", (torch.nn.Module,), {"forward": lambda _, x: function(x)})()
+    given, sizes = torch.rand(4, 3, 6, 5), [{0: torch.export.Dim("batch")}]
+    program = torch.export.export(model, (given[:2],), dynamic_shapes=sizes)
+    built = tvm.compile(autosched.torch.to_relax(program), "llvm")
+    results = tvm.relax.VirtualMachine(built, tvm.cpu())["main"](tvm.runtime.tensor(given.numpy()))
+    results = [torch.from_numpy(each.numpy()) for each in results]
+    torch.testing.assert_close(results, function(given), rtol=1e-4, atol=1e-4)
+
+
 @pytest.mark.parametrize(
     ("function", "cause"),
     [
-        (lambda x: F.avg_pool2d(x, 2, divisor_override=3), "avg_pool2d.*divisor_override=3"),
         (lambda x: F.interpolate(x, (3, 3), mode="bilinear", antialias=True), "antialiasing"),
         (lambda x: F.max_pool3d(x, 2, 2, return_indices=True), "max_pool3d.*indices"),
         (lambda x: F.dropout(x, 0.5, True), "dropout.*train=True"),
         (lambda x: x + torch.randn(5), "randn.*random"),
-        (lambda x: x.mT.as_strided((180,), (1,)), "as_strided.*not contiguous"),
+        (lambda x: x[0].as_strided((180,), (1,)), "as_strided.*beyond its tensor"),
         (lambda x: x.add_(1) * 2, "changes x in place"),
-        (lambda x: x.sum().softmax(0), "_softmax"),
         (torch.lgamma, "lgamma"),
     ],
 )

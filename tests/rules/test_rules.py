@@ -2,7 +2,7 @@ from dataclasses import dataclass
 from random import Random
 
 import pytest
-from tvm import s_tir, te
+from tvm import s_tir, te, topi
 
 import autosched
 from autosched import workloads
@@ -15,6 +15,7 @@ from autosched.steps import apply_steps
 from autosched.tir import ir
 from tests.support import fused, irregular, programs, streaming, windows
 from tests.support.pinning import space_of
+from tests.support.recurrences import MATRICES
 
 A100 = "nvidia/nvidia-a100"
 
@@ -106,10 +107,16 @@ def test_unusable_rules_are_refused(rules, message):
         autosched.sample(workloads.matmul(64, 64, 64), "cpu", 1, rules=rules)
 
 
+@pytest.mark.slow
 def test_the_names_that_can_be_pinned_are_those_that_the_rules_decide():
     functions = [make() for make in workloads.NAMED.values()]
     functions += [x.func for x in (*streaming.STREAMING.values(), *irregular.PARALLEL.values())]
     functions += [programs.matmul(300, 500, 713, "float16", "tn").func, fused.gated().func]
+    rows = te.placeholder((4, 20000))
+    functions += [
+        te.create_prim_func([rows, topi.topk(rows, 8, -1, "values")]),
+        MATRICES["retention"].func,
+    ]
     made, rng = set(), Random(0)
     for target in ("nvidia/nvidia-h100", "cpu"):
         plain = [x for x in autosched.default_rules() if not isinstance(x, Sweeping)]

@@ -122,4 +122,5 @@ def _name(search: Search) -> str:
 def _best(search: Search) -> str:
     if search.winner is None:
         return "none"
-    return format_time(search.winner.latency or 0) + " (tf32)" * search.winner.approximate
+    needs = search.winner.needs
+    return format_time(search.winner.latency or 0) + f" ({needs})" * any(needs)

@@ -23,6 +23,7 @@ from autosched.space.cliffs import find_cliffs
 from autosched.space.pins import Pins
 from autosched.steps import apply_steps
 from autosched.tir import dtypes
+from autosched.tir.relaxations import Relaxations
 
 _WALKS = 3000
 
@@ -32,6 +33,7 @@ def explain(
     target: TargetLike,
     *,
     tf32: bool = False,
+    deterministic: bool = True,
     rules: RulesLike = None,
     intrinsics: IntrinsicsLike = None,
     constants: ConstantsLike = None,
@@ -43,7 +45,8 @@ def explain(
     rules = default_rules() if rules is None else rules
     if isinstance(rules, Sequence):
         rules = [watched for rule in rules for watched in watcher.watch(rule)]
-    space = make_space(func, hardware, rules, permitted(chosen, tf32), Pins(pins, explain))
+    allowed = Relaxations.of_options(tf32, deterministic)
+    space = make_space(func, hardware, rules, permitted(chosen, tf32), Pins(pins, explain), allowed)
     parts = space.parts().values()
     walks = max(50, _WALKS // max(1, len(parts)))
     counts = [count_schedules(part, walks, watcher.keep) for part in parts]

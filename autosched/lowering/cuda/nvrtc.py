@@ -31,6 +31,14 @@ template <bool, class> struct enable_if; template <bool, class, class> struct co
 }}""",
 }
 _TENSOR_MAP = "struct alignas(64) CUtensorMap { unsigned long long opaque[16]; };\n"
+_WAVE = """
+static __noinline__ __attribute__((const)) float far_NAME(float x) { return NAME(x); }
+static __forceinline__ float near_NAME(float x) {
+  return fabsf(x) >= 105615.0f ? far_NAME(x) : NAME(x);
+}
+#define NAME near_NAME
+"""
+"""From there on, CUDA reduces the angle by a long loop, which it would copy to every call."""
 _SERIALISED = "C751"
 """How ptxas's warnings begin when it makes asynchronous matrix instructions wait for each other."""
 _SOURCE_ONLY = "TVM_COMPILE_FORCE_FALLBACK"
@@ -88,6 +96,8 @@ def compile_cuda(source: str, arch: str) -> Cubin:
     texts, names = ([each.encode() for each in part] for part in (_HEADERS.values(), _HEADERS))
     # TVM hides bfloat16 and float8 from older GPUs, on which CUDA's headers emulate them.
     source = _TENSOR_MAP + re.sub(r"(?<=\|\| \(__CUDA_ARCH__ >= )8[09]0", "750", source)
+    waves = (name for name in ("sinf", "cosf", "tanf") if re.search(rf"\b{name}\(", source))
+    source = "".join(_WAVE.replace("NAME", name) for name in waves) + source
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", len(names), texts, names)
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])

@@ -1,6 +1,7 @@
 """Connecting to a Ray cluster, and making a device pool of its nodes."""
 
 import logging
+import os
 import socket
 import time
 import warnings
@@ -90,12 +91,26 @@ def _open_session(ray: Any, address: object) -> None:
     """The head forks a server for each client, which gRPC's fork handlers now and then abort."""
     for attempts_left in (2, 1, 0):
         try:
-            ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+            with _without_uv_hook(ray):
+                ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
             return
         except ConnectionAbortedError:
             if not attempts_left:
                 raise
             ray.shutdown()
+
+
+@contextmanager
+def _without_uv_hook(ray: Any) -> Iterator[None]:
+    """Under `uv run`, Ray would upload the working folder and build an environment on each node.
+    It reads its variable as it is imported, which may have been long ago."""
+    settings, name = ray._private.ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV"
+    before = getattr(settings, name)
+    setattr(settings, name, before and name in os.environ)
+    try:
+        yield
+    finally:
+        setattr(settings, name, before)
 
 
 def _endpoint(address: object) -> tuple[str, int]:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from autosched.errors import TuningError
 from autosched.hardware import Hardware
 from autosched.hardware.cpu import usable_processors
-from autosched.hardware.nvidia import Gpu, visible_gpus
+from autosched.hardware.nvidia import Gpu, device_identity, visible_gpus
 from autosched.measure.distributed.node import WorkerNode
 from autosched.measure.pool import Pool
 from autosched.measure.room import Room, room_here
@@ -144,7 +144,8 @@ class DevicePool:
 
 def local_pool(hardware: Hardware) -> Pool | DevicePool:
     """For all of this machine's devices that are `hardware`."""
-    if len(gpus := gpus_like(hardware)) < 2:
+    gpus = gpus_like(hardware)
+    if not gpus or (len(gpus) == 1 and gpus[0].identity == device_identity()):
         return Pool(hardware, builders_among(usable_processors(), hardware.is_gpu))
     builders = builders_among(usable_processors(), len(gpus))
     return DevicePool(hardware, [LocalLink(hardware, builders, gpus)])
