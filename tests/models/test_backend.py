@@ -232,12 +232,13 @@ def test_pytorch_keeps_what_we_cannot_take_and_its_effects(built, log):
     assert [each.name.rpartition("_")[0] for each in built[0]] == ["matmul_relu", "add_softmax"]
 
 
-@pytest.mark.parametrize(("period", "loaded"), [(8, 0), (5, 1)])
-def test_positions_become_arithmetic_only_if_they_are_linear(period, loaded, built, log):
+@pytest.mark.parametrize(("period", "passed"), [(8, 0), (5, 2)])
+def test_positions_become_arithmetic_only_if_they_are_linear(period, passed, built, log):
+    """Otherwise a scan writes them, and attention reads them."""
     model, inputs = networks.Decoder(period), tuple(torch.randn(3, 2, 1, 8, 4))
     networks.assert_close(compiled(model, log)(*inputs), model, inputs)
     integers = [x for each in built[0] for x in each.func.params if "int" in str(x.dtype)]
-    assert len(integers) == loaded
+    assert len(integers) == passed
 
 
 @pytest.mark.parametrize("frozen", [False, True])

@@ -12,7 +12,9 @@ import pytest
 
 torch, _ = map(pytest.importorskip, ("torch", "expecttest"))
 
-from torch.testing._internal.common_methods_invocations import op_db  # noqa: E402
+# Importing this would freeze cuDNN's switches for every other test.
+with torch.backends.__allow_nonbracketed_mutation():
+    from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils import _pytree as pytree  # noqa: E402
 
 from autosched.torch.decompositions import decompositions  # noqa: E402
