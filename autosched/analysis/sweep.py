@@ -85,7 +85,7 @@ class Sweep:
     def rows(self) -> frozenset[int]:
         return _spanned(self.members[0]) - self.columns
 
-    @property
+    @cached_property
     def reductions(self) -> list[Member]:
         """Those over whole rows."""
         return [x for x in self.members if x.stage.reduces and not self.is_by_segment(x)]

@@ -1,6 +1,7 @@
 """The rule for what memory bounds: maps, stencils, reductions, and chains of them over a row."""
 
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -101,25 +102,35 @@ def _choose_patch(draft: Draft, walk: Walk, sharing: Sharing) -> Sharing:
     """Along the innermost groups of rows, and any in which an input is dense."""
     patch = list(sharing.patch)
     for depth, n in enumerate(reversed(range(len(patch)))):
-        extent, dense = walk.extents[n], [x.size for x in walk.streams if x.closest == n]
-        vector = draft.hardware.vector_bytes // min(dense, default=draft.hardware.vector_bytes)
-        slides = any(stream.taps[n] > 1 for stream in walk.streams)
-        if depth > 1 and not (dense or slides):
-            continue
-        sizes = {
-            *_powers(max(8, 2 * vector)),
-            *(size for size in (3, 5, 7) if slides or size == extent),
-        }
-        fitting = [
-            size
-            for size in sorted(sizes)
-            if (extent % size == 0 or 4 * size <= extent)
-            and work_in_thread(walk, replace(sharing, patch=[*patch[:n], size, *patch[n + 1 :]]))
-            <= _MOST_WORK
-        ]
-        likely = [1] if sharing.columns_first else [vector] if dense else [2, 4] if slides else [1]
-        patch[n] = draft.choose(f"patch_{depth}", fitting or [1], likely)
+        key = "patch", len(walk.sweep.members), sharing.width, n, *patch
+        find = partial(_patch_sizes, draft, walk, sharing, patch, n)
+        if options := draft.context.remembered(key, find):
+            patch[n] = draft.choose(f"patch_{depth}", *options)
     return replace(sharing, patch=patch)
+
+
+def _patch_sizes(
+    draft: Draft, walk: Walk, sharing: Sharing, patch: list[int], n: int
+) -> tuple[list[int], list[int]] | None:
+    """Those that fit along one group of rows, and the likely ones."""
+    extent, dense = walk.extents[n], [x.size for x in walk.streams if x.closest == n]
+    vector = draft.hardware.vector_bytes // min(dense, default=draft.hardware.vector_bytes)
+    slides = any(stream.taps[n] > 1 for stream in walk.streams)
+    if n < len(patch) - 2 and not (dense or slides):
+        return None
+    sizes = {
+        *_powers(max(8, 2 * vector)),
+        *(size for size in (3, 5, 7) if slides or size == extent),
+    }
+    fitting = [
+        size
+        for size in sorted(sizes)
+        if (extent % size == 0 or 4 * size <= extent)
+        and work_in_thread(walk, replace(sharing, patch=[*patch[:n], size, *patch[n + 1 :]]))
+        <= _MOST_WORK
+    ]
+    likely = [1] if sharing.columns_first else [vector] if dense else [2, 4] if slides else [1]
+    return fitting or [1], likely
 
 
 def _choose_lanes(draft: Draft, walk: Walk, sharing: Sharing, patches: int) -> tuple[Sharing, int]:
