@@ -29,6 +29,7 @@ from autosched.tir import dtypes, ir
 
 NO_CHAIN = "it is no contraction of an earlier one's result"
 MOST_FIRSTS = 3
+"""Products that may feed the last one of a chain. Each needs an accumulator."""
 
 
 class Input(NamedTuple):
@@ -82,7 +83,7 @@ class Chain:
     @cached_property
     def masks(self) -> list[tuple[ir.Expr, bool]]:
         if (shift := self.online.shift) is None:
-            return find_masks([each.term for each in self.online.sums], provisos=[])
+            return find_masks([each.term for each in self.online.sums], underflows=True)
         return find_masks([shift.value], shift.rate) if self.online.all_rescaled else []
 
     @cached_property

@@ -23,28 +23,34 @@ Box = Mapping[Var, tuple[ir.Expr, ir.Expr]]
 
 
 def find_masks(
-    terms: Sequence[ir.Expr], rate: float | None = None, provisos: list[ir.Expr] | None = None
+    terms: Sequence[ir.Expr], rate: float | None = None, underflows: bool = False
 ) -> list[tuple[ir.Expr, bool]]:
     """Each condition, and the value without which all terms are zero. With a `rate`, it is their
-    shifted exponentials that must be. `provisos` gains what else must hold for that, such as that
-    a given log-sum-exp is not as low as the masked scores."""
+    shifted exponentials that must be. With `underflows`, `exp(masked - given)` counts as zero,
+    which it is only where `find_provisos` holds."""
     masks: list[tuple[ir.Expr, bool]] = []
     for condition in _conditions(list(terms)):
         for live in (True, False):
             dead = assuming(list(terms), [(condition, not live)])
-            dead, needed = (dead, []) if provisos is None else _underflowing(dead, terms)
+            dead = _underflowing(dead, terms)[0] if underflows else dead
             vanishes = all(_is_zero(x) if rate is None else _is_hopeless(x, rate) for x in dead)
             if vanishes and not any(ir.same(condition, each) for each, _ in masks):
                 masks.append((condition, live))
-                (provisos if provisos is not None else []).extend(needed)
     return masks
+
+
+def find_provisos(terms: Sequence[ir.Expr], masks: Sequence[tuple[ir.Expr, bool]]) -> list[ir.Expr]:
+    """What else must hold for masked terms to be zero: that a given log-sum-exp is well above the
+    masked scores, say."""
+    dead = (assuming(list(terms), [(condition, not live)]) for condition, live in masks)
+    return [proviso for each in dead for proviso in _underflowing(each, terms)[1]]
 
 
 def _underflowing(
     terms: list[ir.Expr], written: Sequence[ir.Expr]
 ) -> tuple[list[ir.Expr], list[ir.Expr]]:
-    """With zero for the exponential of a hopeless score less a given value; and
-    the conditions under which it is that. Those load nothing that the `written` terms guard."""
+    """The terms with 0 for each `exp(masked - given)`, and the conditions that make it 0. Those are
+    tested unguarded, so `given` must load nothing that the `written` terms guard."""
     needed, choices = [], filter(ir.is_choice, ir.find(list(written), Call))
     guarded = {load.source for each in choices for load in ir.loads(list(each.args)[1:])}
 
@@ -217,9 +223,8 @@ def _ends(expr: ir.Expr, box: Box) -> tuple[ir.Expr, ir.Expr] | None:
         if not (isinstance(expr.b, tirx.IntImm) and expr.b.value > 0):
             return None
         wraps = tirx.NE(a[0] // expr.b, a[1] // expr.b)
-        return tirx.Select(wraps, expr.b * 0, a[0] % expr.b), tirx.Select(
-            wraps, expr.b - 1, a[1] % expr.b
-        )
+        low = tirx.Select(wraps, expr.b * 0, a[0] % expr.b)
+        return low, tirx.Select(wraps, expr.b - 1, a[1] % expr.b)
     if kind in (tirx.Mul, tirx.FloorDiv):
         if not isinstance(expr.b, tirx.IntImm):
             return None

@@ -13,7 +13,7 @@ from autosched.hardware import Hardware
 from autosched.intrinsics import Intrinsic
 from autosched.lowering import arithmetic
 from autosched.lowering.chunks import lower_chunks
-from autosched.lowering.indexed import is_written
+from autosched.lowering.indexed import is_expanded
 from autosched.lowering.reversals import forward_divisions
 from autosched.lowering.scans import lower_scan
 from autosched.lowering.sweeps import lower_sweep, vector_loops
@@ -40,7 +40,7 @@ def lower_nest(
     check_host_calls(nest, hardware)
     if not hardware.is_gpu and is_tile_program(nest):
         nest = _as_vector_loops(nest, hardware, intrinsics)
-    if is_written(nest):
+    if is_expanded(nest):
         body, passes = nest.block.body, _tile_passes(hardware)
     elif is_tile_program(nest):
         kinds = {

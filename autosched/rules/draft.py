@@ -269,6 +269,11 @@ class Draft:
         return Loop(self._numbered - 1, extent, reduction)
 
 
+def powers_up_to(most: int) -> list[int]:
+    """Of two, as the options of a decision. 1 is always among them."""
+    return [1 << n for n in range(max(1, most).bit_length())]
+
+
 def _serial_usage(context: StageContext) -> ResourceEstimate:
     stage = context.stage
     loaded, stored = context.traffic

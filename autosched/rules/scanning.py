@@ -14,7 +14,7 @@ from autosched.analysis.recurrence import Recurrence, When
 from autosched.analysis.scan import find_folds, is_scan
 from autosched.hardware import Hardware
 from autosched.layout.banks import LINE_BYTES
-from autosched.rules.draft import Draft
+from autosched.rules.draft import Draft, powers_up_to
 from autosched.rules.estimate import (
     LATENCY_CYCLES,
     LAUNCH_CYCLES,
@@ -135,19 +135,21 @@ def _choose_threads(draft: Draft, shape: _Shape) -> ScanPlan:
     vector = hardware.vector_bytes // min((x.size for x in shape.streams), default=4)
     most = max(1, min(_MOST_POINTS, _MOST_WORK // (shape.operations + 4)))
     last = 1 if steps_first else shape.rows[-1]
-    patches = [n for n in _powers(min(vector, most)) if last % n == 0]
+    patches = [n for n in powers_up_to(min(vector, most)) if last % n == 0]
     patch = draft.choose("patch_0", patches, patches[-1:])
     widths = [
-        n for n in _powers(min(2 * vector if steps_first else 32, most // patch)) if n < 2 * steps
+        n
+        for n in powers_up_to(min(2 * vector if steps_first else 32, most // patch))
+        if n < 2 * steps
     ]
     width = draft.choose("width", widths, [vector] if steps_first else [4, 8])
     rows, runs = prod(shape.rows) // patch, -(-steps // width)
-    counts = [n for n in _powers(hardware.max_threads // 2) if n < 2 * runs]
+    counts = [n for n in powers_up_to(hardware.max_threads // 2) if n < 2 * runs]
     across = draft.choose("across", counts if shape.words else [1])
-    sizes = [n for n in _powers(hardware.max_threads // 2) if n >= max(across, hardware.lanes)]
+    sizes = [n for n in powers_up_to(hardware.max_threads // 2) if n >= max(across, hardware.lanes)]
     sizes = [n for n in sizes if n == sizes[0] or n < 2 * rows * across]
     teams = draft.choose("threads", sizes, [128, 256]) // across
-    counts = [n for n in _powers(most // (patch * width)) if n == 1 or n * across < 2 * runs]
+    counts = [n for n in powers_up_to(most // (patch * width)) if n == 1 or n * across < 2 * runs]
     passes = draft.choose("passes", counts if steps_first else [1])
     plan = ScanPlan(patch, teams, across, width, passes, steps_first)
     may_wait = hardware.kind == "cuda" and across >= 8 and steps > plan.tile
@@ -219,7 +221,9 @@ def _tally_threads(shape: _Shape, plan: ScanPlan, hardware: Hardware) -> Resourc
 
 
 def _choose_tasks(draft: Draft, shape: _Shape) -> ScanPlan:
-    patches = _powers(min(4 if shape.steps_first else 1024, shape.rows[-1] if shape.rows else 1))
+    patches = powers_up_to(
+        min(4 if shape.steps_first else 1024, shape.rows[-1] if shape.rows else 1)
+    )
     return ScanPlan(draft.choose("patch_0", patches))
 
 
@@ -238,7 +242,3 @@ def _tally_tasks(shape: _Shape, plan: ScanPlan, hardware: Hardware) -> ResourceE
         waits=0,
         notes={CARRIED: max(1, shape.words)},
     )
-
-
-def _powers(most: int) -> list[int]:
-    return [1 << n for n in range(max(1, most).bit_length())]

@@ -7,7 +7,7 @@ from typing import Any
 
 from autosched.analysis.streams import Walk
 from autosched.intrinsics.roles import roles_on
-from autosched.rules.draft import Draft
+from autosched.rules.draft import Draft, powers_up_to
 from autosched.rules.protocol import Declined
 from autosched.rules.sweep_usage import tally_sweep, work_in_thread
 from autosched.rules.vector_sweeps import MOST_PATCHES, choose_vectors, tally_vectors
@@ -70,7 +70,7 @@ def _choose_sharing(draft: Draft, walk: Walk) -> tuple[Sharing, int]:
         sharing, stretch = _choose_lanes(draft, walk, sharing, patches)
     patches *= -(-walk.length // stretch) if stretch else 1
     warp, most = draft.hardware.lanes, draft.hardware.max_threads
-    counts = [n for n in _powers(most) if n >= max(warp, sharing.across)]
+    counts = [n for n in powers_up_to(most) if n >= max(warp, sharing.across)]
     counts = [n for n in counts if n == counts[0] or n < 2 * patches * sharing.across]
     teams = draft.choose("threads", counts, [128, 256]) // sharing.across
     if not walk.rows and not stretch:
@@ -84,12 +84,14 @@ def _choose_width(draft: Draft, walk: Walk, columns_first: bool) -> int:
     along = [stream for stream in walk.streams if stream.closest == len(walk.rows)]
     longest = max((draft.hardware.vector_bytes // stream.size for stream in along), default=1)
     widths = [
-        n for n in _powers(longest) if walk.length % n == 0 or (not walk.rows and n <= walk.length)
+        n
+        for n in powers_up_to(longest)
+        if walk.length % n == 0 or (not walk.rows and n <= walk.length)
     ]
     if (segment := walk.sweep.segment) > 1:
         widths = [
             n
-            for n in _powers(segment)
+            for n in powers_up_to(segment)
             if segment <= n * draft.hardware.lanes and n <= max(longest, 4)
         ]
         return draft.choose("width", widths, widths[-1:])
@@ -119,7 +121,7 @@ def _patch_sizes(
     if n < len(patch) - 2 and not (dense or slides):
         return None
     sizes = {
-        *_powers(max(8, 2 * vector)),
+        *powers_up_to(max(8, 2 * vector)),
         *(size for size in (3, 5, 7) if slides or size == extent),
     }
     fitting = [
@@ -137,7 +139,7 @@ def _choose_lanes(draft: Draft, walk: Walk, sharing: Sharing, patches: int) -> t
     hardware, runs = draft.hardware, -(-walk.length // sharing.width)
     across, cluster, parts = 1, 1, 1
     if all(member.fold for member in walk.sweep.reductions):
-        counts = [n for n in _powers(hardware.max_threads) if n < 2 * runs]
+        counts = [n for n in powers_up_to(hardware.max_threads) if n < 2 * runs]
         counts = [n for n in counts if n * sharing.width >= walk.sweep.segment]
         # A lone row cannot fill a warp with several teams.
         counts = [n for n in counts if walk.rows or n == 1 or n >= hardware.lanes]
@@ -174,7 +176,7 @@ def _choose_tile(draft: Draft, walk: Walk, sharing: Sharing) -> Sharing:
     assert other is not None
     counts = [
         n
-        for n in _powers(teams // 2)
+        for n in powers_up_to(teams // 2)
         if n > 1 and n * sharing.patch[other] < 2 * walk.extents[other]
     ]
     tile = [1] * len(walk.rows)
@@ -188,11 +190,7 @@ def _finishing(draft: Draft, walk: Walk, stretch: int) -> Sharing:
     parts, rows, warp = -(-walk.length // stretch), prod(walk.extents), draft.hardware.lanes
     if not draft.hardware.is_gpu:
         return Sharing([1] * len(walk.rows), [min(rows, MOST_PATCHES)], columns_first=False)
-    teams = _powers(min(rows, warp))[-1]
-    across = max(warp // teams, _powers(min(parts, 256 // teams))[-1])
+    teams = powers_up_to(min(rows, warp))[-1]
+    across = max(warp // teams, powers_up_to(min(parts, 256 // teams))[-1])
     passes = min(8, -(-parts // across))
     return Sharing([1] * len(walk.rows), [teams], across, passes=passes, columns_first=False)
-
-
-def _powers(most: int) -> list[int]:
-    return [1 << n for n in range(most.bit_length())]

@@ -70,8 +70,8 @@ class _Product:
         self._make_dense(split, outer)
 
     def split_phases(self, split: Split) -> None:
-        """Each phase takes every so many taps, from a first of its own. Where some have fewer, both
-        factors are zero, so that no infinity meets a zero."""
+        """A phase takes the taps start, start + phases, ...; without dilation, `start` is the
+        phase. Where some have fewer, both factors are zero, so that no infinity meets a zero."""
         assert split.tap is not None
         own, tap = self._stage.axes[split.axis].var, self._stage.axes[split.tap]
         is_reversed, common = split.gap > 0, gcd(split.gap, split.period)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from tvm import tirx
 from tvm.ir import TensorLoad, Var
 
-from autosched.analysis.masks import find_masks, may_hold
+from autosched.analysis.masks import find_masks, find_provisos, may_hold
 from autosched.analysis.scalars import Scalars
 from autosched.lowering.tile_ir import Kernel, Load, Map, Reduce, Store, TileOp
 from autosched.lowering.tiles.emitter import Emitter
@@ -55,9 +55,7 @@ class Frame:
         rates = (x.marks[marks.RATE] for x in kernel.loop.between if marks.RATE in x.marks)
         self.rate = next(rates, None)
         self.has_maximum = any(step.fold is tirx.Max for step in self.between)
-        self.provisos: list[ir.Expr] = []
-        """What must hold where the masks hide a score, if it is to be skipped."""
-        self.masks = self._find_masks()
+        self.masks, self.provisos = self._find_masks()
 
         def in_batch(op: TileOp) -> TileOp:
             if not isinstance(op, Load) and op is not kernel.store:
@@ -87,14 +85,16 @@ class Frame:
             Step(self._held[body.buffer], body.value) if isinstance(op, Map) else Step(None, body)
         )
 
-    def _find_masks(self) -> list[tuple[ir.Expr, bool]]:
-        """The conditions without which a score adds nothing to any sum."""
+    def _find_masks(self) -> tuple[list[tuple[ir.Expr, bool]], list[ir.Expr]]:
+        """The conditions without which a score adds nothing to any sum, and what a block must test
+        before it relies on that. Only a GPU's blocks make such tests."""
         on_scores = [x.value for x in self.between if x.fold or self.score.same_as(x.target)]
-        if not self.has_maximum:
-            return find_masks(
-                on_scores, provisos=self.provisos if self.emitter.hardware.is_gpu else None
-            )
-        return [] if self.rate is None else find_masks(on_scores[:1], self.rate)
+        if self.has_maximum:
+            return [] if self.rate is None else find_masks(on_scores[:1], self.rate), []
+        if not self.emitter.hardware.is_gpu:
+            return find_masks(on_scores), []
+        masks = find_masks(on_scores, underflows=True)
+        return masks, find_provisos(on_scores, masks)
 
     def enter(self, tile: ir.Expr) -> list[ir.Stmt]:
         number = {self._tile: tile}

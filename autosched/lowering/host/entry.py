@@ -14,7 +14,7 @@ from autosched.lowering.host.probes import SWITCH, probe
 from autosched.lowering.host.scratch import with_scratch_placed
 from autosched.lowering.host.signature import Signature, parameters_of
 from autosched.lowering.host.workspace import held_natively, plan_workspace
-from autosched.lowering.indexed import with_indexed_written
+from autosched.lowering.indexed import with_indexed_expanded
 from autosched.lowering.nests import full_target, lower_nest
 from autosched.lowering.tile_ir.reading import is_tile_program
 from autosched.runtime.binary import Parameter
@@ -36,7 +36,7 @@ def lower_entry(
     declared = list(map(signature.declare, described))
     params = list(map(_inside, func.params, described, declared))
     root = with_c_names(ir.substitute(func.body, dict(zip(func.params, params, strict=True)))).block
-    root = with_indexed_written(root, hardware)
+    root = with_indexed_expanded(root, hardware)
     root = with_scratch_placed(root) if hardware.is_gpu else root
     nests = ir.top_level_nests(root.body)
     order = {var: n for n, var in enumerate((*params, *root.alloc_buffers))}

@@ -1,5 +1,5 @@
 """Scatters and sorts. Each becomes several kernels, with workspace between them."""
 
-from autosched.lowering.indexed.expanding import is_written, with_indexed_written
+from autosched.lowering.indexed.expanding import is_expanded, with_indexed_expanded
 
-__all__ = ["is_written", "with_indexed_written"]
+__all__ = ["is_expanded", "with_indexed_expanded"]

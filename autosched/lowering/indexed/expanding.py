@@ -30,17 +30,17 @@ from autosched.steps.indexed import (
 from autosched.tir import ir, symbolic
 from autosched.tir.sorts import read_sort
 
-_WRITTEN = "written"
+_EXPANDED = "expanded"
 """The kind of tile program whose body is its kernels."""
 
 
-def with_indexed_written(root: Any, hardware: Hardware) -> Any:
+def with_indexed_expanded(root: Any, hardware: Hardware) -> Any:
     """The root block. A sort that no step has taken becomes plain loops."""
     nests, workspace = ir.top_level_nests(root.body), list[ir.Buffer]()
     if not any(_kind(nest) in (SCATTER, SELECT) or read_sort(nest) for nest in nests):
         return root
 
-    def written(nest: ir.Stmt) -> ir.Stmt:
+    def expanded(nest: ir.Stmt) -> ir.Stmt:
         if sort := read_sort(nest):
             loops, positions = sort_by_rows(sort, hardware)
             workspace.append(positions)
@@ -50,16 +50,16 @@ def with_indexed_written(root: Any, hardware: Hardware) -> Any:
         _write(code := Writer(hardware), nest.block)
         workspace.extend(code.workspace)
         block = s_tir.SBlock(
-            [], [], [], "kernels", code.finish(), annotations={marks.TILES: _WRITTEN}
+            [], [], [], "kernels", code.finish(), annotations={marks.TILES: _EXPANDED}
         )
         return s_tir.SBlockRealize([], True, block)
 
-    body = ir.sequence(list(map(written, nests)))
+    body = ir.sequence(list(map(expanded, nests)))
     return ir.with_fields(root, body=body, alloc_buffers=[*root.alloc_buffers, *workspace])
 
 
-def is_written(nest: ir.Stmt) -> bool:
-    return _kind(nest) == _WRITTEN
+def is_expanded(nest: ir.Stmt) -> bool:
+    return _kind(nest) == _EXPANDED
 
 
 def _kind(nest: ir.Stmt) -> str:

@@ -13,6 +13,7 @@ from autosched.analysis.scatters import flat_source
 from autosched.hardware import Hardware
 from autosched.layout import TileMemory
 from autosched.lowering.tiles.emitter import Emitter, registers
+from autosched.lowering.tiles.lanes import from_lane_across
 from autosched.lowering.tiles.launch import launch_grid
 from autosched.lowering.tiles.storage import Arena
 from autosched.tir import dtypes, ir, symbolic
@@ -218,11 +219,7 @@ class Writer(Statements):
 
     def across(self, value: ir.Expr, distance: ir.Expr) -> ir.Expr:
         """The value of the lane whose number differs in these bits."""
-        lanes, everyone = self.hardware.lanes, tirx.const(2**32 - 1, "uint32")
-        arguments = everyone, value, distance, lanes, lanes
-        return self.let(
-            "theirs", tirx.call_intrin(ir.dtype_of(value), "tirx.tvm_warp_shuffle_xor", *arguments)
-        )
+        return self.let("theirs", from_lane_across(value, distance, self.hardware.lanes))
 
 
 def count(number: int | symbolic.Size) -> ir.Expr:
