@@ -17,7 +17,7 @@ from autosched.analysis.recurrence import Recurrence
 from autosched.analysis.scan import is_scan
 from autosched.analysis.sizes import is_sampled
 from autosched.analysis.stage import Stage, read_stage
-from autosched.tir import ir
+from autosched.tir import dtypes, ir
 
 _LOOKAHEAD = 32
 
@@ -73,6 +73,15 @@ class Program:
         """Whether it must be in memory, if these stages are one kernel."""
         users = (*self.readers[buffer], *self.writers[buffer])
         return self.is_argument(buffer) or any(each not in stages for each in users)
+
+    def ends_in_small_floats(self, stages: Iterable[Stage]) -> bool:
+        """Whether every argument that depends on these stages holds floats of 16 bits or fewer."""
+        reached = list(stages)
+        for stage in reached:
+            readers = {x for buffer in stage.writes for x in self.readers[buffer]}
+            reached += readers.difference(reached)
+        results = (x for stage in reached for x in stage.writes if self.is_argument(x))
+        return all(dtypes.is_small_float(ir.element_type(each)) for each in results)
 
     def settled_before(self, buffer: ir.Buffer, stage: Stage) -> bool:
         """Whether nothing writes to a buffer from `stage` on."""

@@ -3,18 +3,16 @@
 from dataclasses import dataclass
 from functools import cached_property
 from math import inf, prod
-from typing import Any
 
 import tvm_ffi
 from tvm import tirx
-from tvm.ir import Call, Expr, TensorLoad, Var
+from tvm.ir import TensorLoad, Var
 
 from autosched.analysis.contraction import stride_along
+from autosched.analysis.costs import count_operations
 from autosched.analysis.folds import Commutative
-from autosched.analysis.sweep import Sweep
+from autosched.analysis.sweep import Member, Sweep
 from autosched.tir import dtypes, ir
-
-_CALL_OPERATIONS = 8
 
 
 @dataclass(frozen=True)
@@ -67,6 +65,7 @@ class Walk:
         self.length = prod(axes[n].extent for n in self.columns)
         self.streams = [self._stream(load, False) for load in loads]
         self.streams += [self._stream(x, True) for x in results if x.source not in set(private)]
+        self._counts: dict[tuple[bool, bool], int] = {}
         self.operations = [0, 0]
         """Roughly, for each row and for each of its columns."""
         for member in sweep.members:
@@ -86,13 +85,35 @@ class Walk:
     @cached_property
     def passes(self) -> int:
         """How often a row is walked."""
+        return max(self._passes.values(), default=0) + 1
+
+    @cached_property
+    def _passes(self) -> dict[Member, int]:
+        """Of each member that runs over the columns."""
         ready: dict[ir.Buffer, int] = {}
-        deepest = 0
+        found = {}
         for member in self.sweep.members:
             level = max((ready.get(buffer, 0) for buffer in member.stage.reads), default=0)
             ready |= dict.fromkeys(member.stage.writes, level + (member in self.sweep.reductions))
-            deepest = max(deepest, level * self.sweep.is_wide(member))
-        return deepest + 1
+            found |= {member: level} if self.sweep.is_wide(member) else {}
+        return found
+
+    def element_operations(self, quick: bool, is_held: bool) -> int:
+        """Unless a row is held in registers, each pass evaluates the maps that it needs again."""
+        if (quick, is_held) not in self._counts:
+            groups = [list(self._passes) or list(self.sweep.members)]
+            if self._passes and not is_held:
+                groups = [self._needed_in(n) for n in range(self.passes)]
+            values = ([x.value for member in group for x in member.stores] for group in groups)
+            self._counts[quick, is_held] = sum(count_operations(each, quick) for each in values)
+        return self._counts[quick, is_held]
+
+    def _needed_in(self, number: int) -> list[Member]:
+        needed = [member for member, n in self._passes.items() if n == number]
+        for member, n in reversed(self._passes.items()):
+            is_read = any(member.stage.writes & each.stage.reads for each in needed)
+            needed += [member] * (n < number and is_read and not member.stage.reduces)
+        return needed
 
     def _stream(self, access: TensorLoad, stored: bool) -> Stream:
         stage, seen = self.sweep.basis, [ir.variables(x) for x in access.indices]
@@ -147,24 +168,3 @@ def _fused_rows(sweep: Sweep, accesses: list[TensorLoad], values: list[ir.Expr])
 
 def _without_plain_indices(load: TensorLoad) -> ir.Expr:
     return tirx.BufferLoad(load.source, [0 if isinstance(x, Var) else x for x in load.indices])
-
-
-def _without_padding(call: Call) -> ir.Expr:
-    pads = ir.is_choice(call) and isinstance(call.args[2], tirx.IntImm | tirx.FloatImm)
-    return call.args[1] if pads and isinstance(call.args[1], Var) else call
-
-
-def count_operations(value: ir.Expr) -> int:
-    """Roughly, and what it spells out several times only once."""
-    loaded: dict[Any, Var] = {}
-
-    def named(load: TensorLoad) -> Var:
-        return loaded.setdefault(tvm_ffi.StructuralKey(load), Var("loaded", ir.dtype_of(load)))
-
-    bare = ir.rewrite(value, TensorLoad, named)
-    # A choice between a load and a constant is mostly made once, as the load is.
-    bare = ir.rewrite(bare, Call, _without_padding)
-    nodes = [x for x in ir.find(bare, Expr) if not isinstance(x, Var | tirx.IntImm | tirx.FloatImm)]
-    nodes = list({tvm_ffi.StructuralKey(x): x for x in nodes}.values())
-    slow = [x for x in nodes if isinstance(x, Call | tirx.Div) and not ir.is_choice(x)]
-    return len(nodes) + _CALL_OPERATIONS * len(slow)

@@ -161,7 +161,7 @@ def _contraction(context: StageContext) -> Features:
         found["products"] *= context.fusion.sparsity.share
     found["intensity"] = found["products"] / max(found["bytes"], 1)
     found["epilogue"], found["result_box"] = (
-        context.epilogue_operations,
+        context.epilogue_operations(),
         context.result_box_dimensions,
     )
     rows, columns, depth = contraction.shape

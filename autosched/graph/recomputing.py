@@ -1,6 +1,6 @@
 """Working a map out again in the kernels that read it, where that moves less memory."""
 
-from autosched.analysis.streams import count_operations
+from autosched.analysis.costs import count_operations
 from autosched.graph.asking import FusionOracle
 from autosched.graph.nodes import Node
 

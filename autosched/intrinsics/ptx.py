@@ -116,7 +116,10 @@ def _on_floats(text: str, *values: ir.Expr) -> ir.Expr:
 
 
 QUICK = QuickMath(
-    *(partial(_on_floats, each) for each in ("ex2.approx.ftz", "rcp.approx.ftz", "min.NaN"))
+    *(
+        partial(_on_floats, each)
+        for each in ("ex2.approx.ftz", "rcp.approx.ftz", "min.NaN", "lg2.approx")
+    )
 )
 
 

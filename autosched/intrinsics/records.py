@@ -1,6 +1,6 @@
 """What the tiling driver and the lowering know about an instruction."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from math import prod
@@ -165,6 +165,8 @@ class QuickMath:
     reciprocal: Callable[[ir.Expr], ir.Expr]
     minimum: Callable[[ir.Expr, ir.Expr], ir.Expr]
     """Exact, and NaN if either is."""
+    log2: Callable[[ir.Expr], ir.Expr]
+    """It takes denormals too. Between 0.5 and 2, its error is an absolute 2⁻²²."""
 
 
 @dataclass(frozen=True)
@@ -270,3 +272,8 @@ class Intrinsic:
         if not (same_kind and dtypes.holds(self.c.dtype, total)):
             return f"sums in {self.c.dtype}, not {total}"
         return None
+
+
+def quick_math_on(hardware: Hardware, intrinsics: Iterable[Intrinsic]) -> QuickMath | None:
+    """The approximations that the hardware has, as far as the intrinsics tell."""
+    return next((x.quick for x in intrinsics if x.quick and x.requires <= hardware.features), None)

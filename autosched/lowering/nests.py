@@ -11,6 +11,7 @@ from tvm.ir import Var
 from autosched.errors import ScheduleError, WorkloadError
 from autosched.hardware import Hardware
 from autosched.intrinsics import Intrinsic
+from autosched.intrinsics.records import quick_math_on
 from autosched.lowering import arithmetic
 from autosched.lowering.chunks import lower_chunks
 from autosched.lowering.indexed import is_expanded
@@ -40,6 +41,8 @@ def lower_nest(
     check_host_calls(nest, hardware)
     if not hardware.is_gpu and is_tile_program(nest):
         nest = _as_vector_loops(nest, hardware, intrinsics)
+    if quick := _quick_functions(nest, hardware, intrinsics):
+        nest = arithmetic.with_shifts_marked(nest)
     if is_expanded(nest):
         body, passes = nest.block.body, _tile_passes(hardware)
     elif is_tile_program(nest):
@@ -66,7 +69,7 @@ def lower_nest(
     func = tirx.PrimFunc(outside, body).with_attr(attrs).with_attr("target", full_target(hardware))
     lowered = tvm.transform.Sequential(passes)(tvm.IRModule({"main": func}))["main"]
     body = ir.substitute(lowered.body, dict(zip(lowered.params, outside, strict=True)))
-    body = arithmetic.spell_out(body, hardware)
+    body = arithmetic.spell_out(body, hardware, quick)
     if symbolic.active():
         body = ir.rewrite(body, (tirx.FloorDiv, tirx.FloorMod), _with_positive_divisor)
     if not hardware.is_gpu:
@@ -74,6 +77,15 @@ def lower_nest(
     if any(each.attr_key == "thread_extent" for each in ir.find(body, tirx.AttrStmt)):
         return body
     return launch("threadIdx.x", Var("thread", "int32"), 1, body)
+
+
+def _quick_functions(
+    nest: ir.Stmt, hardware: Hardware, intrinsics: Mapping[str, Intrinsic]
+) -> arithmetic.QuickFunctions | None:
+    is_asked = any(x.annotations.get(marks.QUICK) for x in ir.find(nest, s_tir.SBlock))
+    if is_asked and (quick := quick_math_on(hardware, intrinsics.values())):
+        return arithmetic.QuickFunctions(quick, may_branch=_kind(nest) == marks.SWEEP)
+    return None
 
 
 def _as_vector_loops(

@@ -1,7 +1,6 @@
 """Choosing how a tile program's groups are put to work."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 
 from autosched.errors import ScheduleError
 from autosched.hardware import Hardware
@@ -9,7 +8,6 @@ from autosched.intrinsics import Intrinsic
 from autosched.layout.banks import LINE_BYTES, SWIZZLE_PERIOD_BYTES
 from autosched.lowering.chains.cooperative import lower_cooperative_chain
 from autosched.lowering.chains.frame import Frame
-from autosched.lowering.chains.quick import with_quick_sigmoids
 from autosched.lowering.chains.specialised import SpecialisedChain
 from autosched.lowering.chains.vectors import vector_chain
 from autosched.lowering.tile_ir.reading import read_kernel
@@ -19,7 +17,6 @@ from autosched.lowering.tiles.serial import lower_serial
 from autosched.lowering.tiles.skipping import in_one_batch
 from autosched.lowering.tiles.specialised import Specialised
 from autosched.lowering.tiles.storage import Arena
-from autosched.steps import marks
 from autosched.tir import ir
 
 
@@ -30,9 +27,6 @@ def lower_tiles(nest: ir.Stmt, hardware: Hardware, intrinsics: Mapping[str, Intr
     for used in (dot.intrinsic for dot in kernel.loop.dots):
         if missing := used.requires - hardware.features:
             raise ScheduleError(f"{used.name} needs {sorted(missing)}; {hardware.name} lacks it.")
-    if (store := kernel.store) and store.marks.get(marks.QUICK) and intrinsic.quick:
-        quick = replace(store, body=with_quick_sigmoids(store.body, intrinsic.quick))
-        kernel = kernel.with_ops(lambda op: quick if op is store else op)
     for var, extent, _ in (*(axis for axis, _ in work.entering), *work.loops):
         emitter.know(var, extent)
     emitter.know(kernel.loop.var, kernel.loop.extent)

@@ -91,6 +91,10 @@ class Expressions:
             return (self._on_floats if dtypes.is_float(dtype) else self._on_integers)(expr)
         raise WorkloadError(f"The check cannot evaluate a {kind.__name__}, in {self._nest.name}.")
 
+    @property
+    def _may_be_quick(self) -> bool:
+        return self.plan.leeway.quick and self._nest in self.plan.before_rounding
+
     def settled(self, expr: ir.Expr) -> Interval:
         return settled(self(expr))
 
@@ -131,11 +135,13 @@ class Expressions:
             a, b = settled(a), settled(b)
         if kind in (tirx.Min, tirx.Max):
             return intervals.extreme(Number.min if kind is tirx.Min else Number.max, a, b)
+        if kind is tirx.Div and self._may_be_quick:
+            return functions.nearly(intervals.divide(a, b))
         if kind in (tirx.Mul, tirx.Div):
             return (intervals.multiply if kind is tirx.Mul else intervals.divide)(a, b)
         if kind is tirx.Mod:
-            return functions.apply("fmod", [a, b], False)
-        whole = functions.apply("floor", [intervals.divide(a, b)], False)
+            return functions.apply("fmod", [a, b])
+        whole = functions.apply("floor", [intervals.divide(a, b)])
         return (
             whole if kind is tirx.FloorDiv else intervals.add(a, intervals.multiply(whole, b), -1)
         )
@@ -248,8 +254,9 @@ class Expressions:
             (source,) = call.args
             return integers.reinterpret(self.settled(source), dtype, isinstance(source, TensorLoad))
         if name in functions.KNOWN:
-            may_be_quick = self._nest in self.plan.between_sums
-            return functions.apply(name, list(map(self.settled, call.args)), may_be_quick)
+            operands = list(map(self.settled, call.args))
+            is_in_chain = self._nest in self.plan.between_sums
+            return functions.apply(name, operands, is_in_chain, self._may_be_quick)
         result = self.code.bind(self.foreign(call), dtype)
         if stored_as(dtype) != dtype != "bool":
             result = result.view(stored_as(dtype))

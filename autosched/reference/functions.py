@@ -17,8 +17,14 @@ _MONOTONIC = (
     "exp", "exp2", "log", "log2", "log10", "log1p", "erf", "tanh", "sinh", "asin", "acos", "atan",
     "asinh", "acosh", "atanh",
 )  # fmt: skip
-_QUICK_FLOORS = {"exp": 2.0**-125, "exp2": 2.0**-125, "sigmoid": 2.0**-62, "tanh": 2.0**-21}
-"""The absolute errors of `quick_math`."""
+_CHAIN_FLOORS = {"exp": 2.0**-125, "exp2": 2.0**-125, "sigmoid": 2.0**-62, "tanh": 2.0**-21}
+"""The absolute errors of `quick_math` between a chain's products."""
+_QUICK_FLOORS = {
+    **dict.fromkeys(("exp", "sigmoid", "log", "log1p"), 0.0),
+    **dict.fromkeys(("tanh", "erf", "sin", "cos"), 2.0**-20),
+}
+"""Those of the functions that it shortens elsewhere."""
+_QUICK_UNITS = 256
 
 
 def _library(name: str, *arguments: Number) -> Number:
@@ -97,21 +103,35 @@ INEXACT, KNOWN = frozenset(_INEXACT), frozenset(_INEXACT | _OTHERS)
 DISCONTINUOUS = frozenset({*_EXACT, "fmod", "copysign", "isnan", "atan2"})
 
 
-def apply(name: str, operands: list[Interval], may_be_quick: bool) -> Interval:
+def apply(
+    name: str, operands: list[Interval], is_in_chain: bool = False, may_be_quick: bool = False
+) -> Interval:
+    may_be_quick &= operands[0].dtype != "float64"
+    if name == "sqrt" and may_be_quick:
+        return nearly(_OTHERS[name](*operands))
     if name in _OTHERS:
         return _OTHERS[name](*operands)
     # Once exp(-x) overflows, a sigmoid is 0.
     wide = "float64" if operands[0].dtype == "float64" else "float32"
     floor = 2 / format_of(wide).largest * (name == "sigmoid")
-    floor = max(floor, _QUICK_FLOORS.get(name, 0) * may_be_quick)
-    return from_a_library(_INEXACT[name](*operands), floor)
+    floor = max(floor, _CHAIN_FLOORS.get(name, 0) * is_in_chain)
+    true = _INEXACT[name](*operands)
+    if may_be_quick and name in _QUICK_FLOORS:
+        return from_a_library(true, max(floor, _QUICK_FLOORS[name]), _QUICK_UNITS)
+    return from_a_library(true, floor)
 
 
-def from_a_library(true: Interval, floor: float = 0) -> Interval:
+def nearly(exact: Interval) -> Interval:
+    """A quick quotient or root may be off by a unit in float32's last place."""
+    is_wide = dtypes.size(exact.dtype) == 4
+    return intervals.widened(exact, 4).unless(exact.is_unknown()) if is_wide else exact
+
+
+def from_a_library(true: Interval, floor: float = 0, roundings: int = _LIBRARY_UNITS) -> Interval:
     """A small float's functions are those of float32, rounded."""
     own = format_of(true.dtype)
     wide = own if dtypes.size(true.dtype) >= 4 else format_of("float32")
-    units = 1 + _LIBRARY_UNITS * wide.unit / own.unit
+    units = 1 + roundings * wide.unit / own.unit
     if true.dtype == "float64":  # Its own result may have underflowed.
         floor += units * own.smallest
     return intervals.widened(true, units, floor).unless(true.is_unknown())

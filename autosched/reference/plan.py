@@ -25,6 +25,8 @@ class Leeway(NamedTuple):
     """A CPU's matrix instructions read bfloat16 denormals as zero."""
     rounds_freely: bool = False
     """A user's reference need not round where the function does."""
+    quick: bool = True
+    """Whether it may use `quick_math`, as on a GPU."""
 
 
 class Plan:
@@ -96,6 +98,18 @@ class Plan:
                 found.add(nest)
                 needed |= nest.mentioned
         return found & self.after_sums
+
+    @cached_property
+    def before_rounding(self) -> set[Nest]:
+        """Those that feed a result of 16 bits or fewer, and so may use `quick_math`."""
+        results = self.written.intersection(self.func.params)
+        needed = {each for each in results if dtypes.is_small_float(ir.element_type(each))}
+        found = set()
+        for nest in reversed(self.nests):
+            if nest.written & needed:
+                found.add(nest)
+                needed |= nest.mentioned
+        return found
 
     @cached_property
     def longest(self) -> int:

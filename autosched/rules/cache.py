@@ -6,6 +6,7 @@ from autosched.analysis.group import REDUCTION
 from autosched.layout.banks import LINE_BYTES
 from autosched.rules.draft import Draft
 from autosched.rules.protocol import Declined
+from autosched.rules.quickening import choose_quick_math
 from autosched.rules.skipping import skip_empty_work
 from autosched.rules.storing import store_tile
 from autosched.rules.tiles import Tiling
@@ -36,10 +37,12 @@ class CacheWrite:
 
     def apply(self, draft: Draft) -> Declined | None:
         if draft.tiling is not None:
-            _reduce_tile(draft, draft.tiling)
             group = draft.tiling.fusion.group
+            is_quick = choose_quick_math(draft, group.members, draft.block)
+            _tally_epilogue(draft, draft.tiling, is_quick)
+            _reduce_tile(draft, draft.tiling)
             if group.stored_whole or not group.segments:
-                store_tile(draft, draft.tiling)
+                store_tile(draft, draft.tiling, is_quick)
             draft.tiling.unplaced.discard("sums")
             if draft.tiling.specialisation is None:
                 skip_empty_work(draft, draft.tiling)
@@ -57,12 +60,18 @@ class CacheWrite:
 
 
 def _reduce_tile(draft: Draft, tiling: Tiling) -> None:
-    group, usage = tiling.fusion.group, draft.usage
+    group = tiling.fusion.group
     roles = [f"reduce{n}" for n in range(len(group.having(REDUCTION)))]
     roles += (f"totals{n}" for n in range(len(group.stored_by_segment)))
     for role in roles:
         draft.record("reverse_compute_at", f"{draft.block}.{role}", tiling.block_loops[-1].number)
-    if roles:
-        elements = tiling.shape[0] * tiling.shape[1]
-        usage.notes["drain_cycles"] = elements * draft.context.epilogue_operations / LINE_BYTES
-        usage.math_cycles += 0 if tiling.specialisation else usage.notes["drain_cycles"]
+
+
+def _tally_epilogue(draft: Draft, tiling: Tiling, is_quick: bool) -> None:
+    """Its arithmetic. Groups with roles may hide that behind each other's products."""
+    if not draft.hardware.is_gpu:
+        return
+    usage, operations = draft.usage, draft.context.epilogue_operations(is_quick)
+    cycles = tiling.shape[0] * tiling.shape[1] * operations / LINE_BYTES
+    usage.notes |= {"epilogue": operations, "drain_cycles": cycles}
+    usage.math_cycles += 0 if tiling.specialisation else cycles

@@ -7,11 +7,9 @@ from itertools import pairwise
 from math import prod
 from typing import Any, Protocol, TypeVar
 
-from tvm import tirx
-from tvm.ir import Call
-
 from autosched.analysis import Contraction, Program, Stage
 from autosched.analysis.chain import Chain
+from autosched.analysis.costs import count_calls
 from autosched.analysis.followers import with_followers
 from autosched.analysis.fusion import Fusion
 from autosched.analysis.independence import Independence, find_independence
@@ -26,7 +24,6 @@ from autosched.rules.estimate import ResourceEstimate
 from autosched.rules.tiles import Tiling
 from autosched.steps import Step
 from autosched.tir import ir
-from autosched.tir.effects import call_name
 from autosched.tir.relaxations import STRICT, Relaxations
 
 Kept = TypeVar("Kept")
@@ -41,6 +38,8 @@ class Chooser(Protocol):
     def __call__(
         self, name: str, options: Sequence[Option], likely: Sequence[Option]
     ) -> Option: ...
+
+    def switch(self, name: str) -> bool: ...
 
 
 @dataclass(eq=False)
@@ -126,17 +125,15 @@ class StageContext:
         reads, writes = self.stage.reads, self.stage.writes
         return sum(map(ir.bytes_of, reads - writes)), sum(map(ir.bytes_of, writes))
 
-    @cached_property
-    def epilogue_operations(self) -> int:
+    def epilogue_operations(self, quick: bool = False) -> int:
         """Roughly, for each element."""
-        products = self.fusion.contractions if self.fusion else {}
-        values = [x.store.value for x in self.epilogue.values() if x not in products]
-        return 1 + len(ir.loads(values)) + 24 * len(ir.find(values, (Call, tirx.Div)))
 
-    @cached_property
-    def has_sigmoid(self) -> bool:
-        calls = ir.find([stage.store.value for stage in self.epilogue.values()], Call)
-        return "sigmoid" in map(call_name, calls)
+        def count() -> int:
+            products = self.fusion.contractions if self.fusion else {}
+            values = [x.store.value for x in self.epilogue.values() if x not in products]
+            return 1 + len(ir.loads(values)) + count_calls(values, quick)
+
+        return self.remembered(("epilogue", quick), count)
 
     @cached_property
     def result_layout(self) -> ResultLayout | None:
@@ -186,6 +183,10 @@ class Draft:
         if not options:
             raise Infeasible(f"no value of {name} fits")
         return self._chooser(f"{self.block}.{name}", options, likely)
+
+    def switch(self, name: str) -> bool:
+        """A decision that is true unless it is pinned."""
+        return self._chooser.switch(f"{self.block}.{name}")
 
     def split(self, loop: Loop, *inner: int) -> list[Loop]:
         """Into an outer loop and loops of the given extents; a remainder is predicated."""

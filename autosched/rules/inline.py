@@ -7,7 +7,7 @@ from tvm import tirx
 from tvm.ir import Call, Expr
 
 from autosched.analysis import Program, Stage
-from autosched.analysis.streams import count_operations
+from autosched.analysis.costs import count_operations
 from autosched.tir import dtypes, ir
 
 _MAX_NODES = 600
@@ -58,13 +58,18 @@ def _is_worth_inlining(program: Program, stage: Stage, cost: _Cost) -> bool:
     if cost.follows_reduction or not cost.calls:
         return not cost.follows_reduction
     is_spare = (repeats - 1) * cost.operations <= _SPARE_OPERATIONS
-    return is_spare and all(x.reduces and not program.contraction(x) for x in consumers)
+    return is_spare and not any(_is_operand(program, x) for x in consumers)
 
 
 def _keeps_elements(program: Program, consumer: Stage, stage: Stage) -> bool:
     """Whether it is a map of the same size, and no product's operand in the making."""
-    is_operand = any(map(program.contraction, _later_readers(program, consumer)))
-    return not (consumer.reduces or is_operand) and consumer.iterations == stage.iterations
+    is_map = not (consumer.reduces or _is_operand(program, consumer))
+    return is_map and consumer.iterations == stage.iterations
+
+
+def _is_operand(program: Program, consumer: Stage) -> bool:
+    """Whether what is inlined into it would end up in a product."""
+    return any(map(program.contraction, [consumer, *_later_readers(program, consumer)]))
 
 
 def _later_readers(program: Program, first: Stage) -> list[Stage]:

@@ -17,11 +17,11 @@ _PARTIAL_SECTOR_CYCLES = 0.8
 """For an element whose sector other blocks fill."""
 _FEW = 64
 """So few rows that have become columns are not worth a panel."""
-_LONG, _DIVISION = 24, 8
+_LONG = 24
 """In an epilogue's operations."""
 
 
-def store_tile(draft: Draft, tiling: Tiling) -> None:
+def store_tile(draft: Draft, tiling: Tiling, is_quick: bool) -> None:
     hardware, usage, sums = draft.hardware, draft.usage, tiling.intrinsic.c
     group, out, products = (
         tiling.fusion.group,
@@ -36,7 +36,7 @@ def store_tile(draft: Draft, tiling: Tiling) -> None:
     widest = min(hardware.vector_bytes // size, tiling.b.strip & -tiling.b.strip)
     if not hardware.is_gpu:
         draft.annotate(out, {marks.VECTOR: widest})
-        usage.math_cycles += elements / widest * (1 + draft.context.epilogue_operations)
+        usage.math_cycles += elements / widest * (1 + draft.context.epilogue_operations())
         return
 
     rows, lanes = tiling.intrinsic.shape[0], tiling.intrinsic.lanes
@@ -79,16 +79,10 @@ def store_tile(draft: Draft, tiling: Tiling) -> None:
     if layout:
         usage.notes |= {"result_run": layout.run * size, "result_turned": layout.along_rows}
     if _is_long(draft, tiling) and not notes.get(marks.LATE):
-        code = draft.context.epilogue_operations * elements / (tiling.group_count * lanes)
-        usage.notes["epilogue_code"] = code
-    operations = draft.context.epilogue_operations
-    is_rounded = size <= 2 and len(group.stored_whole) == 1
-    if is_rounded and tiling.intrinsic.quick and draft.context.has_sigmoid:
-        is_quick = draft.choose("quick_math", [False, True], [True])
-        notes |= {marks.QUICK: 1} if is_quick else {}
-        cycles += 0 if is_quick else elements * _DIVISION / LINE_BYTES
+        each = elements / (tiling.group_count * lanes)
+        usage.notes["epilogue_code"] = draft.context.epilogue_operations(is_quick) * each
     usage.move_cycles += cycles
-    usage.notes["drain_cycles"] = cycles + elements * operations / LINE_BYTES
+    usage.notes["drain_cycles"] += cycles
     draft.annotate(out, notes)
 
 
@@ -119,7 +113,7 @@ def _through_panels(draft: Draft, tiling: Tiling) -> ResultLayout | None:
 
 def _is_long(draft: Draft, tiling: Tiling) -> bool:
     """Unrolled for every sum, such an epilogue overflows the instruction cache."""
-    return draft.context.epilogue_operations > _LONG and len(tiling.fusion.contractions) == 1
+    return draft.context.epilogue_operations() > _LONG and len(tiling.fusion.contractions) == 1
 
 
 def _plan_panels(

@@ -19,15 +19,19 @@ _SETUP_OPERATIONS = 40
 """A thread's addresses and guards."""
 
 
-def work_in_thread(walk: Walk, sharing: Sharing) -> int:
-    """The operations of one iteration."""
+def work_in_thread(walk: Walk, sharing: Sharing, each: int | None = None) -> int:
+    """The operations of one iteration, perhaps with a closer count for `each` element."""
     in_row, in_column = walk.operations
+    if each is not None:
+        in_row, in_column = (in_row, each) if in_column else (each, 0)
     columns = sharing.width * sharing.passes
     loads = sum(not stream.stored for stream in walk.streams)
     return prod(sharing.patch) * (in_row + (in_column + loads) * columns)
 
 
-def tally_sweep(walk: Walk, sharing: Sharing, stretch: int, hardware: Hardware) -> ResourceEstimate:
+def tally_sweep(
+    walk: Walk, sharing: Sharing, stretch: int, hardware: Hardware, is_quick: bool
+) -> ResourceEstimate:
     length, teams = stretch or walk.length, prod(sharing.teams)
     iterations = -(-length // (sharing.lanes * sharing.width * sharing.passes))
     counts = [-(-n // size) for n, size in zip(walk.extents, sharing.patch, strict=True)]
@@ -40,7 +44,8 @@ def tally_sweep(walk: Walk, sharing: Sharing, stretch: int, hardware: Hardware) 
     warps, rows = -(-threads // hardware.lanes), prod(sharing.patch)
     meetings = len(walk.sweep.reductions) * rows * 2 * (sharing.lanes.bit_length() - 1)
     meetings += len(walk.sweep.reductions) * rows * 2 * (sharing.across // hardware.lanes)
-    operations = _SETUP_OPERATIONS + work_in_thread(walk, sharing) * iterations + meetings
+    each = walk.element_operations(is_quick, is_held=iterations == 1)
+    operations = _SETUP_OPERATIONS + work_in_thread(walk, sharing, each) * iterations + meetings
     rereads = walk.passes if iterations > 1 else 1
     usage = ResourceEstimate(
         blocks=blocks,
@@ -49,7 +54,7 @@ def tally_sweep(walk: Walk, sharing: Sharing, stretch: int, hardware: Hardware) 
         math_cycles=operations * warps / 4,
         waits=1 + iterations * rereads + walk.passes * (sharing.cluster > 1) + sharing.staged / 2,
         side_cycles=LAUNCH_CYCLES * (1 + bool(stretch)),
-        notes={"trips": iterations, "rows": rows},
+        notes={"trips": iterations, "rows": rows, "operations": each},
     )
     usage.side_cycles += streaming_cycles(sum({x.bytes for x in walk.streams}), hardware)
     # A warp alone cannot issue in every cycle, and the last block runs with no others to overlap.

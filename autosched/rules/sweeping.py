@@ -5,10 +5,11 @@ from functools import partial
 from math import prod
 from typing import Any
 
-from autosched.analysis.streams import Walk
+from autosched.analysis.streams import Stream, Walk
 from autosched.intrinsics.roles import roles_on
 from autosched.rules.draft import Draft, powers_up_to
 from autosched.rules.protocol import Declined
+from autosched.rules.quickening import choose_quick_math
 from autosched.rules.sweep_usage import tally_sweep, work_in_thread
 from autosched.rules.vector_sweeps import MOST_PATCHES, choose_vectors, tally_vectors
 from autosched.steps.patches import Sharing
@@ -45,9 +46,12 @@ class Sweeping:
             how |= {"stretch": stretch, "finish": asdict(_finishing(draft, walk, stretch))}
         draft.absorbed = [draft.context.handles[member.stage.name] for member in members]
         draft.rewrite(["sweep", draft.block, draft.absorbed, how], [])
-        draft.usage = (tally_sweep if is_gpu else tally_vectors)(
-            walk, sharing, stretch, draft.hardware
-        )
+        if is_gpu:
+            stages = (member.stage for member in walk.sweep.members)
+            is_quick = choose_quick_math(draft, stages, f"{draft.block}.sweep")
+            draft.usage = tally_sweep(walk, sharing, stretch, draft.hardware, is_quick)
+        else:
+            draft.usage = tally_vectors(walk, sharing, stretch, draft.hardware)
         return None
 
     apply_irregular = apply
@@ -61,8 +65,9 @@ def _choose_sharing(draft: Draft, walk: Walk) -> tuple[Sharing, int]:
         None if not walk.rows else -1,
     )
     columns_first |= walk.sweep.segment > 1
-    sharing = Sharing([1] * len(walk.rows), [1], columns_first=columns_first)
-    sharing = replace(sharing, width=_choose_width(draft, walk, columns_first))
+    swaps = _has_crossing_result(walk, main) and draft.choose("swap", [False, True])
+    sharing = Sharing([1] * len(walk.rows), [1], columns_first=columns_first != swaps)
+    sharing = replace(sharing, width=_choose_width(draft, walk, columns_first or swaps))
     sharing = _choose_patch(draft, walk, sharing)
     patches = prod(-(-n // size) for n, size in zip(walk.extents, sharing.patch, strict=True))
     stretch = 0
@@ -76,6 +81,19 @@ def _choose_sharing(draft: Draft, walk: Walk) -> tuple[Sharing, int]:
     if not walk.rows and not stretch:
         return sharing, 0
     return _choose_tile(draft, walk, replace(sharing, teams=[teams])), stretch
+
+
+def _has_crossing_result(walk: Walk, main: Stream) -> bool:
+    """Then neighbouring lanes may follow the result, and leave the input's lines to the cache."""
+    columns = len(walk.rows)
+    return (
+        bool(walk.sweep.reductions)
+        and walk.sweep.segment == 1
+        and any(
+            x.stored and x.strides[-1] and (x.closest == columns) != (main.closest == columns)
+            for x in walk.streams
+        )
+    )
 
 
 def _choose_width(draft: Draft, walk: Walk, columns_first: bool) -> int:

@@ -53,6 +53,12 @@ class Decider:
         self.options: dict[str, Sequence[Value]] = {}
         self._wishes, self._rng, self._pins = wishes, rng, pins
 
+    def switch(self, name: str) -> bool:
+        """On, and left so by the search, unless a pin or an earlier trial has it off."""
+        was_off = self._is_recalling and not self._wishes.get(name)
+        is_pinned = self._pins.allowed(name) is not None
+        return self(name, [True, False] if is_pinned else [not was_off], [True])
+
     def __call__(self, name: str, options: Sequence[Option], likely: Sequence[Option]) -> Option:
         if name in self.decisions:
             raise ValueError(f"two decisions of one stage are both called {name!r}")

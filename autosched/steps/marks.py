@@ -51,8 +51,8 @@ STAGES = "autosched.stages"
 PREFETCH = "autosched.prefetch"
 """On the same loop: whether fragments are read one step before they are multiplied."""
 QUICK = "autosched.quick"
-"""On the same loop: whether its maps may use the hardware's approximations. On a store: whether
-its sigmoids may."""
+"""On the same loop: whether its maps may use the hardware's approximations. On any block of
+another kernel: whether its functions are the quick ones."""
 OVERLAP, PING_PONG = "autosched.overlap", "autosched.ping_pong"
 """On the same loop: whether an iteration's last product runs beside the next one's maps, and
 whether groups then issue their products in turns."""

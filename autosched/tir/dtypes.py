@@ -49,3 +49,7 @@ def holds(wide: str, narrow: str) -> bool:
     if is_float(narrow):
         return precision(wide) >= precision(narrow)
     return max(narrow_high, -narrow_low) <= 2 ** precision(wide)
+
+
+def is_small_float(dtype: str) -> bool:
+    return is_float(dtype) and size(dtype) <= 2

@@ -11,7 +11,24 @@ ACTIVATIONS: dict[str, Callable] = {
     "silu": lambda x: x * te.sigmoid(x),
     "gelu": lambda x: x * (0.5 + 0.5 * te.erf(x * 0.5**0.5)),
     "mish": lambda x: x * te.tanh(te.log(1 + te.exp(x))),
+    "elu": lambda x: tirx.Select(x > 0, x, te.exp(x) - 1),
+    "tanh": te.tanh,
+    "softsign": lambda x: x / (1 + te.abs(x)),
+    "softplus": lambda x: te.max(x, 0) + tirx.log1p(te.exp(-te.abs(x))),
+    "hardswish": lambda x: x * te.min(te.max(x + 3, 0), 6) * (1 / 6),
+    "snake": lambda x: x + te.sin(x) * te.sin(x),
 }
+
+
+def activated(x: te.Tensor, names: list[str]) -> te.Tensor:
+    """A stage for each."""
+    for name in names:
+        x = te.compute(x.shape, _applying(ACTIVATIONS[name], x), name)
+    return x
+
+
+def _applying(function: Callable, x: te.Tensor) -> Callable:
+    return lambda *at: function(x[at])
 
 
 def stored(logical, last: bool) -> tuple:

@@ -9,7 +9,7 @@ from tvm import te, tirx, topi
 
 from autosched import workloads
 from benchmarks.functions import fused
-from benchmarks.functions.convolutions import ACTIVATIONS, Convolution, stored
+from benchmarks.functions.convolutions import ACTIVATIONS, Convolution, activated, stored
 from benchmarks.functions.operators import (
     contraction,
     laplacian,
@@ -21,13 +21,14 @@ from benchmarks.functions.operators import (
 
 _MOST_PRODUCTS = 2**35.5
 _MOST_ELEMENTS = 2**24.5
+_USUAL = "none", "none", "relu", "relu", "silu", "gelu", "mish"
 _WIDTHS = 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512
 
 
 def workload(number: int) -> tirx.PrimFunc:
     """From 1000 on come other layouts, groups, long epilogues and wide floats; from 2000 on fused
-    products, and more strides."""
-    kinds = (_KINDS, _LAYOUTS, _FUSED)[min(number // 1000, 2)]
+    products, and more strides; from 3000 on, runs of activations."""
+    kinds = (_KINDS, _LAYOUTS, _FUSED, _ACTIVATED)[min(number // 1000, 3)]
     return kinds[number % len(kinds)](Random(number))
 
 
@@ -134,7 +135,9 @@ def _image(rng: Random, widths=_WIDTHS) -> tuple[int, ...]:
     return rng.choice([1, 4, 8, 16, 32]), rng.choice(widths), *[side] * rank
 
 
-def _any_convolution(rng: Random, transposed=False, depthwise=False, dtype="bfloat16"):
+def _any_convolution(
+    rng: Random, transposed=False, depthwise=False, dtype="bfloat16", activations=_USUAL
+):
     """Its input lies as a model's graph leaves it, and its result either way."""
     most = 2**32 if dtype == "float32" else _MOST_PRODUCTS
     while True:
@@ -145,7 +148,7 @@ def _any_convolution(rng: Random, transposed=False, depthwise=False, dtype="bflo
             filters, groups, last = shape[1], shape[1], ""
         taps = rng.choice([3, 3, 3, 4, 5, 7][: 9 - 2 * (len(shape) - 2)])
         window = taps, 2 if transposed else rng.choice([1, 1, 1, 2]), rng.choice([0, taps // 2])
-        activation = rng.choice(["none", "none", "relu", "relu", "silu", "gelu", "mish"])
+        activation = rng.choice(activations)
         kind = Convolution(shape, filters, *window, 1, groups, transposed, last, dtype, activation)
         results = shape[0] * filters * prod(kind.sides)
         products = results * shape[1] // groups * taps ** len(kind.sides)
@@ -161,7 +164,7 @@ def _channels_last(rng: Random) -> tirx.PrimFunc:
 
 def _linear(rng: Random, dtypes=("bfloat16",), most=_MOST_PRODUCTS) -> tirx.PrimFunc:
     """Of odd sizes, or with a long epilogue."""
-    activation = rng.choice(list(ACTIVATIONS))
+    activation = rng.choice(["none", "relu", "silu", "gelu", "mish"])
     units = (1, 1, 2, 64) if activation in ("none", "relu") else (64,)
     while prod(sides := [_size(rng, 9, 12.7, units) for _ in range(3)]) > most:
         pass
@@ -183,6 +186,52 @@ def _gated(rng: Random) -> tirx.PrimFunc:
     return kind(*(_size(rng, *bounds, [256]) for bounds in ((9, 12), (11, 13), (9.5, 11.5))))
 
 
+def _activations(rng: Random, x: te.Tensor, counts=(1, 1, 2, 3)) -> te.Tensor:
+    return activated(x, rng.sample(list(ACTIVATIONS)[1:], rng.choice(counts)))
+
+
+def _activated_linear(rng: Random) -> tirx.PrimFunc:
+    m, n = _size(rng, 10.5, 12.7), _size(rng, 9.5, 12.5, (1, 64))
+    k = _size(rng, 8, 12, [64])
+    x, w, bias = (te.placeholder(shape, "bfloat16") for shape in ((m, k), (n, k), (n,)))
+    r = te.reduce_axis((0, k))
+    sums = te.compute(
+        (m, n), lambda i, j: te.sum(x[i, r].astype("float32") * w[j, r].astype("float32"), r)
+    )
+    y = _activations(rng, te.compute((m, n), lambda i, j: sums[i, j] + bias[j]))
+    return te.create_prim_func([x, w, bias, topi.cast(y, "bfloat16")])
+
+
+def _activated_rows(rng: Random, across_channels=False) -> tirx.PrimFunc:
+    """Norms among activations. Across an image's channels, they may also change its layout."""
+    shape, axis, order = _plane(rng, (7, 14)), 1, None
+    if across_channels:
+        while not 2**22 < prod(shape := _image(rng)) < _MOST_ELEMENTS:
+            pass
+        shape, axis = (shape[0], shape[1], prod(shape[2:])), rng.choice([1, 2])
+        shape = shape if axis == 1 else stored(shape, True)
+        order = rng.choice([None, (0, 2, 1)])
+
+    def centred(x):
+        return x - topi.sum(x, axis, keepdims=True) * (1 / shape[axis])
+
+    def scaled(x):
+        return x * topi.rsqrt(topi.sum(x * x, axis, keepdims=True) + 1e-5)
+
+    def layers(x):
+        norms = centred, scaled, lambda x: scaled(centred(x)), partial(topi.nn.softmax, axis=axis)
+        for norm in rng.sample(norms, rng.choice([1, 1, 2])):
+            x = norm(_activations(rng, x, (0, 0, 1, 2)))
+        x = _activations(rng, x, (0, 1, 2))
+        return topi.transpose(x, order) if order else x
+
+    return unary(shape, widened(layers), rng.choice(["bfloat16", "bfloat16", "float32"]))
+
+
+def _activated_map(rng: Random) -> tirx.PrimFunc:
+    return unary(_plane(rng), widened(partial(_activations, rng, counts=(2, 3, 5))), "bfloat16")
+
+
 _transposed, _depthwise = (
     partial(_any_convolution, **{x: True}) for x in ("transposed", "depthwise")
 )
@@ -195,6 +244,13 @@ _single = partial(_any_convolution, dtype="float32")
 _FUSED: list[Callable[[Random], tirx.PrimFunc]] = [
     _transposed, _block_scaled, _transposed, _linear, _transposed, _gated, _transposed, _single,
     _any_convolution,
+]  # fmt: skip
+_ACTIVATED: list[Callable[[Random], tirx.PrimFunc]] = [
+    _activated_linear, _activated_rows, partial(_any_convolution, activations=list(ACTIVATIONS)),
+    partial(_activated_rows, across_channels=True), _activated_linear,
+    partial(_transposed, activations=list(ACTIVATIONS)), _activated_rows, _activated_map,
+    partial(_activated_rows, across_channels=True), _activated_linear,
+    partial(_any_convolution, activations=list(ACTIVATIONS)),
 ]  # fmt: skip
 _few_rows = partial(_product, rows=(1, 8))
 _KINDS: list[Callable[[Random], tirx.PrimFunc]] = [

@@ -8,7 +8,7 @@ from autosched.hardware import describe
 from autosched.measure.cuda_device import CudaDevice
 from autosched.reference import Given, Leeway, Reference
 from autosched.reference.bounds import Bounds
-from tests.support import arithmetic, checking, formulas, programs
+from tests.support import arithmetic, checking, formulas, programs, quick
 
 pytestmark = pytest.mark.gpu
 
@@ -49,3 +49,17 @@ def test_generated_functions_pass_the_devices_own_check(batch):
         bench = checking.bench_for(formula.func, "cuda", cases=cases)
         assert bench.check(checking.compiled(formula.func, "cuda")) is None, seed
     assert checked >= 8
+
+
+@pytest.mark.parametrize("name", quick.FUNCTIONS)
+def test_a_quick_function_is_within_its_bound_everywhere(name):
+    quick.check_function(name, run, 1 << 16)
+
+
+@pytest.mark.parametrize("name", ["sin", "cos"])
+def test_an_epilogue_reduces_any_angle(name):
+    quick.check_function(name, run, 1 << 10, in_epilogue=True)
+
+
+def test_a_quick_quotient_is_rounded_correctly_unless_it_is_tiny():
+    quick.check_division(run, 1 << 16)

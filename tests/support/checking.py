@@ -22,7 +22,7 @@ def unscheduled(func, target="cpu"):
 def bench_for(func, target="cpu", inputs=(), cases=None):
     given = Given({n: each for n, each in enumerate(inputs) if each is not None})
     device = CudaDevice(describe(target)) if target == "cuda" else Host()
-    leeway = Leeway(flushes_bfloat16=target == "cpu")
+    leeway = Leeway(flushes_bfloat16=target == "cpu", quick=target != "cpu")
     cases = cases or Reference(accept(func), device, 0, leeway, given).cases()
     kind = CudaBench if target == "cuda" else CpuBench
     return kind(cases, [param.name for param in func.params], describe(target))

@@ -32,7 +32,7 @@ _BINARY: dict[type, Callable[[Any, Any], Any]] = {
 }  # fmt: skip
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "erf": special.erf, "exp": np.exp, "tanh": np.tanh, "sqrt": np.sqrt, "fabs": np.abs,
-    "copysign": np.copysign,
+    "copysign": np.copysign, "sin": np.sin, "cos": np.cos, "log1p": np.log1p,
     "log": np.log, "rsqrt": lambda x: 1 / np.sqrt(x), "sigmoid": special.expit,
     "fma": lambda a, b, c: a * b + c, "floor": np.floor, "ceil": np.ceil, "trunc": np.trunc,
     "round": np.rint, "nearbyint": np.rint, "exp2": np.exp2, "isnan": np.isnan, "pow": np.power,

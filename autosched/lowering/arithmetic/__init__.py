@@ -1,12 +1,17 @@
 """Arithmetic as the function writes it, whatever TVM and the compilers would make of it."""
 
 from autosched.hardware import Hardware
-from autosched.lowering.arithmetic import booleans, cpu_floats, floats
+from autosched.lowering.arithmetic import booleans, choices, cpu_floats, floats
+from autosched.lowering.arithmetic.gpu_functions import QuickFunctions, with_shifts_marked
+from autosched.lowering.arithmetic.naming import spelled_out
 from autosched.lowering.arithmetic.sums import with_wide_sums
 from autosched.lowering.arithmetic.wrapping import mark_wrapping, spell_wrapping
 from autosched.tir import ir
 
-__all__ = ["mark_wrapping", "respell", "spell_out", "with_wide_sums"]
+__all__ = [
+    "QuickFunctions", "mark_wrapping", "respell", "spell_out", "with_shifts_marked",
+    "with_wide_sums",
+]  # fmt: skip
 
 
 def respell(body: ir.Stmt, hardware: Hardware) -> ir.Stmt:
@@ -15,7 +20,12 @@ def respell(body: ir.Stmt, hardware: Hardware) -> ir.Stmt:
     return body if hardware.is_gpu else booleans.on_integers(cpu_floats.respell(body))
 
 
-def spell_out(body: ir.Stmt, hardware: Hardware) -> ir.Stmt:
+def spell_out(body: ir.Stmt, hardware: Hardware, quick: QuickFunctions | None = None) -> ir.Stmt:
     """After them."""
+    if hardware.is_gpu:
+        body = spelled_out(
+            choices.as_selects(body),
+            lambda node: choices.formula_of(node) or (quick.formula_of(node) if quick else None),
+        )
     body = floats.for_code_generators(spell_wrapping(body, hardware), hardware)
     return body if hardware.is_gpu else cpu_floats.spell_out(body)

@@ -32,7 +32,8 @@ def spell_out(body: ir.Stmt) -> ir.Stmt:
     formulas[_TO_BFLOAT16] = _rounded_to_bfloat16
     formulas |= {op: partial(_code_of, dtype=dtype) for dtype, op in _CODES.items()}
     formulas |= {op: partial(_value_of, dtype=dtype) for dtype, op in _VALUES.items()}
-    return ir.rewrite(spelled_out(body, formulas), tirx.Broadcast, _broadcast_bits)
+    body = spelled_out(body, lambda x: formulas.get(x.op) if isinstance(x, Call) else None)
+    return ir.rewrite(body, tirx.Broadcast, _broadcast_bits)
 
 
 def _broadcast_bits(vector: ir.Expr) -> ir.Expr:

@@ -47,18 +47,6 @@ def with_quick_functions(expr: ir.Expr, quick: QuickMath, pair: Pair = lambda _:
     return ir.rewrite(expr, (Call, tirx.Div), replace)
 
 
-def with_quick_sigmoids(root: ir.Stmt, quick: QuickMath) -> ir.Stmt:
-    """As exact as a library's, but without the branch that an exact division takes."""
-
-    def replace(call: ir.Expr) -> ir.Expr:
-        if call_name(call) != "sigmoid" or ir.dtype_of(call) != "float32":
-            return call
-        # The reciprocal of a quarter of any finite denominator is no denormal.
-        return quick.reciprocal(tirx.exp(call.args[0] * -1) * 0.25 + 0.25) * 0.25
-
-    return ir.rewrite(root, Call, replace)
-
-
 def _product(expr: ir.Expr) -> ir.Expr:
     """With its constant factors multiplied into one."""
     factors = ir.operands(expr, tirx.Mul)

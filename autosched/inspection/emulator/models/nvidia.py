@@ -100,14 +100,20 @@ def poll_word(warp: Warp, place: Pointer) -> Array:
     return words
 
 
+def flushed(x: np.ndarray) -> np.ndarray:
+    return x * (np.abs(x) >= np.finfo("float32").tiny)
+
+
 INSTRUCTIONS: Models = {
     r"post_word": lambda warp, place, word: place.write(np.full(32, word, "uint64"), warp.active),
     r"poll_word": poll_word,
     r"fma_(b?f16)x2": fma_pairs,
     r"__longlong_as_double": lambda warp, bits: np.int64(bits).view("float64"),
     r"quick_min": lambda warp, x, y: np.minimum(x, y),
-    r"quick_ex2": lambda warp, x: np.exp2(x),
-    r"quick_rcp": lambda warp, x: np.float32(1) / x,
+    r"quick_ex2": lambda warp, x: flushed(np.exp2(flushed(x))),
+    r"quick_rcp": lambda warp, x: flushed(np.float32(1) / flushed(x)),
+    r"quick_lg2": lambda warp, x: np.log2(x),
+    r"fma": lambda warp, a, b, c: (np.longdouble(a) * b + c).astype(np.result_type(a)),
     r"cp_async_(\d+)(?:_cached)?": cp_async,
     r"cp_async_commit": lambda warp: warp.copies.append([]),
     r"cp_async_wait_(\d+)": lambda allowed, warp: complete(warp.copies, allowed),
