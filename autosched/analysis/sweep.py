@@ -107,45 +107,57 @@ class Sweep:
             bool(self.columns) and not self.inner and all(member.fold for member in self.reductions)
         )
 
-    def private(self, program: Program) -> list[ir.Buffer]:
-        """The results that nothing else sees."""
-        stages = {member.stage for member in self.members}
+    def private(self, program: Program, crossing: Iterable[Member] = ()) -> list[ir.Buffer]:
+        """The results that nothing else sees, but for reductions that cross it."""
+        stages = {member.stage for member in (*self.members, *crossing)}
         return [x for x in self.stored_at() if not program.is_seen_outside(x, stages)]
 
     def joined(self, later: Stage, places: Iterable[Place]) -> "Sweep | None":
         """With one more stage, whose axes have these places; None if that would be wrong."""
         places, stages = list(places), [member.stage for member in self.members]
-        extents = [prod(self.axes[n].extent for n in positions(place)) for place in places]
-        if not _covers_its_buffers(later) or extents != [axis.extent for axis in later.axes]:
+        if (member := self._placed(later, places)) is None:
             return None
-        member = _member(later, self.axes, places, bool(self.split))
         sweep = replace(self, members=(*self.members, member))
         if later.reduces and not self.reductions:
             sweep = replace(sweep, columns=_reduced(member))
         elif later.reduces and not self.inner and _reduced(member) < self.columns:
             sweep = replace(sweep, inner=_reduced(member))
         by_segment = sweep.is_by_segment(member)
-        wide, stored = sweep.is_wide(member), self.stored_at()
+        wide = sweep.is_wide(member)
         columns = sweep.columns if wide else frozenset()
         columns -= sweep.inner if by_segment and not later.reduces else frozenset()
         fits = (
-            len(_spanned(member)) == sum(len(positions(place)) for place in places)
-            and _spanned(member) == sweep.rows | columns
+            _spanned(member) == sweep.rows | columns
             and (
                 not later.reduces
                 or _reduced(member) == (sweep.inner if by_segment else sweep.columns)
             )
             and (not by_segment or sweep._suits_segments(member))
             and not any(later.writes & (stage.reads | stage.writes) for stage in stages)
-            and all(
-                self._is_same_place(load.indices, stored[load.source])
-                for load in ir.loads([*member.stores, *member.inits])
-                if load.source in stored
-            )
             # Every thread of a row would read the old value that one of them replaces.
             and not (wide and any(sweep._updates_a_row(each) for each in self.members))
         )
         return sweep if fits else None
+
+    def down_the_rows(self, stage: Stage, places: Iterable[Place]) -> Member | None:
+        """A stage that reduces the rows and keeps the columns, if its axes have these places."""
+        member = self._placed(stage, list(places))
+        if member is None or _spanned(member) != self.rows | self.columns:
+            return None
+        return member if _reduced(member) == self.rows else None
+
+    def _placed(self, stage: Stage, places: list[Place]) -> Member | None:
+        """If each axis has a place of its own, and it reads our results where we store them."""
+        extents = [prod(self.axes[n].extent for n in positions(place)) for place in places]
+        if not _covers_its_buffers(stage) or extents != [axis.extent for axis in stage.axes]:
+            return None
+        member, stored = _member(stage, self.axes, places, bool(self.split)), self.stored_at()
+        fits = len(_spanned(member)) == sum(len(positions(place)) for place in places) and all(
+            self._is_same_place(load.indices, stored[load.source])
+            for load in ir.loads([*member.stores, *member.inits])
+            if load.source in stored
+        )
+        return member if fits else None
 
     def _suits_segments(self, member: Member) -> bool:
         """The lanes that hold a segment combine their parts by shuffles."""

@@ -115,12 +115,18 @@ def _on_floats(text: str, *values: ir.Expr) -> ir.Expr:
     return cuda_func_call(name, *values, source_code=source, return_type="float32")
 
 
-QUICK = QuickMath(
-    *(
-        partial(_on_floats, each)
-        for each in ("ex2.approx.ftz", "rcp.approx.ftz", "min.NaN", "lg2.approx")
+def _rounded(value: ir.Expr) -> ir.Expr:
+    """As the upper half of a pair. A lone conversion would queue with the approximations."""
+    source = (
+        "__forceinline__ __device__ float quick_rounded(float x) {\n  unsigned y;\n"
+        '  asm("cvt.rn.bf16x2.f32 %0, %1, 0f00000000;" : "=r"(y) : "f"(x));\n'
+        "  return __uint_as_float(y);\n}\n"
     )
-)
+    return cuda_func_call("quick_rounded", value, source_code=source, return_type="float32")
+
+
+_APPROXIMATIONS = "ex2.approx.ftz", "rcp.approx.ftz", "min.NaN", "lg2.approx"
+QUICK = QuickMath(*(partial(_on_floats, each) for each in _APPROXIMATIONS), rounded=_rounded)
 
 
 def warp_barrier() -> ir.Stmt:

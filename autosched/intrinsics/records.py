@@ -167,6 +167,8 @@ class QuickMath:
     """Exact, and NaN if either is."""
     log2: Callable[[ir.Expr], ir.Expr]
     """It takes denormals too. Between 0.5 and 2, its error is an absolute 2⁻²²."""
+    rounded: Callable[[ir.Expr], ir.Expr]
+    """Exact: to bfloat16 and back."""
 
 
 @dataclass(frozen=True)

@@ -56,7 +56,7 @@ DECISIONS = frozenset({
     "transposed_b", "turn_in_shared", "unroll", "vector_a", "vector_b", "width",
     "batch", "items", "method", "parts", "private", "run", "team", "turns", "ways",
     "keys", "on_demand", "overlap", "quick_math", "fusion", "late_store", "cache_a", "cache_b",
-    "look_back", "chunk",
+    "look_back", "chunk", "cross", "rounds",
 })  # fmt: skip
 """The names of the shipped rules' decisions, which can be pinned on any target."""
 

@@ -8,6 +8,7 @@ from tvm import tirx
 
 from autosched.analysis import Contraction, Program, Stage
 from autosched.analysis.chain import MOST_FIRSTS, NO_CHAIN, Chain, find_chain
+from autosched.analysis.crossing import Crossing, find_crossings, may_cross
 from autosched.analysis.followers import find_followers
 from autosched.analysis.fusion import Fusion, Reach, contraction_for, grow_fusion
 from autosched.analysis.independence import find_independence, outer_loops
@@ -33,6 +34,7 @@ class Policy(NamedTuple):
     reach: Reach
     takes_chain: Callable[[Chain], bool] | None
     takes_segments: bool
+    """And reductions down a sweep's rows."""
     widest: Callable[[Contraction], int] = lambda _: 0
     """The most columns that a reduction in a product's kernel can span."""
     unfused: Collection[Stage] = ()
@@ -46,6 +48,7 @@ class KernelStages(NamedTuple):
     fusion: Fusion | None = None
     chain: Chain | None = None
     indexed: IndexedGroup | None = None
+    crossings: tuple[Crossing, ...] = ()
 
 
 def find_kernels(program: Program, stages: Sequence[Stage], policy: Policy) -> list[KernelStages]:
@@ -56,17 +59,30 @@ def find_kernels(program: Program, stages: Sequence[Stage], policy: Policy) -> l
         kernels.append(kernel)
         free.difference_update(kernel.stages)
 
+    def claim_products(may_be_vector: bool) -> None:
+        """A matrix times a vector may rather be a reduction that crosses a sweep."""
+        for stage in (each for each in stages if each in free):
+            contraction = contraction_for(program, stage, policy.reach)
+            if contraction is None or not is_worth_tiling(contraction):
+                continue
+            if may_be_vector or min(contraction.shape[:2]) > 1 or not may_cross(program, stage):
+                widest = policy.widest(contraction) if policy.reach == Reach.REDUCTIONS else 0
+                allowed = free.difference(policy.unfused)
+                fusion = grow_fusion(program, stage, contraction, allowed, policy.reach, widest)
+                claim(KernelStages(list(fusion.group.members), fusion))
+
     for chain in _chains(program, stages, policy.takes_chain) if policy.takes_chain else ():
         claim(KernelStages(list(chain.stages), chain=chain))
     for stage in (each for each in stages if each in free and program.recurrence(each)):
         claim(KernelStages([stage, *find_followers(program, stage, free)]))
-    for stage in (each for each in stages if each in free):
-        contraction = contraction_for(program, stage, policy.reach)
-        if contraction is not None and is_worth_tiling(contraction):
-            widest = policy.widest(contraction) if policy.reach == Reach.REDUCTIONS else 0
-            allowed = free.difference(policy.unfused)
-            fusion = grow_fusion(program, stage, contraction, allowed, policy.reach, widest)
-            claim(KernelStages(list(fusion.group.members), fusion))
+    claim_products(may_be_vector=False)
+    for stage in (each for each in stages if each in free and policy.takes_segments):
+        for sweep in grow(program, stage, free, True)[-1:] if may_cross(program, stage) else ():
+            if crossings := tuple(find_crossings(program, sweep, free)):
+                members = [x.stage for x in sweep.members]
+                others = (x for each in crossings for x in each.stages)
+                claim(KernelStages([*members, *others], crossings=crossings))
+    claim_products(may_be_vector=True)
     for stage in (each for each in stages if each in free and policy.takes_indexed):
         if indexed := find_indexed(program, stage, free):
             claim(KernelStages(indexed.stages, indexed=indexed))
@@ -126,6 +142,12 @@ def divide(
         if kernel.indexed:
             first, *others = contexts(KernelStages(kernel.stages))
             yield from (replace(first, indexed=kernel.indexed), *others)
+            return
+        if kernel.crossings:
+            apart = [each.stages for each in kernel.crossings]
+            along = kernel.stages[: -sum(map(len, apart))]
+            first, *others = (x for each in (along, *apart) for x in contexts(KernelStages(each)))
+            yield from (replace(first, crossings=kernel.crossings), *others)
             return
         if kernel.chain:
             # The other contexts are for lists of rules that leave chains unfused.

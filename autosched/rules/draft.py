@@ -10,6 +10,7 @@ from typing import Any, Protocol, TypeVar
 from autosched.analysis import Contraction, Program, Stage
 from autosched.analysis.chain import Chain
 from autosched.analysis.costs import count_calls
+from autosched.analysis.crossing import Crossing
 from autosched.analysis.followers import with_followers
 from autosched.analysis.fusion import Fusion
 from autosched.analysis.independence import Independence, find_independence
@@ -71,6 +72,8 @@ class StageContext:
     """The one that starts with it, if the intrinsics can run it."""
     followers: tuple[Stage, ...] = ()
     """If it is a recurrence: the elementwise stages that its kernel can compute too."""
+    crossings: tuple[Crossing, ...] = ()
+    """The reductions down the rows of its longest sweep."""
 
     @property
     def handle(self) -> str:

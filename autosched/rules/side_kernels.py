@@ -1,12 +1,13 @@
 """The small kernels that run before and after a tiled one."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from math import prod
 
 from autosched.rules.draft import Draft, Loop
 from autosched.rules.estimate import LAUNCH_CYCLES, streaming_cycles
 from autosched.rules.protocol import Declined
 from autosched.rules.tiles import OperandTile
+from autosched.steps.patches import Sharing
 from autosched.steps.stage_contraction import packed_row
 from autosched.tir import dtypes
 
@@ -27,7 +28,7 @@ class SideKernels:
                     _pack(draft, tile, load, [contraction.batches, outer, packed_row(inner)])
         if tiling.parts > 1:
             loops = draft.turn_to(f"{draft.block}.finish", [contraction.batches, rows, columns])
-            _tally(draft, loops, bytes_each=4 * (tiling.parts + 1))
+            _tally(draft, [loop.extent for loop in loops], bytes_each=4 * (tiling.parts + 1))
             block, thread = draft.split(draft.fuse(*loops), 256)
             _bind(draft, [block], [thread])
         return None
@@ -35,22 +36,26 @@ class SideKernels:
 
 def _pack(draft: Draft, tile: OperandTile, load: str, extents: list[int]) -> None:
     assert tile.packed_from is not None
-    batch, outer, inner = loops = draft.turn_to(load.replace(".", ".pack_"), extents)
+    block, size = load.replace(".", ".pack_"), dtypes.size(tile.operand.dtype)
     turns = tile.packed_from.depth_major != tile.factor.depth_major
     if not tile.constant:
-        # It moves single elements, at about two thirds of a copy's speed.
-        _tally(draft, loops, bytes_each=8 if turns else 3 * dtypes.size(tile.operand.dtype))
+        _tally(draft, extents, bytes_each=8 if turns else 2.5 * size)
     if turns:
         # A warp takes a patch, so that neither its reads nor its writes are all apart.
+        batch, outer, inner = draft.turn_to(block, extents)
         down, *across_warps = draft.split(outer, 8, 4)
         along, turn, lane = draft.split(inner, 8, 8)
-        blocks, threads = [batch, down, along], [*across_warps, lane]
-    else:
-        block, turn, thread = draft.split(draft.fuse(*loops), 8, 256)
-        blocks, threads = [block], [thread]
-    draft.reorder(*blocks, *threads, turn)
-    _bind(draft, blocks, threads)
-    draft.unroll(turn)
+        draft.reorder(batch, down, along, *across_warps, lane, turn)
+        _bind(draft, [batch, down, along], [*across_warps, lane])
+        draft.unroll(turn)
+        return
+    # A sweep has all of a thread's loads in flight at once, and stores whole vectors.
+    sizes = {
+        n: x for n, x in enumerate((1, 2, draft.hardware.vector_bytes // size)) if extents[n] > 1
+    }
+    sharing = asdict(Sharing(list(sizes.values()), [256], columns_first=False))
+    how = {"axes": [], "rows": [[n] for n in sizes], "columns": [], "sharing": sharing}
+    draft.steps.append(["sweep", block, [], how])
 
 
 def _bind(draft: Draft, blocks: list[Loop], threads: list[Loop]) -> None:
@@ -59,6 +64,6 @@ def _bind(draft: Draft, blocks: list[Loop], threads: list[Loop]) -> None:
     draft.bind(thread, "threadIdx.x")
 
 
-def _tally(draft: Draft, loops: list[Loop], bytes_each: int) -> None:
-    moved = prod(loop.extent for loop in loops) * bytes_each
+def _tally(draft: Draft, extents: list[int], bytes_each: float) -> None:
+    moved = prod(extents) * bytes_each
     draft.usage.side_cycles += LAUNCH_CYCLES + streaming_cycles(moved, draft.hardware)

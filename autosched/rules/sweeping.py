@@ -3,15 +3,16 @@
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from math import prod
-from typing import Any
 
 from autosched.analysis.streams import Stream, Walk
 from autosched.intrinsics.roles import roles_on
+from autosched.rules.crossing import choose_crossed, cross
 from autosched.rules.draft import Draft, powers_up_to
 from autosched.rules.protocol import Declined
 from autosched.rules.quickening import choose_quick_math
+from autosched.rules.sweep_steps import finishing, sweep_arguments
 from autosched.rules.sweep_usage import tally_sweep, work_in_thread
-from autosched.rules.vector_sweeps import MOST_PATCHES, choose_vectors, tally_vectors
+from autosched.rules.vector_sweeps import choose_vectors, tally_vectors
 from autosched.steps.patches import Sharing
 
 _WINDOW = 64
@@ -28,28 +29,30 @@ class Sweeping:
     def apply(self, draft: Draft) -> Declined | None:
         if draft.steps or not (walks := draft.context.walks):
             return Declined("not an untouched map or reduction over whole buffers")
-        walk = walks[draft.choose("fused", list(walks), [max(walks)])]
+        crossed = choose_crossed(draft)
+        lengths = [max(walks)] if crossed else list(walks)
+        walk = walks[draft.choose("fused", lengths, [max(walks)])]
         is_gpu = draft.hardware.is_gpu
         if not is_gpu and walk.swapped and draft.choose("swap", [False, True]):
             walk = walk.swapped
-        sharing, stretch = (_choose_sharing if is_gpu else choose_vectors)(draft, walk)
-        members = walk.sweep.members[1:]
-        how: dict[str, Any] = {
-            "axes": [list(member.places) for member in members],
-            "rows": walk.rows,
-            "columns": walk.columns,
-            "sharing": asdict(sharing),
-        }
-        if walk.sweep.split:
-            how["split"] = list(walk.sweep.split)
+        walk = crossed or walk
+        if is_gpu:
+            sharing, stretch = _choose_sharing(draft, walk, is_held=bool(crossed))
+        else:
+            sharing, stretch = choose_vectors(draft, walk)
+        how = sweep_arguments(walk.sweep, walk.rows, walk.columns, sharing)
         if stretch:
-            how |= {"stretch": stretch, "finish": asdict(_finishing(draft, walk, stretch))}
-        draft.absorbed = [draft.context.handles[member.stage.name] for member in members]
-        draft.rewrite(["sweep", draft.block, draft.absorbed, how], [])
+            parts = -(-walk.length // stretch)
+            finish = finishing(draft, len(walk.rows), prod(walk.extents), parts)
+            how |= {"stretch": stretch, "finish": asdict(finish)}
+        draft.absorbed = [draft.context.handles[x.stage.name] for x in walk.sweep.members[1:]]
+        draft.rewrite(["sweep", draft.block, list(draft.absorbed), how], [])
         if is_gpu:
             stages = (member.stage for member in walk.sweep.members)
             is_quick = choose_quick_math(draft, stages, f"{draft.block}.sweep")
             draft.usage = tally_sweep(walk, sharing, stretch, draft.hardware, is_quick)
+            if crossed:
+                how |= cross(draft, walk, sharing)
         else:
             draft.usage = tally_vectors(walk, sharing, stretch, draft.hardware)
         return None
@@ -57,8 +60,9 @@ class Sweeping:
     apply_irregular = apply
 
 
-def _choose_sharing(draft: Draft, walk: Walk) -> tuple[Sharing, int]:
-    """Also the stretch of columns that is reduced apart, or 0."""
+def _choose_sharing(draft: Draft, walk: Walk, is_held: bool) -> tuple[Sharing, int]:
+    """Also the stretch of columns that is reduced apart, or 0. Rows may have to be held whole in
+    one block's registers."""
     main = max(walk.streams, key=lambda stream: (not stream.stored, stream.bytes))
     columns_first = walk.length > 1 and main.closest in (
         len(walk.rows),
@@ -72,7 +76,7 @@ def _choose_sharing(draft: Draft, walk: Walk) -> tuple[Sharing, int]:
     patches = prod(-(-n // size) for n, size in zip(walk.extents, sharing.patch, strict=True))
     stretch = 0
     if walk.length > sharing.width:
-        sharing, stretch = _choose_lanes(draft, walk, sharing, patches)
+        sharing, stretch = _choose_lanes(draft, walk, sharing, patches, is_held)
     patches *= -(-walk.length // stretch) if stretch else 1
     warp, most = draft.hardware.lanes, draft.hardware.max_threads
     counts = [n for n in powers_up_to(most) if n >= max(warp, sharing.across)]
@@ -153,7 +157,9 @@ def _patch_sizes(
     return fitting or [1], likely
 
 
-def _choose_lanes(draft: Draft, walk: Walk, sharing: Sharing, patches: int) -> tuple[Sharing, int]:
+def _choose_lanes(
+    draft: Draft, walk: Walk, sharing: Sharing, patches: int, is_held: bool
+) -> tuple[Sharing, int]:
     hardware, runs = draft.hardware, -(-walk.length // sharing.width)
     across, cluster, parts = 1, 1, 1
     if all(member.fold for member in walk.sweep.reductions):
@@ -164,16 +170,16 @@ def _choose_lanes(draft: Draft, walk: Walk, sharing: Sharing, patches: int) -> t
         likely = [n for n in counts if runs <= 8 * n <= 4 * runs or n == counts[-1] < runs]
         across = draft.choose("across", counts, likely if sharing.columns_first else counts[:6])
         room = 2 * hardware.cores * hardware.threads_per_core // (patches * across)
-        if walk.sweep.may_be_split and (most := min(room, runs // across // 2)) > 1:
+        if walk.sweep.may_be_split and not is_held and (most := min(room, runs // across // 2)) > 1:
             parts = draft.choose("split_k", [n for n in _PARTS if n <= most])
-        helps = room > 1 or (walk.passes > 1 and runs > 8 * across)
+        helps = not is_held and (room > 1 or (walk.passes > 1 and runs > 8 * across))
         if parts == 1 and across > 1 and helps and roles_on(hardware, draft.context.intrinsics):
             cluster = draft.choose(
                 "cluster", [n for n in (1, 2, 4, 8) if n == 1 or n * across <= runs], [1]
             )
     sharing = replace(sharing, across=across, cluster=cluster)
     turns = -(-runs // (sharing.lanes * parts))
-    counts = [n for n in (1, 2, 4, 8, 16) if n < turns] + [turns] * (turns <= 64)
+    counts = [n for n in (1, 2, 4, 8, 16) if n < turns and not is_held] + [turns] * (turns <= 64)
     counts = [
         n
         for n in counts
@@ -201,14 +207,3 @@ def _choose_tile(draft: Draft, walk: Walk, sharing: Sharing) -> Sharing:
     tile[other] = draft.choose("teams_down", counts or [2], [8, 16, 32])
     tile[last] = teams // tile[other]
     return replace(sharing, teams=tile, staged=draft.choose("turn_in_shared", [False, True]))
-
-
-def _finishing(draft: Draft, walk: Walk, stretch: int) -> Sharing:
-    """There are few partial results, so this is not worth a search."""
-    parts, rows, warp = -(-walk.length // stretch), prod(walk.extents), draft.hardware.lanes
-    if not draft.hardware.is_gpu:
-        return Sharing([1] * len(walk.rows), [min(rows, MOST_PATCHES)], columns_first=False)
-    teams = powers_up_to(min(rows, warp))[-1]
-    across = max(warp // teams, powers_up_to(min(parts, 256 // teams))[-1])
-    passes = min(8, -(-parts // across))
-    return Sharing([1] * len(walk.rows), [teams], across, passes=passes, columns_first=False)

@@ -86,3 +86,5 @@ UNROLL = "autosched.unroll"
 """On the loop over one tile's reduction: steps to unroll."""
 
 TVM_UNROLL = "pragma_auto_unroll_max_step"
+CROSSES = "autosched.crosses"
+"""On a block of a sweep: it folds a row group's rows into one partial result for each column."""

@@ -55,6 +55,8 @@ class Formula:
     valid: ir.Expr
     segment: int = 1
     """The columns that share a result, if there are several in a row."""
+    crosses: bool = False
+    """Whether it updates one partial result for each column, in all the rows of a team."""
 
     @property
     def reduces_rows(self) -> bool:
@@ -72,10 +74,14 @@ class Formula:
 
 
 class Patches:
-    def __init__(self, at: list[Var], extents: list[int], columns: int, sharing: Sharing) -> None:
-        """Formulas are written in `at`: a variable for each group of rows, and one for columns."""
+    def __init__(
+        self, at: list[Var], extents: list[int], columns: int, sharing: Sharing, rounds: int = 1
+    ) -> None:
+        """Formulas are written in `at`: a variable for each group of rows, and one for columns.
+        A team takes so many `rounds` of patches, one after another along the last group."""
         self._at, self._extents, self._columns, self._sharing = at, extents, columns, sharing
         counts = [-(-extent // size) for extent, size in zip(extents, sharing.patch, strict=True)]
+        counts[-1:] = (-(-count // rounds) for count in counts[-1:])
         teams, is_flat = list(sharing.teams), len(sharing.teams) == 1
         tiles = (
             counts if is_flat else [-(-n // size) for n, size in zip(counts, teams, strict=True)]
@@ -94,10 +100,13 @@ class Patches:
             digits[axis.var] if is_flat else digits[axis.var] * teams[n] + team[n]
             for n, axis in enumerate(axes)
         ]
+        self._rounds = {Var("round", "int32"): rounds} if rounds > 1 else {}
+        for var in self._rounds:
+            self._patches[-1] = self._patches[-1] * rounds + ir.cast(self._dtype, var)
 
     def nest(self, name: str, formulas: Sequence[Formula], internal: list[ir.Buffer]) -> ir.Stmt:
         sharing, body = self._sharing, ir.sequence(map(self._one_stage, formulas))
-        for var, extent in reversed(list(zip(self._teams, sharing.teams, strict=True))):
+        for var, extent in reversed(self._outer.items()):
             body = loop(var, extent, body)
         notes = {
             marks.TILES: marks.SWEEP,
@@ -111,6 +120,10 @@ class Patches:
         used = ir.variables(body)
         private = [buffer for buffer in internal if buffer in used]
         return scope(name, loop(self._block, self._blocks, body), private, notes)
+
+    @property
+    def _outer(self) -> dict[Var, int]:
+        return dict(zip(self._teams, self._sharing.teams, strict=True)) | self._rounds
 
     def _one_stage(self, formula: Formula) -> ir.Stmt:
         dtype, rows = self._dtype, len(self._extents)
@@ -128,9 +141,7 @@ class Patches:
             values.append(ir.cast(dtype, column))
             extents.append(length)
         axes = [Var(f"v_{var.name}", dtype) for var in loops]
-        ranges = {self._block: self._blocks} | dict(
-            zip(self._teams, self._sharing.teams, strict=True)
-        )
+        ranges = {self._block: self._blocks} | self._outer
         analyzer = ir.analyzer_over(ranges | loops | dict(zip(axes, extents, strict=True)))
         valid = ir.substitute(formula.valid, dict(zip(self._at, values, strict=False)))
         predicate = ir.every(
@@ -149,6 +160,8 @@ class Patches:
         block = block_of_stores(formula.name, iter_vars, stores, inits)
         if formula.segment > 1:
             block = ir.with_fields(block, annotations={marks.SEGMENT: formula.segment})
+        if formula.crosses:
+            block = ir.with_fields(block, annotations={marks.CROSSES: 1})
         nest = s_tir.SBlockRealize(values, predicate, block)
         for var, extent in reversed(loops.items()):
             nest = loop(var, extent, nest)

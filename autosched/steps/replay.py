@@ -196,8 +196,12 @@ class _Replay:
         self._restart(func)
 
     def sweep(self, block: str, followers: list[str], how: dict[str, Any]) -> None:
-        made = sweep(self.edit, self.names[block], [self.names[x] for x in followers], **how)
+        crossing = [[self.names[x] for x in each] for each in how.get("crossing", ())]
+        names = self.names[block], [self.names[x] for x in followers]
+        made = sweep(self.edit, *names, **how | {"crossing": crossing})
         self.names |= {f"{block}.{role}": name for role, name in made.items()}
+        if crossing:  # Later steps schedule those stages as they are now.
+            self._restart(self.func)
 
     def fuse_chain(self, block: str, others: list[str], how: dict[str, Any]) -> None:
         made = fuse_chain(self.edit, self.names[block], [self.names[x] for x in others], **how)

@@ -11,11 +11,14 @@ from typing import Any
 from tvm import tirx
 from tvm.ir import TensorLoad, Var
 
+from autosched.analysis import Axis
 from autosched.analysis.contraction import unfuse
+from autosched.analysis.crossing import can_gather, crossing_member
 from autosched.analysis.folds import Commutative, Selection
 from autosched.analysis.sweep import Member, Place, Split, Sweep, can_move_up
 from autosched.analysis.sweep_growth import matched
 from autosched.errors import ScheduleError
+from autosched.steps.crossing import in_parts
 from autosched.steps.editing import Edit
 from autosched.steps.patches import HEADROOM, Formula, Patches, Sharing
 from autosched.tir import ir
@@ -34,6 +37,9 @@ def sweep(
     stretch: int = 0,
     finish: dict[str, Any] | None = None,
     split: Split = (),
+    crossing: Sequence[Sequence[str]] = (),
+    crossing_axes: Sequence[Sequence[Place]] = (),
+    rounds: int = 1,
 ) -> dict[str, str]:
     """Replace a stage and its followers by one nest, and return the new blocks' names by role:
 
@@ -45,6 +51,9 @@ def sweep(
 
     With a `stretch`, each so many columns are reduced apart, as an outermost group of rows. A
     second nest, shared out as `finish` says, combines them in order and runs what follows.
+
+    `crossing` lists reductions down the rows, each with the stages that follow it. A team folds its
+    `rounds` of patches into partial results, and they then come after the nest to add those up.
     """
     whole = _joined(edit, name, followers, axes, split)
     # A schedule that was made where a size is 1 leaves that axis out.
@@ -71,12 +80,25 @@ def sweep(
     }
     formulas = [_formula(whole, member).substituted(values) for member in whole.members]
     names = {"sweep": edit.new_name(f"{name}_sweep")}
-    shared, internal = Sharing(**sharing), whole.private(edit.program)
+    crossers = _crossers(edit, whole, crossing, crossing_axes)
+    shared, internal = Sharing(**sharing), whole.private(edit.program, crossers)
     edit.allocated = [buffer for buffer in edit.allocated if buffer not in set(internal)]
+    if crossers and (stretch or len(rows) != 1):
+        raise ScheduleError(f"nothing can cross block {name} unless its rows are whole and fused")
     if not stretch:
         if shared.lanes > 1 and not all(member.fold for member in whole.reductions):
             raise ScheduleError(f"a reduction of block {name} must be taken in order")
-        nests = [Patches(at, extents, length, shared).nest(names["sweep"], formulas, internal)]
+        nests = []
+        for member, stages in zip(crossers, crossing, strict=True):
+            row = Axis(at[0], extents[0], False)
+            formula, total = in_parts(edit, member, values, row, shared.patch[0] * rounds)
+            formulas.append(formula)
+            moved = [edit.program.stage(each) for each in stages]
+            nests += [total, *(edit.program.nests[edit.program.position[x]] for x in moved[1:])]
+            for stage in moved:
+                edit.replace(stage, [])
+        patches = Patches(at, extents, length, shared, rounds)
+        nests.insert(0, patches.nest(names["sweep"], formulas, internal))
     else:
         if not whole.may_be_split or stretch % (shared.lanes * shared.width * shared.passes):
             raise ScheduleError(f"the columns of block {name} cannot be cut into {stretch}")
@@ -97,6 +119,16 @@ def sweep(
     for member in whole.members:
         edit.replace(member.stage, nests if member is whole.members[0] else [])
     return names
+
+
+def _crossers(
+    edit: Edit, whole: Sweep, crossing: Sequence[Sequence[str]], axes: Sequence[Sequence[Place]]
+) -> list[Member]:
+    stages = [list(map(edit.program.stage, each)) for each in crossing]
+    found = [crossing_member(whole, x[0], places) for x, places in zip(stages, axes, strict=True)]
+    if None in found or not can_gather(edit.program, [x.stage for x in whole.members], stages):
+        raise ScheduleError(f"blocks {list(crossing)} cannot cross the sweep")
+    return list(filter(None, found))
 
 
 def _with_outer_rows(sharing: dict[str, Any], count: int) -> dict[str, Any]:

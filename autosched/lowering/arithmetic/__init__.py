@@ -27,5 +27,6 @@ def spell_out(body: ir.Stmt, hardware: Hardware, quick: QuickFunctions | None = 
             choices.as_selects(body),
             lambda node: choices.formula_of(node) or (quick.formula_of(node) if quick else None),
         )
+    body = quick.with_quick_roundings(body) if quick else body
     body = floats.for_code_generators(spell_wrapping(body, hardware), hardware)
     return body if hardware.is_gpu else cpu_floats.spell_out(body)

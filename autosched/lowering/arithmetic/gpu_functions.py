@@ -71,6 +71,16 @@ class QuickFunctions:
         formula: Formula | None = getattr(self, f"_{name}") if name in _NAMES else None
         return formula
 
+    def with_quick_roundings(self, root: ir.Stmt) -> ir.Stmt:
+        def there_and_back(cast: ir.Expr) -> ir.Expr:
+            inner = cast.value
+            is_pair = isinstance(inner, tirx.Cast) and ir.dtype_of(inner) == "bfloat16"
+            if is_pair and ir.dtype_of(cast) == ir.dtype_of(inner.value) == "float32":
+                return self.quick.rounded(inner.value)
+            return cast
+
+        return ir.rewrite(root, tirx.Cast, there_and_back)
+
     def _exp(self, x: ir.Expr, keep: Keep) -> ir.Expr:
         """Squaring the root keeps the denormals that the hardware would flush."""
         root = keep(self.quick.exp2(x * (log2(e) / 2)))

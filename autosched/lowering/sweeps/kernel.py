@@ -12,10 +12,13 @@ from tvm.ir import Call, TensorLoad, Var
 from autosched.analysis import Axis
 from autosched.analysis.access import Runs
 from autosched.analysis.contraction import unfuse
+from autosched.errors import ScheduleError
 from autosched.hardware import Hardware
 from autosched.intrinsics import Intrinsic
+from autosched.intrinsics.records import block_barrier
 from autosched.intrinsics.roles import roles_on
 from autosched.layout.banks import LINE_BYTES
+from autosched.lowering.sweeps.partials import Partials
 from autosched.lowering.sweeps.program import SweepProgram, levels_of, read_sweep
 from autosched.lowering.sweeps.row_group import RowGroup
 from autosched.lowering.sweeps.segments import Segments
@@ -55,7 +58,8 @@ class _Thread:
         sharing, self.views = program.sharing, Views(emitter)
         self.patch = dict(zip(program.patch, sharing.patch, strict=True))
         self.teams = dict(zip(program.teams, sharing.teams, strict=True))
-        for var, extent in (self.patch | self.teams | {program.block: program.blocks}).items():
+        outer = self.teams | program.rounds | {program.block: program.blocks}
+        for var, extent in (self.patch | outer).items():
             emitter.know(var, extent)
         self.digits: dict[Var, ir.Expr] = {}
         self.axes = {var: self._with_named_digits(value) for var, value in program.axes.items()}
@@ -85,6 +89,9 @@ class _Thread:
         """The results for the thread's rows so far."""
         self.calls: dict[Any, ir.Expr] = {}
         self.allocated: list[ir.Buffer] = []
+        self.partials = Partials(program, {turn: sharing.passes, self.runs.step: sharing.width})
+        if self.partials.formulas and self.iterations != 1:
+            raise ScheduleError("A reduction down the rows needs each row in registers.")
 
     def emit(self) -> ir.Stmt:
         program, team, body = self.program, self.team, []
@@ -112,12 +119,28 @@ class _Thread:
             body = turning.turned(body, program.teams[-1])
         places = unfuse(team.number, [Axis(var, n, False) for var, n in self.teams.items()])
         places[program.block] = team.block // program.sharing.cluster
-        binds = (
-            tirx.Bind(var, self.emitter.simplify(value))
-            for var, value in (places | self.digits).items()
+        binds, digits = (
+            [tirx.Bind(var, self.emitter.simplify(value)) for var, value in each.items()]
+            for each in (places, self.digits)
         )
         allocations = map(tirx.AllocBuffer, self.allocated)
-        return ir.sequence([*binds, *allocations, self.traffic.planned(body), *team.leave()])
+        patch = ir.sequence([*digits, *allocations, self.traffic.planned(body)])
+        return ir.sequence([*binds, self._in_rounds(patch), *team.leave()])
+
+    def _in_rounds(self, patch: ir.Stmt) -> ir.Stmt:
+        partials, rounds = self.partials, self.program.rounds
+        for var, count in rounds.items():
+            # The next round writes the tables in which this one's totals met.
+            patch = ir.sequence([patch, *[block_barrier()] * bool(self.arena.bytes)])
+            notes = {"disable_unroll": True}
+            patch = tirx.For(var, 0, count, tirx.ForKind.SERIAL, patch, annotations=notes)
+        if not partials.formulas:
+            return patch
+        stores = ir.sequence(x for y in partials.formulas for x in self._stores(y, partials.known))
+        first = dict.fromkeys([*rounds, *self.patch], 0)
+        stores = ir.substitute(ir.substitute(stores, self.digits), first)
+        stored = self.traffic.planned([unrolled(partials.loops, stores)])
+        return ir.sequence([partials.start(), patch, stored])
 
     def _with_named_digits(self, position: ir.Expr) -> ir.Expr:
         """The simplifier would mix a block's digits with offsets, and divide anew for each."""
@@ -161,6 +184,10 @@ class _Thread:
             column = self._at(self.program.column)
             if formula.reduces_rows:
                 point.append(totals[formula.name].step(place, column, self._valid(formula)))
+                continue
+            if formula.crosses:
+                value = self._place(formula.stores[0].value, known | self.partials.known)
+                point.append(self.partials.update(formula, value))
                 continue
             if formula.reduces:
                 folded = self.segments.totals(formula)

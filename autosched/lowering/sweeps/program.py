@@ -32,11 +32,15 @@ class SweepProgram:
     """For each group, where the team's patch starts, and how many there are."""
     row_axes: dict[str, list[Var]]
     """Each formula's axis for each group."""
+    rounds: dict[Var, int]
+    """The loop in which a team takes several patches, if there is one."""
 
 
 def read_sweep(nest: ir.Stmt) -> SweepProgram:
     scope, notes = nest.block, nest.block.annotations
     loops, body = peel_loops(scope.body)
+    rounds = {x.loop_var: int(x.extent) for x in loops if x.loop_var.name == "round"}
+    loops = [loop for loop in loops if loop.loop_var not in rounds]
     outer = sum(loop.loop_var.name in ("block", "team") for loop in loops)
     stages = [(loops[outer:], body)] if isinstance(body, s_tir.SBlockRealize) else []
     stages = stages or [peel_loops(each) for each in tirx.stmt_list(body)]
@@ -62,9 +66,8 @@ def read_sweep(nest: ir.Stmt) -> SweepProgram:
         reduces = wide and block.iter_vars[-1].iter_type == tirx.IterVar.CommReduce
         valid = ir.substitute(realize.predicate, renamed)
         starts = tuple(init.value for init in inits or [])
-        formulas.append(
-            Formula(block.name_hint, tuple(stores), starts, wide, reduces, valid, segment)
-        )
+        kind = wide, reduces, valid, segment, marks.CROSSES in block.annotations
+        formulas.append(Formula(block.name_hint, tuple(stores), starts, *kind))
     first = dict.fromkeys(shared, 0)
     rows = [
         (ir.substitute(axes[x.var], first), ir.extent_of(x.dom.extent)) for x in block.iter_vars
@@ -92,6 +95,7 @@ def read_sweep(nest: ir.Stmt) -> SweepProgram:
         set(scope.alloc_buffers),
         rows[: len(patch)],
         row_axes,
+        rounds,
     )
 
 

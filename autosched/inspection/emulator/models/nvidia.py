@@ -112,6 +112,7 @@ INSTRUCTIONS: Models = {
     r"quick_min": lambda warp, x, y: np.minimum(x, y),
     r"quick_ex2": lambda warp, x: flushed(np.exp2(flushed(x))),
     r"quick_rcp": lambda warp, x: flushed(np.float32(1) / flushed(x)),
+    r"quick_rounded": lambda warp, x: x.astype(dtypes.as_numpy("bfloat16")).astype("float32"),
     r"quick_lg2": lambda warp, x: np.log2(x),
     r"fma": lambda warp, a, b, c: (np.longdouble(a) * b + c).astype(np.result_type(a)),
     r"cp_async_(\d+)(?:_cached)?": cp_async,
