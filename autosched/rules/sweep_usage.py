@@ -110,11 +110,15 @@ def _tally_stream(
     if (n := stream.closest) is not None:
         extent = [*walk.extents, walk.length][n]
         is_flat = sum(size > 1 for size in (*walk.extents, walk.length)) == 1
-        vector = gcd(hardware.vector_bytes // stream.size, each[n], 0 if is_flat else extent)
-        run = each[n] * stream.size
+        count, longest = each[n], hardware.vector_bytes // stream.size
+        if count == extent % longest and extent in stream.strides[:-1]:
+            # A thread's run goes on in the next direction.
+            n = stream.strides.index(extent)
+            count, extent = count * each[n], extent * walk.extents[n]
+        vector, run = gcd(longest, count, 0 if is_flat else extent), count * stream.size
         lines = max(1, lanes * run / min(LINE_BYTES, run * in_warp[n]))
         waste = (
-            max(1, 2 * _SECTOR_BYTES / (run * in_block[n])) if each[n] * in_block[n] < extent else 1
+            max(1, 2 * _SECTOR_BYTES / (run * in_block[n])) if count * in_block[n] < extent else 1
         )
         if sharing.staged and not stream.stored and n != last - 1:
             usage.tile_bytes += int(in_tile * (stream.size + 2)) + LINE_BYTES

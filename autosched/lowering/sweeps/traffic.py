@@ -11,7 +11,9 @@ from tvm.ir import TensorLoad, Var
 from autosched.lowering.sweeps.views import Views
 from autosched.lowering.sweeps.windows import Reach, RegisterWindow, find_reach
 from autosched.lowering.tiles.emitter import Emitter, registers
+from autosched.steps.patches import HEADROOM
 from autosched.tir import ir
+from autosched.tir.symbolic import is_symbolic
 
 
 class Held:
@@ -129,7 +131,19 @@ class Traffic:
         return [*(tirx.AllocBuffer(held.buffer) for held in windows), statement, *stores]
 
     def _reach(self, view: ir.Buffer, indices: Sequence[ir.Expr], exact: bool = False) -> Reach:
-        return find_reach(self._emitter, view, indices, self._loops, self._repeated, exact)
+        reach = find_reach(self._emitter, view, indices, self._loops, self._repeated, exact)
+        *outer, last = ir.shape_of(view)
+        is_whole = ir.is_constant(reach.window.bases[-1], 0) and not is_symbolic(last)
+        if not (outer and is_whole and reach.window.spans[-1] == range(last)):
+            return reach
+        if last % self._emitter.longest_vector(ir.element_type(view)) == 0:
+            return reach
+        # Vectors can run on through a short last dimension that the window takes whole.
+        flat, start, beyond = self._views.backing[view]
+        longer = self._views.over(flat, start, [*outer[:-1], outer[-1] * last], beyond)
+        dtype = max(ir.index_type(outer[-1] * last + HEADROOM), *map(ir.dtype_of, indices[-2:]))
+        position = ir.cast(dtype, indices[-2]) * last + ir.cast(dtype, indices[-1])
+        return self._reach(longer, [*indices[:-2], self._emitter.simplify(position)], exact)
 
     def _directly(self, load: TensorLoad) -> ir.Expr:
         views, view = self._views, load.source
