@@ -1,6 +1,7 @@
 """The model of one search: the prior, corrected by trees that learn from its measurements."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from math import log
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,8 @@ _SETTINGS = {"max_depth": 5, "eta": 0.12, "min_child_weight": 0.1, "colsample_by
 _ROUNDS = 40
 _MOST_EXAMPLES = 2048
 _MOST_REMEMBERED = 8000
+_TRUSTED = 0.25
+"""In the logarithm. The fastest candidate's roofline is nearly always this near the least."""
 
 
 class BoostedModel:
@@ -27,6 +30,9 @@ class BoostedModel:
         self._level = 0.0
         self._scores: dict[str, float] = {}
         self._stale = False
+        self._rooflines: dict[str, tuple[Hashable, float]] = {}
+        """With the kinds of its kernels, among which alone rooflines are comparable."""
+        self._least: dict[Hashable, float] = {}
 
     def update(self, traces: Sequence[Trace], latencies: Sequence[float | None]) -> None:
         for seen, latency in zip(self._look_at(traces), latencies, strict=True):
@@ -41,7 +47,14 @@ class BoostedModel:
             times = np.add(estimates, self._level)
             times += self._trees.corrections(rows) if self._trees else 0
             self._scores.update(zip((trace.key for trace in new), (-times).tolist(), strict=True))
-        return [self._scores[trace.key] for trace in traces]
+        return [self._scores[trace.key] - self._doubt(trace) for trace in traces]
+
+    def _doubt(self, trace: Trace) -> float:
+        """Evolution finds where the prior's trees excuse a poor roofline only for want of data."""
+        if self._trees:
+            return 0
+        kinds, roofline = self._rooflines[trace.key]
+        return max(0, roofline - self._least[kinds] - _TRUSTED)
 
     def _train(self) -> None:
         rows, *columns = zip(*self._examples[-_MOST_EXAMPLES:], strict=True)
@@ -67,4 +80,8 @@ class BoostedModel:
             for number, kernel in enumerate(kernels[1:], 1):
                 row |= {f"{number}:{name}": value for name, value in kernel.features.items()}
             self._seen[key] = row, estimate
+            kinds = tuple((x.features["bytes"], "length" in x.features) for x in kernels)
+            roofline = log(in_sequence([x.seconds for x in kernels], self._space.hardware))
+            self._rooflines[key] = kinds, roofline
+            self._least[kinds] = min(roofline, self._least.get(kinds, roofline))
         return [self._seen[trace.key] for trace in traces]

@@ -19,6 +19,7 @@ _WINDOW = 64
 """So few columns may be unrolled whole, so that neighbouring rows share what they load."""
 _MOST_WORK = 8000
 """Operations unrolled in one thread. More take long to compile, and overflow its code cache."""
+_CLUSTERED_RUN, _MANY_THREADS = 32, 256
 _PARTS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
 
 
@@ -173,13 +174,18 @@ def _choose_lanes(
         if walk.sweep.may_be_split and not is_held and (most := min(room, runs // across // 2)) > 1:
             parts = draft.choose("split_k", [n for n in _PARTS if n <= most])
         helps = not is_held and (room > 1 or (walk.passes > 1 and runs > 8 * across))
+        # Blocks that took turns within a line of the cache would each move all of it.
+        helps &= not sharing.columns_first or across * sharing.width >= _CLUSTERED_RUN
         if parts == 1 and across > 1 and helps and roles_on(hardware, draft.context.intrinsics):
             cluster = draft.choose(
                 "cluster", [n for n in (1, 2, 4, 8) if n == 1 or n * across <= runs], [1]
             )
     sharing = replace(sharing, across=across, cluster=cluster)
     turns = -(-runs // (sharing.lanes * parts))
-    counts = [n for n in (1, 2, 4, 8, 16) if n < turns and not is_held] + [turns] * (turns <= 64)
+    # More turns at once are of use only to hold a row that is too long for more threads.
+    longest = 64 if walk.passes > 1 and across >= _MANY_THREADS else 32
+    counts = [n for n in (1, 2, 4, 8, 16) if n < turns and not is_held]
+    counts += [turns] * (turns <= longest)
     counts = [
         n
         for n in counts
