@@ -155,7 +155,7 @@ class Graph:
         self._aliases: dict[tuple[Node, tuple[int, ...]], ir.Buffer] = {}
         self._maps: dict[Any, Value] = {}
         """By their formulas, so that what every layer works out alike, as a mask, is done once."""
-        self._copies: dict[Any, Value] = {}
+        self._copies: dict[Any, Node] = {}
         self._numbered: list[ir.Expr] = []
 
     def given(self, origin: Any, shape: Sequence[int], dtype: str, is_fixed: bool) -> Value:
@@ -289,10 +289,22 @@ class Graph:
         """As a whole buffer in row-major order. A copy joins its producer's kernel if it can."""
         if (node := self.stored_in(value)) and node.dtype == value.dtype:
             return self._seen_as(node, value.shape, value.dtype)
-        key = self.key_of(value)
-        if key not in self._copies:
-            self._copies[key] = self.copy(value)
-        return self._copies[key]
+        self.copy(value)
+        node = self._copies.setdefault(self._contents(self.nodes[-1]), self.nodes[-1])
+        if node is not self.nodes[-1]:
+            self.nodes.pop()
+        return self._seen_as(node, value.shape, value.dtype)
+
+    def _contents(self, node: Node) -> Any:
+        """Equal for maps with the same elements, in whatever shapes they see their sources."""
+        analyzer = addresses.analyzer_of(node.axes)
+
+        def flat(load: TensorLoad) -> ir.Expr:
+            source = self.owner(load)
+            whole = self._seen_as(source, [source.size], source.dtype)
+            return whole(addresses.offset_of(load, analyzer))
+
+        return self.key_of(Value(node.axes, node.dtype, ir.rewrite(node.value, TensorLoad, flat)))
 
     def copy(self, value: Value) -> Value:
         return self.compute("copy", value.shape, value.dtype, value, in_order=True)

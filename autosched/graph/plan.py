@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from autosched.graph.asking import FusionOracle
+from autosched.graph.concatenations import absorb_parts
 from autosched.graph.emitting import Launch, View, emit
 from autosched.graph.folding import evaluate
 from autosched.graph.gathering import gather_small_maps
@@ -86,7 +87,7 @@ def make_plan(
     for node in reversed(graph.nodes):
         needed.update(node.sources.values() if node in needed else ())
     computed = [x for x in graph.nodes if x in needed and x.origin is None and not x.is_fixed]
-    computed = split_by_rows(absorb_maps(computed, results))
+    computed = split_by_rows(absorb_parts(absorb_maps(computed, results), results))
     gathered = gather_small_maps(computed)
     early = {node for group in gathered for node in group}
     rest = [node for node in computed if node not in early]

@@ -11,7 +11,7 @@ from tvm.ir import Call, Var
 
 from autosched.graph import Value, convolutions, products
 from autosched.graph.nodes import widened
-from autosched.relax import idioms, lookups, norms, ordering
+from autosched.relax import extras, idioms, lookups, norms, ordering
 from autosched.relax.operators import dtype_of, name_of, shape_of
 from autosched.tir import dtypes, ir
 
@@ -44,7 +44,7 @@ def own_translation(call: Call) -> Callable[[Translation, Call], Any] | None:
         "matmul": _matmul, "permute_dims": _permute, "astype": _astype,
         "nn.softplus": idioms.softplus, **dict.fromkeys(RESHAPES, _reshape),
     }  # fmt: skip
-    others = (each.translation(call) for each in (lookups, norms, ordering))
+    others = (each.translation(call) for each in (lookups, norms, ordering, extras))
     return own.get(name) or next(filter(None, others), None)
 
 

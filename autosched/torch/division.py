@@ -64,7 +64,19 @@ class Division:
                 ours.add(turn)
             fixed.update([node] if node in self._repeated and fixed.issuperset(sources) else [])
             self._turns[node] = turn
+        self._put_off()
+        ours &= {n for node, n in self._turns.items() if node not in self._repeated}
         self.regions = {turn: self._region(turn) for turn in sorted(ours)}
+
+    def _put_off(self) -> None:
+        """What a backward pass computes again waits for its first reader. In an earlier region it
+        would have to be stored after all."""
+        for node in reversed(self._graph.nodes):
+            is_ours = node in self._repeated or self._turns[node] % 2
+            if node.meta.get("can_wait") and node.users and is_ours:
+                changes = (x for x in self._copies if self._turns[x] > self._turns[node])
+                first = min(self._turns[each] for each in (*node.users, *changes))
+                self._turns[node] = first if node in self._repeated else first - 1 + first % 2
 
     def _region(self, turn: int) -> Region:
         own = {x for x, n in self._turns.items() if n == turn and x not in self._repeated}
