@@ -5,6 +5,7 @@ from collections.abc import Callable
 from tvm import tirx
 
 from autosched.workloads.chains import attention, hstu_attention
+from autosched.workloads.gradients import attention_backward, hstu_attention_backward
 from autosched.workloads.operators import (
     batch_matmul,
     conv2d,
@@ -18,10 +19,12 @@ from autosched.workloads.operators import (
 
 __all__ = [
     "attention",
+    "attention_backward",
     "batch_matmul",
     "conv2d",
     "depthwise_conv2d",
     "hstu_attention",
+    "hstu_attention_backward",
     "linear_gelu",
     "matmul",
     "quantized_linear",

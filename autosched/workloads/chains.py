@@ -27,20 +27,17 @@ def attention(
     causal: bool = False,
     window: int | None = None,
     padded: bool = False,
+    lse: bool = False,
 ) -> tirx.PrimFunc:
-    """softmax(scale * Q @ K.T) @ V. The arguments are Q, K, V, [Bias], [Lengths] and Out.
+    """softmax(scale * Q @ K.T) @ V. The arguments are Q, K, V, [Bias], [Lengths], Out and [Lse].
 
     Scores are scaled, capped by softcap * tanh(score / softcap), biased by Bias[head, query, key]
     and masked with the lowest float32, in that order. The last query lines up with the last key.
     A query sees keys no later than itself if `causal`, at most `window` away, and, if `padded`,
-    before Lengths[batch].
+    before Lengths[batch]. Lse[batch, head, query] is the log-sum-exp of its scores, in float32.
     """
     kv_heads, value_size = kv_heads or heads, value_size or head_size
-    if layout not in ("bhsd", "bshd") or heads % kv_heads:
-        raise ArgumentError(
-            f'layout is "bhsd" or "bshd", and kv_heads divides heads; here they are {layout!r}, '
-            f"{kv_heads} and {heads}."
-        )
+    check_heads(layout, heads, kv_heads)
     order, sharing = 1 if layout == "bhsd" else -1, heads // kv_heads
 
     def laid_out(
@@ -70,9 +67,7 @@ def attention(
         value = products[b, h, i, j] * (head_size**-0.5 if scale is None else scale)
         value = value if softcap is None else softcap * te.tanh(value / softcap)
         value = value + added[h, i, j].astype(_WIDE) if bias else value
-        own = i + (keys - queries)
-        seen = [j <= own] * causal + [j < lengths[b]] * padded
-        seen += [] if window is None else [own - j <= window, j - own <= window]
+        seen = sees(i + (keys - queries), j, causal, window, lengths[b] if padded else None)
         return tirx.if_then_else(tirx.all(*seen), value, tirx.min_value(_WIDE)) if seen else value
 
     scores = te.compute(shape, score, "Scores")
@@ -96,7 +91,35 @@ def attention(
         lambda b, x, y, e: mixed[laid_out(b, x, y, e)].astype(out_dtype or dtype),
         "Out",
     )
-    return te.create_prim_func([q, k, v, *[added] * bias, *[lengths] * padded, out])
+    logs = te.compute(shape[:3], lambda b, h, i: te.log(total[b, h, i]) + top[b, h, i], "Lse")
+    return te.create_prim_func([q, k, v, *[added] * bias, *[lengths] * padded, out, *[logs] * lse])
+
+
+def check_heads(layout: str, heads: int, kv_heads: int) -> None:
+    if layout not in ("bhsd", "bshd") or heads % kv_heads:
+        raise ArgumentError(
+            f'layout is "bhsd" or "bshd", and kv_heads divides heads; here they are {layout!r}, '
+            f"{kv_heads} and {heads}."
+        )
+
+
+def sees(
+    own: ir.Expr, j: ir.Expr, causal: bool, window: int | None, length: ir.Expr | None
+) -> list[ir.Expr]:
+    """What must hold for the query that lines up with key `own` to see key `j`."""
+    seen = [j <= own] * causal + ([] if length is None else [j < length])
+    return seen + ([] if window is None else [own - j <= window, j - own <= window])
+
+
+def hstu_sees(
+    i: ir.Expr, j: ir.Expr, n: ir.Expr, targets: ir.Expr, window: int | None, contextual: int
+) -> ir.Expr:
+    mine, theirs = (tirx.min(x, n - targets) for x in (i, j))
+    if contextual:
+        mine, theirs = (tirx.max(x - (contextual - 1), 0) for x in (mine, theirs))
+    seen = tirx.any(tirx.EQ(i, j), mine > theirs)
+    seen = seen if window is None else tirx.all(seen, mine - theirs <= window)
+    return tirx.any(seen, tirx.all(i < contextual, j < n - targets)) if contextual else seen
 
 
 def hstu_attention(
@@ -134,12 +157,7 @@ def hstu_attention(
         return element.astype(_WIDE)
 
     def weight(product: ir.Expr, n: ir.Expr, targets: ir.Expr, i: ir.Expr, j: ir.Expr) -> ir.Expr:
-        mine, theirs = (tirx.min(x, n - targets) for x in (i, j))
-        if contextual:
-            mine, theirs = (tirx.max(x - (contextual - 1), 0) for x in (mine, theirs))
-        seen = tirx.any(tirx.EQ(i, j), mine > theirs)
-        seen = seen if window is None else tirx.all(seen, mine - theirs <= window)
-        seen = tirx.any(seen, tirx.all(i < contextual, j < n - targets)) if contextual else seen
+        seen = hstu_sees(i, j, n, targets, window, contextual)
         x = product * scale
         value = tirx.if_then_else(tirx.all(j < n, seen), x * tirx.sigmoid(x) / longest, 0.0)
         return value.astype(dtype)
