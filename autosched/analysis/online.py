@@ -19,6 +19,8 @@ from autosched.tir.effects import call_name
 WIDE = "float32"
 HOPELESS = -1e30
 """Beside any other score, the exponential of this one is zero."""
+_MOST_GAIN = 128
+"""A weight times so much, as under dropout, still fits every float of 16 bits."""
 _RATES = {"exp": 1.0, "exp2": log(2)}
 
 
@@ -213,22 +215,35 @@ def _factored(
         return type(expr)(ir.cast(ir.dtype_of(b), 1) if a is None else a, b), type(expr)(
             left, right
         )
-    if is_zero_guarded(expr):
-        inner, outer = _factored(expr.args[1], results, along, shift)
-        if inner is not None and not ir.variables(expr.args[0]) & results:
-            return tirx.if_then_else(expr.args[0], inner, expr.args[2]), outer
+    if parts := _zero_guarded(expr):
+        inner, outer = _factored(parts[1], results, along, shift)
+        if inner is not None and not ir.variables(parts[0]) & results:
+            return tirx.if_then_else(parts[0], inner, parts[2]), outer
     if not bare(expr).same_as(expr):
         inner, outer = _factored(expr.value, results, along, shift)
-        core = bare(inner.args[1] if is_zero_guarded(inner) else inner)
         # Before it is scaled down, only a shifted exponential is sure to fit a narrower range.
         reach = dtypes.limits(ir.dtype_of(expr))[1] / dtypes.limits(ir.dtype_of(inner))[1]
-        if reach > 0.5 or (shift and core.same_as(shift.exponential)):
+        if reach > 0.5 or (shift and _most(inner, shift.exponential) <= _MOST_GAIN):
             return ir.cast(ir.dtype_of(expr), inner), outer
     raise NotOnline("a sum needs a row's result other than as a factor")
 
 
+def _most(expr: ir.Expr, exponential: Var) -> float:
+    """How far it can be above a shifted exponential."""
+    if parts := _zero_guarded(expr := bare(expr)):
+        return _most(parts[1], exponential)
+    if isinstance(expr, tirx.Mul) and isinstance(expr.b, tirx.FloatImm):
+        return _most(expr.a, exponential) * max(1.0, abs(float(expr.b.value)))
+    return 1 if expr.same_as(exponential) else inf
+
+
 def is_zero_guarded(expr: ir.Expr) -> bool:
-    return ir.is_choice(expr) and ir.is_constant(expr.args[2], 0)
+    return ir.is_choice(expr) and bool(_zero_guarded(expr))
+
+
+def _zero_guarded(expr: ir.Expr) -> list[ir.Expr] | None:
+    parts = ir.choice_parts(expr)
+    return parts if parts and ir.is_constant(parts[2], 0) else None
 
 
 def _degree(expr: ir.Expr, var: Var) -> int | None:
@@ -237,8 +252,8 @@ def _degree(expr: ir.Expr, var: Var) -> int | None:
         return 0
     if (expr := bare(expr)).same_as(var):
         return 1
-    if is_zero_guarded(expr) and var not in ir.variables(expr.args[0]):
-        return _degree(expr.args[1], var)
+    if (parts := _zero_guarded(expr)) and var not in ir.variables(parts[0]):
+        return _degree(parts[1], var)
     if isinstance(expr, tirx.Mul | tirx.Div):
         a, b = _degree(expr.a, var), _degree(expr.b, var)
         if a is not None and b is not None:

@@ -50,6 +50,9 @@ class FusionOracle:
     def is_chain(self, nodes: Sequence[Node]) -> bool:
         return any(self._ask(self._chained, nodes))
 
+    def is_one_chain(self, nodes: Sequence[Node]) -> bool:
+        return self._ask(self._chained, nodes) == [True]
+
     def keeps_products_on_chip(self, nodes: Sequence[Node]) -> bool:
         """In some form, which need not be as they are written."""
         return self._ask(self._has_fused_form, nodes)

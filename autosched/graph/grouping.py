@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from tvm.ir import Expr
 
+from autosched.analysis.chain import MOST_FIRSTS
 from autosched.graph.asking import FusionOracle
 from autosched.graph.nodes import Node
 from autosched.tir import ir
@@ -99,6 +100,8 @@ class _Grouper:
 
     def _chain_into(self, second: Node) -> list[_Group]:
         """The largest product, and the work on its result, that are a chain with this one."""
+        if groups := self._wider_chain_into(second):
+            return groups
         pairs = [
             (first, middle)
             for middle in self._producers([second])
@@ -111,6 +114,39 @@ class _Grouper:
             if self._oracle.is_chain([*(x for each in groups for x in each.nodes), second]):
                 return groups
         return []
+
+    def _wider_chain_into(self, second: Node) -> list[_Group]:
+        """One with several first products, or with results for its rows, as in training."""
+        scores = max(source.size for source in second.sources.values())
+        groups, nodes = list[_Group](), [second]
+
+        def is_inside(node: Node) -> bool:
+            return node not in self._outputs and self._users[node] <= set(nodes)
+
+        def is_of_scores(group: _Group) -> bool:
+            is_plain = not any(x.is_apart or x.size > scores for x in group.nodes)
+            return is_plain and group not in groups and group.nodes[0].iterations >= scores
+
+        for node in nodes:
+            is_first = node.is_product and node is not second
+            for group in () if is_first else self._producers([node]):
+                if is_of_scores(group) and all(x.size == scores for x in group.products):
+                    groups.append(group)
+                    nodes += group.nodes
+            if len(nodes) > _MOST_NODES:
+                return []
+        firsts, results = (
+            sum(len(x.products) for x in groups),
+            [x for x in nodes[1:] if not is_inside(x)],
+        )
+        is_late = all(x in nodes or x not in self.homes for y in results for x in self._users[y])
+        if not (firsts > 1 or (firsts and results)) or not is_late:
+            return []
+        if firsts > MOST_FIRSTS or any(x.size == scores for x in results):
+            return []
+        groups.sort(key=lambda group: group.position)
+        is_chain = self._oracle.is_one_chain([*(x for each in groups for x in each.nodes), second])
+        return groups if is_chain else []
 
     def _fits(self, group: _Group, node: Node) -> bool:
         if group.nodes[0].is_apart or (group.products and self._belongs_to_sweep(group, node)):

@@ -11,18 +11,44 @@ def merge_groups(groups: list[list[Node]], oracle: FusionOracle) -> list[list[No
     homes, users = {node: n for n, group in enumerate(groups) for node in group}, oracle.users
     merged = dict(enumerate(groups))
     for n in range(len(groups)) if oracle.hardware.is_gpu else ():
-        group = merged[n]
+        group = merged.get(n, [])
         readers = {homes[x] for node in group for x in users[node]} - {n}
         tiles = {node.size for node in group if node.is_product}
         tiles = tiles or {node.iterations for node in group if node.is_reduction}
         is_large = any(node.size in tiles and not users[node] <= set(group) for node in group)
-        if not is_large or len(readers) != 1 or not oracle.outputs.isdisjoint(group):
+        if not (is_large and readers):
             continue
-        (later,) = readers
-        if _fuses(group, merged[later], oracle):
-            merged[later] = [*group, *merged[later]]
-            homes |= dict.fromkeys(merged.pop(n), later)
+        *others, later = sorted(readers)
+        second = [node for each in (*others, later) for node in merged[each]]
+        waiting = {homes[x] for each in others for node in merged[each] for x in users[node]}
+        if others and not (
+            _only_reduce(second, group, oracle) and min(waiting - readers, default=later) >= later
+        ):
+            continue
+        # In training, a gated layer also gives its two products.
+        is_open = oracle.outputs.isdisjoint(group) or _share_a_factor(group, second)
+        if is_open and _fuses(group, second, oracle):
+            merged[later] = [*group, *second]
+            homes |= {node: later for each in (n, *others) for node in merged.pop(each)}
     return list(merged.values())
+
+
+def _only_reduce(readers: list[Node], group: list[Node], oracle: FusionOracle) -> bool:
+    """Whether they keep nothing of the size of its product, as a loss's several sums do."""
+    size, inside = max((x.size for x in group if x.is_product), default=0), set(readers)
+    kept = (x for x in readers if x in oracle.outputs or not oracle.users[x] <= inside)
+    return (
+        all(x.size < size for x in kept)
+        and not any(x.is_product or x.is_apart for x in readers)
+        and size > 0
+    )
+
+
+def _share_a_factor(*groups: list[Node]) -> bool:
+    first, second = (
+        {x for y in each if y.is_product for x in y.sources.values()} for each in groups
+    )
+    return not first.isdisjoint(second)
 
 
 def _fuses(first: list[Node], second: list[Node], oracle: FusionOracle) -> bool:

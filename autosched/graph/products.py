@@ -7,7 +7,7 @@ from tvm import tirx
 from tvm.ir import TensorLoad
 
 from autosched.analysis.stage import Axis
-from autosched.graph.addresses import linear_form
+from autosched.graph.addresses import linear_form, strides_in
 from autosched.graph.nodes import Graph, Reduction, Value, unscaled, widened
 from autosched.tir import dtypes, ir
 
@@ -83,7 +83,11 @@ def _operand(graph: Graph, value: Value) -> tuple[Value, float]:
         batch = {axis.var: 0 for axis in value.axes[:-2]}
         if linear_form(ir.substitute(core, batch), [x for x in value.axes[-2:] if x.extent > 1]):
             return Value(value.axes, graph.owner(core).dtype, core), scale
-    return graph.copy(value), 1.0
+    *_, across, along = 0, 0, *strides_in(value.expr, value.axes)
+    order = list(range(len(value.axes)))
+    if across == 1 < along < inf:  # As it lies, so that a gradient's two products share one copy.
+        order[-2:] = order[:-3:-1]
+    return graph.permute(graph.dense(graph.permute(value, order)), order), 1.0
 
 
 def _keys_innermost(graph: Graph, bias: Value) -> Value:

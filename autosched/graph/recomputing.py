@@ -36,19 +36,31 @@ def _recompute(
             maps.append(source) if is_open and source.size == node.size else leaves.add(source)
     if any(sum(each in group for group in groups) > 1 for each in (node, *leaves)):
         return
-    is_chain = sum(each.is_product for each in home) > 1
-    if is_chain or any(x in home and x not in stored and x.size >= node.size for x in leaves):
+    if _is_chain(home) or any(
+        x in home and x not in stored and x.size >= node.size for x in leaves
+    ):
         return
     # What is stored is read from memory once a kernel, but what is not is worked out each time.
-    reads = sum(
-        min(1, max(x.iterations for x in users if x in each) / node.size) for each in readers
-    )
+    shares = [min(1, max(x.iterations for x in users if x in y) / node.size) for y in readers]
     work = sum(x.iterations for x in users) * sum(count_operations(x.value) for x in maps)
-    moved = reads * sum(x.bytes for x in leaves)
-    if max(moved, work / _OPERATIONS_A_BYTE) >= (1 + reads) * node.bytes:
+    moved = sum(
+        share * sum(x.bytes for x in leaves if oracle.users[x].isdisjoint(group))
+        for share, group in zip(shares, readers, strict=True)
+    )
+    if max(moved, work / _OPERATIONS_A_BYTE) >= (1 + sum(shares)) * node.bytes:
         return
     for group in readers:
         group[:] = [*(x for x in home if x in maps), *(x for x in group if x not in maps)]
     for each in reversed(list(home)):
         if each in maps and oracle.users[each].isdisjoint(home):
             home.remove(each)
+
+
+def _is_chain(group: list[Node]) -> bool:
+    reached = set[Node]()
+    for node in group:
+        follows = not reached.isdisjoint(node.sources.values())
+        if follows and node.is_product:
+            return True
+        reached.update([node] * (follows or node.is_product))
+    return False

@@ -37,13 +37,15 @@ def tune(
     """Tune the kernels of a function or a module for these arguments, resuming from `log`.
 
     The search takes `time_limit` seconds or `trials` trials, and with neither, a minute. Other
-    options are the backend's.
+    options are the backend's. If an argument needs gradients, or with `backward=True`, the backward
+    pass is tuned too.
     """
     if time_limit is None and trials is None:
         time_limit = LONGEST_BY_DEFAULT
+    backward = options.pop("backward", None)
     chosen = read_options({"time_limit": time_limit, "trials": trials, "log": log, **options})
     chosen.resumes = True
-    return CompiledFunction(function, args, kwargs or {}, chosen)
+    return CompiledFunction(function, args, kwargs or {}, chosen, backward)
 
 
 def build(
@@ -54,11 +56,12 @@ def build(
     **options: Any,
 ) -> "CompiledFunction":
     """As `tune`, but it measures nothing: kernels that `log` lacks are untuned, with a warning."""
+    backward = options.pop("backward", None)
     chosen = read_options({"log": log, **options})
     if chosen.measures or chosen.search:
         name = next(iter(chosen.search), "trials" if chosen.time_limit is None else "time_limit")
         raise ArgumentError(f"build measures nothing, so {name} is for autosched.torch.tune.")
-    return CompiledFunction(function, args, kwargs or {}, chosen)
+    return CompiledFunction(function, args, kwargs or {}, chosen, backward)
 
 
 class CompiledFunction:
@@ -73,8 +76,11 @@ class CompiledFunction:
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
         options: Options,
+        backward: bool | None = None,
     ) -> None:
         _check(function, kwargs)
+        if not isinstance(backward, bool | None):
+            raise ArgumentError(f"backward must be True or False, not {backward!r}.")
         self._function, self._options = function, options
         self._examples = tree_map_only(torch.Tensor, _Example.of, (tuple(args), dict(kwargs)))
         options.arguments = _positional_names(function)
@@ -82,8 +88,11 @@ class CompiledFunction:
         tensors, weights = _state_of(function, args, kwargs)
         # Dynamo compiles again when the mode changes, so it stays as it is if it can.
         learns = any(each.requires_grad for each in (*tensors, *weights))
+        if backward is None:
+            backward = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
+        mode = torch.set_grad_enabled(backward) if learns or backward else nullcontext()
         try:
-            with _undone(tensors), torch.no_grad() if learns else nullcontext():
+            with mode, _undone(tensors):
                 self._listing = explain(partial(self._call, *args, **kwargs))
         finally:
             options.time_limit = options.trials = None

@@ -1,22 +1,21 @@
 """The backend for `torch.compile`."""
 
-import warnings
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._guards import TracingContext
 
-from autosched.errors import ArgumentError, AutoschedWarning
+from autosched.errors import ArgumentError
 from autosched.torch.describing import break_in, input_names
 from autosched.torch.graphs import CompiledGraph
-from autosched.torch.listing import GraphReport, reported
+from autosched.torch.listing import reported
 from autosched.torch.options import Options, read_options
+from autosched.torch.partitioning import partition
 from autosched.torch.pieces import traced_whole
+from autosched.torch.training import TrainingStep
 
 
 def backend(
@@ -36,20 +35,9 @@ def backend(
 def compile_graph(
     options: Options, module: fx.GraphModule, examples: Sequence[Any]
 ) -> Callable[..., Any]:
-    results = (
-        each.meta.get("example_value") for each in module.graph.output_node().all_input_nodes
-    )
-    if torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in results):
-        warnings.warn(
-            "autosched is for inference, so PyTorch runs a graph that needs gradients. "
-            "Call the model under torch.no_grad().",
-            AutoschedWarning,
-            stacklevel=2,
-        )
-        left = GraphReport(left={"it needs gradients": Counter(["the whole graph"])})
-        return lambda *inputs: reported(module.forward(*inputs), left)
     graphs: list[CompiledGraph] = []
     names, broken_by = input_names(module, options.arguments), break_in(module)
+    step = TrainingStep(module, options, names, broken_by)
 
     def for_inference(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         facts = TracingContext.get().fw_metadata
@@ -60,9 +48,13 @@ def compile_graph(
     with traced_whole():
         compiled = aot_autograd(
             inference_compiler=for_inference,
-            fw_compiler=lambda graph, _: make_boxed_func(graph),
+            fw_compiler=step.compile_forward,
+            bw_compiler=step.compile_backward,
+            partition_fn=partition,
             keep_inference_input_mutations=True,
         )(module, examples)
+    if step.is_traced:
+        return lambda *inputs: step(compiled, *inputs)
 
     def call(*inputs: Any) -> Any:
         if graphs and (idle := graphs[0].idle):

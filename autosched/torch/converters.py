@@ -6,13 +6,13 @@ from typing import Any
 
 from torch import fx
 
-from autosched.torch import indexing, ordering, pointwise, products, reductions
+from autosched.torch import dropout, gradients, indexing, ordering, pointwise, products, reductions
 from autosched.torch.guarded import GuardedImporter
 from autosched.torch.nodes import is_symbolic
 
 CONVERTERS = {
     name: converter
-    for family in (pointwise, indexing, reductions, ordering, products)
+    for family in (pointwise, indexing, reductions, ordering, products, gradients, dropout)
     for name, converter in family.CONVERTERS.items()
 }
 _FOR_KNOWN_SIZES = frozenset({

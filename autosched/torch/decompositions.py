@@ -50,6 +50,7 @@ def decompositions() -> Table:
         _ATEN.unfold.default: _unfold,
         _ATEN.slice_scatter.default: _slice_scatter,
         _ATEN.index_put.default: _masked_put,
+        _ATEN._fused_rms_norm.default: _rms_norm,
         _ATEN._cdist_forward.default: _distances,
     }
     for sides in (2, 3):
@@ -144,6 +145,15 @@ def _masked_put(
     assert mask is not None
     mask = mask.reshape(*mask.shape, *[1] * (x.ndim - len(before) - mask.ndim))
     return torch.where(mask, new.reshape(()).to(x.dtype), x)
+
+
+def _rms_norm(
+    x: Tensor, shape: Sequence[int], weight: Tensor | None, eps: float | None
+) -> tuple[Tensor, Tensor]:
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    squares = wide.square().mean([*range(-len(shape), 0)], keepdim=True)
+    gain = (squares + (torch.finfo(wide.dtype).eps if eps is None else eps)).rsqrt()
+    return (wide * gain if weight is None else wide * gain * weight).to(x.dtype), gain
 
 
 def _distances(a: Tensor, b: Tensor, p: float, mode: int | None) -> Tensor:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from textwrap import shorten
@@ -10,6 +11,7 @@ from typing import Any
 from tvm import tirx
 
 from autosched.errors import ArgumentError
+from autosched.logs.comparisons import Comparison
 from autosched.runtime.kernel import Kernel
 from autosched.torch.comparing import Faster
 from autosched.tuning.progress import format_time
@@ -55,6 +57,10 @@ class GraphReport:
     broken_by: str | None = None
     """Why Dynamo ended the graph before the function's end."""
     inputs_written: int = 0
+    title: str | None = None
+    """Which pass of a training step it is."""
+    step: Comparison | None = None
+    """The times of the whole step that it ends."""
 
     @property
     def is_idle(self) -> bool:
@@ -72,6 +78,16 @@ def reported(results: Any, report: GraphReport) -> Any:
     return results
 
 
+@contextmanager
+def collecting() -> Iterator[list[GraphReport]]:
+    """The reports of the graphs that run meanwhile."""
+    token = _ran.set(graphs := list[GraphReport]())
+    try:
+        yield graphs
+    finally:
+        _ran.reset(token)
+
+
 class Listing:
     """Print it. `kernels` are the distinct ones, in the order of their first launches."""
 
@@ -83,6 +99,8 @@ class Listing:
 
     def _obstacle(self) -> str | None:
         """Why the kernels are not all that the call runs."""
+        if any(each.title for each in self._graphs):
+            return "it was made for training. Build it with backward=False"
         if len(self._graphs) > 1 or any(each.broken_by for each in self._graphs):
             return "Dynamo breaks it into parts, with Python between them"
         if left := [name for x in self._graphs for names in x.left.values() for name in names]:
@@ -95,9 +113,10 @@ class Listing:
         lines = []
         for number, graph in enumerate(self._graphs, 1):
             if len(self._graphs) > 1:
-                lines.append(f"Graph {number} of {len(self._graphs)}")
+                lines.append(graph.title or f"Graph {number} of {len(self._graphs)}")
             indent = "  " * (len(self._graphs) > 1)
             lines += (indent + line for line in _graph_lines(graph))
+            lines += [f"Both passes: {_verdict(graph.step)}"] if graph.step else []
         return "\n".join(lines)
 
     __repr__ = __str__
@@ -109,11 +128,8 @@ def explain(compiled: Callable[..., Any], *args: Any, **kwargs: Any) -> Listing:
         raise ArgumentError(
             f"explain takes what torch.compile returns, not a {type(compiled).__name__}."
         )
-    token = _ran.set(graphs := list[GraphReport]())
-    try:
+    with collecting() as graphs:
         compiled(*args, **kwargs)
-    finally:
-        _ran.reset(token)
     return Listing(graphs)
 
 
@@ -126,7 +142,7 @@ def _distinct(launches: Sequence[FusedKernel]) -> list[FusedKernel]:
 def _graph_lines(graph: GraphReport) -> Iterator[str]:
     for number, (region, launches) in enumerate(graph.regions, 1):
         count = f"{len(launches)} launch{'es' * (len(launches) != 1)}"
-        yield f"Region {number}: {count}, {_verdict(region)}"
+        yield f"Region {number}: {count}, {_verdict(region.times)}"
         for each in _distinct(launches):
             state = "tuned" if each.tuned else "untuned"
             facts = [state, *([format_time(each.latency)] if each.latency else [])]
@@ -145,8 +161,8 @@ def _graph_lines(graph: GraphReport) -> Iterator[str]:
         yield f"Dynamo ends the graph here: {graph.broken_by}"
 
 
-def _verdict(region: Faster) -> str:
-    if (times := region.times) is None:
+def _verdict(times: Comparison | None) -> str:
+    if times is None:
         return "not timed beside PyTorch"
     ours = format_time(times.kernels)
     if times.pytorch is None:

@@ -7,6 +7,7 @@ import torch
 from torch import fx
 from tvm import relax, tirx
 
+from autosched.torch.gradients import with_log_sum_exp
 from autosched.torch.guarded import Converter, GuardedImporter
 from autosched.torch.nodes import (
     ATTENTIONS,
@@ -59,7 +60,7 @@ def _attention(importer: GuardedImporter, node: fx.Node) -> Any:
     lengths = {named[each].meta["val"].shape[-2] for each in ("query", "key")}
     lines_up_ends = name_of(node) == "_scaled_dot_product_flash_attention.default"
     if used_results(node) - {0}:
-        raise NotImplementedError("only its first result is supported")
+        return with_log_sum_exp(importer, node)
     if example.ndim > 4:
         raise NotImplementedError("attention over five axes is not supported")
     if lines_up_ends and named["is_causal"] and len(lengths) > 1:

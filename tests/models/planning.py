@@ -25,21 +25,11 @@ class _NotYet(Exception):
     pass
 
 
-class Planned:
-    """Nothing is compiled, and no input is touched, until it is called."""
+class PlannedGraph:
+    """Nothing is compiled until it is called."""
 
-    class Untraceable(Exception):
-        """By PyTorch, as when a size depends on data."""
-
-    def __init__(self, function, *inputs, operators=None):
-        self._module = self._joined = None
-        self._call = aot_function(function, self._keep, keep_inference_input_mutations=True)
-        try:
-            with traced_whole(), torch.no_grad(), suppress(_NotYet):
-                self._call(*inputs)
-        except Exception as error:
-            raise self.Untraceable from error
-        graph = self._module.graph
+    def __init__(self, module, operators=None):
+        self._module, self._joined, graph = module, None, module.graph
         spell_out_positions(graph)
         operators = operators or Operators(torch.device("cpu"))
         self._division = Division(graph, (), operators)
@@ -56,19 +46,40 @@ class Planned:
         self.left = {name_of(x): why for x in working if (why := operators.refusal_of(x))}
         self.left.pop("copy_.default", None)
 
-    def _keep(self, module, _):
-        def run(*inputs):
-            if self._joined is None:
-                raise _NotYet
-            return self._joined(*inputs)
-
-        self._module = module
-        return make_boxed_func(run)
-
     def __call__(self, *inputs):
         if self._joined is None:
             for call in self._calls.values():
                 call.kernels = [unscheduled(x.func, _QUICKLY) for x in call.plan.launches]
             self._joined = fx.GraphModule(self._module, self._division.joined(self._calls))
+        return self._joined(*inputs)
+
+
+class Planned(PlannedGraph):
+    """No input is touched, until it is called."""
+
+    class Untraceable(Exception):
+        """By PyTorch, as when a size depends on data."""
+
+    def __init__(self, function, *inputs, operators=None):
+        self._is_planned = False
+        self._call = aot_function(function, self._keep, keep_inference_input_mutations=True)
+        try:
+            with traced_whole(), torch.no_grad(), suppress(_NotYet):
+                self._call(*inputs)
+        except Exception as error:
+            raise self.Untraceable from error
+        super().__init__(self._module, operators)
+        self._is_planned = True
+
+    def _keep(self, module, _):
+        def run(*inputs):
+            if not self._is_planned:
+                raise _NotYet
+            return PlannedGraph.__call__(self, *inputs)
+
+        self._module = module
+        return make_boxed_func(run)
+
+    def __call__(self, *inputs):
         with torch.no_grad():
             return self._call(*inputs)

@@ -1,0 +1,192 @@
+"""Both passes of functions that need gradients."""
+
+from math import prod
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+from torch.nn import functional as F  # noqa: E402
+from torch.utils.checkpoint import checkpoint  # noqa: E402
+
+import autosched  # noqa: E402
+from autosched.torch import build, custom_op, explain, tune  # noqa: E402
+from autosched.torch import training as steps  # noqa: E402
+from tests.models import training  # noqa: E402
+from tests.models.training import ATTENTIONS, LOSSES, PlannedStep  # noqa: E402
+from tests.support.checking import unscheduled  # noqa: E402
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:The log")]
+
+
+@pytest.fixture(autouse=True)
+def _fresh():
+    torch.compiler.reset()
+    with torch.enable_grad():
+        yield
+
+
+def largest_result(planned):
+    return max(prod(view.shape) for launch in planned.launches for view in launch.outputs)
+
+
+@pytest.mark.parametrize("name", ATTENTIONS)
+def test_attention_stores_no_scores_either_way(name):
+    function, sharing = ATTENTIONS[name]
+    inputs, step = training.attention_inputs(sharing, torch.bfloat16), PlannedStep(function)
+    with step.on_a_gpu():
+        training.assert_as_exact_as_eager(step, function, inputs)
+    for planned in step.passes:
+        assert not planned.left
+        assert largest_result(planned) <= inputs[0].numel()
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_a_loss_stores_no_logits(name):
+    inputs, step = training.loss_inputs(torch.bfloat16), PlannedStep(LOSSES[name])
+    with step.on_a_gpu():
+        training.assert_as_exact_as_eager(step, LOSSES[name], inputs)
+    assert not any(planned.left for planned in step.passes)
+    assert largest_result(step.passes[0]) <= inputs[1].numel()
+
+
+def test_a_bad_class_is_an_error():
+    x, w, classes = training.loss_inputs(torch.float32)
+    with pytest.raises(IndexError, match="out of range"):
+        PlannedStep(LOSSES["mean"])(x.requires_grad_(), w, classes + 600)
+
+
+def test_dropout_has_one_mask_both_ways_and_pytorchs_seed(log):
+    x = torch.ones(256, 512, requires_grad=True)
+    fast = build(lambda x: torch.stack([F.dropout(x, 0.25) for _ in range(2)]), x, log=log)
+    torch.manual_seed(5)
+    first, second = fast(x), fast(x)
+    torch.manual_seed(5)
+    assert torch.equal(fast(x), first)
+    assert first.unique().tolist() == pytest.approx([0, 4 / 3])
+    torch.testing.assert_close(torch.autograd.grad(first.sum(), x)[0], first.sum(0))
+
+    kept = (first != 0).float()
+    assert kept.mean().item() == pytest.approx(0.75, abs=0.004)
+    for other in (kept.flip(0), kept.roll(1, 1), kept.roll(1, 2), (second != 0).float()):
+        assert (kept * other).mean().item() == pytest.approx(0.75**2, abs=0.006)
+    assert "fuses seeded_dropout" in str(fast)
+
+    # PyTorch may run one pass, and our kernels the other.
+    torch.manual_seed(5)
+    seeds = [torch.randint(-(2**31), 2**31, (2,), dtype=torch.int32) for _ in range(2)]
+    theirs = [torch.ops.autosched.seeded_dropout(x.detach(), seed, 0.25) for seed in seeds]
+    assert torch.equal(torch.stack(theirs), first) or torch.equal(torch.stack(theirs[::-1]), first)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_dropout_stays_inside_attentions_chains(dtype):
+    def attention(q, k, v):
+        return F.dropout((q @ k.mT * 0.25).softmax(-1), 0.5) @ v
+
+    inputs, step = training.attention_inputs(1, dtype), PlannedStep(attention)
+    with step.on_a_gpu():
+        torch.manual_seed(3)
+        ours = training.results_of(step, inputs)
+    assert max(map(largest_result, step.passes)) <= inputs[0].numel()
+    torch.manual_seed(3)
+    seed = torch.randint(-(2**31), 2**31, (2,), dtype=torch.int32)
+    mask = torch.ops.autosched.seeded_dropout(torch.ones(2, 2, 80, 80), seed, 0.5)
+    exact = training.results_of(
+        lambda q, k, v: ((q @ k.mT * 0.25).softmax(-1) * mask) @ v, inputs, torch.float64
+    )
+    for got, want in zip(ours, exact, strict=True):
+        assert (got - want).norm() < torch.finfo(dtype).eps * want.norm()
+
+
+def saved_elements(call, *inputs):
+    sizes = []
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda x: sizes.append(x.numel()) or x, lambda x: x
+    ):
+        call(*inputs)
+    return sizes
+
+
+def test_a_checkpoint_saves_only_its_inputs(log):
+    def block(x, w):
+        return F.gelu(x @ w) @ w.T
+
+    def network(x, w):
+        return checkpoint(
+            block, checkpoint(block, x, w, use_reentrant=False), w, use_reentrant=False
+        )
+
+    inputs = [torch.randn(24, 8, requires_grad=True), torch.randn(8, 40, requires_grad=True)]
+    fast = build(network, *inputs, log=log)
+    assert set(saved_elements(fast, *inputs)) == {24 * 8, 8 * 40}
+    training.assert_as_exact_as_eager(fast, network, inputs)
+
+
+def test_autocast_gives_float32_gradients(log):
+    def layer(x, w):
+        with torch.autocast("cpu", torch.bfloat16):
+            return F.layer_norm(F.linear(x, w), [24]).float()
+
+    inputs = [torch.randn(16, 8, requires_grad=True), torch.randn(24, 8, requires_grad=True)]
+    training.assert_as_exact_as_eager(build(layer, *inputs, log=log), layer, inputs)
+
+
+def test_sizes_may_change_and_a_graph_may_be_kept(log):
+    fast = torch.compile(training.causal, backend="autosched", dynamic=True, options={"log": log})
+    for tokens in (24, 40):
+        inputs = training.attention_inputs(1, torch.float32, tokens, 8)
+        training.assert_as_exact_as_eager(fast, training.causal, inputs)
+    total = fast(q := inputs[0].requires_grad_(), *[x.requires_grad_() for x in inputs[1:]]).sum()
+    assert torch.equal(*(torch.autograd.grad(total, q, retain_graph=True)[0] for _ in range(2)))
+
+
+@pytest.mark.parametrize("network", [training.decoder(16, 8, 1), training.classifier(4, 8)])
+def test_a_network_follows_eagers_loss(network, log):
+    (eager, ours), models = training.curves(*network, 24, 0.02, log=log)
+    assert eager[-1] < 0.7 * eager[0]
+    torch.testing.assert_close(ours, eager, rtol=1e-3, atol=1e-4)
+    torch.testing.assert_close(*(dict(x.named_buffers()) for x in models), rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("pytorch_wins", [False, True])
+def test_tune_does_both_passes_and_the_faster_step_runs(pytorch_wins, log, monkeypatch):
+    def times(calls, _):
+        return [
+            call() or seconds
+            for call, seconds in zip(calls, (1 + 2 * pytorch_wins, 2), strict=True)
+        ]
+
+    def layer(x, count):
+        count += 1
+        return x.tanh()
+
+    monkeypatch.setattr(steps, "time_side_by_side", times)
+    x, count = torch.randn(8, 16, requires_grad=True), torch.zeros(8, 16)
+    fast = tune(layer, x, count, trials=2, log=log)
+    assert x.grad is None and not count.any()
+    assert {"tanh", "tanh_backward"} <= {op for each in fast.kernels for op in each.operators}
+    assert all(each.tuned for each in fast.kernels)
+    monkeypatch.undo()
+    for each in (fast, build(layer, x, count, log=log)):
+        result = each(x, count)
+        assert ("Compiled" not in result.grad_fn.name()) == pytorch_wins
+        assert "The backward pass" in str(explain(each, x, count.clone()))
+        torch.testing.assert_close(torch.autograd.grad(result.sum(), x)[0], x.cosh() ** -2)
+    assert (count == 2).all()
+    with pytest.raises(autosched.AutoschedError, match="backward=False"):
+        fast.export(log.with_suffix(".so"))
+
+
+def test_a_custom_operator_takes_a_backward_kernel(log):
+    sizes, options = (1, 2, 24, 24, 8, "float32"), {"causal": True}
+    forward = unscheduled(autosched.workloads.attention(*sizes, lse=True, **options))
+    backward = unscheduled(autosched.workloads.attention_backward(*sizes, **options))
+    attention = custom_op("training::attention", forward, backward=backward)
+    inputs = list(torch.randn(3, 1, 2, 24, 8))
+    for call in (attention, torch.compile(attention, backend="aot_eager")):
+        training.assert_as_exact_as_eager(lambda *x, f=call: f(*x)[0], training.causal, inputs)
+    assert not attention(*(x.requires_grad_() for x in inputs))[1].requires_grad
+    plain = unscheduled(autosched.workloads.attention(*sizes, **options))
+    with pytest.raises(autosched.ArgumentError, match="reads Lse, which is none of Q, K, V, Out"):
+        custom_op("training::without_lse", plain, backward=backward)
