@@ -44,6 +44,11 @@ class FusionOracle:
         before, after = (self._ask(self._chained, x) for x in (nodes, [*nodes, *more]))
         return len(after) <= len(before)
 
+    def adds_no_kernel_before(self, maps: Sequence[Node], nodes: Sequence[Node]) -> bool:
+        """If the nodes work those out for themselves, whatever else reads them."""
+        both = [*maps, *(x for x in nodes if x not in maps)]
+        return self._ask(self._chained, both, maps) == self._ask(self._chained, nodes)
+
     def is_one_kernel(self, nodes: Sequence[Node]) -> bool:
         return len(self._ask(self._chained, nodes)) == 1
 
@@ -57,8 +62,14 @@ class FusionOracle:
         """In some form, which need not be as they are written."""
         return self._ask(self._has_fused_form, nodes)
 
-    def _ask(self, question: Callable[[tirx.PrimFunc], Answer], nodes: Sequence[Node]) -> Answer:
+    def _ask(
+        self,
+        question: Callable[[tirx.PrimFunc], Answer],
+        nodes: Sequence[Node],
+        own: Collection[Node] = (),
+    ) -> Answer:
         stored = {x for x in nodes if x in self.outputs or not self.users[x] <= set(nodes)}
+        stored.difference_update(own)
         key = question.__name__, self._target, self._outline(nodes, stored)
         if key not in _ANSWERS:
             _ANSWERS[key] = question(emit(nodes, stored).func)

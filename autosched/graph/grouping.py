@@ -117,36 +117,37 @@ class _Grouper:
 
     def _wider_chain_into(self, second: Node) -> list[_Group]:
         """One with several first products, or with results for its rows, as in training."""
-        scores = max(source.size for source in second.sources.values())
+        scores = max((source.size for source in second.sources.values()), default=0)
+        groups = self._work_on_scores(second, scores)
+        nodes = [*(node for group in groups for node in group.nodes), second]
+        results = [x for x in nodes[:-1] if x in self._outputs or self._users[x].difference(nodes)]
+        firsts = sum(len(group.products) for group in groups)
+        is_wider = 1 < firsts <= MOST_FIRSTS or (firsts == 1 and bool(results))
+        is_late = all(x in nodes or x not in self.homes for y in results for x in self._users[y])
+        is_open = is_wider and is_late and all(each.size < scores for each in results)
+        return groups if is_open and self._oracle.is_one_chain(nodes) else []
+
+    def _work_on_scores(self, second: Node, scores: int) -> list[_Group]:
+        """The groups that lead from products of that size to this one, in order."""
         groups, nodes = list[_Group](), [second]
-
-        def is_inside(node: Node) -> bool:
-            return node not in self._outputs and self._users[node] <= set(nodes)
-
-        def is_of_scores(group: _Group) -> bool:
-            is_plain = not any(x.is_apart or x.size > scores for x in group.nodes)
-            return is_plain and group not in groups and group.nodes[0].iterations >= scores
-
         for node in nodes:
-            is_first = node.is_product and node is not second
-            for group in () if is_first else self._producers([node]):
-                if is_of_scores(group) and all(x.size == scores for x in group.products):
+            for group in self._producers([node] * (node is second or not node.is_product)):
+                sizes = [each.size for each in group.nodes]
+                is_plain = not group.nodes[0].is_apart and max(sizes) <= scores
+                is_large = any(each.iterations >= scores for each in group.nodes)
+                is_alike = is_large and all(each.size == scores for each in group.products)
+                if is_plain and is_alike and group not in groups:
                     groups.append(group)
                     nodes += group.nodes
             if len(nodes) > _MOST_NODES:
                 return []
-        firsts, results = (
-            sum(len(x.products) for x in groups),
-            [x for x in nodes[1:] if not is_inside(x)],
-        )
-        is_late = all(x in nodes or x not in self.homes for y in results for x in self._users[y])
-        if not (firsts > 1 or (firsts and results)) or not is_late:
-            return []
-        if firsts > MOST_FIRSTS or any(x.size == scores for x in results):
-            return []
-        groups.sort(key=lambda group: group.position)
-        is_chain = self._oracle.is_one_chain([*(x for each in groups for x in each.nodes), second])
-        return groups if is_chain else []
+        # A bias that other chains read too, or sums that are no softmax's, stay outside.
+        kept = list[_Group]()
+        for group in sorted(groups, key=lambda each: each.position):
+            is_own = not group.reductions and self._feeds_only(group, nodes)
+            if group.products or is_own or any(x in kept for x in self._producers(group.nodes)):
+                kept.append(group)
+        return kept
 
     def _fits(self, group: _Group, node: Node) -> bool:
         if group.nodes[0].is_apart or (group.products and self._belongs_to_sweep(group, node)):

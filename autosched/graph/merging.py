@@ -4,6 +4,7 @@ from autosched.graph.asking import FusionOracle
 from autosched.graph.nodes import Node
 
 _MOST_NODES = 48
+_DWARFS = 4
 
 
 def merge_groups(groups: list[list[Node]], oracle: FusionOracle) -> list[list[Node]]:
@@ -27,7 +28,7 @@ def merge_groups(groups: list[list[Node]], oracle: FusionOracle) -> list[list[No
             continue
         # In training, a gated layer also gives its two products.
         is_open = oracle.outputs.isdisjoint(group) or _share_a_factor(group, second)
-        if is_open and _fuses(group, second, oracle):
+        if is_open and not _holds_factors(group, second) and _fuses(group, second, oracle):
             merged[later] = [*group, *second]
             homes |= {node: later for each in (n, *others) for node in merged.pop(each)}
     return list(merged.values())
@@ -42,6 +43,14 @@ def _only_reduce(readers: list[Node], group: list[Node], oracle: FusionOracle) -
         and not any(x.is_product or x.is_apart for x in readers)
         and size > 0
     )
+
+
+def _holds_factors(first: list[Node], second: list[Node]) -> bool:
+    """Whether a product would wait for another, and keep a factor that dwarfs its result."""
+    factors = ((x, y) for x in first if x.is_product for y in x.sources.values())
+    theirs = {x for node in second if node.is_product for x in node.sources.values()}
+    own = ((x, y) for x, y in factors if y.origin is None and y not in theirs)
+    return bool(theirs) and any(y.size >= _DWARFS * x.size for x, y in own)
 
 
 def _share_a_factor(*groups: list[Node]) -> bool:

@@ -5,6 +5,7 @@ from autosched.graph.asking import FusionOracle
 from autosched.graph.nodes import Node
 
 _LEAST_BYTES = 1 << 20
+_SLIGHT = 16
 _OPERATIONS_A_BYTE = 10
 """A GPU does about so many in the time that it takes to move one."""
 
@@ -25,7 +26,10 @@ def _recompute(
 ) -> None:
     readers = [x for x in groups if node not in x and not oracle.users[node].isdisjoint(x)]
     users = [x for group in readers for x in group if x in oracle.users[node]]
-    if not users or any(not (x.is_map or x.is_reduction) for group in readers for x in group):
+    hosts = [x for x in readers if not all(y.is_map or y.is_reduction for y in x)]
+    if not (users and all(x.is_map or x.is_reduction for x in users)):
+        return
+    if any(x.is_apart or x.scan for group in hosts for x in group):
         return
     stored = {x for group in groups for y in group for x in y.sources.values() if x not in group}
     stored |= oracle.outputs
@@ -49,8 +53,14 @@ def _recompute(
     )
     if max(moved, work / _OPERATIONS_A_BYTE) >= (1 + sum(shares)) * node.bytes:
         return
+    early = [x for x in home if x in maps]
+    # A product's kernel waits for what it loads, so it takes only what is made of next to nothing.
+    if hosts and _SLIGHT * sum(x.bytes for x in leaves) > node.bytes:
+        return
+    if not all(oracle.adds_no_kernel_before(early, group) for group in hosts):
+        return
     for group in readers:
-        group[:] = [*(x for x in home if x in maps), *(x for x in group if x not in maps)]
+        group[:] = [*early, *(x for x in group if x not in maps)]
     for each in reversed(list(home)):
         if each in maps and oracle.users[each].isdisjoint(home):
             home.remove(each)

@@ -56,8 +56,10 @@ def _row_sums(gradient: fx.Node, place: fx.Node, wide: fx.Node) -> fx.Node | Non
     if gradient.target is _ATEN.nll_loss_backward.default:
         given = gradient.args[0], wide, *gradient.args[2:]
         return spliced(place, lambda *x: -_row_gradients(*x), *given)
-    if gradient.target is _ATEN.expand.default and gradient.meta["val"].stride(1) == 0:
-        return spliced(place, lambda x: widened(x[:, :1]) * x.shape[1], gradient)
+    if gradient.target is _ATEN.expand.default:
+        is_level = [*map(usual, gradient.args[0].meta["val"].shape)][-1:] in ([], [1])
+        given = gradient.args[0], wide
+        return spliced(place, lambda x, y: widened(x) * y.shape[1], *given) if is_level else None
     if gradient.target is _ATEN.add.Tensor and len(gradient.all_input_nodes) == 2:
         parts = [_row_sums(each, place, wide) for each in gradient.args]
         return None if None in parts or gradient.kwargs else spliced(place, torch.add, *parts)

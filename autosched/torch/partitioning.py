@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from autosched.torch.dropout import seed_dropouts
 from autosched.torch.gradients import save_less_of_attention
+from autosched.torch.logits import cut_logits
 from autosched.torch.losses import recompute_losses
 from autosched.torch.nodes import is_dense, is_symbolic, whole_of
 from autosched.torch.rewriting import ancestors_of, calls_of, descendants_of, laid_out_as, spliced
@@ -36,6 +37,7 @@ def partition(
     )
     with torch._C._DisableAutocast(), torch.no_grad():
         separate_chains(backward.graph, _after_gradients(backward.graph))
+        cut_logits(backward.graph)
         _lay_out_gradients(backward.graph, given)
     early = set(backward.graph.nodes) - _after_gradients(backward.graph)
     early.update(node for node in forward.graph.nodes if is_never_saved(node))

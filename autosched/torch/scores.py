@@ -35,7 +35,8 @@ _LINEAR = (
     *(getattr(_ATEN, x).default for x in ("_to_copy", "clone", "expand", "permute", "unsqueeze")),
     *(_ATEN.view.default, _ATEN._unsafe_view.default, DROPOUT),
 )
-_RECOMPUTED = "autosched_recomputed"
+_COPYING = _ATEN.clone.default, _ATEN._unsafe_view.default
+_CHAINED = "autosched_chained"
 _AFTER_ANY_CHECKPOINT = 1 << 40
 
 
@@ -46,11 +47,30 @@ def recompute_attention(graph: fx.Graph, forward: Collection[fx.Node]) -> None:
         softmaxes = [node for node in between if node.target in _SOFTMAXES]
         if not between or reach_results(between) or len(softmaxes) > 1:
             continue
-        if not softmaxes:
-            # Without a batch, it is a perceptron, whose weights' gradients make poor chains.
-            recompute(between if second.target in _BATCHED else ())
-        elif _with_statistics(softmaxes[0], second, forward):
-            recompute(work_before(second.args[0], WIDEST))
+        # With neither a softmax nor a batch it is a perceptron, whose gradients make poor chains.
+        if (
+            _with_statistics(softmaxes[0], second, forward)
+            if softmaxes
+            else second.target in _BATCHED
+        ):
+            recompute(work := work_before(second.args[0], WIDEST))
+            if has_chains(second.meta["val"]):
+                firsts = [node for node in work if _is_large(node, WIDEST)]
+                for node in firsts:
+                    node.meta[_CHAINED] = True
+                factors = second.args[1], *(x for each in firsts for x in each.args[-2:])
+                recompute([node for each in factors for node in _copies_behind(each)])
+
+
+def _copies_behind(factor: fx.Node) -> list[fx.Node]:
+    """PyTorch copies heads to make one batch of them, where a chain reads them as they lie."""
+    moves = []
+    while getattr(factor.target, "is_view", False) or factor.target in _COPYING:
+        moves.append(factor)
+        factor = factor.args[0]
+    while moves and moves[-1].target is not _ATEN.clone.default:
+        moves.pop()
+    return moves
 
 
 def _with_statistics(softmax: fx.Node, second: fx.Node, forward: Collection[fx.Node]) -> bool:
@@ -131,12 +151,12 @@ def work_before(last: fx.Node, deepest: float, also: Collection[Any] = ()) -> li
     `also` are other operators to take as such."""
     size, found = _elements(last), [last]
     for node in found:
-        if node.target in also or _is_elementwise(node):
+        if node.target in also or is_elementwise(node):
             large = (x for x in node.all_input_nodes if _is_tensor(x) and _elements(x) >= size)
             found += [each for each in large if each not in found]
     work: list[fx.Node] = []
     for node in sorted(found):
-        is_passed = node.target in also or _is_elementwise(node)
+        is_passed = node.target in also or is_elementwise(node)
         if _is_large(node, deepest) or (is_passed and any(x in work for x in node.all_input_nodes)):
             work.append(node)
     return work
@@ -149,7 +169,7 @@ def _is_large(node: fx.Node, deepest: float) -> bool:
     return depth <= min(deepest, rows, columns) and depth < max(rows, columns)
 
 
-def _is_elementwise(node: fx.Node) -> bool:
+def is_elementwise(node: fx.Node) -> bool:
     if not (hasattr(node.target, "tags") and _is_tensor(node)):
         return False
     tags, name = node.target.tags, name_of(node).partition(".")[0]
@@ -177,7 +197,7 @@ def recompute(work: Collection[fx.Node]) -> None:
         node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
     for node in work:
         node.meta.setdefault("ac_graph_id", _AFTER_ANY_CHECKPOINT)
-        node.meta |= {"recompute": CheckpointPolicy.MUST_RECOMPUTE, _RECOMPUTED: True}
+        node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
 
 
 def is_never_saved(node: fx.Node) -> bool:
@@ -198,9 +218,8 @@ def separate_chains(graph: fx.Graph, after_gradients: Collection[fx.Node]) -> No
     for second in (x for x in calls_of(graph, *_SECOND) if x in after_gradients):
         for side, columns in enumerate(_shape(second)[:-3:-1]):
             work = work_before(second.args[side], WIDEST)
-            is_reduced = any(_sums_rows(x) for x in work if x in after_gradients)
-            is_chain = has_chains(second.meta["val"]) and columns <= WIDEST and not is_reduced
-            if is_chain and any(_RECOMPUTED in node.meta for node in work):
+            is_chain = columns <= WIDEST and any(_CHAINED in node.meta for node in work)
+            if is_chain and not _needs_a_pass(work, after_gradients):
                 found.append((second, side, work))
                 break
     for second, side, work in found:
@@ -214,10 +233,14 @@ def separate_chains(graph: fx.Graph, after_gradients: Collection[fx.Node]) -> No
     graph.eliminate_dead_code()
 
 
-def _sums_rows(node: fx.Node) -> bool:
-    """As a softmax's gradient does if the softmax was spelled out. No chain takes that."""
-    sums = (x for x in node.users if x.target is _ATEN.sum.dim_IntList)
-    return any(_shape(x) == [*_shape(node)[:-1], 1] for x in sums)
+def _needs_a_pass(work: Sequence[fx.Node], after_gradients: Collection[fx.Node]) -> bool:
+    """Whether it reads a sum over the scores' gradients, as that of a softmax does that was spelled
+    out. No chain takes that."""
+    found = list(work)
+    for node in filter(is_elementwise, found):
+        found += [x for x in node.all_input_nodes if x in after_gradients and x not in found]
+    sums = (x for x in found if x.target is _ATEN.sum.dim_IntList)
+    return any(_elements(x.args[0]) == _elements(work[0]) for x in sums)
 
 
 def _is_tensor(node: Any) -> bool:

@@ -3,6 +3,7 @@ import tvm
 
 import autosched
 from tests.support import chains, programs
+from tests.support.backward import BACKWARD
 from tests.support.gradients import GRADIENTS, OF_PRODUCTS
 
 pytestmark = pytest.mark.gpu
@@ -31,3 +32,10 @@ def test_chains_of_several_products_match_float64(name, family):
     pins = {"fusion": "recomputed" if name in GRADIENTS else "none"}
     (schedule,) = autosched.sample(example.func, "cuda", 1, intrinsics=[family], **pins)
     example.check(programs.on_tvm_tensors(autosched.compile(schedule, "cuda"), tvm.cuda(0)))
+
+
+@pytest.mark.parametrize("name", BACKWARD)
+def test_a_backward_pass_is_the_slope_of_its_forward_pass(name):
+    example = BACKWARD[name]()
+    kernel = autosched.compile(example.schedule("cuda"), "cuda")
+    example.check(programs.on_tvm_tensors(kernel, tvm.cuda(0)))

@@ -68,10 +68,10 @@ def test_a_modules_weights_are_named_and_its_gradients_stay_right(log):
     assert set(fast.kernels[0].inputs) == {"input", "0.weight", "0.bias"}
     with torch.no_grad():
         networks.assert_close(fast(x), model, [x])
-    with torch.enable_grad(), pytest.warns(autosched.AutoschedWarning, match="no_grad"):
+    with torch.enable_grad():
         (gradient,) = torch.autograd.grad(fast(x).sum(), model[0].bias)
         torch.testing.assert_close(gradient, (1 - model(x) ** 2).sum(0))
-        assert "the whole graph: it needs gradients" in str(explain(fast, x))
+        assert "The backward pass" in str(explain(fast, x))
 
 
 def test_the_examples_and_the_generator_are_left_as_they_were(given, log):

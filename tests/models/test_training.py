@@ -10,7 +10,7 @@ from torch.nn import functional as F  # noqa: E402
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 
 import autosched  # noqa: E402
-from autosched.torch import build, custom_op, explain, tune  # noqa: E402
+from autosched.torch import build, custom_op, explain, logits, tune  # noqa: E402
 from autosched.torch import training as steps  # noqa: E402
 from tests.models import training  # noqa: E402
 from tests.models.training import ATTENTIONS, LOSSES, PlannedStep  # noqa: E402
@@ -42,12 +42,14 @@ def test_attention_stores_no_scores_either_way(name):
 
 
 @pytest.mark.parametrize("name", LOSSES)
-def test_a_loss_stores_no_logits(name):
+def test_a_loss_stores_no_logits(name, monkeypatch):
+    monkeypatch.setattr(logits, "PART_BYTES", 40 << 10)
     inputs, step = training.loss_inputs(torch.bfloat16), PlannedStep(LOSSES[name])
     with step.on_a_gpu():
         training.assert_as_exact_as_eager(step, LOSSES[name], inputs)
     assert not any(planned.left for planned in step.passes)
     assert largest_result(step.passes[0]) <= inputs[1].numel()
+    assert largest_result(step.passes[1]) <= inputs[2].numel() * 256
 
 
 def test_a_bad_class_is_an_error():
