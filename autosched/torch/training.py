@@ -63,15 +63,15 @@ class TrainingStep:
         self._passes: list[_Pass] = []
         self._changed: set[int] | None = None
         """The inputs that a call changes. None if a call has effects that cannot be undone."""
-        self._has_sizes = False
-        self._known: dict[Any, tuple[list[GraphReport], Comparison | None]] = {}
-        """By the sizes."""
+        self._is_ready = False
+        self._times: Comparison | None = None
+        """At the first call's sizes."""
 
     @property
     def is_traced(self) -> bool:
         return bool(self._passes)
 
-    def compile_forward(self, graph: fx.GraphModule, examples: Sequence[Any]) -> _Pass:
+    def compile_forward(self, graph: fx.GraphModule, _: Sequence[Any]) -> _Pass:
         facts = TracingContext.get().fw_metadata
         facts.bw_donated_idxs = []  # No kernel writes over a saved tensor, so retain_graph is safe.
         changed = {
@@ -81,7 +81,6 @@ class TrainingStep:
         calls = (str(node.target) for node in graph.graph.nodes if node.op == "call_function")
         if is_aligned and not any("c10d" in each or "with_effects" in each for each in calls):
             self._changed = changed
-        self._has_sizes = any(isinstance(each, torch.SymInt) for each in examples)
         self._passes = [_Pass("forward", graph, self._options, self._names, self._broken_by)]
         return self._passes[0]
 
@@ -90,19 +89,20 @@ class TrainingStep:
         return self._passes[1]
 
     def __call__(self, compiled: Callable[..., Any], *inputs: Any) -> Any:
-        sizes = tuple(_layouts(inputs)) if self._has_sizes else ()
-        if sizes not in self._known and self._changed is not None:
-            self._prepare(compiled, inputs, sizes)
-        reports, times = self._known.get(sizes, ([], None))
-        results = (self._module.forward if times and times.pytorch_wins else compiled)(*inputs)
-        for report in reports or self._reports():
+        if not self._is_ready and self._changed is not None:
+            self._prepare(compiled, inputs)
+        is_theirs = self._times is not None and self._times.pytorch_wins
+        results = (self._module.forward if is_theirs else compiled)(*inputs)
+        reports = self._reports()
+        reports[-1].step = self._times
+        for report in reports:
             reported(None, report)
         return results
 
     def _reports(self) -> list[GraphReport]:
         return [each.report for each in self._passes if each.report]
 
-    def _prepare(self, compiled: Callable[..., Any], inputs: Sequence[Any], sizes: Any) -> None:
+    def _prepare(self, compiled: Callable[..., Any], inputs: Sequence[Any]) -> None:
         devices = [each.device for each in inputs if isinstance(each, Tensor) and each.is_cuda]
         if devices and torch.cuda.is_current_stream_capturing():
             return
@@ -116,10 +116,8 @@ class TrainingStep:
             torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x),
         ):
             ours()
-            reports = self._reports()
-            times = self._compared([ours, theirs], inputs, devices[0] if devices else _CPU)
-        reports[-1] = replace(reports[-1], step=times)
-        self._known[sizes] = reports, times
+            self._times = self._compared([ours, theirs], inputs, devices[0] if devices else _CPU)
+        self._is_ready = True
 
     def _rehearse(self, call: Callable[..., Any], inputs: Sequence[Any]) -> None:
         """Both passes, with no effect on the inputs or on their gradients."""
@@ -135,13 +133,16 @@ class TrainingStep:
     def _compared(
         self, calls: Sequence[Callable[[], None]], inputs: Sequence[Any], place: torch.device
     ) -> Comparison | None:
-        """A region is timed beside its own operators, which compute more again than eager does."""
+        """To compare regions is not enough, as their operators recompute what eager saves."""
         options, switches = self._options, tf32_switches()
         varies = place.type != "cpu" and not is_deterministic(None)
         has_tf32 = place.type != "cpu" and any(switches)
         if (has_tf32 and options.tf32 is False) or (varies and options.deterministic):
             return None
-        if not options.compare:
+        # Run as it stands, Dynamo's graph would not keep a checkpoint's promises.
+        modules = (x for x in self._module.modules() if isinstance(x, fx.GraphModule))
+        calls_made = (x for each in modules for x in each.graph.nodes if x.op == "call_function")
+        if not options.compare or any("checkpoint" in str(x.target) for x in calls_made):
             return None
         regions = (region for report in self._reports() for region in report.regions)
         kernels = [[x.name, x.latency] for _, launches in regions for x in launches]

@@ -135,12 +135,33 @@ def test_autocast_gives_float32_gradients(log):
 
 
 def test_sizes_may_change_and_a_graph_may_be_kept(log):
-    fast = torch.compile(training.causal, backend="autosched", dynamic=True, options={"log": log})
-    for tokens in (24, 40):
-        inputs = training.attention_inputs(1, torch.float32, tokens, 8)
-        training.assert_as_exact_as_eager(fast, training.causal, inputs)
-    total = fast(q := inputs[0].requires_grad_(), *[x.requires_grad_() for x in inputs[1:]]).sum()
+    def attention(q):
+        return training.causal(q, *[q.detach()] * 2)
+
+    fast = torch.compile(attention, backend="autosched", dynamic=True, options={"log": log})
+    for tokens in (12, 20):
+        training.assert_as_exact_as_eager(fast, attention, [q := torch.randn(2, tokens, 4)])
+    total = fast(q.requires_grad_()).sum()
     assert torch.equal(*(torch.autograd.grad(total, q, retain_graph=True)[0] for _ in range(2)))
+
+
+LAYERS = {
+    "norms": lambda x, w: F.group_norm(F.layer_norm(x, [12], w[0], w[1]).sin(), 2),
+    "lookups": lambda x, w: F.embedding(x.argmax(1), w, padding_idx=1) + x.amax(0),
+    "weights used twice": lambda x, w: (p := (x @ x.mT).softmax(-1)) @ x + p @ w,
+    "turned weights": lambda x, w: (x @ w.mT).softmax(-1).mT @ w,
+    "gated weights": lambda x, w: ((x @ w.mT).softmax(-1) * (w @ x.mT).sigmoid()) @ w,
+    "both ways": lambda x, w: sum(F.cross_entropy(y, torch.arange(16)) for y in (x @ w.T, w @ x.T)),
+    "entropy": lambda x, w: F.nll_loss(p := (x + w).log_softmax(1), w.argmax(1)) * p.exp() * p,
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_gradients_match_float64(name):
+    torch.manual_seed(0)
+    training.assert_as_exact_as_eager(
+        PlannedStep(LAYERS[name]), LAYERS[name], torch.randn(2, 16, 12)
+    )
 
 
 @pytest.mark.parametrize("network", [training.decoder(16, 8, 1), training.classifier(4, 8)])
