@@ -18,7 +18,7 @@ from autosched.torch.taking import Operators
 from tests.support.checking import unscheduled
 
 H100 = "nvidia/nvidia-h100"
-_QUICKLY = tvm.target.Target({"kind": "llvm", "opt-level": 0})
+QUICKLY = tvm.target.Target({"kind": "llvm", "opt-level": 0})
 
 
 class _NotYet(Exception):
@@ -49,7 +49,7 @@ class PlannedGraph:
     def __call__(self, *inputs):
         if self._joined is None:
             for call in self._calls.values():
-                call.kernels = [unscheduled(x.func, _QUICKLY) for x in call.plan.launches]
+                call.kernels = [unscheduled(x.func, QUICKLY) for x in call.plan.launches]
             self._joined = fx.GraphModule(self._module, self._division.joined(self._calls))
         return self._joined(*inputs)
 

@@ -10,9 +10,11 @@ from torch.nn import functional as F  # noqa: E402
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 
 import autosched  # noqa: E402
+from autosched.relax import kernels  # noqa: E402
 from autosched.torch import build, custom_op, explain, logits, tune  # noqa: E402
 from autosched.torch import training as steps  # noqa: E402
 from tests.models import training  # noqa: E402
+from tests.models.planning import QUICKLY  # noqa: E402
 from tests.models.training import ATTENTIONS, LOSSES, PlannedStep  # noqa: E402
 from tests.support.checking import unscheduled  # noqa: E402
 
@@ -24,6 +26,13 @@ def _fresh():
     torch.compiler.reset()
     with torch.enable_grad():
         yield
+
+
+@pytest.fixture
+def plain_loops(monkeypatch):
+    """They take a tenth of the time to build."""
+    monkeypatch.setattr(kernels, "is_worth_workers", lambda _: False)
+    monkeypatch.setattr(kernels, "build", lambda func, *_, **__: unscheduled(func, QUICKLY))
 
 
 def largest_result(planned):
@@ -110,7 +119,7 @@ def saved_elements(call, *inputs):
     return sizes
 
 
-def test_a_checkpoint_saves_only_its_inputs(log):
+def test_a_checkpoint_saves_only_its_inputs(log, plain_loops):
     def block(x, w):
         return F.gelu(x @ w) @ w.T
 
@@ -125,7 +134,7 @@ def test_a_checkpoint_saves_only_its_inputs(log):
     training.assert_as_exact_as_eager(fast, network, inputs)
 
 
-def test_autocast_gives_float32_gradients(log):
+def test_autocast_gives_float32_gradients(log, plain_loops):
     def layer(x, w):
         with torch.autocast("cpu", torch.bfloat16):
             return F.layer_norm(F.linear(x, w), [24]).float()
@@ -165,38 +174,32 @@ def test_gradients_match_float64(name):
 
 
 @pytest.mark.parametrize("network", [training.decoder(16, 8, 1), training.classifier(4, 8)])
-def test_a_network_follows_eagers_loss(network, log):
+def test_a_network_follows_eagers_loss(network, log, plain_loops):
     (eager, ours), models = training.curves(*network, 24, 0.02, log=log)
     assert eager[-1] < 0.7 * eager[0]
     torch.testing.assert_close(ours, eager, rtol=1e-3, atol=1e-4)
     torch.testing.assert_close(*(dict(x.named_buffers()) for x in models), rtol=1e-3, atol=1e-4)
 
 
-@pytest.mark.parametrize("pytorch_wins", [False, True])
-def test_tune_does_both_passes_and_the_faster_step_runs(pytorch_wins, log, monkeypatch):
-    def times(calls, _):
-        return [
-            call() or seconds
-            for call, seconds in zip(calls, (1 + 2 * pytorch_wins, 2), strict=True)
-        ]
-
+def test_tune_does_both_passes_and_the_faster_step_runs(log, monkeypatch):
     def layer(x, count):
         count += 1
-        return x.tanh()
+        return (x + count).tanh()
 
-    monkeypatch.setattr(steps, "time_side_by_side", times)
+    monkeypatch.setattr(steps, "time_side_by_side", lambda calls, _: [calls[0]() or 2, 1])
     x, count = torch.randn(8, 16, requires_grad=True), torch.zeros(8, 16)
     fast = tune(layer, x, count, trials=2, log=log)
     assert x.grad is None and not count.any()
     assert {"tanh", "tanh_backward"} <= {op for each in fast.kernels for op in each.operators}
     assert all(each.tuned for each in fast.kernels)
     monkeypatch.undo()
-    for each in (fast, build(layer, x, count, log=log)):
+    again, ours = (build(layer, x, count, log=log, compare=each) for each in (True, False))
+    for calls, each in enumerate((fast, again, ours), 1):
         result = each(x, count)
-        assert ("Compiled" not in result.grad_fn.name()) == pytorch_wins
+        assert ("Compiled" in result.grad_fn.name()) == (each is ours)
         assert "The backward pass" in str(explain(each, x, count.clone()))
-        torch.testing.assert_close(torch.autograd.grad(result.sum(), x)[0], x.cosh() ** -2)
-    assert (count == 2).all()
+        (gradient,) = torch.autograd.grad(result.sum(), x)
+        torch.testing.assert_close(gradient, (x + calls).cosh() ** -2)
     with pytest.raises(autosched.AutoschedError, match="backward=False"):
         fast.export(log.with_suffix(".so"))
 
