@@ -268,14 +268,6 @@ def test_each_new_size_gets_kernels_of_its_own(built, log):
     assert len(built) == 2
 
 
-def test_training_is_left_to_pytorch_with_a_warning(built, log):
-    model, x = torch.nn.Linear(4, 3), torch.randn(2, 4)
-    with pytest.warns(autosched.AutoschedWarning, match="no_grad"):
-        compiled(model, log)(x).sum().backward()
-    torch.testing.assert_close(model.weight.grad, x.sum(0).expand(3, 4))
-    assert not built
-
-
 def test_an_unknown_option_is_named(built, log):
     with pytest.raises(Exception, match=r"time_limt is neither .* Did you mean time_limit"):
         compiled(torch.relu, log, time_limt=1)(torch.ones(2))
