@@ -11,7 +11,6 @@ from autosched.graph.nodes import widened
 from autosched.relax.extras import in_order
 from autosched.relax.operators import dtype_of, shape_of
 from autosched.torch.guarded import Converter, GuardedImporter
-from autosched.torch.indexing import counting
 from autosched.torch.nodes import ATTENTIONS, arguments, dtype_name, name_of, used_results
 from autosched.torch.rewriting import spliced
 
@@ -100,10 +99,9 @@ class _Attention:
     def masked(self, x: Any, hidden: float) -> Any:
         if not self._named["is_causal"]:
             return x
-        query, key = (
-            counting(self._importer, range(n), at, 2) for at, n in enumerate(self._lengths)
-        )
-        return relax.op.where(key <= query, x, self._importer.cast(hidden, _WIDE))
+        query, key = (self._importer.emit(relax.op.arange, 0, n, 1, "int64") for n in self._lengths)
+        is_seen = key <= relax.op.expand_dims(query, 1)
+        return relax.op.where(is_seen, x, self._importer.cast(hidden, _WIDE))
 
     def as_result(self, x: Any, example: Tensor) -> Any:
         return self._importer.emit(relax.op.reshape, x, list(example.shape))
