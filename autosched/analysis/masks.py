@@ -14,6 +14,9 @@ from autosched.tir import dtypes, ir
 from autosched.tir.effects import call_name
 
 _COMPARISONS = (tirx.LT, tirx.LE, tirx.GT, tirx.GE, tirx.EQ, tirx.NE)
+_OPPOSITES = dict(
+    zip(_COMPARISONS, (tirx.GE, tirx.GT, tirx.LE, tirx.LT, tirx.NE, tirx.EQ), strict=True)
+)
 _EXPONENTIALS, _UNDERFLOWS = ("exp", "exp2"), -200.0
 _ONLY_INFINITY = 1e-300
 """A rate at which no finite score is hopeless."""
@@ -130,7 +133,9 @@ def linear_in(expr: ir.Expr, var: Var) -> tuple[int, ir.Expr] | None:
 
 def turning_points(condition: ir.Expr, var: Var) -> Iterator[ir.Expr]:
     """The values of a variable next to which a linear comparison in a condition changes."""
-    for comparison in ir.find(condition, _COMPARISONS):
+    comparisons = ir.find(condition, _COMPARISONS)
+    negated = ir.find(ir.find(condition, tirx.Not), _COMPARISONS)
+    for comparison in (*comparisons, *(_OPPOSITES[type(x)](x.a, x.b) for x in negated)):
         if ir.dtype_of(comparison.a) != ir.dtype_of(var):
             continue
         linear = tvm.sym.detect_linear_equation(comparison.a - comparison.b, [var])
