@@ -129,6 +129,8 @@ def tidied(value: ir.Expr, axes: Sequence[Axis]) -> ir.Expr:
             is_test = isinstance(node, tirx.LT) and ir.is_constant(node.a, 0)
             if is_test and isinstance(node.b, tirx.Cast) and ir.dtype_of(node.b.value) == "bool":
                 return node.b.value
+            if (condition := _behind(node)) is not None:
+                return condition
             if any(map(_is_data, ir.find(node, Expr))):
                 return node
             if ir.dtype_of(node.a) == "int64":
@@ -164,6 +166,16 @@ def tidied(value: ir.Expr, axes: Sequence[Axis]) -> ir.Expr:
         Call,
     )
     return ir.rewrite(value, kinds, tidy)
+
+
+def _behind(test: ir.Expr) -> ir.Expr | None:
+    """The condition of a choice of two numbers that is compared with one, as in `tril() == 0`."""
+    condition, *sides = ir.choice_parts(test.a) or [None]
+    are_numbers = all(isinstance(x, tirx.IntImm | tirx.FloatImm) for x in (*sides, test.b))
+    if not (sides and are_numbers and isinstance(test, tirx.EQ | tirx.NE)):
+        return None
+    first, second = ((x.value == test.b.value) == isinstance(test, tirx.EQ) for x in sides)
+    return None if first == second else condition if first else tirx.Not(condition)
 
 
 def without_round_trips(value: ir.Expr) -> ir.Expr:
