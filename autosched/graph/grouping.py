@@ -60,9 +60,14 @@ class _Grouper:
         if producers and not node.is_product and producers[-1] not in self._producers(early):
             has_room = len(early) + len(producers[-1].nodes) < _MOST_NODES
             home = producers[-1] if has_room and self._fits(producers[-1], node) else home
+        if not home.nodes and node.is_map:
+            home = self._beside([*early, node], producers) or home
         if not home.nodes and node.is_reduction:
             home = self._sibling_of([*early, node], producers) or home
         home.nodes = [*early, *home.nodes, node]
+        if len(producers) > 1 and home is producers[-1] and self._may_join(home, producers[-2]):
+            producers[-2].nodes += home.nodes
+            home = producers[-2]
         for source in (x for each in (*early, node) for x in _large(each) if node.is_reduction):
             self._latest[source] = home
         self.homes |= dict.fromkeys(home.nodes, home)
@@ -78,6 +83,33 @@ class _Grouper:
             if is_open and self._oracle.adds_no_kernel(group.nodes, *nodes):
                 return group
         return None
+
+    def _beside(self, nodes: list[Node], producers: list[_Group]) -> _Group | None:
+        """The maps that share a product's result, and that its epilogue did not take."""
+        forks = (x for x in _large(nodes[-1]) if x.is_product and self._is_fork(x))
+        for group in (
+            self.homes[x] for fork in forks for x in self._users[fork] if x in self.homes
+        ):
+            is_late = all(each.position <= group.position for each in producers)
+            is_open = (
+                is_late and all(x.is_map for x in group.nodes) and len(group.nodes) < _MOST_NODES
+            )
+            if is_open and self._oracle.is_one_kernel([*nodes[:-1], *group.nodes, nodes[-1]]):
+                return group
+        return None
+
+    def _may_join(self, later: _Group, earlier: _Group) -> bool:
+        """Whether both are maps of one size, and the later could as well run with the earlier."""
+        nodes = [*earlier.nodes, *later.nodes]
+        is_alike = all(x.is_map and x.size == nodes[-1].size for x in nodes)
+        needed = (each for each in self._producers(later.nodes) if each is not later)
+        is_ready = is_alike and all(each.position <= earlier.position for each in needed)
+        return is_ready and len(nodes) < _MOST_NODES and self._oracle.is_one_kernel(nodes)
+
+    def _is_fork(self, node: Node) -> bool:
+        """Whether several maps each combine it with another tensor, as in a gate's gradient. An
+        epilogue would wait for all those loads, where a sweep streams them."""
+        return sum(x.is_map and len(set(_large(x))) > 1 for x in self._users[node]) > 1
 
     def _producers(self, nodes: Iterable[Node]) -> list[_Group]:
         sources = (source for node in nodes for source in node.sources.values())
@@ -151,6 +183,8 @@ class _Grouper:
 
     def _fits(self, group: _Group, node: Node) -> bool:
         if group.nodes[0].is_apart or (group.products and self._belongs_to_sweep(group, node)):
+            return False
+        if any(x.is_product and x in group.nodes and self._is_fork(x) for x in _large(node)):
             return False
         if group.products and _spelt_size(node, group.nodes) > _MOST_SPELT:
             return False

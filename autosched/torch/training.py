@@ -1,6 +1,7 @@
 """A graph that needs gradients, as a forward and a backward pass, or as PyTorch's own if that is
 faster."""
 
+import gc
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -116,6 +117,7 @@ class TrainingStep:
             torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x),
         ):
             ours()
+            gc.collect()  # Compiling leaves cycles through frames, which hold all that was saved.
             self._times = self._compared([ours, theirs], inputs, devices[0] if devices else _CPU)
         self._is_ready = True
 

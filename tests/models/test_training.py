@@ -1,5 +1,6 @@
 """Both passes of functions that need gradients."""
 
+import gc
 from math import prod
 
 import pytest
@@ -10,8 +11,9 @@ from torch.nn import functional as F  # noqa: E402
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 
 import autosched  # noqa: E402
+from autosched.garbage import without_collection  # noqa: E402
 from autosched.relax import kernels  # noqa: E402
-from autosched.torch import build, custom_op, explain, logits, tune  # noqa: E402
+from autosched.torch import backend, build, custom_op, explain, logits, tune  # noqa: E402
 from autosched.torch import training as steps  # noqa: E402
 from tests.models import training  # noqa: E402
 from tests.models.planning import QUICKLY  # noqa: E402
@@ -132,6 +134,28 @@ def test_a_checkpoint_saves_only_its_inputs(log, plain_loops):
     fast = build(network, *inputs, log=log)
     assert set(saved_elements(fast, *inputs)) == {24 * 8, 8 * 40}
     training.assert_as_exact_as_eager(fast, network, inputs)
+
+
+def test_the_first_call_keeps_nothing_of_its_rehearsal(log, plain_loops):
+    x, w = torch.randn(77, 8), torch.randn(8, 24, requires_grad=True)
+    fast = torch.compile(
+        lambda: ((x @ w).relu() @ w.T).sum(), backend=backend, options={"log": log}
+    )
+    with without_collection():
+        fast().backward()
+        tensors = [each for each in gc.get_objects() if type(each) is torch.Tensor]
+    assert not [each for each in tensors if each.shape == (77, 24) and not each.is_meta]
+
+
+def test_a_gates_gradient_is_one_sweep_after_its_product():
+    def layer(gate, up, w):
+        return (gate.tanh() * gate * up) @ w
+
+    step, inputs = PlannedStep(layer), [*torch.randn(2, 64, 96), torch.randn(96, 32)]
+    training.assert_as_exact_as_eager(step, layer, inputs)
+    products = [x for x in step.passes[1].launches if any(y.is_product for y in x.nodes)]
+    assert [len(each.inputs) for each in products] == [2, 2]
+    assert len(step.passes[1].launches) == 3
 
 
 def test_autocast_gives_float32_gradients(log, plain_loops):

@@ -67,8 +67,8 @@ def _back(q, k):
 
 
 def causal(q, k, v):
-    seen = torch.ones(q.shape[-2], k.shape[-2], dtype=torch.bool, device=q.device).tril()
-    return (q @ k.mT / q.shape[-1] ** 0.5).masked_fill(~seen, -torch.inf).softmax(-1) @ v
+    seen = torch.ones(q.shape[-2], k.shape[-2], device=q.device).tril()
+    return (q @ k.mT / q.shape[-1] ** 0.5).masked_fill(seen == 0, -torch.inf).softmax(-1) @ v
 
 
 def capped_window(q, k, v):
