@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from tvm.ir import Expr
 
+from autosched.analysis.chain import MOST_FIRSTS
 from autosched.graph.asking import FusionOracle
 from autosched.graph.nodes import Node
 from autosched.tir import ir
@@ -59,9 +60,14 @@ class _Grouper:
         if producers and not node.is_product and producers[-1] not in self._producers(early):
             has_room = len(early) + len(producers[-1].nodes) < _MOST_NODES
             home = producers[-1] if has_room and self._fits(producers[-1], node) else home
+        if not home.nodes and node.is_map:
+            home = self._beside([*early, node], producers) or home
         if not home.nodes and node.is_reduction:
             home = self._sibling_of([*early, node], producers) or home
         home.nodes = [*early, *home.nodes, node]
+        if len(producers) > 1 and home is producers[-1] and self._may_join(home, producers[-2]):
+            producers[-2].nodes += home.nodes
+            home = producers[-2]
         for source in (x for each in (*early, node) for x in _large(each) if node.is_reduction):
             self._latest[source] = home
         self.homes |= dict.fromkeys(home.nodes, home)
@@ -77,6 +83,33 @@ class _Grouper:
             if is_open and self._oracle.adds_no_kernel(group.nodes, *nodes):
                 return group
         return None
+
+    def _beside(self, nodes: list[Node], producers: list[_Group]) -> _Group | None:
+        """The maps that share a product's result, and that its epilogue did not take."""
+        forks = (x for x in _large(nodes[-1]) if x.is_product and self._is_fork(x))
+        for group in (
+            self.homes[x] for fork in forks for x in self._users[fork] if x in self.homes
+        ):
+            is_late = all(each.position <= group.position for each in producers)
+            is_open = (
+                is_late and all(x.is_map for x in group.nodes) and len(group.nodes) < _MOST_NODES
+            )
+            if is_open and self._oracle.is_one_kernel([*nodes[:-1], *group.nodes, nodes[-1]]):
+                return group
+        return None
+
+    def _may_join(self, later: _Group, earlier: _Group) -> bool:
+        """Whether both are maps of one size, and the later could as well run with the earlier."""
+        nodes = [*earlier.nodes, *later.nodes]
+        is_alike = all(x.is_map and x.size == nodes[-1].size for x in nodes)
+        needed = (each for each in self._producers(later.nodes) if each is not later)
+        is_ready = is_alike and all(each.position <= earlier.position for each in needed)
+        return is_ready and len(nodes) < _MOST_NODES and self._oracle.is_one_kernel(nodes)
+
+    def _is_fork(self, node: Node) -> bool:
+        """Whether several maps each combine it with another tensor, as in a gate's gradient. An
+        epilogue would wait for all those loads, where a sweep streams them."""
+        return sum(x.is_map and len(set(_large(x))) > 1 for x in self._users[node]) > 1
 
     def _producers(self, nodes: Iterable[Node]) -> list[_Group]:
         sources = (source for node in nodes for source in node.sources.values())
@@ -99,6 +132,8 @@ class _Grouper:
 
     def _chain_into(self, second: Node) -> list[_Group]:
         """The largest product, and the work on its result, that are a chain with this one."""
+        if groups := self._wider_chain_into(second):
+            return groups
         pairs = [
             (first, middle)
             for middle in self._producers([second])
@@ -112,8 +147,44 @@ class _Grouper:
                 return groups
         return []
 
+    def _wider_chain_into(self, second: Node) -> list[_Group]:
+        """One with several first products, or with results for its rows, as in training."""
+        scores = max((source.size for source in second.sources.values()), default=0)
+        groups = self._work_on_scores(second, scores)
+        nodes = [*(node for group in groups for node in group.nodes), second]
+        results = [x for x in nodes[:-1] if x in self._outputs or self._users[x].difference(nodes)]
+        firsts = sum(len(group.products) for group in groups)
+        is_wider = 1 < firsts <= MOST_FIRSTS or (firsts == 1 and bool(results))
+        is_late = all(x in nodes or x not in self.homes for y in results for x in self._users[y])
+        is_open = is_wider and is_late and all(each.size < scores for each in results)
+        return groups if is_open and self._oracle.is_one_chain(nodes) else []
+
+    def _work_on_scores(self, second: Node, scores: int) -> list[_Group]:
+        """The groups that lead from products of that size to this one, in order."""
+        groups, nodes = list[_Group](), [second]
+        for node in nodes:
+            for group in self._producers([node] * (node is second or not node.is_product)):
+                sizes = [each.size for each in group.nodes]
+                is_plain = not group.nodes[0].is_apart and max(sizes) <= scores
+                is_large = any(each.iterations >= scores for each in group.nodes)
+                is_alike = is_large and all(each.size == scores for each in group.products)
+                if is_plain and is_alike and group not in groups:
+                    groups.append(group)
+                    nodes += group.nodes
+            if len(nodes) > _MOST_NODES:
+                return []
+        # A bias that other chains read too, or sums that are no softmax's, stay outside.
+        kept = list[_Group]()
+        for group in sorted(groups, key=lambda each: each.position):
+            is_own = not group.reductions and self._feeds_only(group, nodes)
+            if group.products or is_own or any(x in kept for x in self._producers(group.nodes)):
+                kept.append(group)
+        return kept
+
     def _fits(self, group: _Group, node: Node) -> bool:
         if group.nodes[0].is_apart or (group.products and self._belongs_to_sweep(group, node)):
+            return False
+        if any(x.is_product and x in group.nodes and self._is_fork(x) for x in _large(node)):
             return False
         if group.products and _spelt_size(node, group.nodes) > _MOST_SPELT:
             return False
