@@ -1,5 +1,6 @@
 """What expressions cost for each element, roughly, in a GPU's instructions."""
 
+from math import frexp
 from typing import Any
 
 import tvm_ffi
@@ -32,6 +33,12 @@ def count_calls(values: Any, quick: bool) -> int:
     return sum(_extra(each, quick) for each in _distinct_operations(values))
 
 
+def is_scaling(node: ir.Expr) -> bool:
+    """Whether it divides by a power of two, which compilers make a multiplication."""
+    is_known = isinstance(node, tirx.Div) and isinstance(node.b, tirx.FloatImm)
+    return is_known and abs(frexp(node.b.value)[0]) == 0.5
+
+
 def _distinct_operations(values: Any) -> list[ir.Expr]:
     loaded: dict[Any, Var] = {}
 
@@ -45,7 +52,7 @@ def _distinct_operations(values: Any) -> list[ir.Expr]:
 
 
 def _extra(node: ir.Expr, quick: bool) -> int:
-    if not isinstance(node, Call | tirx.Div):
+    if not isinstance(node, Call | tirx.Div) or is_scaling(node):
         return 0
     name = "divide" if isinstance(node, tirx.Div) else call_name(node)
     dtype = ir.dtype_of(node)

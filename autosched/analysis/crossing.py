@@ -57,6 +57,13 @@ def may_cross(program: Program, stage: Stage) -> bool:
     return bool(stage.stores) and len(set[bool]().union(*ways)) > 1
 
 
+def shares_matrix(program: Program, stage: Stage) -> bool:
+    """Whether a nearby stage that is as large reads or writes what it reads for each term."""
+    large = {x for x in stage.reads if prod(ir.shape_of(x)) >= stage.iterations}
+    alike = (x for x in _near(program, stage) if x.stores and x.iterations == stage.iterations)
+    return any(large & (each.reads | each.writes) for each in alike)
+
+
 def _reduces_last(stage: Stage) -> set[bool]:
     """For each of its largest loads, whether it reduces along the last dimension."""
     reduced = {axis.var for axis in stage.axes if axis.reduction}

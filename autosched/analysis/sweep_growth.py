@@ -50,7 +50,8 @@ def _meets(program: Program, sweep: Sweep, later: Stage) -> bool:
     """Whether it reduces other rows alike, and some stage as wide then needs the results of both,
     as one does that compares two softmaxes."""
     first = sweep.members[0].stage
-    if not later.reduces or [x[1:] for x in later.axes] != [x[1:] for x in first.axes]:
+    kind = slice(1, None if sweep.reductions else 2)  # Maps alone have no columns yet.
+    if not later.reduces or [x[kind] for x in later.axes] != [x[kind] for x in first.axes]:
         return False
     ours, theirs = {x for member in sweep.members for x in member.stage.writes}, set(later.writes)
     for stage in program.following(later):

@@ -5,6 +5,8 @@ from autosched.graph.nodes import Node
 
 _MOST_NODES = 48
 _DWARFS = 4
+_MOST_PASSED = 4
+_LARGE = 1 << 18
 
 
 def merge_groups(groups: list[list[Node]], oracle: FusionOracle) -> list[list[Node]]:
@@ -31,7 +33,23 @@ def merge_groups(groups: list[list[Node]], oracle: FusionOracle) -> list[list[No
         if is_open and not _holds_factors(group, second) and _fuses(group, second, oracle):
             merged[later] = [*group, *second]
             homes |= {node: later for each in (n, *others) for node in merged.pop(each)}
-    return list(merged.values())
+    return _with_totals(list(merged.values()), oracle)
+
+
+def _with_totals(groups: list[list[Node]], oracle: FusionOracle) -> list[list[Node]]:
+    """What only folds a sweep's unrounded results for each row, as a loss's mean does, stays in its
+    function as a second kernel. The rules then see how the total is rounded."""
+    kept: list[list[Node]] = []
+    for group in groups:
+        before, both = (kept[-1], {*kept[-1], *group}) if kept else ([], set())
+        parts = [x for x in group[0].sources.values() if x in before and x.is_reduction]
+        is_total = group[0].is_reduction and any(x.dtype != group[0].dtype for x in parts)
+        is_plain = all(x.is_map or x.is_reduction for x in both)
+        if is_total and is_plain and all(oracle.users[x] <= both for x in before):
+            kept[-1] = [*before, *group]
+        else:
+            kept.append(group)
+    return kept
 
 
 def _only_reduce(readers: list[Node], group: list[Node], oracle: FusionOracle) -> bool:
@@ -67,3 +85,43 @@ def _fuses(first: list[Node], second: list[Node], oracle: FusionOracle) -> bool:
     if any(node.is_product for node in first):
         return oracle.keeps_products_on_chip(both)
     return not any(node.is_product for node in second) and oracle.is_one_kernel(both)
+
+
+def share_reads(groups: list[list[Node]], oracle: FusionOracle) -> list[list[Node]]:
+    """Sweeps that read one large tensor, as a norm's gradients do, if they can be one kernel. That
+    may show only once the maps between them have been repeated in each."""
+    kept: list[list[Node]] = []
+    for group in groups:
+        kept.append(group)
+        while oracle.hardware.is_gpu and _take_in_earlier(kept, oracle):
+            pass
+    return kept
+
+
+def _take_in_earlier(groups: list[list[Node]], oracle: FusionOracle) -> bool:
+    """Merge some group into the last."""
+    for n in reversed(range(len(groups) - 1)[-_MOST_PASSED:]):
+        earlier, *between, later = groups[n:]
+        is_free = _inputs([x for each in between for x in each]).isdisjoint(earlier)
+        if not (is_free and _are_alike(earlier, later)):
+            continue
+        # A sweep takes its rows from its first reduction.
+        orders = [earlier + later] + [later + earlier] * _inputs(later).isdisjoint(earlier)
+        for both in (list(dict.fromkeys(each)) for each in orders):
+            if len(both) <= _MOST_NODES and oracle.is_one_kernel(both):
+                groups[n:] = [*between, both]
+                return True
+    return False
+
+
+def _are_alike(*groups: list[Node]) -> bool:
+    nodes = [node for group in groups for node in group]
+    if not all(x.is_map or x.is_reduction for x in nodes):
+        return False
+    sizes = {node.iterations for node in nodes if node.is_reduction}
+    shared = set.intersection(*map(_inputs, groups))
+    return len(sizes) == 1 and any(x.size in sizes and x.size >= _LARGE for x in shared)
+
+
+def _inputs(nodes: list[Node]) -> set[Node]:
+    return {source for node in nodes for source in node.sources.values()}.difference(nodes)

@@ -13,7 +13,7 @@ from autosched.graph.emitting import Launch, View, emit
 from autosched.graph.folding import evaluate
 from autosched.graph.gathering import gather_small_maps
 from autosched.graph.grouping import group_nodes
-from autosched.graph.merging import merge_groups
+from autosched.graph.merging import merge_groups, share_reads
 from autosched.graph.nodes import Graph, Node, Value
 from autosched.graph.recomputing import recompute_maps
 from autosched.graph.rows import split_by_rows
@@ -93,6 +93,7 @@ def make_plan(
     rest = [node for node in computed if node not in early]
     oracle = FusionOracle(rest, results, hardware)
     groups = recompute_maps(merge_groups(group_nodes(rest, oracle), oracle), oracle)
+    groups = share_reads(groups, oracle)
     stored = set(results)
     for group in (*gathered, *groups):
         stored.update(x for node in group for x in node.sources.values() if x not in group)

@@ -8,7 +8,7 @@ from tvm import tirx
 
 from autosched.analysis import Contraction, Program, Stage
 from autosched.analysis.chain import MOST_FIRSTS, NO_CHAIN, Chain, find_chain
-from autosched.analysis.crossing import Crossing, find_crossings, may_cross
+from autosched.analysis.crossing import Crossing, find_crossings, may_cross, shares_matrix
 from autosched.analysis.followers import find_followers
 from autosched.analysis.fusion import Fusion, Reach, contraction_for, grow_fusion
 from autosched.analysis.independence import find_independence, outer_loops
@@ -59,30 +59,41 @@ def find_kernels(program: Program, stages: Sequence[Stage], policy: Policy) -> l
         kernels.append(kernel)
         free.difference_update(kernel.stages)
 
-    def claim_products(may_be_vector: bool) -> None:
-        """A matrix times a vector may rather be a reduction that crosses a sweep."""
+    def claim_products(may_share: bool) -> set[Stage]:
+        """A matrix times a vector may rather join a sweep that reads the matrix anyway. If it
+        `may_share`, those are left, and returned."""
+        left = set()
         for stage in (each for each in stages if each in free):
             contraction = contraction_for(program, stage, policy.reach)
             if contraction is None or not is_worth_tiling(contraction):
                 continue
-            if may_be_vector or min(contraction.shape[:2]) > 1 or not may_cross(program, stage):
-                widest = policy.widest(contraction) if policy.reach == Reach.REDUCTIONS else 0
-                allowed = free.difference(policy.unfused)
-                fusion = grow_fusion(program, stage, contraction, allowed, policy.reach, widest)
-                claim(KernelStages(list(fusion.group.members), fusion))
+            if may_share and min(contraction.shape[:2]) == 1 and shares_matrix(program, stage):
+                left.add(stage)
+                continue
+            widest = policy.widest(contraction) if policy.reach == Reach.REDUCTIONS else 0
+            allowed = free.difference(policy.unfused)
+            fusion = grow_fusion(program, stage, contraction, allowed, policy.reach, widest)
+            claim(KernelStages(list(fusion.group.members), fusion))
+        return left
 
     for chain in _chains(program, stages, policy.takes_chain) if policy.takes_chain else ():
         claim(KernelStages(list(chain.stages), chain=chain))
     for stage in (each for each in stages if each in free and program.recurrence(each)):
         claim(KernelStages([stage, *find_followers(program, stage, free)]))
-    claim_products(may_be_vector=False)
+    vectors = claim_products(may_share=policy.takes_segments)
     for stage in (each for each in stages if each in free and policy.takes_segments):
         for sweep in grow(program, stage, free, True)[-1:] if may_cross(program, stage) else ():
             if crossings := tuple(find_crossings(program, sweep, free)):
                 members = [x.stage for x in sweep.members]
                 others = (x for each in crossings for x in each.stages)
                 claim(KernelStages([*members, *others], crossings=crossings))
-    claim_products(may_be_vector=True)
+    for stage in (each for each in stages if each in free and vectors & free):
+        for sweep in grow(program, stage, free, True)[-1:]:
+            wide = {x.stage for x in sweep.members if sweep.is_wide(x)}
+            if len(wide) > 1 and wide & vectors:
+                claim(KernelStages([x.stage for x in sweep.members]))
+    if vectors & free:
+        claim_products(may_share=False)
     for stage in (each for each in stages if each in free and policy.takes_indexed):
         if indexed := find_indexed(program, stage, free):
             claim(KernelStages(indexed.stages, indexed=indexed))

@@ -7,7 +7,7 @@ from tvm import tirx
 from tvm.ir import Call, Expr
 
 from autosched.analysis import Program, Stage
-from autosched.analysis.costs import count_operations
+from autosched.analysis.costs import count_operations, is_scaling
 from autosched.tir import dtypes, ir
 
 _MAX_NODES = 600
@@ -88,7 +88,7 @@ def _cost(program: Program, stage: Stage, inlined: dict[ir.Buffer, _Cost]) -> _C
     slow = [
         each
         for each in ir.find(value, (Call, tirx.Div))
-        if not ir.is_choice(each) and dtypes.is_float(ir.dtype_of(each))
+        if not (ir.is_choice(each) or is_scaling(each)) and dtypes.is_float(ir.dtype_of(each))
     ]
     follows_reduction = any(
         writer.reduces for source in stage.reads for writer in program.writers[source]

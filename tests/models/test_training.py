@@ -63,6 +63,18 @@ def test_a_loss_stores_no_logits(name, monkeypatch):
     assert largest_result(step.passes[1]) <= inputs[2].numel() * 256
 
 
+@pytest.mark.parametrize("centred", [False, True])
+def test_one_launch_gives_all_of_a_norms_gradients(centred):
+    def function(x, gain, bias):
+        if centred:
+            return x + torch.nn.functional.layer_norm(x, (1024,), gain, bias)
+        return torch.nn.functional.rms_norm(x, (1024,), gain) + bias
+
+    inputs = [torch.randn(shape).bfloat16() for shape in ((2, 128, 1024), 1024, 1024)]
+    training.assert_as_exact_as_eager(step := PlannedStep(function), function, inputs)
+    assert len(step.passes[1].launches) == 1
+
+
 def test_a_bad_class_is_an_error():
     x, w, classes = training.loss_inputs(torch.float32)
     with pytest.raises(IndexError, match="out of range"):

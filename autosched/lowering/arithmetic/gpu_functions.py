@@ -8,11 +8,12 @@ The polynomials have their coefficients from the lowest power up.
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from math import e, frexp, log, log2, nan, pi
+from math import e, log, log2, nan, pi
 
 from tvm import tirx
 from tvm.ir import Call
 
+from autosched.analysis.costs import is_scaling
 from autosched.intrinsics.records import QuickMath
 from autosched.lowering.arithmetic.naming import Formula, Keep
 from autosched.tir import ir, shields
@@ -64,9 +65,8 @@ class QuickFunctions:
             return None
         if isinstance(node, tirx.Div):
             is_known = isinstance(node.b, tirx.FloatImm)
-            is_plain = is_known and not (2**-100 < abs(node.b.value) < 2**100)
-            is_plain = is_plain or (is_known and abs(frexp(node.b.value)[0]) == 0.5)
-            return None if is_plain else self._divide
+            is_extreme = is_known and not 2**-100 < abs(node.b.value) < 2**100
+            return None if is_extreme or is_scaling(node) else self._divide
         name = call_name(node)
         formula: Formula | None = getattr(self, f"_{name}") if name in _NAMES else None
         return formula
