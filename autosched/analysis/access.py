@@ -37,6 +37,19 @@ def peel_zero_guards(expr: ir.Expr) -> Guarded:
     return Guarded(ir.every(conditions), expr)
 
 
+def pieces_of(expr: ir.Expr) -> list[Guarded]:
+    """If it is a load, or one of several that its indices choose among, as in a concatenation:
+    each load, with the condition for it once those before it have failed. Otherwise nothing."""
+    if isinstance(expr, TensorLoad):
+        return [Guarded(ir.every([]), expr)]
+    if not ir.is_choice(expr) or ir.loads(expr.args[0]):
+        return []
+    condition, taken, other = expr.args
+    if not ((firsts := pieces_of(taken)) and (others := pieces_of(other))):
+        return []
+    return [*(Guarded(ir.every([condition, x.condition]), x.value) for x in firsts), *others]
+
+
 def main_load(expr: ir.Expr) -> TensorLoad | None:
     """The load from the largest buffer, if it is always made and no load steers another."""
     loads = ir.loads(expr)

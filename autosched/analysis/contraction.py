@@ -8,7 +8,14 @@ from typing import NamedTuple
 from tvm import tirx
 from tvm.ir import TensorLoad, Var
 
-from autosched.analysis.access import VECTOR_BYTES, Runs, main_load, peel_zero_guards, steps_sharing
+from autosched.analysis.access import (
+    VECTOR_BYTES,
+    Runs,
+    main_load,
+    peel_zero_guards,
+    pieces_of,
+    steps_sharing,
+)
 from autosched.analysis.boxes import find_box
 from autosched.analysis.stage import Axis, Stage
 from autosched.tir import dtypes, ir
@@ -22,7 +29,7 @@ class Factor:
     dtype: str
     """The narrowest type that holds its values."""
     plain: bool
-    """Whether it is one load, perhaps with zeros around it."""
+    """Whether it is one load, or one of several pieces, perhaps with zeros around it."""
     depth_major: bool
     """Whether memory is closer along the reduction than along its own axes."""
     run: int
@@ -245,7 +252,7 @@ def _describe_factor(
         run //= 2
     roles = (batch, own, depth) if depth_major else (batch, depth, own)
     dimensions = box_dimensions(stage, expr, roles) if isinstance(expr, TensorLoad) else 0
-    plain = isinstance(peel_zero_guards(expr).value, TensorLoad)
+    plain = bool(pieces_of(peel_zero_guards(expr).value))
     elements = prod(stage.axes[n].extent for n in (*batch, *own, *depth))
     sources = {load.source for load in ir.loads(expr)}
     stored = sum(ir.bytes_of(source) for source in sources)
@@ -278,8 +285,9 @@ def is_consecutive(stage: Stage, expr: ir.Expr, along: list[Axis], width: int) -
     condition, value = peel_zero_guards(ir.narrow_indices(placed, analyzer))
     offsets = [ir.flat_offset(load.source, load.indices) for load in ir.loads(value)]
     starts = [runs.start(offset) for offset in offsets if runs.uniform(offset) is None]
+    pieces = pieces_of(value)
     return (
-        runs.uniform(condition) is not None
-        and (bool(starts) or not isinstance(value, TensorLoad))
+        all(runs.uniform(x) is not None for x in (condition, *(each.condition for each in pieces)))
+        and len(starts) >= len(pieces)
         and all(start is not None and runs.alignment(start) == width for start in starts)
     )

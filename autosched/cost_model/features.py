@@ -92,7 +92,7 @@ def _kernel(context: StageContext, usage: ResourceEstimate, decided: Features) -
             problem.get("products", 0) / intrinsic.rate / hardware.cores / cycles
         )
         found |= _tiles(found, usage, context) if "tile_depth" in found else {}
-    return KernelView(found, seconds)
+    return KernelView(found, seconds * usage.slowdown)
 
 
 def _instruction(intrinsic: Intrinsic) -> Features:

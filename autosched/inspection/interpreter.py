@@ -104,6 +104,7 @@ class _Interpreter(Expressions):
         a, b = (self._windows[load.body.buffer].array[0] for load in dot.operands)
         wide = "float64" if dtypes.is_float(dot.intrinsic.c.dtype) else "int64"
         a, b = (x.T if turned else x for x, turned in zip((a, b), dot.transposed, strict=True))
+        b = b[: dot.extent(1)]  # A chain's values may be the first columns of its keys.
         sums, runs = self._windows[dot.sums].array[0], max(1, len(dot.scales))
         for n, (left, right) in enumerate(zip(np.hsplit(a, runs), np.hsplit(b, runs), strict=True)):
             term = left.astype(wide) @ right.astype(wide).T

@@ -42,6 +42,8 @@ class Chooser(Protocol):
         self, name: str, options: Sequence[Option], likely: Sequence[Option]
     ) -> Option: ...
 
+    def unless_pinned(self, name: str) -> bool: ...
+
 
 @dataclass(eq=False)
 class Loop:
@@ -186,6 +188,10 @@ class Draft:
         if not options:
             raise Infeasible(f"no value of {name} fits")
         return self._chooser(f"{self.block}.{name}", options, likely)
+
+    def unless_pinned(self, name: str) -> bool:
+        """A switch that the search leaves on."""
+        return self._chooser.unless_pinned(f"{self.block}.{name}")
 
     def split(self, loop: Loop, *inner: int) -> list[Loop]:
         """Into an outer loop and loops of the given extents; a remainder is predicated."""

@@ -33,6 +33,8 @@ class ResourceEstimate:
     """Round trips to memory whose latency the block does not hide by itself."""
     side_cycles: float = 0
     """Of its side kernels, as a whole."""
+    slowdown: float = 1
+    """A factor of its whole time, for what the roofline leaves out."""
     bank_conflicts: int = 1
     """The worst of its accesses; 1 means none."""
     approximate: bool = False

@@ -75,3 +75,9 @@ class Decider:
             )
         self.decisions[name], self.options[name] = value, options
         return value
+
+    def unless_pinned(self, name: str) -> bool:
+        value = True in (self._pins.allowed(name) or [True])
+        value &= not self._is_recalling or bool(self._wishes.get(name))
+        self.decisions[name], self.options[name] = value, [value]
+        return value
