@@ -7,6 +7,7 @@ from typing import Protocol
 from tvm import tirx
 from tvm.ir import TensorLoad, Var
 
+from autosched.analysis.access import Runs, pieces_of
 from autosched.errors import ScheduleError
 from autosched.intrinsics import AsyncCopy, Fragment, Intrinsic
 from autosched.layout import Spread
@@ -159,11 +160,9 @@ class EngineCopy(_SharedCopy):
         super().__init__(source, spread, thread)
         self.engine = engine
         self._emit = (source.move.marks.get(marks.CACHED) and engine.emit_cached) or engine.emit
-        load, runs = source.value, source.code.runs
-        self.size = spread.width * dtypes.size(ir.dtype_of(load))
-        self.offset = runs.start(load.indices[0]) if isinstance(load, TensorLoad) else None
-        aligned = self.offset is not None and runs.alignment(self.offset) == spread.width
-        if not aligned or self.size not in engine.sizes:
+        self.size = spread.width * dtypes.size(ir.dtype_of(source.value))
+        self._pieces = aligned_pieces(source.value, source.code.runs)
+        if not self._pieces or self.size not in engine.sizes:
             raise ScheduleError(
                 f"Block {source.move.name} is not a copy that {engine.name} can do."
             )
@@ -178,25 +177,40 @@ class EngineCopy(_SharedCopy):
             row, run, has_run = self.position(turns.start + number)
             place = source.at(row, run, iteration)
             offset = self.emitter.simplify(tile.offset(slot, row, run * self.spread.width))
-            reads, start = ir.every([wanted, place(source.condition)]), place(self.offset)
-            if ir.loads(start):
-                # An address that is not read from must not be looked up either.
-                start = tirx.if_then_else(reads, start, ir.cast(ir.dtype_of(start), 0))
-            if not ir.loads(reads) and len(ir.conjuncts(reads)) > 2 * (self.spread.stacked == 1):
-                # A branch in each pass would keep them from sharing their tests.
-                reads = ir.without_branches(reads)
-            copy = self._emit(
-                self.emitter.pointer(tile.buffer, offset),
-                self.emitter.pointer(source.value.source, start),
-                self.size,
-                reads,
-            )
+            to = self.emitter.pointer(tile.buffer, offset)
+            reads, copy = ir.every([wanted, place(source.condition)]), None
+            for chosen, buffer, start in reversed(self._pieces):
+                own = self._one_run(to, buffer, place(start), reads)
+                copy = own if copy is None else self.emitter.when(place(chosen), own, copy)
             return self.emitter.when(has_run, copy)
 
         return self.emitter.unrolled("turn", len(turns), one_pass)
 
+    def _one_run(self, to: ir.Expr, buffer: ir.Buffer, start: ir.Expr, reads: ir.Expr) -> ir.Stmt:
+        if ir.loads(start):
+            # An address that is not read from must not be looked up either.
+            start = tirx.if_then_else(reads, start, ir.cast(ir.dtype_of(start), 0))
+        if not ir.loads(reads) and len(ir.conjuncts(reads)) > 2 * (self.spread.stacked == 1):
+            # A branch in each pass would keep them from sharing their tests.
+            reads = ir.without_branches(reads)
+        return self._emit(to, self.emitter.pointer(buffer, start), self.size, reads)
+
     def finish(self, slot: ir.Expr, iteration: ir.Expr) -> ir.Stmt:
         return ir.sequence([])
+
+
+def aligned_pieces(value: ir.Expr, runs: Runs) -> list[tuple[ir.Expr, ir.Buffer, ir.Expr]]:
+    """Of each piece: its condition, its buffer and a run's start. None, unless every run is one
+    aligned vector in one piece."""
+    pieces = [
+        (runs.uniform(chosen), load.source, runs.start(load.indices[0]))
+        for chosen, load in pieces_of(value)
+    ]
+    are_aligned = all(
+        chosen is not None and start is not None and runs.alignment(start) == runs.width
+        for chosen, _, start in pieces
+    )
+    return pieces if are_aligned else []
 
 
 def thread_copy(
