@@ -7,12 +7,16 @@ from typing import Any, NamedTuple
 import tvm
 import tvm_ffi
 from tvm import tirx
-from tvm.ir import TensorLoad
+from tvm.ir import TensorLoad, Var
 
 from autosched.analysis.access import VECTOR_BYTES
 from autosched.analysis.stage import Axis
 from autosched.tir import dtypes, ir, symbolic
 from autosched.tir.shields import Analyzer
+
+_LEAST_PAGE = 8
+"""Rows: one period of a tile's swizzle."""
+_DIVISIONS = tirx.FloorDiv, tirx.FloorMod
 
 
 class Dimension(NamedTuple):
@@ -28,6 +32,8 @@ class Box(NamedTuple):
     start: int
     dimensions: tuple[Dimension, ...]
     """The tile's columns, which are consecutive; its rows; then any that the batch selects."""
+    page: int = 0
+    """If not 0, only runs of so many rows are neighbours, and coordinates may load a table."""
 
 
 def is_whole_vectors(elements: int, buffer: ir.Buffer) -> bool:
@@ -113,6 +119,46 @@ def find_any_box(
     """One whose edges are the guard, or else a loose one; and the guard that is left."""
     box = find_box(load.source, load.indices, guard, axes)
     return (box, ir.every([])) if box else find_loose_box(load, guard, axes)
+
+
+def find_paged_box(
+    load: TensorLoad, guard: ir.Expr, axes: Sequence[Axis], rows: int
+) -> tuple[Box | None, ir.Expr]:
+    """A loose box for each of the longest runs of a tile's `rows` that never leave a page, as in
+    `cache[table[row // 16], row % 16]`; and the guard that its edges leave."""
+    batch, row, column = axes
+    for page in (n for n in range(rows, 0, -_LEAST_PAGE) if rows % n == n % _LEAST_PAGE == 0):
+        run, within = Var("run", "int32"), Axis(Var("within", "int32"), page, False)
+        extents = {batch.var: batch.extent, run: -(-row.extent // page), within.var: page}
+        analyzer = ir.analyzer_over(extents | {column.var: column.extent})
+        placed = ir.substitute(list(load.indices), {row.var: run * page + within.var})
+        placed = ir.rewrite(ir.narrow_indices(placed, analyzer), _DIVISIONS, analyzer.simplify)
+        if not {within.var, column.var}.isdisjoint(ir.variables(ir.loads(placed))):
+            continue
+        lookups: dict[Var, ir.Expr] = {}
+        indices = [_without_lookups(index, {within.var, column.var}, lookups) for index in placed]
+        in_page = tirx.BufferLoad(load.source, indices)
+        box, left = find_loose_box(in_page, guard, (batch, within, column))
+        if box is None:
+            continue
+        back = {run: row.var // page, within.var: row.var % page}
+        dimensions = (
+            x._replace(coordinate=ir.substitute(ir.substitute(x.coordinate, lookups), back))
+            for x in box.dimensions
+        )
+        return Box(box.buffer, box.start, tuple(dimensions), page), left
+    return None, guard
+
+
+def _without_lookups(index: ir.Expr, moving: set[Var], lookups: dict[Var, ir.Expr]) -> ir.Expr:
+    """With a new variable for each term that loads, and that is the same along `moving` ones."""
+    index = _narrowed(index)
+    if ir.loads(index) and moving.isdisjoint(ir.variables(index)):
+        lookups[var := Var("looked_up", "int32")] = index
+        return var
+    if isinstance(index, tirx.Add | tirx.Sub):
+        return type(index)(*(_without_lookups(x, moving, lookups) for x in (index.a, index.b)))
+    return index
 
 
 def _narrowed(index: ir.Expr) -> ir.Expr:

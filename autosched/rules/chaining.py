@@ -1,9 +1,12 @@
 """The rule for contractions with work between them, whose middle never leaves the chip."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 from autosched.analysis.chain import Chain
+from autosched.analysis.sharing import heads_sharing_keys, keys_holding_values, with_heads_as_rows
 from autosched.hardware import Hardware
 from autosched.intrinsics import Described, Intrinsic, Operand
 from autosched.layout import Layout
@@ -17,8 +20,12 @@ from autosched.rules.vector_chains import choose_strips, fitting_vectors
 from autosched.steps.chain import ChainPlan
 from autosched.tir import dtypes, ir
 
+Answer = TypeVar("Answer")
 _WIDEST = 256
-"""A block holds the whole depth of the first product, and every column of the second."""
+"""A block holds the first product's whole depth, and a group so many of the second's columns."""
+_DEEPEST = 576
+"""Under a softmax or a mask, where fusing saves most. Two groups then share the columns."""
+_FEW_ROWS = 64
 _KEYS = (16, 32, 64, 80, 96, 128, 160, 192, 256)
 _PRODUCER_REGISTERS = 40
 _CYCLES_A_SCORE = 1 / 14
@@ -34,14 +41,19 @@ class Chaining:
         if chain is None or draft.steps:
             return Declined("it starts no chain of two contractions")
         pairs = draft.context.remembered(
-            "pairs", lambda: fitting_pairs(chain, draft.hardware, draft.context.intrinsics)
+            "pairs", partial(fitting_pairs, chain, draft.hardware, draft.context.intrinsics)
         )
         fastest = max(pairs, key=lambda name: pairs[name][0].rate)
         first, second = pairs[draft.choose("intrinsic", list(pairs), [fastest])]
         if draft.hardware.is_gpu:
-            plan = _choose_tiles(draft, chain, first, second)
+            heads, shared = draft.context.remembered("heads", partial(_sharing_keys, chain))
+            heads = heads if heads and draft.unless_pinned("share_keys") else 0
+            chain = shared if heads else chain
+            plan = replace(_choose_tiles(draft, chain, first, second), heads=heads)
             draft.usage = usage = _tally(chain, plan, first, second, draft.hardware)
             plan = (_choose_roles if first.roles else _choose_pipeline)(draft, chain, plan, first)
+            if chain.row.extent < _FEW_ROWS:
+                usage.slowdown *= _decoding_slowdown(draft, chain, plan, first)
             usage.notes |= {"keys": plan.keys, "rows": plan.groups * plan.repeats * first.shape[0]}
         else:
             plan = choose_strips(draft, chain, first)
@@ -59,8 +71,13 @@ def fitting_pairs(
     types = [(ir.dtype_of(x.a.value), ir.dtype_of(x.b.value)) for x in chain.firsts]
     c, widths = ir.dtype_of(chain.c.value), [x.depth.extent for x in chain.firsts]
     pairs: dict[str, tuple[Intrinsic, Intrinsic]] = {}
-    if max(*widths, chain.column.extent) > _WIDEST:
-        return pairs
+    if is_wide(chain):
+        is_worthwhile = hardware.is_gpu and bool(chain.online.shift or chain.masks)
+        # The least that a block holds: 16 rows, and two stages of 16 keys.
+        least = 16 * (3 * chain.depth + 2 * chain.column.extent) * dtypes.size(c)
+        is_small = max(widths) <= _DEEPEST and chain.column.extent <= 2 * _WIDEST
+        if not (is_worthwhile and is_small and least <= hardware.tile_bytes):
+            return pairs
     # Unless 64 rows and two stages of 32 keys fit, a further product is better read from memory.
     elements = 64 * (2 * chain.depth + chain.column.extent)
     if len(widths) > 1 and elements * dtypes.size(c) > hardware.tile_bytes:
@@ -93,10 +110,35 @@ def fitting_pairs(
     return pairs
 
 
+def is_wide(chain: Chain) -> bool:
+    return max(chain.column.extent, *(x.depth.extent for x in chain.firsts)) > _WIDEST
+
+
+def _sharing_keys(chain: Chain) -> tuple[int, Chain]:
+    """The heads that can fill a tile's spare rows, or 0; and the chain in which they do."""
+    heads = heads_sharing_keys(chain) if chain.row.extent < _FEW_ROWS else 1
+    shared = with_heads_as_rows(chain, heads) if heads > 1 else None
+    return (heads, shared) if shared else (0, chain)
+
+
+def _has_lengths(chain: Chain) -> bool:
+    """Whether what a batch loads decides how many keys it sees."""
+    loads = ir.loads([condition for condition, _ in chain.masks])
+    return any(chain.key.var not in ir.variables(load) for load in loads)
+
+
+def _is_paged(chain: Chain) -> bool:
+    """Whether a table says where each run of keys lies."""
+    streamed = ir.loads([chain.c.value, *(first.b.value for first in chain.firsts)])
+    return chain.key.var in ir.variables([ir.loads(list(load.indices)) for load in streamed])
+
+
 def _choose_tiles(draft: Draft, chain: Chain, first: Intrinsic, second: Intrinsic) -> ChainPlan:
     atoms, unit = -(-chain.row.extent // first.shape[0]), second.shape[2]
-    repeats = draft.choose("repeat_rows", [1, 2] if atoms > 1 else [1], [1])
+    halves = chain.column.extent > _WIDEST
+    repeats = draft.choose("repeat_rows", [1, 2] if atoms > 1 and not halves else [1], [1])
     counts = [n for n in ((1, 2, 3) if first.roles else (1, 2, 4, 8)) if (n - 1) * repeats < atoms]
+    counts = counts[:1] if halves and first.roles else counts
     groups = draft.choose("group_rows", counts, [2 if first.roles else 4])
     sizes = [
         n
@@ -106,16 +148,20 @@ def _choose_tiles(draft: Draft, chain: Chain, first: Intrinsic, second: Intrinsi
     sizes = [n for n in sizes if n == sizes[0] or n < 2 * chain.key.extent]
     keys = draft.choose("keys", sizes, [64, 128])
     widths = (n * second.shape[1] for n in second.widths or range(1, _WIDEST + 1))
-    columns = next(n for n in widths if n >= chain.column.extent and n % unit == 0)
+    widths = (n << halves for n in widths if n % unit == 0)
+    columns = next(n for n in widths if n >= chain.column.extent)
     blocks = chain.batch.extent * -(-atoms // (groups * repeats))
-    most = min(8 * draft.hardware.cores // blocks, chain.key.extent // keys // 2)
-    is_idle = blocks < 2 * draft.hardware.cores
+    # With one tile a batch, the longest would keep its core busy long after the others.
+    is_uneven = blocks == chain.batch.extent and _known(draft, _has_lengths, chain)
+    most = min((8 << is_uneven) * draft.hardware.cores // blocks, chain.key.extent // keys // 2)
+    is_idle = is_uneven or blocks < 2 * draft.hardware.cores
     parts = draft.choose(
         "split_k",
         [n for n in (1, 2, 3, 4, 6, 8, 12, 16, 32, 64) if n == 1 or (is_idle and n <= most)],
     )
     bands = [n for n in (1, 2, 4, 8, 16, 32, 64) if chain.batch.extent * parts % n == 0]
     depth, *further = (-(-x.depth.extent // first.shape[2]) * first.shape[2] for x in chain.firsts)
+    holder = _known(draft, keys_holding_values, chain)
     return ChainPlan(
         first.name,
         second.name,
@@ -129,6 +175,8 @@ def _choose_tiles(draft: Draft, chain: Chain, first: Intrinsic, second: Intrinsi
         quick=draft.choose("quick_math", [True, False] if first.quick else [False], [True]),
         store="direct",
         parts=parts,
+        halves=halves,
+        values_in_keys=holder is not None and columns <= [depth, *further][holder],
         band=draft.choose(
             "band", bands if chain.masks and blocks > chain.batch.extent else [1], [8, 16]
         ),
@@ -140,17 +188,19 @@ def _tally(
 ) -> ResourceEstimate:
     rows, size = plan.groups * plan.repeats * first.shape[0], dtypes.size(first.a.dtype)
     keys = -(-chain.key.extent // (plan.keys * plan.parts)) * plan.keys
-    sums = plan.repeats * (len(plan.depths) * plan.keys + plan.columns) // first.shape[1]
+    sums = plan.repeats * (len(plan.depths) * plan.keys + _strip(plan)) // first.shape[1]
     depth = sum(plan.depths)
-    reads = keys * (depth + plan.columns) * size
+    # Without roles, both groups of a tile of rows compute its scores.
+    width = (depth << (plan.halves and not first.roles)) + plan.columns
+    reads = keys * width * size
     return ResourceEstimate(
         blocks=chain.batch.extent * plan.parts * -(-chain.row.extent // rows),
-        threads=plan.groups * first.lanes,
+        threads=(plan.groups << plan.halves) * first.lanes,
         registers=registers_for(first.c, sums, hardware) + 40,
         tile_bytes=rows * depth * size,
-        math_cycles=rows * keys * (depth + plan.columns) / first.rate,
+        math_cycles=rows * keys * width / first.rate,
         move_cycles=reads * plan.groups * (plan.repeats if first.roles else 1) / 128,
-        loaded_bytes=reads + rows * depth * size,
+        loaded_bytes=keys // plan.keys * _stage_bytes(plan, first) + rows * depth * size,
         stored_bytes=rows * plan.columns * size,
         side_cycles=LAUNCH_CYCLES * (plan.parts > 1),
         notes={
@@ -186,13 +236,14 @@ def _choose_roles(draft: Draft, chain: Chain, plan: ChainPlan, first: Intrinsic)
         overlap * plan.repeats * (plan.keys // 4 + plan.keys // 16 * bool(chain.masks))
     )
     resident = draft.choose(
-        "resident", [1, 2] if plan.groups == 1 and usage.blocks > hardware.cores else [1]
+        "resident",
+        [1, 2] if usage.threads == 2 * first.lanes and usage.blocks > hardware.cores else [1],
     )
     alike = hardware.register_limit(usage.threads, resident)
     gained = hardware.registers_after_sharing(
         usage.threads, resident, first.lanes, _PRODUCER_REGISTERS
     )
-    widest = max(plan.keys, plan.columns) // 2
+    widest = max(plan.keys, _strip(plan)) // 2
     if kept_registers(draft, resident, widest, first.lanes, _PRODUCER_REGISTERS) is None:
         raise Infeasible("its sums need too many registers")
     slots = hardware.cores * resident
@@ -208,10 +259,14 @@ def _choose_roles(draft: Draft, chain: Chain, plan: ChainPlan, first: Intrinsic)
     )
     ways += [first.roles.bulk.name] * is_box
     store = draft.choose("store", ways, ways[-1:])
-    store_bytes = (
-        {"direct": 0, "staged": 4 * plan.columns}.get(store, 2 * 128) * first.shape[0] * plan.groups
-    )
-    usage.tile_bytes += store_bytes + 4 * SWIZZLE_PERIOD_BYTES
+    row_bytes = {"direct": 0, "staged": 4 * _strip(plan)}.get(store, 2 * 128)
+    usage.tile_bytes += row_bytes * first.shape[0] * (plan.groups << plan.halves)
+    # The barriers come first, and each kind of tile starts on a new period of the swizzle.
+    is_tight = (plan.halves or chain.row.extent < _FEW_ROWS) and store != "staged"
+    usage.tile_bytes += (1 if is_tight and plan.keys % 32 == 0 else 4) * SWIZZLE_PERIOD_BYTES
+    if plan.halves:
+        relayed = first.shape[0] * plan.keys * dtypes.size(first.a.dtype)
+        usage.tile_bytes += relayed + 2 * 4 * first.lanes * len(chain.online.sums)
     room = hardware.tile_bytes_each(resident)
     stages = draft.choose(
         "stages", [n for n in (2, 3, 4, 6) if usage.tile_bytes + n * stage_bytes <= room]
@@ -222,6 +277,10 @@ def _choose_roles(draft: Draft, chain: Chain, plan: ChainPlan, first: Intrinsic)
     usage.math_cycles += (
         usage.notes["between"] * (1 - hidden) + usage.notes["trips"] * each_iteration
     )
+    if overlap and plan.values_in_keys and stages == 2:
+        usage.slowdown *= 1.3  # Both stages are in use, so no load runs ahead.
+    if plan.halves and plan.keys < 64:
+        usage.slowdown *= 1.25  # Each instruction reads the deep queries again, for few keys.
     # Blocks that run together should share keys, yet end on short tiles.
     usage.math_cycles *= 1 + 0.01 * abs(plan.band.bit_length() - 5) * bool(chain.masks)
     usage.waits, usage.registers = (0.5 if persistent else 4) + 4 * (store == "direct"), alike
@@ -230,6 +289,7 @@ def _choose_roles(draft: Draft, chain: Chain, plan: ChainPlan, first: Intrinsic)
         stages=stages,
         store=store,
         bulk=bulk,
+        paged=bulk and _known(draft, _is_paged, chain),
         overlap=overlap,
         ping_pong=ping_pong,
         grid=slots if persistent else 0,
@@ -239,5 +299,27 @@ def _choose_roles(draft: Draft, chain: Chain, plan: ChainPlan, first: Intrinsic)
     )
 
 
+def _decoding_slowdown(draft: Draft, chain: Chain, plan: ChainPlan, first: Intrinsic) -> float:
+    """With few rows, latencies count: of an iteration, of a lone block, and of adding many parts.
+    So do uneven lengths, if they are dealt out in turns."""
+    is_dealt = plan.grid and not plan.on_demand and _known(draft, _has_lengths, chain)
+    is_shallow = not first.roles or (plan.keys < 64 <= chain.key.extent and not plan.halves)
+    idle = max(0, 1 - 2 * draft.usage.blocks / draft.hardware.cores)
+    alone = idle * min(1, chain.key.extent / plan.parts / 1024)
+    return (
+        (1 + 0.12 * is_shallow) * (1 + alone) * (1 + plan.parts / 200) * (1.15 if is_dealt else 1)
+    )
+
+
 def _stage_bytes(plan: ChainPlan, first: Intrinsic) -> int:
-    return plan.keys * (sum(plan.depths) + plan.columns) * dtypes.size(first.b.dtype)
+    values = 0 if plan.values_in_keys else plan.columns
+    return plan.keys * (sum(plan.depths) + values) * dtypes.size(first.b.dtype)
+
+
+def _strip(plan: ChainPlan) -> int:
+    """One group's columns."""
+    return plan.columns >> plan.halves
+
+
+def _known(draft: Draft, question: Callable[[Chain], Answer], chain: Chain) -> Answer:
+    return draft.context.remembered(question, partial(question, chain))

@@ -14,6 +14,7 @@ from tvm.ir import TensorLoad, Var
 from autosched.analysis import Axis
 from autosched.analysis.chain import Chain, Input, find_chain
 from autosched.analysis.online import WIDE, Shift, row_values, shifted_exponential
+from autosched.analysis.sharing import keys_holding_values, with_heads_as_rows
 from autosched.errors import ScheduleError
 from autosched.steps import marks
 from autosched.steps.chain_parts import Parts
@@ -22,6 +23,7 @@ from autosched.tir import ir
 from autosched.tir.symbolic import divisor, is_symbolic
 
 _WARPGROUP_FAMILY = "nvidia.wgmma."
+_LEFT_OUT = ("on_cpu", "further_depths", "heads", "paged", "halves", "values_in_keys")
 _ZERO = tirx.const(0, WIDE)
 
 
@@ -60,6 +62,14 @@ class ChainPlan:
     """Whether a block is one thread's. Its intrinsics then have a single row."""
     further_depths: Sequence[int] = ()
     """Of the first products after the very first."""
+    heads: int = 0
+    """If not 0, so many neighbouring batches share their keys, and become rows of one."""
+    paged: bool = False
+    """Whether bulk copies may take keys and values a page at a time."""
+    halves: bool = False
+    """Whether two groups share each tile of rows, each with half of the result's columns."""
+    values_in_keys: bool = False
+    """Whether the values are read from a tile of keys, whose first columns they are."""
 
     @property
     def depths(self) -> list[int]:
@@ -72,12 +82,8 @@ class ChainPlan:
         return self.groups * self.repeats * atom
 
     def as_logged(self) -> dict[str, Any]:
-        """Older records lack the last two, and equal schedules must have equal steps."""
-        return {
-            name: x
-            for name, x in vars(self).items()
-            if x or name not in ("on_cpu", "further_depths")
-        }
+        """Older records lack the last few, and equal schedules must have equal steps."""
+        return {name: x for name, x in vars(self).items() if x or name not in _LEFT_OUT}
 
 
 def fuse_chain(edit: Edit, name: str, others: Sequence[str], **how: Any) -> dict[str, str]:
@@ -96,6 +102,12 @@ def fuse_chain(edit: Edit, name: str, others: Sequence[str], **how: Any) -> dict
         raise ScheduleError("on a CPU, a chain's keys are not split and its tiles are not drawn")
     if plan.on_cpu and plan.further_depths:
         raise ScheduleError("on a CPU, a chain has one first product")
+    if plan.on_cpu and (plan.halves or plan.values_in_keys):
+        raise ScheduleError("on a CPU, a chain's values have a tile of their own, for one group")
+    if plan.heads:
+        if plan.heads < 0 or (shared := with_heads_as_rows(chain, plan.heads)) is None:
+            raise ScheduleError(f"the keys of block {name} are not shared by {plan.heads} heads")
+        chain = shared
     axes = chain.column, *(first.depth for first in chain.firsts)
     if any(n < axis.extent for n, axis in zip((plan.columns, *plan.depths), axes, strict=True)):
         raise ScheduleError("a chain's tiles must cover its depth and its columns")
@@ -160,7 +172,7 @@ class _Tiling:
         chain, plan, shift = self._chain, self._plan, self._chain.online.shift
         lefts = [self._load("a", x.a, (chain.row, x.depth)) for x in chain.firsts]
         rights = [self._load("b", x.b, (chain.key, x.depth)) for x in chain.firsts]
-        c, load_c = self._load("c", chain.c, (chain.column, chain.key))
+        c, load_c = self._values([keys for keys, _ in rights])
         scores, firsts = {}, list[ir.Stmt]()
         for first, (a, _), (b, _) in zip(chain.firsts, lefts, rights, strict=True):
             scores[first.score] = sums = self._tile("scores", chain.row, chain.key)
@@ -178,7 +190,7 @@ class _Tiling:
             self._iteration,
             *share_of(self._places[1], -(-chain.key.extent // plan.keys)),
             tirx.ForKind.SERIAL,
-            ir.sequence([*(load for _, load in rights), load_c, *firsts, *between, second]),
+            ir.sequence([*(load for _, load in rights), *load_c, *firsts, *between, second]),
             annotations=notes,
         )
         starts = [self._map("start", each, _ZERO) for each in (self._totals, *self._sums)]
@@ -206,12 +218,21 @@ class _Tiling:
             notes,
         )
 
+    def _values(self, keys: Sequence[TensorLoad]) -> tuple[TensorLoad, list[ir.Stmt]]:
+        chain, plan = self._chain, self._plan
+        if not plan.values_in_keys:
+            tile, load = self._load("c", chain.c, (chain.column, chain.key))
+            return tile, [load]
+        if (n := keys_holding_values(chain)) is None or plan.columns > plan.depths[n]:
+            raise ScheduleError("a chain's values are not the first columns of its keys")
+        return ir.substitute(keys[n], {chain.firsts[n].depth.var: chain.column.var}), []
+
     def _load(self, name: str, given: Input, axes: tuple[Axis, Axis]) -> tuple[TensorLoad, ir.Stmt]:
         value, transposed = given
         rows, columns = axes[::-1] if transposed else axes
         memory = "local" if self._plan.on_cpu else "shared.dyn"
         tile = self._tile(name, rows, columns, ir.dtype_of(value), memory)
-        notes = {marks.BULK: int(self._plan.bulk)}
+        notes = {marks.BULK: int(self._plan.bulk)} | ({marks.PAGED: 1} if self._plan.paged else {})
         return tile, self._block(
             self._name(tile.source.name), [rows, columns], _put(tile, value), notes
         )
@@ -222,6 +243,7 @@ class _Tiling:
         plan, axes = self._plan, [*self._tiles[sums.source], along._replace(reduction=True)]
         notes = {marks.INTRINSIC: intrinsic, marks.GROUPS: plan.groups, marks.REPEATS: plan.repeats}
         init = None if sums.same_as(self._totals) else _put(sums, _ZERO)
+        notes |= {marks.COLUMN_GROUPS: 2} if plan.halves and init is None else {}
         update = _put(sums, sums + ir.cast(WIDE, a) * ir.cast(WIDE, b))
         return self._block(name, axes, update, notes, init)
 

@@ -15,15 +15,18 @@ from autosched.workloads.operators import (
     rms_norm,
     softmax,
 )
+from autosched.workloads.serving import grouped_matmul, paged_attention
 
 __all__ = [
     "attention",
     "batch_matmul",
     "conv2d",
     "depthwise_conv2d",
+    "grouped_matmul",
     "hstu_attention",
     "linear_gelu",
     "matmul",
+    "paged_attention",
     "quantized_linear",
     "rms_norm",
     "softmax",

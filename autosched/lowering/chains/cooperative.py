@@ -1,5 +1,7 @@
 """A chain in a block whose threads all copy tiles ahead and multiply."""
 
+from math import prod
+
 from tvm import tirx
 
 from autosched.lowering.chains.frame import Frame
@@ -17,7 +19,7 @@ from autosched.tir import ir
 
 def lower_cooperative_chain(frame: Frame, arena: Arena) -> ir.Stmt:
     emitter, stages, lanes = frame.emitter, frame.loop.stages, frame.dots[0].intrinsic.lanes
-    threads = frame.dots[0].groups[0] * lanes
+    threads = prod(frame.dots[-1].groups) * lanes
     block, thread = emitter.variable("block", frame.tiles), emitter.variable("thread", threads)
     feeds = connect_feeds(frame, arena, (thread, threads), thread % lanes)
     firsts, second = make_products(frame, feeds, thread // lanes)

@@ -39,6 +39,10 @@ class Frame:
         )
         first, *further, second = kernel.loop.dots
         self.rows, self.keys = first.extent(0), first.extent(1)
+        keys = [dot.operands[1].name for dot in (first, *further)]
+        values = second.operands[1].name
+        self.keys_with_values = keys.index(values) if values in keys else None
+        """The first product whose tile of keys the last one reads too."""
         self.top = self._row_tile.var * self.rows
         """The tile's first row."""
         self.row, self.key = second.operands[0].axes[1:]

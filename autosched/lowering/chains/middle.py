@@ -83,6 +83,16 @@ class Middle:
         on_rows = self._on_rows([x for x in frame.after if not self._is_on_totals(x)], sums)
         return ir.sequence([on_rows, self._on_totals(frame.after)])
 
+    def for_totals(self) -> list[ir.Buffer]:
+        """The registers that an iteration's second product needs of the work before it."""
+        read = ir.variables([x.value for x in self._frame.between if self._is_on_totals(x)])
+        by_row = (held for var, held in self._by_row.items() if var in read)
+        return [self._second.operand(0, 0, 0).buffer, *by_row]
+
+    def carried(self) -> list[ir.Buffer]:
+        """The registers of the rows' reductions."""
+        return [self._by_row[step.target] for step in self._frame.between if step.fold]
+
     def _is_on_rows(self, step: Step) -> bool:
         return step.fold is None and step.target in self._by_row
 

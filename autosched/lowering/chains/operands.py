@@ -7,12 +7,14 @@ from tvm import tirx
 from tvm.ir import TensorLoad, Var
 
 from autosched.analysis.access import peel_zero_guards
-from autosched.analysis.boxes import find_any_box
+from autosched.analysis.boxes import find_any_box, find_paged_box
+from autosched.intrinsics.reading import plan_reading
 from autosched.lowering.chains.frame import Frame
 from autosched.lowering.tile_ir import Dot
 from autosched.lowering.tiles.bulk import BulkPort
 from autosched.lowering.tiles.feeds import Feed, with_widest_copy
-from autosched.lowering.tiles.operands import InRegisters, connect_operand
+from autosched.lowering.tiles.fragments import FragmentPort
+from autosched.lowering.tiles.operands import InRegisters, Port, connect_operand
 from autosched.lowering.tiles.product import Product
 from autosched.lowering.tiles.source import TileSource
 from autosched.lowering.tiles.storage import Arena
@@ -26,11 +28,12 @@ class Feeds(NamedTuple):
     b: list[Feed]
     """One for each first product."""
     c: list[Feed]
+    """None, if the values lie in a tile of keys."""
 
 
 def connect_feeds(frame: Frame, arena: Arena, copier: tuple[Var, int], lane: ir.Expr) -> Feeds:
     *firsts, second = frame.dots
-    sides = (firsts, 0), (firsts, 1), ([second], 1)
+    sides = (firsts, 0), (firsts, 1), ([second] if frame.keys_with_values is None else [], 1)
     return Feeds(
         *([_connect(frame, x, axis, arena, copier, lane) for x in dots] for dots, axis in sides)
     )
@@ -43,11 +46,15 @@ def _connect(
     emitter = frame.emitter
     move = with_widest_copy(emitter, frame.dots[0].intrinsic, dot.operands[axis])
     may_be_bulk = dot.operands[axis].marks[marks.BULK]
+    may_be_paged, second = marks.PAGED in dot.operands[axis].marks, frame.dots[-1]
+    strip = second.strip(1) if move.name == second.operands[1].name else None
     dot, slots = replace(dot, operands=(move, move)), frame.loop.stages if axis else 1
-    port, _, spread, _ = connect_operand(emitter, dot, axis, arena, copier[1], slots, lane)
+    port, _, spread, _ = connect_operand(emitter, dot, axis, arena, copier[1], slots, lane, strip)
     feed, roles, (guard, load) = Feed(port), dot.intrinsic.roles, peel_zero_guards(move.body.value)
     if roles and may_be_bulk and isinstance(load, TensorLoad):
         box, guard = find_any_box(load, guard, move.axes)
+        if box is None and may_be_paged:
+            box, guard = find_paged_box(load, guard, move.axes, move.rows)
         engine = roles.bulk
         if box and len(box.dimensions) <= engine.max_dimensions and engine.piece_rows(move.rows, 1):
             whole = emitter.throughout(guard, move.box(0, move.rows))
@@ -60,11 +67,23 @@ def _connect(
 
 def make_products(frame: Frame, feeds: Feeds, group: ir.Expr) -> tuple[list[Product], Product]:
     *firsts, second = frame.dots
-    place, weights = (group, tirx.const(0, "int32")), InRegisters(second.intrinsic.a)
+    emitter, (down, across), left = frame.emitter, second.groups, tirx.const(0, "int32")
+    place = (group % down, group // down) if across > 1 else (group, left)
+    ports = InRegisters(second.intrinsic.a), _values(frame, feeds)
     return (
         [
-            Product(frame.emitter, [dot], (a.port, b.port), place, banks=dot.steps)
+            Product(emitter, [dot], (a.port, b.port), (place[0], left), banks=dot.steps)
             for dot, a, b in zip(firsts, feeds.a, feeds.b, strict=True)
         ],
-        Product(frame.emitter, [second], (weights, feeds.c[0].port), place, banks=second.steps),
+        Product(emitter, [second], ports, place, banks=second.steps),
     )
+
+
+def _values(frame: Frame, feeds: Feeds) -> Port:
+    if frame.keys_with_values is None:
+        return feeds.c[0].port
+    second, keys = frame.dots[-1], feeds.b[frame.keys_with_values].port
+    assert isinstance(keys, FragmentPort)
+    operand, vector_bytes = second.intrinsic.b, frame.emitter.hardware.vector_bytes
+    reading = plan_reading(operand, second.transposed[1], second.repeats[1], vector_bytes)
+    return replace(keys, operand=operand, reading=reading)

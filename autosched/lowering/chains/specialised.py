@@ -9,6 +9,7 @@ from autosched.errors import ScheduleError
 from autosched.lowering.chains.frame import Frame
 from autosched.lowering.chains.middle import Middle
 from autosched.lowering.chains.operands import connect_feeds, make_products
+from autosched.lowering.chains.relay import Relay
 from autosched.lowering.chains.span import Span
 from autosched.lowering.tiles.emitter import registers, zero
 from autosched.lowering.tiles.product import Turn
@@ -27,7 +28,10 @@ class SpecialisedChain(SpecialisedBlock):
         if frame.loop.stages < 2:
             raise ScheduleError("Roles need two stages.")
         self.frame, self.emitter, self.loop, self.arena = frame, emitter, frame.loop, arena
-        self.groups = frame.dots[0].groups[0]
+        down, across = frame.dots[-1].groups
+        if across > 1 and (down, across, frame.loop.ping_pong) != (1, 2, False):
+            raise ScheduleError("Only two groups, on the same rows, can share a tile's weights.")
+        self.groups, self.scoring_groups = down * across, down
         if not is_symbolic(frame.tiles):
             work = replace(work, blocks=min(work.blocks, frame.tiles))
         super().__init__(emitter, frame.dots[0].intrinsic, work, self.groups)
@@ -36,12 +40,18 @@ class SpecialisedChain(SpecialisedBlock):
         self.rings = [Ring(emitter, self.roles, arena, count, frame.iteration) for count in slots]
         self.queue = None if counter is None else WorkQueue(emitter, self.roles, arena, counter)
         self.order = Barriers(emitter, self.roles, arena, self.groups)
+        lanes = frame.dots[0].intrinsic.lanes
+        self.relay = Relay(emitter, self.roles, arena, self.lane, lanes) if across > 1 else None
+        """If the second group gets its weights from the first."""
+        self.values = self.rings[2 if frame.keys_with_values is None else 1]
         copier = self.copier, self.producer_threads
         feeds = connect_feeds(frame, arena, copier, self.lane)
         for ring, own in zip(self.rings, feeds, strict=True):
             ring.feeds += own
         self.firsts, self.second = make_products(frame, feeds, self.group)
         self.middle = Middle(frame, self.firsts, self.second, self.lane)
+        if self.relay:
+            self.relay.make_room(self.middle.for_totals(), self.middle.carried())
         self.loaded = (
             emitter.variable("loaded", frame.tiles + 1),
             emitter.variable("trips", 1 << 28),
@@ -51,7 +61,13 @@ class SpecialisedChain(SpecialisedBlock):
     def emit(self) -> ir.Stmt:
         warps, alone = self.group_warps, self.emitter.hardware.lanes
         producer = self.producer(self.rings, self._produce(), alone)
-        setup = [ring.init(self.producer_threads, self.groups * warps) for ring in self.rings]
+        readers = (self.groups if x is self.values else self.scoring_groups for x in self.rings)
+        setup = [
+            ring.init(self.producer_threads, groups * warps)
+            for ring, groups in zip(self.rings, readers, strict=True)
+            if ring.feeds
+        ]
+        setup += [self.relay.init()] if self.relay else []
         copying = warps if any(ring.copies for ring in self.rings) else 1
         setup += [self.queue.init(copying + self.groups * warps)] if self.queue else []
         kernel = self.launch(
@@ -91,7 +107,7 @@ class SpecialisedChain(SpecialisedBlock):
                     tirx.Bind(self.frame.iteration, span.first + n),
                     produce(b, self.loaded[1] + n),
                     emitter.when(n < 1, produce(a, self.loaded[0])),
-                    produce(c, self.loaded[1] + n),
+                    *([produce(c, self.loaded[1] + n)] if c.feeds else []),
                 ]
             )
 
@@ -112,9 +128,10 @@ class SpecialisedChain(SpecialisedBlock):
             stored = results.store(self.frame.tiles)
             summed = ir.sequence(self._overlapped() if self.loop.overlap else self._in_turn())
             busy = self.frame.stores_in(second.corner[0], second.dot.strip(0))
-            summed = self.emitter.when(
-                busy if self.groups > 1 else True, summed, ir.sequence(self._idle())
-            )
+            if self.relay:
+                summed = self._relayed(self.relay, summed)
+            elif self.groups > 1:
+                summed = self.emitter.when(busy, summed, ir.sequence(self._idle()))
             start = [second.clear(), self.middle.start(), second.hold()]
             return [
                 *start,
@@ -135,7 +152,7 @@ class SpecialisedChain(SpecialisedBlock):
     def _in_turn(self) -> list[ir.Stmt]:
         def one_iteration(n: ir.Expr) -> ir.Stmt:
             scored = [*self._score(n), *self._weigh(n, running=0)]
-            return ir.sequence([*scored, *self._prepare(), *self._mix(n), *self._mixed(n)])
+            return ir.sequence([*scored, *self._prepare(n), *self._mix(n), *self._mixed(n)])
 
         iterations = self.emitter.counted(
             "n", self.span.count, self.frame.iterations, one_iteration
@@ -148,7 +165,7 @@ class SpecialisedChain(SpecialisedBlock):
         def one_iteration(n: ir.Expr) -> ir.Stmt:
             issued = self._in_order(n + 1, [*self._score(n + 1), *self._mix(n)])
             return ir.sequence(
-                [*issued, *self._weigh(n + 1, running=1), *self._mixed(n), *self._prepare()]
+                [*issued, *self._weigh(n + 1, running=1), *self._mixed(n), *self._prepare(n + 1)]
             )
 
         zero, last = ir.cast("int32", 0), self.span.count - 1
@@ -156,22 +173,40 @@ class SpecialisedChain(SpecialisedBlock):
             self.rings[0].wait(self.loaded[0], 0),
             *self._in_order(zero, self._score(zero)),
             *self._weigh(zero, running=0),
-            self.middle.hand_over(),
+            *self._hand_over(zero),
             self.emitter.counted("n", last, self.frame.iterations, one_iteration),
             *self._mix(last),
             *self._mixed(last),
         ]
 
+    def _relayed(self, relay: Relay, leading: ir.Stmt) -> ir.Stmt:
+        """The second group only mixes its columns. At the end it gets the rows' reductions."""
+        middle, count = self.middle, self.span.count
+
+        def one_iteration(n: ir.Expr) -> ir.Stmt:
+            taken = relay.take(self._message(n), middle.for_totals())
+            prepared = [taken, middle.rescale(), self.second.hold()]
+            return ir.sequence([*prepared, *self._mix(n), *self._mixed(n)])
+
+        following = self.emitter.counted("n", count, self.frame.iterations, one_iteration)
+        last = self._message(count), middle.carried()
+        sides = [leading, relay.post(*last)], [following, relay.take(*last)]
+        return self.emitter.when(self.group < 1, *map(ir.sequence, sides))
+
+    def _message(self, n: ir.Expr) -> ir.Expr:
+        """Each earlier tile of rows had one more than it had tiles of keys."""
+        return self.loaded[0] + self.loaded[1] + n
+
     def _idle(self) -> list[ir.Stmt]:
         """A group with no rows leaves the matrix cores to the others, but keeps the rings going."""
-        a, b, c = self.rings
+        a, *streamed = (ring for ring in self.rings if ring.feeds)
 
         def passed(ring: Ring, position: ir.Expr) -> list[ir.Stmt]:
             return [ring.wait(position, self.span.first), ring.release(position, self.lane)]
 
         def one_iteration(n: ir.Expr) -> ir.Stmt:
-            position = self.loaded[1] + n
-            return ir.sequence([*self._in_order(n, []), *passed(b, position), *passed(c, position)])
+            each = (x for ring in streamed for x in passed(ring, self.loaded[1] + n))
+            return ir.sequence([*self._in_order(n, []), *each])
 
         iterations = self.emitter.counted(
             "n", self.span.count, self.frame.iterations, one_iteration
@@ -198,7 +233,7 @@ class SpecialisedChain(SpecialisedBlock):
         awaited = [
             self.firsts[0].wait(running),
             *(first.hold() for first in self.firsts),
-            b.release(self.loaded[1] + n, self.lane),
+            self.emitter.when(b is not self.values, b.release(self.loaded[1] + n, self.lane)),
             self.emitter.when(n + 1 >= self.span.count, a.release(self.loaded[0], self.lane)),
         ]
         weighed = ir.substitute(
@@ -206,17 +241,23 @@ class SpecialisedChain(SpecialisedBlock):
         )
         return [weighed, *(first.hold() for first in self.firsts)]
 
-    def _prepare(self) -> list[ir.Stmt]:
-        return [self.middle.rescale(), self.middle.hand_over(), self.second.hold()]
+    def _hand_over(self, n: ir.Expr) -> list[ir.Stmt]:
+        posted = [self.relay.post(self._message(n), self.middle.for_totals())] if self.relay else []
+        return [self.middle.hand_over(), *posted]
+
+    def _prepare(self, n: ir.Expr) -> list[ir.Stmt]:
+        """A group that waits for the weights gets them first."""
+        rescaled, handed = [self.middle.rescale()], self._hand_over(n)
+        return [*(handed + rescaled if self.relay else rescaled + handed), self.second.hold()]
 
     def _mix(self, n: ir.Expr) -> list[ir.Stmt]:
         position, second = self.loaded[1] + n, self.second
         started = second.start_tile(Turn(position % self.loop.stages, 0), second.dot.steps)
-        return [self.rings[2].wait(position, self.span.first + n), started]
+        return [self.values.wait(position, self.span.first + n), started]
 
     def _mixed(self, n: ir.Expr) -> list[ir.Stmt]:
         return [
             self.second.wait(0),
             self.second.hold(),
-            self.rings[2].release(self.loaded[1] + n, self.lane),
+            self.values.release(self.loaded[1] + n, self.lane),
         ]

@@ -80,7 +80,8 @@ class _Reader:
         reads = [read for read in ir.loads(op.body.value) if read.source in self._defined]
         a, b = reads[-2:]
         _, columns, depth = intrinsic.shape
-        whole = op.columns % columns == along.length % depth == 0
+        across = max(1, int(op.marks.get(marks.COLUMN_GROUPS, 1)))
+        whole = op.columns % (across * columns) == along.length % depth == 0
         expect(whole, op.name, f"whole tiles of {intrinsic.name}")
         if not afresh:
             self.iterations = -(-along.axis.extent // along.length)
@@ -90,8 +91,8 @@ class _Reader:
             op.origin,
             (self._defined[a.source], self._defined[b.source]),
             (a.indices[1].same_as(along.axis.var), b.indices[1].same_as(along.axis.var)),
-            groups=(int(op.marks[marks.GROUPS]), 1),
-            repeats=(int(op.marks[marks.REPEATS]), op.columns // columns),
+            groups=(int(op.marks[marks.GROUPS]), across),
+            repeats=(int(op.marks[marks.REPEATS]), op.columns // across // columns),
             steps=along.length // depth,
             last_steps=along.length // depth,
             unroll=1,

@@ -9,7 +9,7 @@ from autosched.analysis.boxes import Box
 from autosched.errors import ScheduleError
 from autosched.intrinsics.roles import BulkCopy, Window
 from autosched.lowering.tile_ir import TileOp
-from autosched.lowering.tiles.emitter import Emitter
+from autosched.lowering.tiles.emitter import Emitter, registers
 from autosched.lowering.tiles.storage import Tile
 from autosched.tir import ir
 
@@ -30,13 +30,18 @@ class BulkPort:
         self.emitter, self.engine, self.move, self.tile = emitter, engine, move, tile
         self.share = share
         memory = tile.memory
-        self._rows = engine.piece_rows(memory.rows, share)
+        self._rows = engine.piece_rows((box and box.page) or memory.rows, share)
         fits = memory == engine.arrange(
             memory.rows, memory.columns, memory.element_bytes, memory.panel
         )
         if box is None or len(box.dimensions) > engine.max_dimensions or not (fits and self._rows):
             raise ScheduleError(f"Block {move.name} is not a copy that {engine.name} can do.")
         self._box = box
+        runs, looked_up = memory.rows // self._rows, (x.coordinate for x in box.dimensions)
+        self._lookups = {
+            n: registers("pages", runs, "int32") for n, x in enumerate(looked_up) if ir.loads(x)
+        }
+        """By dimension, the coordinates that a table gives: one for each run of rows."""
         window = Window(
             tirx.address_of(emitter.view(box.buffer)[ir.cast("int32", box.start)]),
             [each.extent for each in box.dimensions],
@@ -46,6 +51,19 @@ class BulkPort:
         )
         describe, self.handle = engine.describe(window)
         emitter.on_host.append(describe)
+
+    def allocate(self) -> ir.Stmt:
+        return ir.sequence(map(tirx.AllocBuffer, self._lookups.values()))
+
+    def look_up(self, iteration: dict[Var, ir.Expr]) -> list[ir.Stmt]:
+        """Comes before `load`. It needs no slot, so its latency can pass while one is awaited."""
+        return [
+            tirx.BufferStore(
+                held, ir.substitute(self._coordinates(run * self._rows, 0)[n], iteration), [run]
+            )
+            for n, held in self._lookups.items()
+            for run in range(ir.shape_of(held)[0])
+        ]
 
     def load(
         self, slot: ir.Expr, iteration: dict[Var, ir.Expr], barrier: ir.Expr, rank: ir.Expr
@@ -58,8 +76,10 @@ class BulkPort:
             row = rank % self.share * mine + number % pieces[0] * self._rows
             column = number // pieces[0] * memory.panel
             at = ir.substitute(self._coordinates(row, column), iteration)
+            run = number % pieces[0]
+            at = [self._lookups[n][run] if n in self._lookups else x for n, x in enumerate(at)]
             to = self._pointer(slot, row, column)
-            return self.engine.load(self.handle, list(at), to, barrier, self.share)
+            return self.engine.load(self.handle, at, to, barrier, self.share)
 
         return self.emitter.unrolled("piece", prod(pieces), one_piece)
 
@@ -72,7 +92,7 @@ class BulkPort:
     def _coordinates(self, row: ir.Expr, column: ir.Expr) -> list[ir.Expr]:
         values = self.move.at(row, column)
         placed = (ir.substitute(each.coordinate, values) for each in self._box.dimensions)
-        return [self.emitter.simplify(each) for each in placed]
+        return [self.emitter.simplify(self.emitter.flattened(each)) for each in placed]
 
     def _pointer(self, slot: ir.Expr, row: ir.Expr, column: ir.Expr) -> ir.Expr:
         offset = self.emitter.simplify(self.tile.corner(slot, row, column))

@@ -39,8 +39,10 @@ def connect_operand(
     copiers: int,
     slots: int,
     lane: ir.Expr,
+    strip: int | None = None,
 ) -> Connected:
-    """For a (axis 0) or b, which so many threads copy."""
+    """For a (axis 0) or b, which so many threads copy. Another dot may walk down the same tile, in
+    a `strip` of so many columns."""
     intrinsic, load, transposed = (
         dot.intrinsic,
         dot.operands[axis],
@@ -48,7 +50,7 @@ def connect_operand(
     )
     move: TileOp = load
     held = operand = (intrinsic.a, intrinsic.b)[axis]
-    strip, encoding = dot.strip(axis) if transposed else None, None
+    strip, encoding = dot.strip(axis) if transposed else strip, None
     if move.marks.get(marks.LATE, 0):
         encoding = Encoding(move)
         move, strip = encoding.as_stored(emitter), None

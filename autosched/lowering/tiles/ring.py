@@ -87,6 +87,7 @@ class Ring:
         body = [
             *(copy.land() for copy in ahead),
             _start(early, slot, iteration + 1, more),
+            *self._look_up(iteration, copier),
             self._empty.wait(position, laps_before=1),
             self._with_bulk(at_once, position, iteration, copier, rank),
             *(engine.signal(full) for engine in {copy.engine for copy in self.copies} if engine),
@@ -127,6 +128,15 @@ class Ring:
         """Whether all the feeds that have both kinds of copy may use the bulk one."""
         both = [feed.whole for feed in self.feeds if feed.bulk and feed.copy]
         return ir.substitute(ir.every(both), {self._iteration: iteration}) if both else None
+
+    def _look_up(self, iteration: ir.Expr, copier: Var) -> list[ir.Stmt]:
+        """Where a tile's pages are, if the bulk copy will take it."""
+        when, at, body = self._emitter.when, {self._iteration: iteration}, []
+        for feed in self.feeds:
+            if feed.bulk and (lookups := feed.bulk.look_up(at)):
+                whole = ir.substitute(feed.whole, at) if feed.copy else True
+                body += [feed.bulk.allocate(), when(copier < 1, when(whole, ir.sequence(lookups)))]
+        return body
 
     def _with_bulk(
         self,
