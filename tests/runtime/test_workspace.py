@@ -46,6 +46,35 @@ CUresult cuMemAllocFromPoolAsync(CUdeviceptr* at, size_t, CUmemoryPool pool, CUs
   return 0;
 }
 CUresult cuMemAllocAsync(CUdeviceptr* at, size_t, CUstream) { *at = ++in_graph << 20; return 0; }
+long lent;
+static CUstreamCaptureMode mode;
+static struct { CUhostFn destroy; void* given; } objects[8];
+static long made;
+CUresult cuStreamGetCaptureInfo(CUstream, CUstreamCaptureStatus* status, cuuint64_t* id,
+                                CUgraph* graph, const CUgraphNode**, const CUgraphEdgeData**,
+                                size_t*) {
+  *status = CU_STREAM_CAPTURE_STATUS_ACTIVE, *id = capturing, *graph = (void*)capturing;
+  return 0;
+}
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* given) {
+  CUstreamCaptureMode old = mode;
+  mode = *given, *given = old;
+  return 0;
+}
+CUresult cuMemAlloc(CUdeviceptr* at, size_t) {
+  if (full) return CUDA_ERROR_OUT_OF_MEMORY;
+  *at = ++lent << 48;
+  return mode == CU_STREAM_CAPTURE_MODE_RELAXED ? 0 : CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+}
+CUresult cuUserObjectCreate(CUuserObject*, void* given, CUhostFn destroy, unsigned, unsigned) {
+  objects[made].destroy = destroy, objects[made++].given = given;
+  return 0;
+}
+CUresult cuUserObjectRelease(CUuserObject, unsigned) { return 0; }
+CUresult cuGraphRetainUserObject(CUgraph, CUuserObject, unsigned, unsigned) { return 0; }
+void destroy_graphs(void) {
+  while (made) made--, objects[made].destroy(objects[made].given);
+}
 CUresult cuMemFreeAsync(CUdeviceptr, CUstream stream) {
   freed++, last_stream = (long)stream;
   return 0;
@@ -124,8 +153,29 @@ def test_large_requests_and_further_streams_go_back_to_the_pool(driver):
 def test_a_graph_gets_memory_of_its_own(driver):
     kept = driver.borrow(7)
     driver["capturing"] = 1
-    assert driver.borrow(7) != kept
-    assert (driver["in_graph"], driver["freed"], driver["allocated"]) == (1, 1, 1)
+    first, beside = driver.borrow(7), driver.borrow(9)
+    assert driver.borrow(7) == first and len({kept, first, beside, driver.borrow(7, 1 << 20)}) == 4
+    driver["capturing"] = 2
+    assert driver.take(7) not in (first, beside, driver.borrow(7))
+    assert (driver["in_graph"], driver["freed"], driver["lent"]) == (0, 0, 5)
+
+
+def test_a_graphs_memory_serves_another_once_it_is_gone(driver):
+    driver["capturing"] = 1
+    first = driver.borrow(7)
+    driver.library.destroy_graphs()
+    driver["capturing"] = 2
+    assert driver.borrow(7) == first
+    driver["capturing"] = 3
+    assert driver.borrow(7) != first
+
+
+def test_what_cannot_be_lent_becomes_nodes_of_the_graph(driver):
+    driver["capturing"] = 1
+    driver.borrow(7, SLOT_BYTES + 1)
+    driver["full"] = 1
+    driver.borrow(7)
+    assert (driver["in_graph"], driver["freed"], driver["lent"]) == (2, 2, 0)
 
 
 def test_failures_are_raised(driver, binary, tmp_path):

@@ -33,15 +33,14 @@ from tests.support.stub_gpus import OK, StubGpu, plug_in
 DEVICE, STREAM = tvm.cuda(1), 7
 _TVMS = Path(tvm.__file__).parent / "lib" / "libtvm_runtime_cuda.so"
 _WIDTHS = {"w": 8, "i": 4, "f": 4, "m": 128}
+_RENAMED = "cuMemFree_v2", "cuStreamGetCaptureInfo_v3"
 
 
 class Stub:
     def __init__(self, folder):
         texts = [_TVMS.read_bytes(), *(each.read_bytes() for each in NATIVE.glob("*.c"))]
         names = {x.decode() for text in texts for x in re.findall(rb"\bcu(?:da)?[A-Z]\w+", text)}
-        rest = (
-            f"__attribute__((weak)) int {x}() {{ return 0; }}" for x in {*names, "cuMemFree_v2"}
-        )
+        rest = (f"__attribute__((weak)) int {x}() {{ return 0; }}" for x in {*names, *_RENAMED})
         (folder / "rest.c").write_text("\n".join(rest))
         (folder / "versions").write_text("libcudart.so.13 { global: cuda*; };")
         source, options = Path(__file__).with_suffix(".c"), include_options(for_gpu=True)
