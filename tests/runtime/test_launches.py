@@ -32,7 +32,7 @@ def test_the_launches_are_the_same_and_the_current_device_stays(kind, traces):
     for call in exported:
         assert call["current"] == 0 and {each["stream"] for each in call["launches"]} == {7}
     if kind == "cluster":
-        assert exported[0]["launches"][-1]["attributes"] == [[4, 2, 1, 1]]
+        assert exported[0]["launches"][-1]["attributes"] == [[4, 2, 1, 1], [6, 1, 0, 0]]
 
 
 def test_a_whole_function_uploads_its_constants_once_and_passes_its_temporary_on(traces):

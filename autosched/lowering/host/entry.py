@@ -1,13 +1,15 @@
 """The function that a caller enters: its argument checks, its workspace and its nests."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
-from tvm import tirx
+from tvm import s_tir, tirx
 from tvm.ir import Call, Var
 
 from autosched.hardware import Hardware
 from autosched.intrinsics import Intrinsic
+from autosched.lowering.cuda.dependent import Heads, heads_by_buffer, launched_early
+from autosched.lowering.cuda.together import Nest, find_runs, launched_together
 from autosched.lowering.host.checks import argument_checks
 from autosched.lowering.host.names import c_name, with_c_names
 from autosched.lowering.host.probes import SWITCH, probe
@@ -18,7 +20,8 @@ from autosched.lowering.indexed import with_indexed_expanded
 from autosched.lowering.nests import full_target, lower_nest
 from autosched.lowering.tile_ir.reading import is_tile_program
 from autosched.runtime.binary import Parameter
-from autosched.tir import ir, symbolic
+from autosched.steps import marks
+from autosched.tir import effects, ir, symbolic
 
 
 def lower_entry(
@@ -57,13 +60,25 @@ def lower_entry(
             data = pointer_into(given, 0, buffer) if about.is_empty else given.data
             body.append(tirx.DeclBuffer(buffer, data=data))
     sizes = list(domain.known) if domain else []
-    for position, (nest, seen) in enumerate(zip(nests, mentioned, strict=True)):
+    lowered = []
+    for nest, seen in zip(nests, mentioned, strict=True):
         outside = [*sizes, *(each for each in seen if each not in private)]
         own = [each for each in seen if each in private]
-        lowered = lower_nest(nest, outside, own, hardware, intrinsics)
-        if plan.reuses and not hardware.is_gpu:
-            body.append(_fence(workspace))
-        body += [probe(switch, probes[position]), lowered] if position in probes else [lowered]
+        lowered.append(lower_nest(nest, outside, own, hardware, intrinsics))
+    marked = root.annotations.get(marks.DEPENDENT)
+    if marked is not None and marks.DEPENDENT_FEATURE in hardware.features:
+        # Buffers that take turns in the workspace count as one.
+        memory = {x: workspace if plan.reuses and x in shared else x for x in order}
+        uses = [
+            Nest(each, {memory[x] for x in seen}, {memory[x] for x in _written(nest, seen)})
+            for each, nest, seen in zip(lowered, nests, mentioned, strict=True)
+        ]
+        body += _without_gaps(uses, heads_by_buffer(str(marked), params), probes, switch, hardware)
+    else:
+        for position, each in enumerate(lowered):
+            if plan.reuses and not hardware.is_gpu:
+                body.append(_fence(workspace))
+            body += [probe(switch, probes[position]), each] if position in probes else [each]
 
     if plan.starts and not takes_workspace:
         body = held_natively(workspace, ir.cast("int64", plan.size), body, hardware)
@@ -73,6 +88,37 @@ def lower_entry(
     attrs = {"global_symbol": "main", "tirx.noalias": True, "target": full_target(hardware)}
     size = domain.outside(plan.size) if domain else plan.size
     return tirx.PrimFunc(declared, ir.sequence(body)).with_attr(attrs), size
+
+
+def _written(nest: ir.Stmt, seen: Sequence[Var]) -> set[Var]:
+    declared = (x.source for block in ir.find(nest, s_tir.SBlock) for x in block.writes)
+    return {*effects.stored(nest), *effects.exposed(nest), *declared}.intersection(seen)
+
+
+def _without_gaps(
+    nests: Sequence[Nest],
+    heads: dict[ir.Buffer, Heads],
+    probes: Mapping[int, int],
+    switch: Var,
+    hardware: Hardware,
+) -> Iterator[ir.Stmt]:
+    """Kernels start early, and small ones share a launch unless probes are to time them apart."""
+    for run in find_runs(nests, hardware):
+        first_read = {
+            x: heads.pop(x) for x in list(heads) if any(x in nests[n].touched for n in run)
+        }
+        apart = []
+        for n in run:
+            apart += [probe(switch, probes[n])] if n in probes else []
+            apart.append(launched_early(nests[n].lowered, first_read, hardware))
+        if len(run) < 2:
+            yield from apart
+            continue
+        one = launched_early(
+            launched_together([nests[n].lowered for n in run]), first_read, hardware
+        )
+        is_probing = tirx.NE(switch, tirx.const(0, SWITCH.dtype))
+        yield tirx.IfThenElse(is_probing, ir.sequence(apart), one) if probes else one
 
 
 def _inside(param: Var, about: Parameter, outside: Var) -> Var:

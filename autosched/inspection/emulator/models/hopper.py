@@ -201,7 +201,15 @@ def draw(warp: Warp, pointer: Pointer) -> Array:
     return old[:, 0]
 
 
+def prefetch_bytes(warp: Warp, pointer: Pointer, size: Array) -> None:
+    require(warp.scalar(size) > 0 and warp.scalar(size) % 16 == 0, "a prefetch of an odd size")
+    pointer.read("uint8", warp.scalar(size), warp.active, alignment=1)
+
+
 INSTRUCTIONS: Models = {
+    r"release_dependents": lambda warp: None,
+    r"await_predecessor": lambda warp: True,
+    r"prefetch_bytes": prefetch_bytes,
     r"draw": draw,
     r"read_in_block_(\d+)": read_in_block,
     r"publish|tma_warm|wgmma_fence|hold_\w+|setmaxnreg_\w+": lambda warp, *_: None,
