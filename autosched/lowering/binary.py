@@ -11,6 +11,7 @@ from autosched.errors import AutoschedError, ScheduleError, summary
 from autosched.hardware import Hardware
 from autosched.intrinsics import Intrinsic
 from autosched.lowering.amdgcn import compile_amdgcn
+from autosched.lowering.cuda.dependent import with_launches_tagged
 from autosched.lowering.cuda.nvrtc import compile_cuda, cuda_module
 from autosched.lowering.cuda.rereading import may_use_stale_loads, with_loads_named
 from autosched.lowering.host.checks import resolve_addresses
@@ -76,7 +77,7 @@ def generate(entry: tirx.PrimFunc, parameters: tuple[Parameter, ...], hardware: 
     ((target, device),) = devices.items()
     if hardware.kind == "rocm":
         return Binary(*common, source=compile_amdgcn(device, target), entry=name)
-    device = transform.LowerIntrin()(device)
+    device = with_launches_tagged(transform.LowerIntrin()(device))
     device_module = cuda_module(device, target)
     if may_use_stale_loads(device_module.inspect_source()):
         device_module = cuda_module(with_loads_named(device), target)

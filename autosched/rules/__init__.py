@@ -8,6 +8,7 @@ from autosched.rules.chunking import Chunking
 from autosched.rules.draft import Draft, Loop
 from autosched.rules.fetch import CooperativeFetch
 from autosched.rules.inline import Inline
+from autosched.rules.launching import DependentLaunch
 from autosched.rules.loops import Parallel, Unroll, Vectorize
 from autosched.rules.protocol import Declined, GraphRule, Rule
 from autosched.rules.roles import RingPipeline, WarpSpecialisation
@@ -26,6 +27,7 @@ __all__ = [
     "Chunking",
     "CooperativeFetch",
     "Declined",
+    "DependentLaunch",
     "Draft",
     "GraphRule",
     "Inline",
@@ -56,7 +58,7 @@ DECISIONS = frozenset({
     "transposed_b", "turn_in_shared", "unroll", "vector_a", "vector_b", "width",
     "batch", "items", "method", "parts", "private", "run", "team", "turns", "ways",
     "keys", "on_demand", "overlap", "quick_math", "fusion", "late_store", "cache_a", "cache_b",
-    "look_back", "chunk",
+    "look_back", "chunk", "dependent_launch", "share_keys",
 })  # fmt: skip
 """The names of the shipped rules' decisions, which can be pinned on any target."""
 
@@ -84,6 +86,7 @@ def default_rules() -> list[Rule | GraphRule]:
         RingPipeline(),
         Unroll(),
         SideKernels(),
+        DependentLaunch(),
     ]
 
 

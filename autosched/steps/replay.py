@@ -85,12 +85,17 @@ def replay_steps(
             raise ScheduleError(
                 f"Step {number}, {step!s:.300}, failed: {summary(error)}"
             ) from error
+    if state.prefetched is not None:
+        root = state.sch.get_sblock(state.sch.mod["main"].body.block.name_hint)
+        state.sch.annotate(root, marks.DEPENDENT, json.dumps(state.prefetched))
     return state.sch, state.names
 
 
 class _Replay:
     def __init__(self, func: tirx.PrimFunc) -> None:
         self.names = {handle: name for name, handle in block_handles(func).items()}
+        self.prefetched: list[list[int]] | None = None
+        """Once a step has asked for dependent launches."""
         self._restart(func)
 
     def _restart(self, func: tirx.PrimFunc | Edit) -> None:
@@ -263,6 +268,10 @@ class _Replay:
         made = chunk_recurrence(self.edit, self.names[block], names, **how)
         self.names |= {f"{block}.{role}": name for role, name in made.items()}
 
+    def launch_early(self, heads: list[list[int]]) -> None:
+        added = ([int(position), int(pieces), int(size)] for position, pieces, size in heads)
+        self.prefetched = [*(self.prefetched or []), *added]
+
     def tvm_trace(self, trace: dict[str, Any]) -> None:
         self._restart(apply_trace(self.func, **trace))
 
@@ -275,6 +284,6 @@ VERBS: dict[str, Callable[..., None]] = {
         "stage_contraction", "sweep", "share_loops", "inline_stages", "fuse_chain", "pack_panels",
         "scatter", "select", "tvm_trace", "merge_sums", "separate_slices", "recompute_picks",
         "recompute_stages", "join_products", "split_reductions", "split_axes", "pack_channels",
-        "store_through", "scan", "chunk_recurrence",
+        "store_through", "scan", "chunk_recurrence", "launch_early",
     )
 }  # fmt: skip

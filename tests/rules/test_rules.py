@@ -116,6 +116,7 @@ def test_the_names_that_can_be_pinned_are_those_that_the_rules_decide():
     functions += [
         te.create_prim_func([rows, topi.topk(rows, 8, -1, "values")]),
         MATRICES["retention"].func,
+        workloads.paged_attention(2, 4, 64, 32, kv_heads=2),
     ]
     made, rng = set(), Random(0)
     for target in ("nvidia/nvidia-h100", "cpu"):
