@@ -12,11 +12,13 @@ from autosched.graph.emitting import Launch, View, emit
 from autosched.graph.folding import evaluate
 from autosched.graph.gathering import gather_small_maps
 from autosched.graph.grouping import group_nodes
+from autosched.graph.lookups import absorb_gathers
 from autosched.graph.merging import merge_groups
 from autosched.graph.nodes import Graph, Node, Value
 from autosched.graph.recomputing import recompute_maps
 from autosched.graph.rows import split_by_rows
 from autosched.graph.sorting import emit_sort
+from autosched.graph.together import join_updates
 from autosched.graph.updates import absorb_maps, emit_update, start_of, writing_over
 from autosched.hardware import Hardware
 from autosched.tir import dtypes
@@ -86,6 +88,7 @@ def make_plan(
     for node in reversed(graph.nodes):
         needed.update(node.sources.values() if node in needed else ())
     computed = [x for x in graph.nodes if x in needed and x.origin is None and not x.is_fixed]
+    computed = absorb_gathers(computed, results) if hardware.is_gpu else computed
     computed = split_by_rows(absorb_maps(computed, results))
     gathered = gather_small_maps(computed)
     early = {node for group in gathered for node in group}
@@ -100,6 +103,8 @@ def make_plan(
     plan = LaunchPlan(launches, outputs)
     for n, given in (replaced or {}).items():
         _write_over(plan, outputs[n].node, graph.owner(given.expr))
+    if hardware.is_gpu:
+        plan.launches[:] = join_updates(plan.launches, plan.in_place)
     return plan
 
 

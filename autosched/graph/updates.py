@@ -25,7 +25,7 @@ def absorb_maps(nodes: Sequence[Node], outputs: Collection[Node]) -> list[Node]:
     users, absorbed = users_of(nodes), set[Node]()
     for node in nodes:
         while node.update and (source := _absorbable(node, users, outputs)):
-            _absorb(node, source)
+            absorb(node, source)
             absorbed.add(source)
             for each in source.sources.values():
                 users[each] = users[each] - {source} | {node}
@@ -47,7 +47,7 @@ def _absorbable(
     return next(fitting, None) if is_short else None
 
 
-def _absorb(node: Node, source: Node) -> None:
+def absorb(node: Node, source: Node) -> None:
     def spelt(load: TensorLoad) -> ir.Expr:
         if node.sources.get(load.source) is not source:
             return load
@@ -57,10 +57,11 @@ def _absorb(node: Node, source: Node) -> None:
         values = dict(zip((axis.var for axis in source.axes), indices, strict=True))
         return ir.substitute(source.value, values)
 
-    assert node.update is not None
-    parts = ir.rewrite([node.value, *node.update.places], TensorLoad, spelt)
+    parts = ir.rewrite(
+        [node.value, *(node.update.places if node.update else ())], TensorLoad, spelt
+    )
     node.value, *places = (addresses.tidied(each, node.axes) for each in parts)
-    node.update = node.update._replace(places=places)
+    node.update = node.update and node.update._replace(places=places)
     node.sources = {x: y for x, y in node.sources.items() if y is not source} | source.sources
     node.makers = [*source.makers, *node.makers]
 
