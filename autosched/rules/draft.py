@@ -40,7 +40,7 @@ class Chooser(Protocol):
         self, name: str, options: Sequence[Option], likely: Sequence[Option]
     ) -> Option: ...
 
-    def switch(self, name: str) -> bool: ...
+    def unless_pinned(self, name: str) -> bool: ...
 
 
 @dataclass(eq=False)
@@ -187,9 +187,9 @@ class Draft:
             raise Infeasible(f"no value of {name} fits")
         return self._chooser(f"{self.block}.{name}", options, likely)
 
-    def switch(self, name: str) -> bool:
-        """A decision that is true unless it is pinned."""
-        return self._chooser.switch(f"{self.block}.{name}")
+    def unless_pinned(self, name: str) -> bool:
+        """A switch that the search leaves on."""
+        return self._chooser.unless_pinned(f"{self.block}.{name}")
 
     def split(self, loop: Loop, *inner: int) -> list[Loop]:
         """Into an outer loop and loops of the given extents; a remainder is predicated."""

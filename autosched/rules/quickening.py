@@ -22,7 +22,9 @@ def choose_quick_math(draft: Draft, stages: Iterable[Stage], block: str) -> bool
             and context.program.ends_in_small_floats(members)
         )
 
-    is_quick = context.remembered(("quick", members), would_gain) and draft.switch("quick_math")
+    is_quick = context.remembered(("quick", members), would_gain) and draft.unless_pinned(
+        "quick_math"
+    )
     if is_quick:
         draft.annotate(block, {marks.QUICK: 1})
     return is_quick

@@ -53,12 +53,6 @@ class Decider:
         self.options: dict[str, Sequence[Value]] = {}
         self._wishes, self._rng, self._pins = wishes, rng, pins
 
-    def switch(self, name: str) -> bool:
-        """On, and left so by the search, unless a pin or an earlier trial has it off."""
-        was_off = self._is_recalling and not self._wishes.get(name)
-        is_pinned = self._pins.allowed(name) is not None
-        return self(name, [True, False] if is_pinned else [not was_off], [True])
-
     def __call__(self, name: str, options: Sequence[Option], likely: Sequence[Option]) -> Option:
         if name in self.decisions:
             raise ValueError(f"two decisions of one stage are both called {name!r}")
@@ -80,4 +74,10 @@ class Decider:
                 favoured if favoured and self._rng.random() < _FAVOUR else options
             )
         self.decisions[name], self.options[name] = value, options
+        return value
+
+    def unless_pinned(self, name: str) -> bool:
+        value = True in (self._pins.allowed(name) or [True])
+        value &= not self._is_recalling or bool(self._wishes.get(name))
+        self.decisions[name], self.options[name] = value, [value]
         return value

@@ -16,6 +16,7 @@ from autosched.workloads.operators import (
     rms_norm,
     softmax,
 )
+from autosched.workloads.serving import grouped_matmul, paged_attention
 
 __all__ = [
     "attention",
@@ -23,10 +24,12 @@ __all__ = [
     "batch_matmul",
     "conv2d",
     "depthwise_conv2d",
+    "grouped_matmul",
     "hstu_attention",
     "hstu_attention_backward",
     "linear_gelu",
     "matmul",
+    "paged_attention",
     "quantized_linear",
     "rms_norm",
     "softmax",
