@@ -91,7 +91,7 @@ class Walk:
     def _passes(self) -> dict[Member, int]:
         """Of each member that runs over the columns."""
         ready: dict[ir.Buffer, int] = {}
-        found = {}
+        found: dict[Member, int] = {}
         for member in self.sweep.members:
             level = max((ready.get(buffer, 0) for buffer in member.stage.reads), default=0)
             ready |= dict.fromkeys(member.stage.writes, level + (member in self.sweep.reductions))

@@ -125,8 +125,13 @@ def _rounded(value: ir.Expr) -> ir.Expr:
     return cuda_func_call("quick_rounded", value, source_code=source, return_type="float32")
 
 
-_APPROXIMATIONS = "ex2.approx.ftz", "rcp.approx.ftz", "min.NaN", "lg2.approx"
-QUICK = QuickMath(*(partial(_on_floats, each) for each in _APPROXIMATIONS), rounded=_rounded)
+QUICK = QuickMath(
+    exp2=partial(_on_floats, "ex2.approx.ftz"),
+    reciprocal=partial(_on_floats, "rcp.approx.ftz"),
+    minimum=partial(_on_floats, "min.NaN"),
+    log2=partial(_on_floats, "lg2.approx"),
+    rounded=_rounded,
+)
 
 
 def warp_barrier() -> ir.Stmt:

@@ -202,8 +202,8 @@ class _Replay:
 
     def sweep(self, block: str, followers: list[str], how: dict[str, Any]) -> None:
         crossing = [[self.names[x] for x in each] for each in how.get("crossing", ())]
-        names = self.names[block], [self.names[x] for x in followers]
-        made = sweep(self.edit, *names, **how | {"crossing": crossing})
+        how = how | {"crossing": crossing}
+        made = sweep(self.edit, self.names[block], [self.names[x] for x in followers], **how)
         self.names |= {f"{block}.{role}": name for role, name in made.items()}
         if crossing:  # Later steps schedule those stages as they are now.
             self._restart(self.func)

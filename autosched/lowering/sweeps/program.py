@@ -38,9 +38,9 @@ class SweepProgram:
 
 def read_sweep(nest: ir.Stmt) -> SweepProgram:
     scope, notes = nest.block, nest.block.annotations
-    loops, body = peel_loops(scope.body)
-    rounds = {x.loop_var: int(x.extent) for x in loops if x.loop_var.name == "round"}
-    loops = [loop for loop in loops if loop.loop_var not in rounds]
+    around, body = peel_loops(scope.body)
+    rounds = {x.loop_var: int(x.extent) for x in around if x.loop_var.name == "round"}
+    loops = tuple(loop for loop in around if loop.loop_var not in rounds)
     outer = sum(loop.loop_var.name in ("block", "team") for loop in loops)
     stages = [(loops[outer:], body)] if isinstance(body, s_tir.SBlockRealize) else []
     stages = stages or [peel_loops(each) for each in tirx.stmt_list(body)]
