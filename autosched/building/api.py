@@ -17,7 +17,7 @@ from autosched.building.shapes import ShapesLike, read_shapes
 from autosched.building.siblings import fitted_dispatch, fitted_steps
 from autosched.building.untuned import Guesser
 from autosched.errors import ArgumentError, AutoschedWarning, LogError
-from autosched.hardware import TargetLike, describe
+from autosched.hardware import Hardware, TargetLike, describe
 from autosched.intrinsics.catalog import IntrinsicsLike, by_name, permitted, select
 from autosched.logs import DEFAULT_LOG, Device, LogPath, Workload, best_dispatch, best_record
 from autosched.lowering.constants import compile_with_constants
@@ -48,7 +48,8 @@ def build(
     `shapes` is needed only for symbolic sizes that the log has no record of. With
     `require_tuned`, a missing record is a LogError.
     """
-    func, hardware = with_constants(accept(func, symbolic=True), constants), describe(target)
+    func = with_constants(accept(func, symbolic=True), constants)
+    hardware = target if isinstance(target, Hardware) else describe(target)
     allowed = Relaxations.of_options(tf32, deterministic)
     chosen, key, device = (
         permitted(select(intrinsics), tf32),

@@ -1,6 +1,6 @@
 """The kernel for the sizes that nobody tuned for."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from math import prod
 
@@ -24,21 +24,29 @@ def compile_general(
     hardware: Hardware,
     intrinsics: Mapping[str, Intrinsic],
     near: Mapping[str, int] | None = None,
+    spares: Sequence[Binary] = (),
 ) -> Binary:
     """Right for every size: a default schedule where one can serve, and plain loops elsewhere.
 
-    That schedule suits sizes `near` these.
+    That schedule suits sizes `near` these. The first of the `spares` may stand in for it, and
+    all come before the plain loops.
     """
     at = {name: int((near or {}).get(name, _ODD)) | 1 for name in sizes_of(func)}
-    variants: list[Binary] = []
+    variants = list(spares)
     with suppress(AutoschedError):
-        variants.append(_default_variant(func, at, hardware, intrinsics))
+        is_covered = bool(spares) and _needs_no_alignment(spares[0]) and spares[0].serves(at)
+        variants[:0] = [] if is_covered else [_default_variant(func, at, hardware, intrinsics)]
         # One that holds a row in registers serves no longer row.
         for longer in (at | {name: size} for size in _LONGER for name in at):
             counts = (evaluate(prod(each.shape), longer) for each in variants[0].parameters)
             if max(counts) < LARGEST and not any(each.serves(longer) for each in variants):
                 variants.append(_default_variant(func, longer, hardware, intrinsics))
     return link(variants, [({}, n) for n in range(len(variants))], compile_plain(func, hardware))
+
+
+def _needs_no_alignment(binary: Binary) -> bool:
+    ranges = binary.coverage.ranges.values() if binary.coverage else ()
+    return all(len(each) > 1 and each.step == 1 for each in ranges)
 
 
 def _default_variant(

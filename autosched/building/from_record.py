@@ -14,6 +14,7 @@ from autosched.intrinsics import Intrinsic
 from autosched.intrinsics.catalog import by_name
 from autosched.logs import Dispatch
 from autosched.lowering import compile_variant, link
+from autosched.lowering.binary import ENTRY
 from autosched.lowering.cache import cached, intrinsics_in
 from autosched.lowering.constants import compile_with_constants
 from autosched.runtime.binary import Binary
@@ -68,12 +69,15 @@ def linked_binary(
     table: Sequence[Any],
     hardware: Hardware,
     intrinsics: Sequence[Intrinsic],
+    spares: Sequence[Binary] = (),
 ) -> Binary:
-    """Sizes outside the table are mostly larger, so the general kernel suits its far end."""
+    """Sizes outside the table are mostly larger, so the general kernel suits its far end. It
+    may be made of `spares`."""
     near = {name: max(box[name][1] for box, _ in table) for name in table[0][0]} if table else {}
     known = by_name(intrinsics)
-    make = partial(compile_general, func, hardware, known, near)
-    return link(binaries, table, cached([func, near, hardware, known], make))
+    make = partial(compile_general, func, hardware, known, near, spares)
+    general = cached([func, near, hardware, known, [each.entry for each in spares]], make)
+    return link(binaries, table, general, str(func.attrs.get(ENTRY, "main")))
 
 
 def _renamed(values: Mapping[str, Any], func: tirx.PrimFunc, dispatch: Dispatch) -> dict[str, Any]:

@@ -24,6 +24,12 @@ _SMALL = 96
 """Sizes well below this want the same schedule."""
 
 
+class ShapesOfEach(NamedTuple):
+    """For a model's list of kernels, whose sizes have ranges of their own."""
+
+    listed: Sequence[ShapesLike]
+
+
 class Hint(NamedTuple):
     least: int
     most: int
@@ -42,26 +48,31 @@ class Cell(NamedTuple):
 
 def read_shapes(func: tirx.PrimFunc, shapes: ShapesLike) -> dict[str, Hint]:
     """In the order of the function's sizes, each of which must have one."""
-    names, shapes = sizes_of(func), {} if shapes is None else shapes
-    if not isinstance(shapes, Mapping):
-        raise ArgumentError(f'shapes must be like {{"m": (1, 4096)}}, not {shapes!r}.')
-    if unknown := [name for name in shapes if name not in names]:
-        has = f"its symbolic sizes are {', '.join(names)}" if names else "its sizes are all numbers"
-        raise ArgumentError(
-            f"shapes has {unknown[0]!r}, but the function has none so called: {has}."
-        )
+    given = read_hints(names := sizes_of(func), shapes, "function")
     for name, var in size_variables(func).items():
-        if name not in shapes:
+        if name not in given:
             buffers = (each for each in func.params if tirx.is_buffer_var(each))
             owner = next((x.name for x in buffers if var in ir.variables(list(x.shape))), None)
             raise WorkloadError(
                 f"{f'Buffer {owner}' if owner else 'The function'} has the symbolic size {name}. "
                 f'Give its range, as in shapes={{"{name}": (1, 4096)}}, or a list of likely values.'
             )
-    hints = {name: _hint(name, shapes[name]) for name in names}
+    hints = {name: given[name] for name in names}
     if hints:
         specialise(func, {name: hint.most for name, hint in hints.items()})
     return hints
+
+
+def read_hints(names: Sequence[str], shapes: ShapesLike, owner: str) -> dict[str, Hint]:
+    shapes = {} if shapes is None else shapes
+    if not isinstance(shapes, Mapping):
+        raise ArgumentError(f'shapes must be like {{"m": (1, 4096)}}, not {shapes!r}.')
+    if unknown := [name for name in shapes if name not in names]:
+        has = f"its symbolic sizes are {', '.join(names)}" if names else "its sizes are all numbers"
+        raise ArgumentError(
+            f"shapes has {unknown[0]!r}, but the {owner} has none so called: {has}."
+        )
+    return {name: _hint(name, given) for name, given in shapes.items()}
 
 
 def _hint(name: str, given: Any) -> Hint:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
-from tvm import tirx
+from tvm import s_tir, tirx
 
 from autosched.analysis.sizes import specialise
 from autosched.building.from_record import linked_binary, static_binary, variant_binary
@@ -16,12 +16,13 @@ from autosched.search.setup import make_search, make_space
 from autosched.search.transfer import Library
 from autosched.space import Trace
 from autosched.steps import Step
+from autosched.tir import ir
 
 GUESSES = 4
 """The assembler refuses a few schedules that pass every static check."""
 _ROUNDS = 3
 """The best guesses are often alike, and may all be refused."""
-_ANCHORS = 4
+_ANCHORS, _FEW_ANCHORS = 4, 2
 
 
 class Guesser(NamedTuple):
@@ -53,7 +54,7 @@ class Guesser(NamedTuple):
 
     def for_sizes(self, func: tirx.PrimFunc, hints: Mapping[str, Hint]) -> Binary:
         cells = cells_of(func, hints)
-        anchors = anchors_of(cells, _ANCHORS)
+        anchors = anchors_of(cells, _ANCHORS if _depends_on_sizes(func) else _FEW_ANCHORS)
         binaries = [self._variant(func, at) for at in anchors]
 
         def nearest(at: Sizes) -> int | None:
@@ -61,13 +62,27 @@ class Guesser(NamedTuple):
             return min(serving, key=lambda n: distance(anchors[n], at), default=None)
 
         table = table_of(cells, [nearest(cell.at) for cell in cells])
-        return linked_binary(func, binaries, table, self.hardware, self.intrinsics)
+        return linked_binary(func, binaries, table, self.hardware, self.intrinsics, binaries)
 
     def _variant(self, func: tirx.PrimFunc, at: Sizes) -> Binary:
-        return self._first_that_compiles(
-            specialise(func, at),
-            lambda steps: variant_binary(func, (at, steps), self.hardware, self.intrinsics),
-        )
+        """The first guess that serves other sizes too, if one of the best few does."""
+        narrow: list[Binary] = []
+
+        def compiled(steps: list[Step]) -> Binary:
+            binary = variant_binary(func, (at, steps), self.hardware, self.intrinsics)
+            if not binary.coverage or all(len(x) > 1 for x in binary.coverage.ranges.values()):
+                return binary
+            narrow.append(binary)
+            if len(narrow) < GUESSES:
+                raise ScheduleError("It serves one value of a size alone.")
+            return narrow[0]
+
+        try:
+            return self._first_that_compiles(specialise(func, at), compiled)
+        except ScheduleError:
+            if not narrow:
+                raise
+            return narrow[0]
 
     def _first_that_compiles(
         self, func: tirx.PrimFunc, compiled: Callable[[list[Step]], Binary]
@@ -79,3 +94,14 @@ class Guesser(NamedTuple):
             except ScheduleError as refusal:
                 refusals.append(refusal)
         raise refusals[0]
+
+
+def _depends_on_sizes(func: tirx.PrimFunc) -> bool:
+    """Whether its best schedule does much: that of maps, and of rows of one length, does not."""
+    for block in ir.find(func.body, s_tir.SBlock):
+        reduced = [x.dom.extent for x in block.iter_vars if x.iter_type == tirx.IterVar.CommReduce]
+        spatial = {x.var for x in block.iter_vars if x.iter_type == tirx.IterVar.DataPar}
+        is_product = any(not ir.variables(x) >= spatial for x in ir.loads(block.body))
+        if reduced and (ir.variables(reduced) or is_product):
+            return True
+    return False

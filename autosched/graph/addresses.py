@@ -11,11 +11,14 @@ from tvm import tirx
 from tvm.ir import Call, Expr, TensorLoad, Var
 
 from autosched.analysis.stage import Axis
-from autosched.tir import dtypes, ir
+from autosched.graph.sizes import sizes_in
+from autosched.tir import dtypes, ir, symbolic
 from autosched.tir.effects import call_name
 from autosched.tir.shields import Analyzer
+from autosched.tir.symbolic import Indices
 
 _COMPARISONS = (tirx.EQ, tirx.NE, tirx.LT, tirx.LE, tirx.GT, tirx.GE)
+_DIVISIONS = tirx.FloorDiv, tirx.FloorMod
 _LOGICAL = {
     tirx.And: tirx.And, tirx.BitwiseAnd: tirx.And, tirx.Or: tirx.Or, tirx.BitwiseOr: tirx.Or,
 }  # fmt: skip
@@ -47,9 +50,23 @@ def offset_of(load: TensorLoad, analyzer: Analyzer) -> ir.Expr:
     return analyzer.simplify(ir.merged_offset(load.source, load.indices, analyzer))
 
 
+def _polynomial(load: TensorLoad, axes: Sequence[Axis]) -> tuple[Indices, Any] | None:
+    """Its offset, if there are symbolic sizes."""
+    flat = (known := Indices(axes)).offset(load.source, load.indices) if symbolic.active() else None
+    return None if flat is None else (known, flat)
+
+
+def _offset(load: TensorLoad, axes: Sequence[Axis]) -> ir.Expr:
+    if polynomial := _polynomial(load, axes):
+        return Indices.spell(*polynomial)
+    return offset_of(load, analyzer_of(axes))
+
+
 def linear_form(load: TensorLoad, axes: Sequence[Axis]) -> list[int] | None:
     """The stride of each axis and then the start, if the address is linear."""
-    offset = offset_of(load, analyzer_of(axes))
+    if polynomial := _polynomial(load, axes):
+        return Indices.linear_form(*polynomial)
+    offset = _offset(load, axes)
     if not axes:
         return [int(offset)] if isinstance(offset, tirx.IntImm) else None
     found = tvm.sym.detect_linear_equation(offset, [axis.var for axis in axes])
@@ -62,14 +79,14 @@ def strides_in(value: ir.Expr, axes: Sequence[Axis]) -> list[float]:
     loads = [load for load in ir.loads(value) if not ir.loads(load.indices)]
     if not loads:
         return [inf] * len(axes)
-    load = max(loads, key=lambda each: ir.bytes_of(each.source))
+    load = max(loads, key=lambda each: symbolic.sampled(ir.bytes_of(each.source)))
     offset, analyzer = ir.flat_offset(load.source, load.indices), analyzer_of([])
     origin = {axis.var: 0 for axis in axes}
 
     def stride(axis: Axis) -> float:
-        moved = ir.substitute(offset, origin | {axis.var: min(1, axis.extent - 1)})
-        gap = analyzer.simplify(moved - ir.substitute(offset, origin))
-        return (abs(int(gap)) if isinstance(gap, tirx.IntImm) else 0) or inf
+        moved = ir.substitute(offset, origin | {axis.var: int(axis.extent != 1)})
+        gap = ir.as_extent(analyzer.simplify(moved - ir.substitute(offset, origin)))
+        return inf if gap is None else abs(symbolic.sampled(gap)) or inf
 
     return list(map(stride, axes))
 
@@ -77,15 +94,20 @@ def strides_in(value: ir.Expr, axes: Sequence[Axis]) -> list[float]:
 def covering(load: TensorLoad, axes: Sequence[Axis]) -> list[Axis] | None:
     """The axes that the load uses, outermost in memory first, if they visit each element once."""
     form = linear_form(load, axes)
-    if form is None or form[-1]:
+    if form is None or form[-1] != 0:
         return None
     order, size = [], 1
-    for stride, n in sorted((stride, n) for n, stride in enumerate(form[:-1]) if stride):
-        if stride != size:
+    for _, n in sorted((symbolic.sampled(x), n) for n, x in enumerate(form[:-1]) if x != 0):
+        if form[n] != size:
             return None
         order.append(axes[n])
         size *= axes[n].extent
     return order[::-1] if size == prod(ir.shape_of(load.source)) else None
+
+
+def divides(inner: int, extent: int) -> bool:
+    """Into two axes, of which neither is always 1."""
+    return inner not in (1, extent) and symbolic.sampled(inner) > 0 and extent % inner == 0
 
 
 def split(axes: Sequence[Axis], value: ir.Expr, var: Var, inner: int) -> tuple[list[Axis], ir.Expr]:
@@ -97,23 +119,30 @@ def split(axes: Sequence[Axis], value: ir.Expr, var: Var, inner: int) -> tuple[l
 
 def find_division(value: ir.Expr, axes: Sequence[Axis]) -> tuple[Var, int] | None:
     """An axis that some address divides, and by what, if splitting it would end that."""
-    extents, analyzer = {axis.var: axis.extent for axis in axes}, analyzer_of(axes)
-    kinds = tirx.FloorDiv, tirx.FloorMod
-    for load in (each for each in ir.loads(value) if ir.find(each, kinds)):
-        for each in ir.find(offset_of(load, analyzer), kinds):
-            if isinstance(each.a, Var) and isinstance(each.b, tirx.IntImm):
-                extent, inner = extents[each.a], int(each.b)
-                if 1 < inner < extent and extent % inner == 0:
-                    return each.a, inner
+    extents = {axis.var: axis.extent for axis in axes}
+    for load in (each for each in ir.loads(value) if ir.find(each, _DIVISIONS)):
+        for each in ir.find(_offset(load, axes), _DIVISIONS):
+            inner = ir.as_extent(each.b) if isinstance(each.a, Var) and each.a in extents else None
+            if inner is not None and divides(inner, extents[each.a]):
+                return each.a, inner
     return None
 
 
 def tidied(value: ir.Expr, axes: Sequence[Axis]) -> ir.Expr:
     """With simple indices, and no choice that is already made. Arithmetic on data is kept."""
-    analyzer = analyzer_of(axes)
+    analyzer, polynomials = analyzer_of(axes), symbolic.active() and Indices(axes)
+
+    def index(given: ir.Expr) -> ir.Expr:
+        if not (polynomials and sizes_in(given)) or (found := polynomials.read(given)) is None:
+            return analyzer.simplify(given)
+        # An index fits 32 bits, but what is divided on the way to it need not.
+        is_wide = any(ir.dtype_of(x) == "int64" for x in ir.find(given, _DIVISIONS))
+        if is_wide and polynomials.divisions(found):
+            return analyzer.simplify(given)
+        return polynomials.spell(found)
 
     def simplified(load: TensorLoad) -> ir.Expr:
-        indices = [x if isinstance(x, Var) else analyzer.simplify(x) for x in load.indices]
+        indices = [x if isinstance(x, Var) else index(x) for x in load.indices]
         return tirx.BufferLoad(load.source, indices)
 
     def tidy(node: Any) -> ir.Expr:
@@ -133,6 +162,8 @@ def tidied(value: ir.Expr, axes: Sequence[Axis]) -> ir.Expr:
                 return condition
             if any(map(_is_data, ir.find(node, Expr))):
                 return node
+            if polynomials and (holds := polynomials.decide(node)) is not None:
+                return tirx.const(holds, "bool")
             if ir.dtype_of(node.a) == "int64":
                 # Positions, as a mask compares them. Only in 32 bits does it skip tiles.
                 return analyzer.simplify(ir.narrow_indices(node, analyzer))

@@ -12,6 +12,7 @@ from autosched.analysis.fusion import Reach
 from autosched.errors import WorkloadError
 from autosched.graph.emitting import emit
 from autosched.graph.nodes import Node, users_of
+from autosched.graph.sizes import at_the_sample
 from autosched.hardware import Hardware
 from autosched.intrinsics.catalog import permitted, select
 from autosched.rules import Inline
@@ -21,6 +22,7 @@ from autosched.rules.forms import AS_WRITTEN
 from autosched.search.setup import make_space
 from autosched.steps.inlining import inline_stages
 from autosched.tir import ir
+from autosched.tir.symbolic import model_sizes
 
 Answer = TypeVar("Answer")
 _ANSWERS: dict[Hashable, Any] = {}
@@ -38,6 +40,7 @@ class FusionOracle:
         # Segments and attention stay one function on any target, so `explain` can speak of them.
         self._policy = Policy(Reach.MAPS, self._takes_chain, takes_segments=True)
         self._target = hardware, tuple(each.name for each in self._intrinsics)
+        self._sample = tuple(each.sample for each in model_sizes().values())
         self._formulas: dict[Node, Hashable] = {}
 
     def adds_no_kernel(self, nodes: Sequence[Node], *more: Node) -> bool:
@@ -70,9 +73,9 @@ class FusionOracle:
     ) -> Answer:
         stored = {x for x in nodes if x in self.outputs or not self.users[x] <= set(nodes)}
         stored.difference_update(own)
-        key = question.__name__, self._target, self._outline(nodes, stored)
+        key = question.__name__, self._target, self._outline(nodes, stored), self._sample
         if key not in _ANSWERS:
-            _ANSWERS[key] = question(emit(nodes, stored).func)
+            _ANSWERS[key] = at_the_sample(question, emit(nodes, stored).func)
         answer: Answer = _ANSWERS[key]
         return answer
 

@@ -13,7 +13,9 @@ from autosched.analysis.function import unused_name
 from autosched.analysis.stage import Axis
 from autosched.graph import addresses
 from autosched.graph.nodes import Node, Reduction, Scan
+from autosched.graph.sizes import with_size_arguments
 from autosched.tir import ir
+from autosched.tir.symbolic import sampled
 
 
 class View(NamedTuple):
@@ -28,6 +30,8 @@ class Launch(NamedTuple):
     inputs: list[View]
     outputs: list[View]
     nodes: Sequence[Node]
+    sizes: tuple[int, ...] = ()
+    """The symbolic ones that it takes as numbers, between its inputs and its outputs."""
 
 
 class _Nest(NamedTuple):
@@ -108,7 +112,8 @@ def launch_of(
     params = [*inputs.values(), *outputs.values()]
     attrs = {"global_symbol": _name(nodes), "tirx.noalias": True, "s_tir": True}
     func = tirx.PrimFunc(params, s_tir.SBlockRealize([], True, root)).with_attr(attrs)
-    return Launch(func, list(inputs), list(outputs), nodes)
+    func, sizes = with_size_arguments(func, len(inputs))
+    return Launch(func, list(inputs), list(outputs), nodes, sizes)
 
 
 def _name(nodes: Sequence[Node]) -> str:
@@ -137,8 +142,9 @@ def _split_once(nests: dict[Node, _Nest]) -> bool:
     for node, source, order in (walk for walk in walks if not walk[0].scan):
         for n, axis in enumerate(order):
             stride = prod(_shape(order[n + 1 :]))
-            for inner in sorted(cut // stride for cut in cuts[source] if cut % stride == 0):
-                if 1 < inner < axis.extent and axis.extent % inner == 0:
+            inners = (cut // stride for cut in cuts[source] if cut % stride == 0)
+            for inner in sorted(inners, key=lambda each: (sampled(each), str(each))):
+                if addresses.divides(inner, axis.extent):
                     nests[node] = _Nest(*addresses.split(*nests[node], axis.var, inner))
                     return True
     return False
@@ -197,7 +203,10 @@ def nest_of(
     started, inner = {x.buffer for x in starts}, {x.loop_var for x in ir.find(body, tirx.For)}
     kinds = tirx.IterVar.DataPar, tirx.IterVar.CommReduce
     block = s_tir.SBlock(
-        [tirx.IterVar((0, x.extent), own[x.var], kinds[x.reduction]) for x in axes],
+        [
+            tirx.IterVar((0, ir.cast("int32", x.extent)), own[x.var], kinds[x.reduction])
+            for x in axes
+        ],
         _regions([load for load in ir.loads(body) if load.source not in started], inner),
         _regions(written, inner),
         written[0].source.name,

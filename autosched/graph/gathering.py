@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from autosched.graph.nodes import Node
 from autosched.tir import ir
+from autosched.tir.symbolic import is_symbolic
 
 _MOST_ELEMENTS = 1 << 14
 _LEAST_NODES, _MOST_NODES = 3, 16
@@ -13,7 +14,11 @@ _LEAST_NODES, _MOST_NODES = 3, 16
 def gather_small_maps(nodes: Sequence[Node]) -> list[list[Node]]:
     """Groups of one shape, in the order in which they must run, and before all other nodes. Their
     results are broadcast, so to compute them where they are read would repeat the work."""
-    chosen = {x for x in nodes if x.is_map and x.size <= _MOST_ELEMENTS and x.axes}
+    chosen = {
+        x
+        for x in nodes
+        if x.is_map and not is_symbolic(x.size) and x.size <= _MOST_ELEMENTS and x.axes
+    }
     computed = set(nodes)
     while unfit := _unfit(nodes, chosen, computed):
         chosen -= unfit

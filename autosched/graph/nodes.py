@@ -19,7 +19,9 @@ from autosched.analysis.stage import Axis
 from autosched.graph import addresses
 from autosched.graph.addresses import new_axis
 from autosched.graph.folding import can_evaluate
+from autosched.graph.sizes import sizes_in
 from autosched.tir import dtypes, ir
+from autosched.tir.symbolic import is_symbolic, sampled
 
 _MOST_REPEATED = 120
 """The expression nodes of a value that is worked out again wherever it is read."""
@@ -160,7 +162,7 @@ class Graph:
 
     def given(self, origin: Any, shape: Sequence[int], dtype: str, is_fixed: bool) -> Value:
         buffer = ir.new_buffer("given", shape, widened(dtype))
-        node = self._add(Node("given", buffer, dtype, is_fixed, origin))
+        node = self._add(Node("given", buffer, dtype, is_fixed and not is_symbolic(*shape), origin))
         return self._seen_as(node, shape, dtype)
 
     def compute(
@@ -178,7 +180,7 @@ class Graph:
         spatial = [new_axis(extent) for extent in shape]
         reduced = [new_axis(extent, True) for extent in (reduction.extents if reduction else ())]
         value = formula(*(_index(axis) for axis in (*spatial, *reduced)))
-        axes = [axis for axis in (*spatial, *reduced) if axis.extent > 1]
+        axes = [axis for axis in (*spatial, *reduced) if axis.extent != 1]
         value = value if reduction and reduction.finds else ir.cast(widened(dtype), value)
         value = addresses.tidied(value, axes)
         if reduction or in_order:
@@ -219,6 +221,7 @@ class Graph:
             kept = _in_memory_order([axis for axis in kept if axis.var in used], axes, value)
         sources = self.sources_of(value)
         is_fixed = not reduction and all(each.is_fixed for each in sources.values())
+        is_fixed &= not (is_symbolic(*(axis.extent for axis in kept)) or sizes_in(value))
         buffer = ir.new_buffer(name, [axis.extent for axis in kept], widened(dtype))
         node = Node(name, buffer, dtype, is_fixed and can_evaluate(value), None)
         node.axes = [*kept, *(axis for axis in axes if axis.reduction)]
@@ -234,7 +237,7 @@ class Graph:
         """`start` with the elements of `new` at their places, one for each of its axes. It lies in
         memory as `start` does."""
         order, axes = self.order_of(start), [new_axis(extent) for extent in new.shape]
-        indices, axes = list(map(_index, axes)), [axis for axis in axes if axis.extent > 1]
+        indices, axes = list(map(_index, axes)), [axis for axis in axes if axis.extent != 1]
         start = self.permute(start, order)
         buffer = ir.new_buffer(name, start.shape, widened(start.dtype))
         place = tirx.BufferLoad(buffer, [places[n](*indices) for n in order])
@@ -249,7 +252,7 @@ class Graph:
         if x.shape[axis] == 1:
             return x
         axes = [new_axis(extent) for extent in x.shape]
-        kept = [each for each in axes if each.extent > 1]
+        kept = [each for each in axes if each.extent != 1]
         value = addresses.tidied(x(*map(_index, axes)), kept)
         kept = _in_memory_order(kept, kept, value)
         buffer = ir.new_buffer(name, [each.extent for each in kept], widened(x.dtype))
@@ -275,7 +278,7 @@ class Graph:
             while old:
                 merged, flat, size = [old.pop(0)], tirx.const(0, "int32"), 1
                 while size != prod(merged):
-                    if size < prod(merged):
+                    if _is_less(size, prod(merged)):
                         index, extent = new.pop(0)
                         flat, size = flat * extent + index, size * extent
                     else:
@@ -319,7 +322,7 @@ class Graph:
         """The node whose memory the value is, in that very order."""
         if not isinstance(value.expr, TensorLoad):
             return None
-        axes = [axis for axis in value.axes if axis.extent > 1]
+        axes = [axis for axis in value.axes if axis.extent != 1]
         order = addresses.covering(value.expr, axes)
         is_same = order is not None and list(map(id, order)) == list(map(id, axes))
         return self.owner(value.expr) if is_same else None
@@ -380,15 +383,20 @@ def _only_moves(value: ir.Expr) -> bool:
     return isinstance(value, tirx.IntImm | tirx.FloatImm)
 
 
+def _is_less(one: int, other: int) -> bool:
+    """A size that is 1 at the sample still counts as a factor."""
+    return sampled(one) < sampled(other) or (is_symbolic(one, other) and other % one == 0)
+
+
 def _index(axis: Axis) -> ir.Expr:
-    return axis.var if axis.extent > 1 else tirx.const(0, "int32")
+    return axis.var if axis.extent != 1 else tirx.const(0, "int32")
 
 
 def _in_memory_order(kept: list[Axis], axes: Sequence[Axis], value: ir.Expr) -> list[Axis]:
     """As they lie in the first input that has them all."""
     for load in ir.loads(value):
         form = addresses.linear_form(load, axes) or []
-        strides = {axis.var: abs(stride) for axis, stride in zip(axes, form, strict=False)}
+        strides = {axis.var: abs(sampled(stride)) for axis, stride in zip(axes, form, strict=False)}
         if all(strides.get(axis.var) for axis in kept):
             return sorted(kept, key=lambda axis: -strides[axis.var])
     return kept

@@ -22,7 +22,7 @@ from autosched.graph.sorting import emit_sort
 from autosched.graph.together import join_updates
 from autosched.graph.updates import absorb_maps, emit_update, start_of, writing_over
 from autosched.hardware import Hardware
-from autosched.tir import dtypes
+from autosched.tir import dtypes, symbolic
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,6 +89,16 @@ def make_plan(
     for node in reversed(graph.nodes):
         needed.update(node.sources.values() if node in needed else ())
     computed = [x for x in graph.nodes if x in needed and x.origin is None and not x.is_fixed]
+    with symbolic.guessing():  # Any division is correct.
+        plan = LaunchPlan(_launches(computed, results, hardware), outputs)
+    for n, given in (replaced or {}).items():
+        _write_over(plan, outputs[n].node, graph.owner(given.expr))
+    if hardware.is_gpu:
+        plan.launches[:] = join_updates(plan.launches, plan.in_place)
+    return plan
+
+
+def _launches(computed: list[Node], results: set[Node], hardware: Hardware) -> list[Launch]:
     computed = absorb_gathers(computed, results) if hardware.is_gpu else computed
     computed = split_by_rows(absorb_parts(absorb_maps(computed, results), results))
     gathered = gather_small_maps(computed)
@@ -101,13 +111,7 @@ def make_plan(
     for group in (*gathered, *groups):
         stored.update(x for node in group for x in node.sources.values() if x not in group)
     launches = [emit(group, stored, as_one_block=True) for group in gathered]
-    launches += [_emitted(group, stored) for group in groups]
-    plan = LaunchPlan(launches, outputs)
-    for n, given in (replaced or {}).items():
-        _write_over(plan, outputs[n].node, graph.owner(given.expr))
-    if hardware.is_gpu:
-        plan.launches[:] = join_updates(plan.launches, plan.in_place)
-    return plan
+    return launches + [_emitted(group, stored) for group in groups]
 
 
 def _emitted(group: Sequence[Node], stored: Collection[Node]) -> Launch:

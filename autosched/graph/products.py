@@ -81,7 +81,7 @@ def _operand(graph: Graph, value: Value) -> tuple[Value, float]:
     core, scale = unscaled(value.expr)
     if isinstance(core, TensorLoad) and dtypes.holds(value.dtype, graph.owner(core).dtype):
         batch = {axis.var: 0 for axis in value.axes[:-2]}
-        if linear_form(ir.substitute(core, batch), [x for x in value.axes[-2:] if x.extent > 1]):
+        if linear_form(ir.substitute(core, batch), [x for x in value.axes[-2:] if x.extent != 1]):
             return Value(value.axes, graph.owner(core).dtype, core), scale
     *_, across, along = 0, 0, *strides_in(value.expr, value.axes)
     order = list(range(len(value.axes)))

@@ -6,7 +6,9 @@ from tvm import te, topi
 
 from autosched.graph.emitting import Launch, View
 from autosched.graph.nodes import Graph, Node, Sort, Value, widened
+from autosched.graph.sizes import with_size_arguments
 from autosched.tir import ir
+from autosched.tir.symbolic import is_symbolic
 
 
 def sorted_along(graph: Graph, x: Value, axis: int, kept: int, ascending: bool) -> list[Value]:
@@ -27,10 +29,12 @@ def emit_sort(nodes: Sequence[Node]) -> Launch:
     first = nodes[0]
     assert first.sort is not None
     (source,), shape, axis = first.sources.values(), ir.shape_of(first.buffer), first.sort.axis
-    given = te.placeholder(first.sort.shape, source.dtype, "x")
+    given = te.placeholder(
+        [ir.cast("int32", n) if is_symbolic(n) else n for n in first.sort.shape], source.dtype, "x"
+    )
     wanted = "both" if len(nodes) > 1 else "values" if first.name == "sort" else "indices"
     results = topi.topk(given, shape[axis], axis, wanted, first.sort.ascending, "int64")
     func = te.create_prim_func([given, *(results if len(nodes) > 1 else [results])])
     outputs = [View(node, shape) for node in nodes]
-    func = func.with_attr("global_symbol", first.name)
-    return Launch(func, [View(source, first.sort.shape)], outputs, nodes)
+    func, sizes = with_size_arguments(func.with_attr("global_symbol", first.name), 1)
+    return Launch(func, [View(source, first.sort.shape)], outputs, nodes, sizes)

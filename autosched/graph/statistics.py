@@ -9,6 +9,7 @@ from tvm import tirx
 from autosched.graph.addresses import strides_in
 from autosched.graph.nodes import Graph, Reduction, Value, widened
 from autosched.tir import dtypes, ir
+from autosched.tir.symbolic import sampled
 
 _SHORT, _LONGEST_HELD = 1 << 10, 1 << 17
 """Columns that a few threads hold however they lie; and that a cluster of blocks does."""
@@ -33,7 +34,7 @@ def moments(graph: Graph, name: str, x: Value, reduced: Sequence[int]) -> Moment
 
     def mean_of(term: Callable[..., ir.Expr]) -> Value:
         total = graph.compute(name, shape, wide, term, Reduction(columns))
-        count = tirx.const(prod(columns), wide)
+        count = _count(columns, wide)
         return graph.compute(name, shape, wide, lambda *at: total(*at) / count)
 
     def centred(*at: ir.Expr) -> ir.Expr:
@@ -45,13 +46,18 @@ def moments(graph: Graph, name: str, x: Value, reduced: Sequence[int]) -> Moment
     return Moments(mean, mean_of(lambda *at: centred(*at) * centred(*at)))
 
 
+def _count(shape: Sequence[int], dtype: str) -> ir.Expr:
+    return ir.cast(dtype, ir.cast("int32", prod(shape)))
+
+
 def stays_on_chip(x: Value, reduced: Sequence[int]) -> bool:
     """Whether the threads that read a row can hold it for a second pass."""
-    length = prod(x.shape[n] for n in reduced)
-    if length <= _SHORT or prod(x.shape) <= _ONE_BLOCK:
+    shape = list(map(sampled, x.shape))
+    length = prod(shape[n] for n in reduced)
+    if length <= _SHORT or prod(shape) <= _ONE_BLOCK:
         return True
-    run = prod(x.shape[n] for n in _innermost(x, reduced))
-    is_many = prod(x.shape) // length >= _FEW_ROWS
+    run = prod(shape[n] for n in _innermost(x, reduced))
+    is_many = prod(shape) // length >= _FEW_ROWS
     return run >= _WHOLE_RUN and length <= (_LONGEST_HELD if is_many else _ONE_BLOCK)
 
 
@@ -67,9 +73,9 @@ def _in_one_pass(graph: Graph, name: str, x: Value, cut: int) -> Moments:
     summed last, so that the long sums read whole lines."""
     reduced = range(cut, len(x.shape))
     late = _innermost(x, reduced)
-    late = late if 1 < prod(x.shape[n] for n in late) < _WHOLE_RUN else []
+    late = late if 1 < prod(sampled(x.shape[n]) for n in late) < _WHOLE_RUN else []
     x = graph.permute(x, [*range(cut), *late, *(n for n in reduced if n not in late)])
-    shape, middle, count = x.shape[:cut], cut + len(late), prod(x.shape[cut:])
+    shape, middle, count = x.shape[:cut], cut + len(late), _count(x.shape[cut:], "float64")
 
     def exact(*at: ir.Expr) -> ir.Expr:
         return ir.cast("float64", x(*at))

@@ -13,7 +13,7 @@ from autosched.graph.emitting import Launch, View, launch_of, nest_of, stage_of
 from autosched.graph.nodes import Node, users_of
 from autosched.rules import Inline
 from autosched.steps.inlining import inline_stages
-from autosched.tir import ir
+from autosched.tir import ir, symbolic
 
 _MOST_ABSORBED = 400
 """Expression nodes."""
@@ -80,7 +80,7 @@ def start_of(node: Node) -> Node | None:
     """The node that an update starts from, if that is all that it does with it."""
     if node.update is None or not isinstance(load := node.update.start.expr, TensorLoad):
         return None
-    source, axes = node.sources[load.source], [x for x in node.update.start.axes if x.extent > 1]
+    source, axes = node.sources[load.source], [x for x in node.update.start.axes if x.extent != 1]
     others = ir.loads([node.value, list(node.update.places)])
     is_apart = all(node.sources[each.source] is not source for each in others)
     is_whole = addresses.covering(load, axes) == axes and source.dtype == node.dtype
@@ -132,7 +132,7 @@ def writing_over(launch: Launch, result: Node, given: Node) -> Launch | None:
     func = launch.func
     func = inline_stages(func, [stage.name for stage in Inline().inlined(Program(func))])
     program, params = Program(func), list(func.params)
-    old, new = params.pop(olds[0]), params[len(launch.inputs) - 1 + n]
+    old, new = params.pop(olds[0]), params[len(launch.inputs) + len(launch.sizes) - 1 + n]
     (writer, *others), readers = program.writers[new], program.readers[old]
     if others or writer.irregular or writer.reduces:
         return None
@@ -142,4 +142,6 @@ def writing_over(launch: Launch, result: Node, given: Node) -> Launch | None:
         return None
     func = tirx.PrimFunc(params, ir.substitute(func.body, {old: new}), attrs=func.attrs)
     inputs = [view for view in launch.inputs if view.node is not given]
-    return launch._replace(func=s_tir.renew_defs(func), inputs=inputs)
+    return launch._replace(
+        func=func if symbolic.active() else s_tir.renew_defs(func), inputs=inputs
+    )

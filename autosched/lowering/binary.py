@@ -35,7 +35,7 @@ def compile_function(
     name: str = "main",
 ) -> Binary:
     """Needs no device. Given the part of each block, by name, it makes a probed binary."""
-    name = str(func.attrs.get(ENTRY, name))
+    name = str(func.attrs.get(ENTRY, name)) if name == "main" else name
     try:
         with full_target(hardware):
             probes = probes_of(func, parts) if parts else {}

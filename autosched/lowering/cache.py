@@ -40,11 +40,7 @@ _SOURCE = digest(
 
 def cached(key_parts: Sequence[Any], make: Callable[[], Made]) -> Made:
     """What `make` gave when it last had these parts: a function, steps, hardware and so on."""
-    if (folder := cache_folder()) is None:
-        return make()
-    try:
-        path = folder / f"{digest([_tools(key_parts), *key_parts])}.kernel"
-    except Indescribable:
+    if (path := _path_of(key_parts)) is None:
         return make()
     with suppress(Exception):
         return _load(path)
@@ -52,6 +48,26 @@ def cached(key_parts: Sequence[Any], make: Callable[[], Made]) -> Made:
     with suppress(OSError):
         _store(path, pickle.dumps(made))
     return made
+
+
+def from_cache(key_parts: Sequence[Any]) -> Any:
+    """What `to_cache` was given with these parts, or None."""
+    with suppress(Exception):
+        return (path := _path_of(key_parts)) and _load(path)
+    return None
+
+
+def to_cache(key_parts: Sequence[Any], made: Any) -> None:
+    if path := _path_of(key_parts):
+        with suppress(OSError):
+            _store(path, pickle.dumps(made))
+
+
+def _path_of(key_parts: Sequence[Any]) -> Path | None:
+    folder = cache_folder()
+    with suppress(Indescribable):
+        return folder and folder / f"{digest([_tools(key_parts), *key_parts])}.kernel"
+    return None
 
 
 def intrinsics_in(steps: Any, known: Mapping[str, Intrinsic]) -> list[Intrinsic]:

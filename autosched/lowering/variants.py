@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import tvm_ffi
 from tvm import s_tir, tirx
+from tvm.ir import Var
 
 from autosched.analysis.sizes import named_shapes, sizes_of, specialise, with_sizes
 from autosched.errors import ScheduleError
@@ -58,8 +59,14 @@ def with_widest_domain(
             for shape in named_shapes(func).values():
                 for extent in filter(symbolic.is_symbolic, (evaluate(x, sizes) for x in shape)):
                     symbolic.require(extent > 0, "a buffer is empty")
-            scheduled = apply_steps(with_sizes(s_tir.renew_defs(func), sizes), steps)
-            return lower(scheduled.mod["main"], signature)
+            sized = with_sizes(s_tir.renew_defs(func), sizes)
+            # To TVM, a size is undefined unless it is a parameter or in the shape of one.
+            shapes = [each.shape for each in sized.params if tirx.is_buffer_var(each)]
+            others = [var for var in domain.known if var not in set(ir.find(shapes, Var))]
+            sized = tirx.PrimFunc([*sized.params, *others], sized.body, attrs=sized.attrs)
+            scheduled = apply_steps(sized, steps).mod["main"]
+            params = list(scheduled.params)[: len(func.params)]
+            return lower(tirx.PrimFunc(params, scheduled.body, attrs=scheduled.attrs), signature)
 
     for ranges, tried in _attempts(func, steps, at, hardware):
         try:

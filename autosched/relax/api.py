@@ -6,6 +6,7 @@ import tvm
 import tvm_ffi
 from tvm import relax
 
+from autosched.building.shapes import ShapesLike
 from autosched.errors import AutoschedError, AutoschedWarning, WorkloadError
 from autosched.hardware import TargetLike, describe
 from autosched.intrinsics.catalog import IntrinsicsLike, check_portable, select
@@ -14,6 +15,7 @@ from autosched.relax.kernels import Kernels, ModelKernel
 from autosched.relax.linking import as_module, prepare
 from autosched.relax.regions import Rewriter
 from autosched.relax.settings import Settings
+from autosched.relax.sizes import read_model_shapes
 from autosched.tir.relaxations import Relaxations
 
 # An exception leaves a pass through TVM, which makes a RuntimeError of any class it does not know.
@@ -21,9 +23,11 @@ for _raised in (*AutoschedError.__subclasses__(), AutoschedWarning):
     tvm_ffi.register_error(f"autosched.{_raised.__name__}", _raised)
 
 
-def extract(mod: tvm.IRModule, target: TargetLike) -> list[ModelKernel]:
+def extract(
+    mod: tvm.IRModule, target: TargetLike, *, shapes: ShapesLike = None
+) -> list[ModelKernel]:
     """The model's distinct kernels after fusion, in the order of their first launches."""
-    return _kernels_of(mod, target, DEFAULT_LOG).listed
+    return _kernels_of(mod, target, DEFAULT_LOG, shapes).listed
 
 
 def tune(
@@ -32,14 +36,15 @@ def tune(
     *,
     time_limit: float | None = None,
     log: LogPath = DEFAULT_LOG,
+    shapes: ShapesLike = None,
     **options: Any,
 ) -> list[ModelKernel]:
     """Tune the model's kernels under one budget. Other options are those of `autosched.tune`."""
-    kernels = _kernels_of(mod, target, log)
+    kernels = _kernels_of(mod, target, log, shapes)
     if not kernels.listed:
         raise WorkloadError(
-            "The module has no kernel of constant sizes to tune. If its sizes are symbolic, give "
-            "them values with relax.transform.BindSymbolicVars."
+            "The module has no kernel to tune. If its sizes are symbolic, give them values with "
+            "relax.transform.BindSymbolicVars."
         )
     kernels.tune(time_limit, **options)
     return kernels.listed
@@ -62,9 +67,10 @@ class ApplyLog:
         deterministic: bool = True,
         intrinsics: IntrinsicsLike = None,
         require_tuned: bool = False,
+        shapes: ShapesLike = None,
     ) -> None:
         describe(target)
-        self._target, self._log = target, log
+        self._target, self._log, self._shapes = target, log, shapes
         self._allowed = Relaxations.of_options(tf32, deterministic)
         check_portable(chosen := select(intrinsics))
         self._settings = Settings(chosen, require_tuned)
@@ -72,9 +78,10 @@ class ApplyLog:
         self.left: dict[str, int] = {}
 
     def transform_module(self, mod: tvm.IRModule, context: Any) -> tvm.IRModule:
-        kernels = Kernels(self._target, self._log, self._settings, self._allowed)
+        hints = read_model_shapes(accepted := _accepted(mod), self._shapes)
+        kernels = Kernels(self._target, self._log, self._settings, self._allowed, hints)
         prepare(kernels.hardware)
-        rewriter = Rewriter(_accepted(mod), kernels.hardware, kernels.add, fold=True)
+        rewriter = Rewriter(accepted, kernels.hardware, kernels.add, fold=True)
         result = relax.transform.DeadCodeElimination()(
             relax.transform.Normalize()(rewriter.module())
         )
@@ -83,9 +90,9 @@ class ApplyLog:
         return result.with_attr("external_mods", [*(mod.get_attr("external_mods") or ()), *linked])
 
 
-def _kernels_of(mod: tvm.IRModule, target: TargetLike, log: LogPath) -> Kernels:
-    kernels = Kernels(target, log)
-    Rewriter(_accepted(mod), kernels.hardware, kernels.add, fold=False).module()
+def _kernels_of(mod: tvm.IRModule, target: TargetLike, log: LogPath, shapes: ShapesLike) -> Kernels:
+    kernels = Kernels(target, log, hints=read_model_shapes(mod := _accepted(mod), shapes))
+    Rewriter(mod, kernels.hardware, kernels.add, fold=False).module()
     return kernels
 
 

@@ -9,13 +9,20 @@ from tvm import tirx
 from autosched.graph import Graph, Value
 from autosched.graph.addresses import analyzer_of
 from autosched.graph.nodes import Reduction
-from autosched.tir import ir
+from autosched.tir import ir, symbolic
+
+
+class Span(NamedTuple):
+    """As a range, whose ends may be symbolic."""
+
+    start: int
+    stop: int
 
 
 class Check(NamedTuple):
     tensor: Any
     """Its variable, and later its value."""
-    allowed: range
+    allowed: Span
     fault: str
     """What it means if an element lies outside."""
 
@@ -29,10 +36,23 @@ def flags_of(graph: Graph, checks: Sequence[Check]) -> list[Flag]:
     by_shape: dict[tuple[int, ...], dict[Any, Check]] = defaultdict(dict)
     for check in checks:
         value, allowed, _ = check
-        bound = analyzer_of(value.axes).const_int_bound(value.expr)
-        if not (bound.min_value in allowed and bound.max_value in allowed):
+        if not _is_within(value, allowed):
             by_shape[value.shape].setdefault((graph.key_of(value), allowed), check)
     return [_flag(graph, shape, list(alike.values())) for shape, alike in by_shape.items()]
+
+
+def _is_within(value: Value, allowed: Span) -> bool:
+    if (
+        symbolic.active()
+        and (index := (known := symbolic.Indices(value.axes)).read(value.expr)) is not None
+    ):
+        return known.is_natural(index - allowed.start) and known.is_natural(
+            allowed.stop - 1 - index
+        )
+    if symbolic.is_symbolic(*allowed):
+        return False
+    bound = analyzer_of(value.axes).const_int_bound(value.expr)
+    return bool(allowed.start <= bound.min_value and bound.max_value < allowed.stop)
 
 
 def _flag(graph: Graph, shape: Sequence[int], checks: Sequence[Check]) -> Flag:

@@ -2,15 +2,19 @@
 
 import os
 import warnings
-from contextlib import nullcontext
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from tvm import tirx
+from tvm import s_tir, tirx
 
 from autosched.analysis import accept
 from autosched.building.api import build
+from autosched.building.shapes import Hint, ShapesLike, ShapesOfEach
+from autosched.cost_model import Prior
 from autosched.errors import (
     AutoschedWarning,
     LogError,
@@ -19,19 +23,28 @@ from autosched.errors import (
     TuningError,
     WorkloadError,
 )
-from autosched.hardware import TargetLike, describe
-from autosched.intrinsics.catalog import IntrinsicsLike
-from autosched.logs import Device, LogPath, Record, Workload, best_record
-from autosched.measure.apart import is_worth_workers, workers_for_calls
+from autosched.hardware import Hardware, TargetLike, describe
+from autosched.hardware.cpu import usable_processors
+from autosched.intrinsics.catalog import IntrinsicsLike, select
+from autosched.logs import Device, Dispatch, LogPath, Record, Workload, best_dispatch, best_record
+from autosched.logs.files import as_path
+from autosched.lowering.cache import from_cache, to_cache
+from autosched.lowering.cuda.nvrtc import require_compiler
+from autosched.lowering.digest import Indescribable, digest
+from autosched.measure.apart import Submit, is_worth_workers, workers_for_calls
 from autosched.measure.workers import RemoteError, WorkerDied
 from autosched.relax.linking import named
 from autosched.relax.settings import Settings
+from autosched.relax.sizes import shapes_for
 from autosched.runtime.kernel import Kernel
 from autosched.search.transfer import Library
+from autosched.tir import ir, symbolic
 from autosched.tir.relaxations import STRICT, Relaxations
-from autosched.tuning.api import tune
+from autosched.tuning.api import check_budget, tune
 from autosched.tuning.progress import counted
 from autosched.tuning.task import TuningResult
+
+_EARLY_WORKERS = 16
 
 
 @dataclass
@@ -46,6 +59,8 @@ class ModelKernel:
     """Whether its schedule comes from the log."""
     result: TuningResult | None = None
     """After a search."""
+    shapes: dict[str, tuple[int, int] | list[int]] = field(default_factory=dict)
+    """What its symbolic sizes are tuned for, as `autosched.tune` takes it."""
 
 
 class Kernels:
@@ -55,10 +70,15 @@ class Kernels:
         log: LogPath,
         settings: Settings | None = None,
         allowed: Relaxations = STRICT,
+        hints: Mapping[str, Hint] | None = None,
     ) -> None:
+        """`hints` are the user's, for some of the model's symbolic sizes."""
+        self._hints = hints or {}
         self._settings, self._allowed, self._exact = settings or Settings(), allowed, set[str]()
         self._target, self._log, self.hardware = target, log, describe(target)
         self._by_key: dict[str, ModelKernel] = {}
+        self._keys: dict[tirx.PrimFunc, str] = {}
+        self._submit: Submit | None = None
 
     @property
     def listed(self) -> list[ModelKernel]:
@@ -66,22 +86,44 @@ class Kernels:
 
     def add(self, func: tirx.PrimFunc) -> str:
         """Count a launch, and name its kernel."""
-        key = Workload.of(accept(func)).key
-        if key not in self._by_key:
-            self._by_key[key] = ModelKernel(f"{func.attrs['global_symbol']}_{key[:8]}", func)
+        sizes = symbolic.model_sizes()
+        with symbolic.suspended():
+            if func not in self._keys:
+                self._keys[func] = Workload.of(accept(func, symbolic=True)).key
+            if (key := self._keys[func]) not in self._by_key:
+                name, shapes = (
+                    f"{func.attrs['global_symbol']}_{key[:8]}",
+                    shapes_for(func, sizes, self._hints, self.hardware.is_gpu),
+                )
+                self._by_key[key] = ModelKernel(name, func, shapes=shapes)
         self._by_key[key].calls += 1
         return self._by_key[key].name
+
+    @property
+    def are_tuned(self) -> bool:
+        return bool(self.listed) and not self._missing()
 
     def keep_exact(self, name: str) -> None:
         """This one gets no tf32, though the others may."""
         self._exact.add(name)
 
-    def record_of(self, kernel: ModelKernel) -> Record | None:
+    def record_of(self, kernel: ModelKernel) -> Record | Dispatch | None:
         key = next(key for key, each in self._by_key.items() if each is kernel)
-        return best_record(self._log, key, Device.of(self.hardware), self._allowed_for(kernel))
+        best = best_dispatch if kernel.shapes else best_record
+        return best(self._log, key, Device.of(self.hardware), self._allowed_for(kernel))
 
     def tune(self, time_limit: float | None, **options: Any) -> None:
-        self._tune(self.listed, time_limit, **options)
+        check_budget(time_limit, options.get("trials"))
+        given = Settings(trials=options.pop("trials", None), search=options)
+        for chosen in self._batches(self.listed):
+            self._tune(chosen, **given.for_share(time_limit, len(chosen), len(self.listed)))
+
+    def _batches(self, kernels: list[ModelKernel]) -> list[list[ModelKernel]]:
+        """Those that one search can take together."""
+        batches = defaultdict(list)
+        for each in kernels:
+            batches[self._allowed_for(each), bool(each.shapes)].append(each)
+        return list(batches.values())
 
     def build(self) -> dict[str, Kernel]:
         """By name. Those that the log lacks get default schedules, and one warning."""
@@ -93,6 +135,7 @@ class Kernels:
         self._warn_of_untuned()
         return built
 
+    @symbolic.suspended()
     def tune_and_build(
         self, time_limit: float | None
     ) -> tuple[dict[str, Kernel], dict[str, Exception]]:
@@ -101,12 +144,12 @@ class Kernels:
         errors: dict[str, Exception] = {}
         if time_limit is not None or self._settings.trials is not None:
             wanted = self.listed if self._settings.resumes else self._missing()
-            for allowed in dict.fromkeys(map(self._allowed_for, wanted)):
-                chosen = [each for each in wanted if self._allowed_for(each) == allowed]
+            for chosen in self._batches(wanted):
+                allowed = self._allowed_for(chosen[0])
                 errors |= self._tune_all_but_failures(chosen, time_limit, len(wanted), allowed)
         library = Library(self._log, Device.of(self.hardware))
         for kernel in self._missing():
-            if library.refuted(accept(kernel.func)):
+            if library.refuted(accept(kernel.func, symbolic=True)):
                 errors.setdefault(
                     kernel.name, TuningError("The log has only wrong results for it.")
                 )
@@ -139,6 +182,8 @@ class Kernels:
 
     def _tune(self, chosen: list[ModelKernel], time_limit: float | None, **options: Any) -> None:
         weighted = [(kernel.func, kernel.calls) for kernel in chosen]
+        if chosen[0].shapes:
+            options["shapes"] = ShapesOfEach([kernel.shapes for kernel in chosen])
         results = tune(weighted, self._target, time_limit=time_limit, log=self._log, **options)
         for kernel, result in zip(chosen, results, strict=True):
             kernel.result, kernel.tuned = result, True
@@ -146,18 +191,63 @@ class Kernels:
     def _build(self, kernels: list[ModelKernel]) -> tuple[dict[str, Kernel], dict[str, Exception]]:
         if self._settings.require_tuned:
             self._require_records(kernels)
-        builder = _Builder(self._target, self._log, self._settings.intrinsics)
-        built, errors = {}, {}
-        with workers_for_calls() if is_worth_workers(len(kernels)) else nullcontext() as submit:
-            calls = [partial(builder.build, x.name, x.func, self._allowed_for(x)) for x in kernels]
+        builder = _Builder(self.hardware, self._log, self._settings.intrinsics)
+        keys = self._cache_keys(kernels)
+        found = {name: from_cache(key) for name, key in keys.items()}
+        # Products take longest, and so start first.
+        missing = sorted((x for x in kernels if not found[x.name]), key=lambda x: -_depth(x.func))
+        errors = {}
+        is_worth = self._submit is None and is_worth_workers(len(missing))
+        with workers_for_calls() if is_worth else nullcontext(self._submit) as submit:
+            calls = [
+                partial(builder.build, x.name, x.func, x.shapes, self._allowed_for(x))
+                for x in missing
+            ]
             results = [submit(call).result if submit else call for call in calls]
-            for kernel, result in zip(counted(kernels, "kernels built"), results, strict=True):
+            for kernel, result in zip(counted(missing, "kernels built"), results, strict=True):
                 try:
-                    built[kernel.name] = result()
-                    kernel.tuned = built[kernel.name].tuned
+                    found[kernel.name] = result()
+                    to_cache(keys[kernel.name], found[kernel.name])
                 except Exception as error:  # The others are still of use.
                     errors[kernel.name] = error
-        return built, errors
+        for kernel in kernels:
+            kernel.tuned = kernel.tuned if kernel.name in errors else found[kernel.name].tuned
+        return {name: each for name, each in found.items() if name not in errors}, errors
+
+    def _cache_keys(self, kernels: list[ModelKernel]) -> dict[str, list[Any]]:
+        """An untuned kernel takes a search to choose, which learns from all that the log has."""
+        state = None
+        with suppress(OSError):
+            facts = as_path(self._log).stat()
+            state = facts.st_ino, facts.st_size, facts.st_mtime_ns
+        intrinsics: Any = select(self._settings.intrinsics)
+        with suppress(Indescribable):  # Nor is a key that holds them, then.
+            intrinsics = digest(intrinsics)
+        return {
+            x.name: [
+                self.hardware,
+                x.name,
+                x.func,
+                x.shapes,
+                self._allowed_for(x),
+                intrinsics,
+                repr(self.record_of(x) or state),
+            ]
+            for x in kernels
+        }
+
+    @contextmanager
+    def workers_started(self) -> Iterator[None]:
+        """Ahead of a build, so that they get ready while the model is being fused."""
+        with workers_for_calls() if is_worth_workers(_EARLY_WORKERS) else nullcontext() as submit:
+            if submit is not None:
+                for _ in range(min(usable_processors(), _EARLY_WORKERS)):
+                    submit(_get_ready, self.hardware)
+            self._submit = submit
+            try:
+                yield
+            finally:
+                self._submit = None
 
     def _require_records(self, kernels: list[ModelKernel]) -> None:
         if missing := [each for each in kernels if not self.record_of(each)]:
@@ -182,18 +272,31 @@ class Kernels:
         return [each for each in self.listed if not self.record_of(each)]
 
 
+def _depth(func: tirx.PrimFunc) -> int:
+    return sum(block.init is not None for block in ir.find(func.body, s_tir.SBlock))
+
+
+def _get_ready(hardware: Hardware) -> None:
+    Prior.shipped(hardware)
+    if hardware.kind == "cuda":
+        require_compiler()
+
+
 def _as_options(allowed: Relaxations) -> dict[str, Any]:
     return {"tf32": allowed.approximate, "deterministic": not allowed.nondeterministic}
 
 
 @dataclass(frozen=True)
 class _Builder:
-    target: TargetLike
+    hardware: Any
+    """As it was described here, which spares a worker the driver."""
     log: LogPath
     intrinsics: IntrinsicsLike
 
-    def build(self, name: str, func: tirx.PrimFunc, allowed: Relaxations) -> Kernel:
+    def build(
+        self, name: str, func: tirx.PrimFunc, shapes: ShapesLike, allowed: Relaxations
+    ) -> Kernel:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The log .* has no record", AutoschedWarning)
             options: Any = {"log": self.log, "intrinsics": self.intrinsics, **_as_options(allowed)}
-            return build(named(func, name), self.target, **options)
+            return build(named(func, name), self.hardware, shapes=shapes, **options)

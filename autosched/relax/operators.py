@@ -12,12 +12,13 @@ from tvm.ir import Call, Var
 
 from autosched.analysis import Program, accept
 from autosched.analysis.folds import Commutative, find_fold
+from autosched.analysis.sizes import with_sizes
 from autosched.analysis.stage import Stage
 from autosched.errors import WorkloadError
 from autosched.graph import Graph, Value
 from autosched.graph.addresses import analyzer_of, new_axis
 from autosched.graph.nodes import Reduction, widened
-from autosched.tir import ir
+from autosched.tir import ir, symbolic
 
 _DTYPES = frozenset({
     "bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64",
@@ -32,23 +33,32 @@ def name_of(expr: Any) -> str:
 
 
 def shape_of(expr: Any) -> tuple[int, ...]:
-    return tuple(int(extent) for extent in expr.ty.shape.values)
+    return extents_of(expr.ty)
+
+
+def extents_of(kind: Any) -> tuple[int, ...]:
+    """Numbers, and a `Size` for each that depends on the model's symbolic sizes."""
+    return tuple(map(symbolic.read_outer, kind.shape.values))
+
+
+def tensor_type(shape: Sequence[int], dtype: str) -> Any:
+    return relax.TensorType(list(map(symbolic.spell_outer, shape)), dtype)
 
 
 def dtype_of(expr: Any) -> str:
     return str(expr.ty.dtype.dtype)
 
 
-def is_static(kind: Any) -> bool:
+def is_known(kind: Any) -> bool:
     """Whether a type is a tensor that a graph can hold, or a tuple of them."""
     if isinstance(kind, relax.TupleType):
-        return all(map(is_static, kind.fields))
+        return all(map(is_known, kind.fields))
     if not (isinstance(kind, relax.TensorType) and isinstance(kind.shape, relax.ShapeExpr)):
         return False
-    extents = list(kind.shape.values)
-    if kind.dtype is None or not all(isinstance(extent, tirx.IntImm) for extent in extents):
+    if kind.dtype is None or None in (extents := extents_of(kind)):
         return False
-    return str(kind.dtype.dtype) in _DTYPES and 0 < prod(map(int, extents)) < ir.INT32_LIMIT
+    is_filled = all(extent > 0 for extent in extents)
+    return str(kind.dtype.dtype) in _DTYPES and is_filled and prod(extents) < ir.INT32_LIMIT
 
 
 def tensors_in(expr: Any) -> Iterator[Any]:
@@ -116,7 +126,9 @@ def legalized(call: Call) -> tuple[tirx.PrimFunc, list[Any]] | None:
     stand_in, inputs = _on_stand_ins(call, str)
     found = _legalize(stand_in, inputs)
     tensors = list(tensors_in(call))
-    return found and (found[0], [tensors[n] for n in found[1]])
+    if found is None or not all(map(tirx.is_buffer_var, found[0].params)):
+        return None
+    return found[0], [tensors[n] for n in found[1]]
 
 
 def _on_stand_ins(call: Call, retyped: Callable[[str], str]) -> tuple[Call, list[Var]]:
@@ -127,7 +139,7 @@ def _on_stand_ins(call: Call, retyped: Callable[[str], str]) -> tuple[Call, list
             return relax.Tuple([replaced(each) for each in expr.fields])
         if not isinstance(expr.ty, relax.TensorType):
             return expr
-        kind = relax.TensorType(shape_of(expr), retyped(dtype_of(expr)))
+        kind = tensor_type(shape_of(expr), retyped(dtype_of(expr)))
         inputs.append(_stand_in(len(inputs), kind))
         return inputs[-1]
 
@@ -156,7 +168,8 @@ def _legalize(call: Call, inputs: list[Var]) -> tuple[tirx.PrimFunc, list[int]] 
     if name_of(result) != "call_tir" or len(result.args) != 2:
         return None
     places = {var: n for n, var in enumerate(inputs)}
-    order = [places.get(each) if isinstance(each, Var) else None for each in result.args[1].fields]
+    given = (each for each in result.args[1].fields if symbolic.read_outer(each) is None)
+    order = [places.get(each) if isinstance(each, Var) else None for each in given]
     known = [place for place in order if place is not None]
     return (builder.get()[result.args[0]], known) if len(known) == len(order) else None
 
@@ -165,16 +178,26 @@ def _read(call: Call, inputs: list[Var]) -> Definition | None:
     if (found := _legalize(call, inputs)) is None:
         return None
     try:
-        func = accept(found[0])
+        func = _with_model_sizes(accept(found[0], symbolic=True))
     except WorkloadError:
         return None
-    program, params = Program(func), list(func.params)
+    program, params = Program(func), list(filter(tirx.is_buffer_var, func.params))
     steps = [step for step in map(_step, program.stages) if step is not None]
     if len(steps) < len(program.stages) or any(len(x) > 1 for x in program.writers.values()):
         return None
     taken = dict(zip(found[1], params, strict=False))
     buffers = [taken.get(n, Var("unused", "int32")) for n in range(len(inputs))]
     return Definition(name_of(call).removeprefix("nn."), buffers, steps, params[len(found[1]) :])
+
+
+def _with_model_sizes(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """TVM's function has copies of Relax's variables, by the same names."""
+    sizes = {name: symbolic.read_outer(x.outer) for name, x in symbolic.model_sizes().items()}
+    if not sizes:
+        return func
+    scalars = {x: sizes[x.name] for x in func.params if not tirx.is_buffer_var(x)}
+    func = with_sizes(func, sizes)
+    return func.with_body(ir.substitute(func.body, scalars))
 
 
 def _step(stage: Stage) -> _Step | None:

@@ -5,6 +5,8 @@ A region is a stretch of bindings that a graph can hold. Whatever lies between r
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -18,11 +20,22 @@ from autosched.graph import LaunchPlan, Node, Value, View, make_plan
 from autosched.graph.layouts import turned_early
 from autosched.hardware import Hardware
 from autosched.relax.checks import Check, Flag, flags_of
-from autosched.relax.operators import Legalizer, is_static, legalized, name_of, tensors_in
+from autosched.relax.operators import (
+    Legalizer,
+    is_known,
+    legalized,
+    name_of,
+    shape_of,
+    tensor_type,
+    tensors_in,
+)
 from autosched.relax.projections import find_siblings, merge
+from autosched.relax.sizes import domain_of, for_every_size
+from autosched.relax.spellings import ATTENTIONS, RESHAPES
 from autosched.relax.translating import Translation, can_translate
-from autosched.tir import ir
+from autosched.tir import ir, symbolic
 
+_MOVES = RESHAPES | {"permute_dims", "broadcast_to"}
 _SHALLOW = 12
 """Operators. What so few make of the inputs can be translated out of turn."""
 
@@ -43,7 +56,7 @@ def plan_region(
     def translated(turned: Collection[Var]) -> tuple[Translation, list[Value], list[Flag]]:
         known = Translation(bindings, legalizer, hardware.is_gpu, weights)
         known.turned = turned
-        flags = _translate(known, checks)
+        flags = _translate(known, checks, wanted)
         values = list(_flattened([known[var] for var in wanted]))
         for value in values:
             known.graph.dense(value)
@@ -59,7 +72,7 @@ def plan_region(
     return plan
 
 
-def _translate(known: Translation, checks: Sequence[Check]) -> list[Flag]:
+def _translate(known: Translation, checks: Sequence[Check], wanted: Sequence[Var]) -> list[Flag]:
     """In order, so that no translation has to recurse far, and a check comes before what it
     guards. Those of the inputs come first, together."""
     families, depths = find_siblings(known), dict[Any, int]()
@@ -69,16 +82,39 @@ def _translate(known: Translation, checks: Sequence[Check]) -> list[Flag]:
     due: dict[Var | None, list[Check]] = defaultdict(list)
     for check in checks:
         due[check.tensor if depths.get(check.tensor, 0) >= _SHALLOW else None].append(check)
-    flags = []
+    flags, grown = [], _grown_caches(known, wanted)
     for var in (None, *known.exprs):
         known.graph.maker = var
         if var in families:
             merge(known, families[var])
         if var is not None:
             known[var]
+        if var in grown:
+            known.values[var] = known.graph.dense(known[var])
         flags += flags_of(known.graph, [x._replace(tensor=known[x.tensor]) for x in due[var]])
     known.graph.maker = None
     return flags
+
+
+def _grown_caches(known: Translation, wanted: Sequence[Var]) -> set[Var]:
+    """The concatenations that are results, and that attention reads: it can do so from there."""
+
+    def is_attended(var: Var) -> bool:
+        names = ((x, name_of(known.exprs[x])) for x in known.users[var])
+        return any(name in ATTENTIONS or (name in _MOVES and is_attended(x)) for x, name in names)
+
+    found: set[Var] = set()
+    made: Any
+    for var in wanted:
+        while isinstance(made := known.exprs.get(var), Var) or _is_unmoved(made):
+            var = made if isinstance(made, Var) else made.args[0]
+        found |= {var} if name_of(made) == "concat" and is_attended(var) else set()
+    return found
+
+
+def _is_unmoved(expr: Any) -> bool:
+    axes = [int(n) for n in expr.attrs.axes or ()] if name_of(expr) == "permute_dims" else []
+    return bool(axes) and axes == sorted(axes)
 
 
 def _flattened(nested: Any) -> Iterator[Value]:
@@ -89,8 +125,8 @@ def _flattened(nested: Any) -> Iterator[Value]:
 
 
 def _known_shape(call: Call) -> Any:
-    is_known = name_of(call) == "shape_of" and is_static(call.args[0].ty)
-    return call.args[0].ty.shape if is_known else call
+    is_given = name_of(call) == "shape_of" and is_known(call.args[0].ty)
+    return call.args[0].ty.shape if is_given else call
 
 
 def _is_known_shape(expr: Any) -> bool:
@@ -121,7 +157,8 @@ class Rewriter:
                 body = ir.rewrite(func.body, Call, _known_shape)
                 calls = map(name_of, ir.find(body, Call))
                 self._may_mutate = not func.is_pure or any("inplace" in each for each in calls)
-                body = self._body(body, Counter(ir.find(body, Var)))
+                with domain.assumed() if (domain := domain_of(func)).sizes else nullcontext():
+                    body = self._body(body, Counter(ir.find(body, Var)))
                 result[name] = relax.Function(
                     func.params, body, func.ret_ty, func.is_pure, func.attrs
                 )
@@ -133,20 +170,28 @@ class Rewriter:
             emitter = _Emitter(isinstance(block, relax.DataflowBlock))
             # A known shape depends on nothing, so it need not part two regions.
             bindings = sorted(block.bindings, key=lambda x: not _is_known_shape(x.value))
-            for can, run in groupby(bindings, lambda x: can_translate(x, self._legalizer)):
-                if can:
-                    self._region(list(run), mentions, emitter)
-                else:
-                    emitter.bindings += [self._other(binding, mentions) for binding in run]
+            self._bindings(bindings, mentions, emitter)
             blocks.append(type(block)(emitter.bindings))
         return relax.SeqExpr(blocks, body.body)
+
+    def _bindings(self, bindings: list[Any], mentions: Counter[Var], emitter: "_Emitter") -> None:
+        def can(binding: Any) -> bool:
+            return bool(for_every_size(partial(can_translate, binding, self._legalizer)))
+
+        for is_ours, run in groupby(bindings, can):
+            if is_ours:
+                self._region(list(run), mentions, emitter)
+            else:
+                emitter.bindings += [self._other(binding, mentions) for binding in run]
 
     def _region(self, bindings: list[Any], mentions: Counter[Var], emitter: "_Emitter") -> None:
         inside = Counter(ir.find(bindings, Var))
         wanted = [each.var for each in bindings if mentions[each.var] > inside[each.var]]
-        plan = plan_region(
-            bindings, wanted, self._legalizer, self._hardware, fresh=self._may_mutate
-        )
+        given = bindings, wanted, self._legalizer, self._hardware
+        if (plan := for_every_size(partial(plan_region, *given, fresh=self._may_mutate))) is None:
+            with symbolic.suspended():
+                self._bindings(bindings, mentions, emitter)
+            return
         symbols = [self._symbol(launch.func) for launch in plan.launches]
         if self._fold:
             emitter.emit_plan(plan, symbols, wanted)
@@ -158,7 +203,7 @@ class Rewriter:
         if isinstance(value, relax.If):
             sides = (self._body(side, mentions) for side in (value.true_branch, value.false_branch))
             return relax.VarBinding(binding.var, relax.If(value.cond, *sides))
-        if found := self._as_written(value):
+        if found := for_every_size(partial(self._as_written, value)):
             kind = binding.var.ty
             kinds = list(kind.fields) if isinstance(kind, relax.TupleType) else kind
             call = relax.call_dps_packed(self._symbol(found[0]), found[1], kinds)
@@ -168,7 +213,7 @@ class Rewriter:
 
     def _as_written(self, call: Any) -> tuple[tirx.PrimFunc, list[Any]] | None:
         """The function behind a call that cannot be fused, if it can be tuned by itself."""
-        if not (name_of(call) and all(is_static(x.ty) for x in (call, *tensors_in(call)))):
+        if not (name_of(call) and all(is_known(x.ty) for x in (call, *tensors_in(call)))):
             return None
         if name_of(call) != "call_tir":
             found, name = legalized(call), name_of(call).removeprefix("nn.")
@@ -182,7 +227,9 @@ class Rewriter:
         if found is None or found[0].attrs.get("tirx.is_scheduled"):
             return None
         try:
-            return accept(found[0]).with_attr("global_symbol", name.replace(".", "_")), found[1]
+            with symbolic.suspended():
+                func = accept(found[0], symbolic=True)
+            return func.with_attr("global_symbol", name.replace(".", "_")), found[1]
         except WorkloadError:
             return None
 
@@ -201,13 +248,14 @@ class _Emitter:
                 held[node] = relax.const(tvm.runtime.tensor(arrays.pop(node).reshape(view.shape)))
             elif node not in held:
                 held[node] = self._picked(node.origin)
-            if tuple(map(int, held[node].ty.shape.values)) == view.shape:
+            if shape_of(held[node]) == view.shape:
                 return held[node]
-            return self._emit(relax.op.memory.view(held[node], relax.ShapeExpr(view.shape)), kind)
+            return self._emit(relax.op.memory.view(held[node], kind.shape), kind)
 
         for launch, symbol in zip(plan.launches, symbols, strict=True):
             kinds = list(map(_type_of, launch.outputs))
-            call = relax.call_dps_packed(symbol, list(map(tensor, launch.inputs)), kinds)
+            sizes = [relax.prim_value(symbolic.spell_outer(size)) for size in launch.sizes]
+            call = relax.call_dps_packed(symbol, [*map(tensor, launch.inputs), *sizes], kinds)
             result = self._emit(call, kinds[0] if len(kinds) == 1 else relax.TupleType(kinds))
             for n, (view, kind) in enumerate(zip(launch.outputs, kinds, strict=True)):
                 item = (
@@ -237,4 +285,4 @@ class _Emitter:
 
 
 def _type_of(view: View) -> Any:
-    return relax.TensorType(view.shape, view.node.dtype)
+    return tensor_type(view.shape, view.node.dtype)

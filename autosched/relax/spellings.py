@@ -14,6 +14,7 @@ from autosched.graph.nodes import widened
 from autosched.relax import extras, idioms, lookups, norms, ordering
 from autosched.relax.operators import dtype_of, name_of, shape_of
 from autosched.tir import dtypes, ir
+from autosched.tir.symbolic import is_symbolic, read_outer
 
 if TYPE_CHECKING:
     from autosched.relax.translating import Translation
@@ -22,6 +23,16 @@ RESHAPES = frozenset({"reshape", "flatten", "squeeze", "expand_dims", "nn.batch_
 CONVOLUTIONS = frozenset({"nn.conv1d", "nn.conv2d", "nn.conv3d"})
 _TRANSPOSED = frozenset(f"{name}_transpose" for name in CONVOLUTIONS)
 ATTENTIONS = frozenset({"nn.attention", "nn.attention_bias"})
+
+
+def needs_numbers(call: Any) -> bool:
+    """Whether a size is symbolic that tiles must cover whole, or that lays weights out."""
+    if (name := name_of(call)) in ATTENTIONS:
+        (*_, heads, depth), (*_, shared, columns) = (shape_of(call.args[n]) for n in (0, 2))
+        return is_symbolic(depth, columns, heads // shared)
+    if name in ("sort", "argsort"):
+        return is_symbolic(*shape_of(call)[call.attrs.axis :][:1])
+    return name in CONVOLUTIONS | _TRANSPOSED and is_symbolic(*shape_of(call.args[1]))
 
 
 def own_translation(call: Call) -> Callable[[Translation, Call], Any] | None:
@@ -34,12 +45,10 @@ def own_translation(call: Call) -> Callable[[Translation, Call], Any] | None:
     if name == "nn.batch_norm":
         return None if call.attrs.training else _batch_norm
     if name == "arange":
-        return (
-            _arange if all(isinstance(x, tirx.IntImm | tirx.FloatImm) for x in call.args) else None
-        )
+        return None if None in map(_number, call.args) else _arange
     if name == "shape_to_tensor":
         extents = call.args[0].ty.values
-        return None if extents is None or ir.variables(extents) else _extents
+        return None if extents is None or None in map(read_outer, extents) else _extents
     own = {
         "matmul": _matmul, "permute_dims": _permute, "astype": _astype,
         "nn.softplus": idioms.softplus, **dict.fromkeys(RESHAPES, _reshape),
@@ -65,10 +74,14 @@ def _astype(known: Translation, call: Call) -> Value:
     return known.graph.compute("cast", value.shape, dtype, lambda *i: ir.cast(dtype, value(*i)))
 
 
+def _number(expr: Any) -> Any:
+    return expr.value if isinstance(expr, tirx.FloatImm) else read_outer(expr)
+
+
 def _arange(known: Translation, call: Call) -> Value:
     """TVM would make a table of it, which hides what a mask lets through."""
-    (start, _, step), dtype = (each.value for each in call.args), dtype_of(call)
-    exact = "int64" if isinstance(start + step, int) else "float64"
+    (start, _, step), dtype = map(_number, call.args), dtype_of(call)
+    exact = "float64" if isinstance(start, float) or isinstance(step, float) else "int64"
 
     def element(index: ir.Expr) -> ir.Expr:
         return ir.cast(dtype, ir.cast(exact, index) * ir.cast(exact, step) + ir.cast(exact, start))
@@ -77,7 +90,7 @@ def _arange(known: Translation, call: Call) -> Value:
 
 
 def _extents(known: Translation, call: Call) -> Value:
-    first, *others = (ir.cast("int64", each) for each in call.args[0].ty.values)
+    first, *others = (ir.cast("int64", read_outer(each)) for each in call.args[0].ty.values)
 
     def element(index: ir.Expr) -> ir.Expr:
         value = first
@@ -95,8 +108,10 @@ def _matmul(known: Translation, call: Call) -> Value:
 
 def _attention(known: Translation, call: Call) -> Value:
     inputs, scale = [known[each] for each in call.args], call.attrs.scale
-    extra_keys = inputs[1].shape[1] - inputs[0].shape[1]
-    diagonal = {None: None, "TopLeft": 0, "BottomRight": abs(extra_keys)}[call.attrs.causal_mask]
+    extra_keys, diagonal = inputs[1].shape[1] - inputs[0].shape[1], None
+    if call.attrs.causal_mask is not None:
+        diagonal = {"TopLeft": 0}.get(call.attrs.causal_mask)
+        diagonal = max(extra_keys, -extra_keys) if diagonal is None else diagonal
     return products.attention(known.graph, inputs, None if scale is None else scale.value, diagonal)
 
 

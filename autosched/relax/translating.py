@@ -13,8 +13,8 @@ from autosched.graph import Graph
 from autosched.graph.nodes import widened
 from autosched.graph.statistics import Moments
 from autosched.relax.idioms import find_idiom
-from autosched.relax.operators import Legalizer, is_static, name_of, tensors_in
-from autosched.relax.spellings import own_translation
+from autosched.relax.operators import Legalizer, extents_of, is_known, name_of, tensors_in
+from autosched.relax.spellings import needs_numbers, own_translation
 from autosched.tir import dtypes
 
 _MOST_SEARCHED = 1 << 16
@@ -27,7 +27,9 @@ def can_translate(binding: Any, legalizer: Legalizer) -> bool:
     if not (isinstance(binding, relax.VarBinding) and isinstance(value, plain)):
         return False
     tensors = list(tensors_in(value))
-    if not all(is_static(each.ty) for each in (binding.var, *tensors)):
+    if not all(is_known(each.ty) for each in (binding.var, *tensors)):
+        return False
+    if needs_numbers(value):
         return False
     if not isinstance(value, Call) or own_translation(value):
         return True
@@ -76,7 +78,7 @@ class Translation:
         if isinstance(kind, relax.TupleType):
             fields = enumerate(kind.fields)
             return [self._given(relax.TupleGetItem(expr, n), x, is_weight) for n, x in fields]
-        shape, dtype = [int(extent) for extent in kind.shape.values], str(kind.dtype.dtype)
+        shape, dtype = extents_of(kind), str(kind.dtype.dtype)
         if isinstance(expr, GenericConst) and prod(shape) <= _MOST_SEARCHED:
             array = expr.value.numpy().astype(dtypes.as_numpy(widened(dtype))).ravel()
             if np.all(array == array[0]):

@@ -34,4 +34,5 @@ def keeping_device(function: Callable[..., Any]) -> Callable[..., Any]:
         finally:
             driver.cuCtxSetCurrent(former)
 
+    call.__wrapped__ = function  # type: ignore[attr-defined]
     return call

@@ -1,7 +1,7 @@
 """Reading and rewriting TVM expressions."""
 
 from collections.abc import Callable, Iterable, Mapping
-from functools import reduce
+from functools import cache, reduce
 from math import prod
 from typing import Any
 
@@ -22,6 +22,8 @@ _ARITHMETIC = (
     tirx.FloorDiv, tirx.FloorMod, tirx.Min, tirx.Max,
 )  # fmt: skip
 COMPARISONS = (tirx.EQ, tirx.NE, tirx.LT, tirx.LE, tirx.GT, tirx.GE)
+_WALK, _MAP = (tvm_ffi.get_global_func(f"ffi.Structural{name}") for name in ("Walk", "Map"))
+_PARENTS_FIRST, _CHILDREN_FIRST = int(tvm_ffi.WalkOrder.PREORDER), int(tvm_ffi.WalkOrder.POSTORDER)
 
 
 def dtype_of(expr: Expr) -> str:
@@ -122,8 +124,15 @@ def same(left: Any, right: Any) -> bool:
 def find(root: Any, kind: Any) -> list[Any]:
     """Every node of a type, parents before children."""
     found: list[Any] = []
-    tvm_ffi.structural_walk(root, (kind, found.append), order="pre")
+    _WALK(root, [(index, found.append) for index in _type_indices(kind)], [], _PARENTS_FIRST)
     return found
+
+
+@cache
+def _type_indices(kind: Any) -> list[int]:
+    """TVM's wrappers look them up on every call, which takes longer than most walks."""
+    kinds = kind if isinstance(kind, tuple) else [kind]
+    return [tvm_ffi.core.TypeSchema.from_annotation(each).origin_type_index for each in kinds]
 
 
 def variables(root: Any) -> set[Var]:
@@ -152,7 +161,7 @@ def rewrite(root: Any, kind: Any, replace: Callable[[Any], Any]) -> Any:
             raise
 
     try:
-        return tvm_ffi.structural_map(root, (kind, replaced))
+        return _MAP(root, [(index, replaced) for index in _type_indices(kind)], [], _CHILDREN_FIRST)
     except Exception:
         if not raised:
             raise
@@ -205,6 +214,13 @@ def merged_offset(buffer: Buffer, indices: Iterable[Expr], analyzer: shields.Ana
 
     TVM does that only if the position is a variable, so each sum that is divided poses as one.
     """
+    indices = list(indices)
+    bases = (as_extent(digit.b) for digit in find(indices, tirx.FloorMod))
+    if symbolic.active() and symbolic.is_symbolic(*bases):
+        flat = (known := symbolic.Indices()).offset(buffer, indices)
+        is_narrow = index_type(prod(shape_of(buffer))) == "int32"
+        if flat is not None and is_narrow and not known.divisions(flat):
+            return known.spell(flat)
     stand_ins: list[tuple[Expr, Var]] = []
 
     def pose(digit: Expr) -> Expr:
@@ -242,6 +258,8 @@ def analyzer_over(extents: Mapping[Var, int]) -> shields.Analyzer:
 
 def bind_extent(analyzer: shields.Analyzer, var: Var, extent: int) -> None:
     dtype, end = dtype_of(var), symbolic.most(extent)
+    # A bound that comes of several symbolic sizes' may be more than the variable can hold.
+    end = min(end, INT32_LIMIT - 1) if dtype == "int32" else end
     analyzer.bind(var, tvm.ir.Range(tirx.const(0, dtype), tirx.const(end, dtype)))
 
 

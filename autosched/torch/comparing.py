@@ -11,9 +11,10 @@ from torch import fx
 from autosched.logs import Device
 from autosched.logs.comparisons import Comparison, add_comparison, comparison_key, logged_comparison
 from autosched.torch.division import Region
-from autosched.torch.nodes import name_of
+from autosched.torch.nodes import copy_into, name_of
 from autosched.torch.options import Options
 from autosched.torch.precision import is_deterministic, may_use_tf32
+from autosched.torch.sizes import computing_sizes
 from autosched.torch.timing import time_side_by_side
 
 
@@ -78,11 +79,11 @@ def _as_written(region: Region) -> Callable[..., Any]:
     graph = fx.Graph()
     made = {node: graph.placeholder(f"given_{n}") for n, node in enumerate(region.inputs)}
     for node in region.nodes:
-        made[node] = graph.node_copy(node, made.__getitem__)
+        made[node] = copy_into(graph, node, made.__getitem__)
     for new, old in region.replaced.items():
         made[new] = graph.call_method("copy_", (made[old], made[new]))
     graph.output([made[node] for node in region.outputs])
-    return fx.GraphModule({}, graph).forward
+    return fx.GraphModule({}, computing_sizes(graph, region.sizes)).forward
 
 
 def _described(region: Region) -> list[str]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import fx
 
+from autosched.tir.symbolic import model_sizes
 from autosched.torch import dropout, gradients, indexing, ordering, pointwise, products, reductions
 from autosched.torch.guarded import GuardedImporter
 from autosched.torch.nodes import is_symbolic
@@ -19,7 +20,7 @@ _FOR_KNOWN_SIZES = frozenset({
     "as_strided", "constant_pad_nd", "copy", "empty", "empty_permuted", "full", "full_like",
     "index_put", "index_select", "pow", "scalar_tensor", "scatter", "squeeze", "var",
 })  # fmt: skip
-"""With symbolic sizes, TVM's own converters of these serve."""
+"""With an exported program's symbolic sizes, TVM's own converters of these serve."""
 
 
 class Importer(GuardedImporter):
@@ -33,4 +34,4 @@ class Importer(GuardedImporter):
 
 
 def _by_sizes(static: Any, symbolic: Any, node: fx.Node) -> Any:
-    return (symbolic if is_symbolic(node) else static)(node)
+    return (symbolic if not model_sizes() and is_symbolic(node) else static)(node)

@@ -1,14 +1,15 @@
 """Dividing a graph of ATen operators between autosched and PyTorch."""
 
 import operator
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import fx
 
-from autosched.torch.nodes import is_dense, whole_of
+from autosched.torch.nodes import copy_into, is_dense, whole_of
+from autosched.torch.sizes import computing_sizes
 from autosched.torch.taking import Kind, Operators
 
 _COPY = torch.ops.aten.copy_.default
@@ -22,6 +23,8 @@ class Region:
     replaced: dict[fx.Node, fx.Node] = field(default_factory=dict)
     """The outputs that are new values of inputs, which the region may write straight into those.
     To run it twice is then not the same as to run it once."""
+    sizes: Sequence[torch.SymInt] = ()
+    """The graph's symbolic ones, which a call takes after the inputs."""
 
     def example_of(self, output: fx.Node) -> torch.Tensor:
         """An input's new value lies as that input does, whatever strides the tracer gave it."""
@@ -39,7 +42,9 @@ class Division:
         weights: Collection[fx.Node],
         operators: Operators,
         refused: Collection[fx.Node] = (),
+        sizes: Sequence[torch.SymInt] = (),
     ) -> None:
+        self._sizes = sizes
         self._graph, self._turns = graph, dict[fx.Node, int]()
         self._repeated: set[fx.Node] = set()
         self._copies = graph.find_nodes(op="call_function", target=_COPY)
@@ -98,6 +103,7 @@ class Division:
             [node for node in self._graph.nodes if node in read and node not in nodes],
             [node for node in self._graph.nodes if node in own and escapes(node)],
             replaced,
+            self._sizes,
         )
 
     def _may_replace(self, copy: fx.Node, own: Collection[fx.Node]) -> bool:
@@ -124,12 +130,12 @@ class Division:
         return set(readers)
 
     def joined(self, calls: dict[int, Callable[..., Any]]) -> fx.Graph:
-        """The graph with a call in each region's place."""
+        """The graph with a call in each region's place. It takes the sizes last."""
         graph, made = fx.Graph(), dict[fx.Node, fx.Node]()
 
         def copied(node: fx.Node) -> fx.Node:
             if node not in made:
-                made[node] = graph.node_copy(node, copied)
+                made[node] = copy_into(graph, node, copied)
             return made[node]
 
         waiting, ends = dict(self.regions), (*self._copies, self._graph.output_node())
@@ -144,13 +150,9 @@ class Division:
             if turn not in self.regions:
                 copied(node)
             elif region := waiting.pop(turn, None):
-                results = graph.call_function(calls[turn], tuple(map(copied, region.inputs)))
+                given = *map(copied, region.inputs), *self._sizes
+                results = graph.call_function(calls[turn])
+                results.args = given
                 for n, output in enumerate(region.outputs):
                     made[output] = graph.call_function(operator.getitem, (results, n))
-        return graph
-
-
-def device_of(graph: fx.Graph) -> torch.device:
-    examples = (node.meta.get("val") for node in graph.nodes)
-    devices = [each.device for each in examples if isinstance(each, torch.Tensor)]
-    return next((each for each in devices if each.type == "cuda"), torch.device("cpu"))
+        return computing_sizes(graph, self._sizes)

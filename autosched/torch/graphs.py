@@ -1,29 +1,43 @@
 """A graph of ATen operators as our kernels and what is left to PyTorch."""
 
 import warnings
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any, NamedTuple
 
-import torch
 from torch import fx
-from torch.fx.experimental.proxy_tensor import make_fx
 
 from autosched.errors import AutoschedWarning, summary
+from autosched.garbage import without_collection
+from autosched.logs import tuned_workloads
 from autosched.torch.building import RegionBuilder
 from autosched.torch.describing import left_to_pytorch
-from autosched.torch.division import Division, device_of
+from autosched.torch.division import Division
 from autosched.torch.listing import GraphReport, reported
 from autosched.torch.nodes import name_of
 from autosched.torch.options import Options
-from autosched.torch.pieces import traced_whole
-from autosched.torch.positions import spell_out_positions
 from autosched.torch.precision import has_float32_convolution, tf32_switches
+from autosched.torch.sizes import SizedGraph, Symbol, Symbols
 from autosched.torch.taking import Kind, Operators
 from autosched.tuning.progress import counted
 
 
+class _Variant(NamedTuple):
+    switches: tuple[bool, ...]
+    sizes_from: Callable[..., list[int] | None]
+    """Given the symbols' values. None if it does not serve those."""
+    forward: Callable[..., Any]
+    report: GraphReport
+    sizes: list[int]
+    """Of the call that it was made for."""
+
+
+class _NeedsNumbers(Exception):
+    """Its arguments are some of Dynamo's symbols, and why they cannot stay symbolic."""
+
+
 class CompiledGraph:
-    """A graph with symbolic sizes is traced again for each set of them that it meets."""
+    """Symbolic sizes stay so in the kernels. One that cannot is compiled for each value."""
 
     def __init__(
         self,
@@ -35,60 +49,123 @@ class CompiledGraph:
     ) -> None:
         self._module, self._weights, self._options = module, weights, options
         self._names, self._broken_by = names, broken_by
-        examples = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
-        self._symbols = [n for n, each in enumerate(examples) if _is_symbolic(each)]
+        self._symbols = Symbols(module.graph)
+        self._fixed: dict[Symbol, str] = {}
+        """Those that cannot stay symbolic, and why."""
         # Dynamo does not watch cuDNN's switch.
         self._watches_tf32 = options.tf32 is None and has_float32_convolution(module.graph)
-        self._known: dict[Any, tuple[fx.GraphModule, GraphReport]] = {}
+        self._variants: list[_Variant] = []
         self.idle: GraphReport | None = None
         """Its report, once it has turned out to run no kernel of ours."""
 
     def __call__(self, *inputs: Any) -> Any:
-        key = tuple(_signature(inputs[n]) for n in self._symbols)
-        key += tf32_switches() if self._watches_tf32 else ()
-        if is_new := key not in self._known:
-            self._known[key] = self._build(inputs)
-        module, report = self._known[key]
-        results = module.forward(*inputs)
-        if is_new and not key and report.is_idle:
-            self.idle = report
-        return reported(results, report)
+        if self._symbols.floats.have_changed(inputs):
+            self._variants = []
+        values, switches = self._symbols.values(inputs), self._switches()
+        for variant in self._variants:
+            if variant.switches == switches and (sizes := variant.sizes_from(*values)) is not None:
+                return reported(variant.forward(*inputs, *sizes), variant.report)
+        self._variants.append(variant := self._variant_for(values))
+        results = variant.forward(*inputs, *variant.sizes)
+        if not (values or switches) and variant.report.is_idle:
+            self.idle = variant.report
+        return reported(results, variant.report)
 
-    def _build(self, inputs: Sequence[Any]) -> tuple[fx.GraphModule, GraphReport]:
-        module = self._module
-        if self._symbols:
-            with traced_whole():
-                module = make_fx(module, tracing_mode="fake", _allow_non_fake_inputs=True)(*inputs)
-            module.graph.eliminate_dead_code()
-        spell_out_positions(graph := module.graph)
+    def _switches(self) -> tuple[bool, ...]:
+        return tf32_switches() if self._watches_tf32 else ()
+
+    def _variant_for(self, values: Sequence[Any]) -> _Variant:
+        numbers = self._symbols.listed if values and self._is_tuned_for(values) else []
+        while True:
+            sized = SizedGraph(self._module.graph, self._symbols, values, {*self._fixed, *numbers})
+            try:
+                with sized.assumed():
+                    module, report = self._build(sized, values)
+            except _NeedsNumbers as need:
+                symbols, reason = need.args
+                self._fixed |= dict.fromkeys(symbols, reason)
+                continue
+            reasons = dict.fromkeys(numbers, "the log has kernels for just that") | self._fixed
+            report.sizes = sized.described(reasons, self._input_names(self._module.graph))
+            sizes = [each.sample for each in sized.domain.sizes.values()]
+            return _Variant(self._switches(), sized.reader(), module.forward, report, sizes)
+
+    def _is_tuned_for(self, values: Sequence[Any]) -> bool:
+        """Whether the log has all the kernels for these very sizes, which none would beat."""
+        options = self._options
+        if (options.resumes and options.measures) or all(
+            x.size_names for x in tuned_workloads(options.log)
+        ):
+            return False
+        sized = SizedGraph(self._module.graph, self._symbols, values, self._symbols.listed)
+        (weights, fixed), operators = self._weights_in(sized.graph), Operators(sized.device)
+        regions = Division(sized.graph, weights, operators).regions
+        builder = RegionBuilder(operators, options, searches=False)
+        return not builder.fuse(regions, fixed, self._input_names(sized.graph)) and builder.is_tuned
+
+    def _weights_in(self, graph: fx.Graph) -> tuple[set[fx.Node], set[fx.Node]]:
+        """Also those of them that never change."""
         placeholders, constants = (graph.find_nodes(op=op) for op in ("placeholder", "get_attr"))
         weights = {*(placeholders[n] for n in self._weights), *constants}
-        fixed = weights if self._options.frozen else set(constants)
-        operators, refused = Operators(device_of(graph)), dict[fx.Node, str]()
+        return weights, weights if self._options.frozen else set(constants)
+
+    def _input_names(self, graph: fx.Graph) -> dict[fx.Node, str]:
+        placeholders = graph.find_nodes(op="placeholder")
         # PyTorch merges arguments that share memory, and then which is which is not known.
         is_aligned = len(placeholders) == len(self._names)
-        names = dict(zip(placeholders, self._names, strict=True)) if is_aligned else {}
-        for node in counted(list(graph.nodes), "operators read"):
-            operators.kind_of(node)
-        searches = True
-        while (division := Division(graph, weights, operators, refused)).regions:
+        return dict(zip(placeholders, self._names, strict=True)) if is_aligned else {}
+
+    def _build(
+        self, sized: SizedGraph, values: Sequence[Any]
+    ) -> tuple[fx.GraphModule, GraphReport]:
+        weights, fixed = self._weights_in(graph := sized.graph)
+        with without_collection():
+            operators, refused = self._read_operators(sized, values), dict[fx.Node, str]()
+        regions, written, searches = {}, set(), True
+        while (division := Division(graph, weights, operators, refused, sized.sizes)).regions:
             builder = RegionBuilder(operators, self._options, searches)
-            if not (failures := builder.build(division.regions, fixed)):
-                regions, written = builder.regions(names), builder.written_in_place()
-                joined = division.joined({number: each[0] for number, each in regions.items()})
-                module = fx.GraphModule(module, joined)
+            if not (failures := builder.build(division.regions, fixed, self._input_names(graph))):
+                regions, written = builder.regions(), builder.written_in_place()
                 break
             for nodes, error in failures:
+                if symbols := sized.symbols_of(nodes):
+                    raise _NeedsNumbers(set().union(*symbols), f"a kernel failed. {summary(error)}")
                 _warn_of(nodes, error, operators)
                 refused |= dict.fromkeys(nodes, f"its kernel failed. {summary(error)}")
             searches &= not builder.has_searched
-        else:
-            regions, written = {}, set()
-            module.recompile()
+        joined = division.joined({number: each[0] for number, each in regions.items()})
         taken = {node for each in division.regions.values() for node in each.nodes}
         taken |= {x for given in written for x in given.users if name_of(x) == "copy_.default"}
         left = left_to_pytorch(graph, taken, operators, refused)
-        return module, GraphReport(list(regions.values()), left, self._broken_by, len(written))
+        report = GraphReport(list(regions.values()), left, self._broken_by, len(written))
+        return fx.GraphModule(self._module, joined), report
+
+    def _read_operators(self, sized: SizedGraph, values: Sequence[Any]) -> Operators:
+        """One that we take only with numbers gets as few as will do."""
+        operators = Operators(sized.device)
+
+        @cache
+        def with_numbers(symbols: frozenset[Symbol]) -> Any:
+            other = SizedGraph(self._module.graph, self._symbols, values, {*self._fixed, *symbols})
+            nodes = {each.name: each for each in other.graph.nodes}
+            return other, nodes, Operators(operators.device)
+
+        def is_taken(node: fx.Node, numbers: Sequence[set[Symbol]]) -> bool:
+            other, nodes, own = with_numbers(frozenset().union(*numbers))
+            with other.assumed():
+                return node.name in nodes and own.kind_of(nodes[node.name]) is not None
+
+        for node in counted(list(sized.graph.nodes), "operators read"):
+            kind, reason = operators.kind_of(node), f"{name_of(node).partition('.')[0]} needs it"
+            if pinned := sized.pinned():
+                raise _NeedsNumbers(pinned, reason)
+            numbers = [] if kind or not operators.may_take(node) else sized.symbols_of([node])
+            if numbers and is_taken(node, numbers):
+                for each in list(numbers):
+                    fewer = [x for x in numbers if x is not each]
+                    numbers = fewer if fewer and is_taken(node, fewer) else numbers
+                raise _NeedsNumbers(set().union(*numbers), reason)
+        return operators
 
 
 def _warn_of(nodes: Sequence[fx.Node], error: Exception, operators: Operators) -> None:
@@ -100,12 +177,3 @@ def _warn_of(nodes: Sequence[fx.Node], error: Exception, operators: Operators) -
         AutoschedWarning,
         stacklevel=2,
     )
-
-
-def _is_symbolic(example: Any) -> bool:
-    parts = (*example.shape, *example.stride()) if isinstance(example, torch.Tensor) else [example]
-    return any(isinstance(each, torch.SymInt | torch.SymFloat | torch.SymBool) for each in parts)
-
-
-def _signature(given: Any) -> Any:
-    return (given.shape, given.stride()) if isinstance(given, torch.Tensor) else given

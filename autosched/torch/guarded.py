@@ -6,6 +6,7 @@ it works on integers where PyTorch would first convert them, and it ignores some
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -18,13 +19,26 @@ from tvm.relax.frontend.torch.exported_program_translator import ExportedProgram
 
 from autosched.errors import WorkloadError, summary
 from autosched.graph.nodes import widened
-from autosched.relax.checks import Check
-from autosched.relax.operators import is_static, shape_of
-from autosched.tir import dtypes
-from autosched.torch.nodes import arguments, dtype_name, name_of, used_results
+from autosched.relax.checks import Check, Span
+from autosched.relax.operators import is_known, shape_of
+from autosched.tir import dtypes, symbolic
+from autosched.torch.nodes import (
+    arguments,
+    as_size,
+    dtype_name,
+    name_of,
+    read_sympy,
+    sizes_in,
+    used_results,
+)
 
 _IGNORED_ARGUMENTS = ("divisor_override", "dropout_p", "train")
 _WITH_CONDITIONS = ("where.self", "masked_fill.Scalar")
+_ON_REALS = {
+    "Add": relax.op.add, "Mul": relax.op.multiply, "IntTrueDiv": relax.op.divide,
+    "FloatTrueDiv": relax.op.divide, "FloatPow": relax.op.power, "Pow": relax.op.power,
+    "OpaqueUnaryFn_sqrt": relax.op.sqrt, "ToFloat": relax.op.astype,
+}  # fmt: skip
 
 Converter = Callable[["GuardedImporter", fx.Node], Any]
 
@@ -33,9 +47,9 @@ class GuardedImporter(ExportedProgramImporter):
     checks: list[Check] | None = None
     """What must hold of the data, if there is someone to see to it."""
 
-    def check(self, tensor: Any, allowed: range, fault: str) -> None:
+    def check(self, tensor: Any, allowed: range | Span, fault: str) -> None:
         if self.checks is not None:
-            self.checks.append(Check(tensor, allowed, fault))
+            self.checks.append(Check(tensor, Span(allowed.start, allowed.stop), fault))
 
     def _guarded(self, convert: Callable[[fx.Node], Any], node: fx.Node) -> Any:
         try:
@@ -70,8 +84,9 @@ class GuardedImporter(ExportedProgramImporter):
         is_tensor = isinstance(getattr(result, "ty", None), relax.TensorType)
         if not (is_tensor and isinstance(expected, torch.Tensor)):
             return result
-        is_known = is_static(result.ty) and all(isinstance(each, int) for each in expected.shape)
-        if is_known and shape_of(result) != tuple(expected.shape):
+        shape = tuple(sizes_in(expected.shape))
+        is_ours = is_known(result.ty) and not any(isinstance(n, torch.SymInt) for n in shape)
+        if is_ours and shape_of(result) != shape:
             raise NotImplementedError(f"TVM gives it the shape {shape_of(result)}")
         return self.cast(result, dtype_name(expected.dtype))
 
@@ -81,10 +96,18 @@ class GuardedImporter(ExportedProgramImporter):
         return tvm.runtime.from_dlpack(tensor.detach().to_dense().cpu().contiguous().clone())
 
     def emit(self, op: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        if symbolic.active():
+            args, options = _spelt(args), {name: _spelt(each) for name, each in options.items()}
         return self.block_builder.emit(op(*args, **options))
+
+    def _retrieve_args(self, given: Any) -> Any:
+        return _spelt(super()._retrieve_args(given))
 
     def cast(self, operand: Any, dtype: str) -> Any:
         operand = self.env[operand] if isinstance(operand, fx.Node) else operand
+        if isinstance(operand, torch.SymFloat) and symbolic.active():
+            operand = self._real(operand.node.expr)
+        operand = _spelt(operand)
         if isinstance(operand, int | float):
             with np.errstate(over="ignore"):
                 number = np.array(operand).astype(dtypes.as_numpy(dtype))
@@ -94,6 +117,24 @@ class GuardedImporter(ExportedProgramImporter):
             operand = self.emit(relax.op.reshape, sizes, ())
         is_same = str(operand.ty.dtype.dtype) == dtype
         return operand if is_same else self.emit(relax.op.astype, operand, dtype)
+
+    def _real(self, expr: Any) -> Any:
+        """Arithmetic on sizes in float64, as Python does it: `n / (n - 1)`, or `n ** -0.5`."""
+        if expr.is_number or expr.is_integer:
+            return self.cast(float(expr) if expr.is_number else read_sympy(expr), "float64")
+        if (name := type(expr).__name__) not in _ON_REALS:
+            raise NotImplementedError(f"{expr} cannot be worked out of the sizes")
+        first, *others = map(self._real, expr.args)
+        if not others:
+            return first if name == "ToFloat" else self.emit(_ON_REALS[name], first)
+        return reduce(partial(self.emit, _ON_REALS[name]), others, first)
+
+
+def _spelt(given: Any) -> Any:
+    """With Relax's expressions for symbolic sizes."""
+    if isinstance(given, list | tuple):
+        return (list if isinstance(given, list) else tuple)(map(_spelt, given))
+    return symbolic.spell_outer(as_size(given)) if symbolic.active() else given
 
 
 @contextmanager

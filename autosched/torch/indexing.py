@@ -1,7 +1,9 @@
 """Converters for operators that only move elements: views, lookups and assignments."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial, reduce
+from itertools import zip_longest
+from math import prod
 from typing import Any
 
 import torch
@@ -9,41 +11,58 @@ from torch import fx
 from tvm import relax
 
 from autosched.graph.nodes import widened
+from autosched.relax.checks import Span
 from autosched.relax.operators import dtype_of, shape_of
+from autosched.tir.symbolic import is_symbolic
 from autosched.torch.guarded import Converter, GuardedImporter
 from autosched.torch.nodes import (
     arguments,
+    as_size,
+    fills_memory,
     is_dense,
     memory_order,
     name_of,
+    order_of,
     result_dtype,
     result_shape,
+    sizes_in,
 )
 
 _REDUCTIONS = {"sum": "add", "prod": "mul", "amin": "min", "amax": "max"}
 
 
-def counting(importer: GuardedImporter, along: range, axis: int, rank: int) -> Any:
-    """The numbers of a range, along one axis."""
-    counts = importer.emit(relax.op.arange, along.start, along.stop, along.step, "int64")
-    return importer.emit(
-        relax.op.reshape, counts, [len(along) if n == axis else 1 for n in range(rank)]
-    )
+def counting(
+    importer: GuardedImporter, count: int, axis: int, rank: int, start: int = 0, step: int = 1
+) -> Any:
+    """So many numbers, along one axis."""
+    if is_symbolic(count := as_size(count), start, step):
+        counts = importer.emit(relax.op.arange, 0, count, 1, "int64")
+        counts = importer.emit(relax.op.multiply, counts, importer.cast(step, "int64"))
+        counts = importer.emit(relax.op.add, counts, importer.cast(start, "int64"))
+    else:
+        counts = importer.emit(relax.op.arange, start, start + count * step, step, "int64")
+    return importer.emit(relax.op.reshape, counts, [count if n == axis else 1 for n in range(rank)])
+
+
+def _broadcast(tensors: Iterable[Any]) -> list[int]:
+    """The shape that they have together."""
+    columns = zip_longest(*(shape_of(each)[::-1] for each in tensors), fillvalue=1)
+    return [next((n for n in column if n != 1), 1) for column in columns][::-1]
 
 
 def strided(
     importer: GuardedImporter, flat: Any, shape: Sequence[int], strides: Sequence[int], start: int
 ) -> Any:
     """A view of a vector."""
-    own = [n if stride else 1 for n, stride in zip(shape, strides, strict=True)]
-    model = torch.empty_strided(own, strides, device="meta")
-    if is_dense(model) and model.numel() == shape_of(flat)[0]:
-        order = memory_order(model)
+    shape, strides, start = sizes_in(shape), sizes_in(strides), as_size(start)
+    own = [1 if stride == 0 else n for n, stride in zip(shape, strides, strict=True)]
+    if fills_memory(own, strides) and prod(own) == shape_of(flat)[0]:
+        order = order_of(strides)
         value = importer.emit(relax.op.reshape, flat, [own[n] for n in order])
         value = importer.emit(relax.op.permute_dims, value, [*map(order.index, range(len(own)))])
     else:
-        steps = [(n, stride) for n, stride in enumerate(strides) if own[n] > 1]
-        terms = [counting(importer, range(0, own[n] * x, x), n, len(own)) for n, x in steps]
+        steps = [(n, stride) for n, stride in enumerate(strides) if own[n] != 1]
+        terms = [counting(importer, own[n], n, len(own), 0, x) for n, x in steps]
         first = importer.emit(relax.op.full, [1] * len(own), importer.cast(start, "int64"))
         offsets = reduce(partial(importer.emit, relax.op.add), terms, first)
         value = importer.emit(relax.op.take, flat, offsets, 0)
@@ -61,7 +80,7 @@ def _as_strided(importer: GuardedImporter, node: fx.Node) -> Any:
     return strided(importer, flat, view.shape, view.stride(), start)
 
 
-def _reshaped(importer: GuardedImporter, node: fx.Node) -> Any:
+def reshaped(importer: GuardedImporter, node: fx.Node) -> Any:
     return importer.emit(relax.op.reshape, importer.env[node.args[0]], result_shape(node))
 
 
@@ -69,6 +88,18 @@ def _select(importer: GuardedImporter, node: fx.Node) -> Any:
     x, axis, index = importer.retrieve_args(node)
     mode = "wrap" if index < 0 else "fast"
     return importer.emit(relax.op.take, x, importer.cast(index, "int64"), axis, mode)
+
+
+def drop_empty_parts(graph: fx.Graph) -> None:
+    """Of each `cat`, as a cache is at first."""
+    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.cat.default):
+        parts, dtype = node.args[0], node.meta["val"].dtype
+        kept = [x for x in parts if 0 not in (n for n in x.meta["val"].shape if type(n) is int)]
+        if len(kept) < len(parts) and any(each.meta["val"].dtype == dtype for each in kept):
+            node.update_arg(0, kept)
+            for each in {*parts} - {*kept}:
+                if not each.users and name_of(each) == "lift_fresh_copy.default":
+                    graph.erase_node(each)
 
 
 def _joined(importer: GuardedImporter, node: fx.Node) -> Any:
@@ -101,9 +132,10 @@ def _checked(importer: GuardedImporter, index: fx.Node, extent: int, wraps: bool
         raise NotImplementedError("a mask as an index makes a size depend on data")
     if importer.checks is None:
         return value
-    allowed = range(-extent * wraps, extent)
-    importer.check(value, allowed, f"an index is out of range for a dimension of size {extent}")
-    return importer.emit(relax.op.clip, value, allowed[0], allowed[-1])
+    allowed = Span(-(extent := as_size(extent)) * wraps, extent)
+    described = "that varies in size" if is_symbolic(extent) else f"of size {extent}"
+    importer.check(value, allowed, f"an index is out of range for a dimension {described}")
+    return importer.emit(relax.op.clip, value, allowed.start, extent - 1)
 
 
 def _embedding(importer: GuardedImporter, node: fx.Node) -> Any:
@@ -134,7 +166,7 @@ def _along(importer: GuardedImporter, node: fx.Node) -> list[Any]:
     picks = importer.emit(
         relax.op.reshape, _checked(importer, index, extents[axis], False), [*shape]
     )
-    indices = [counting(importer, range(n), at, len(shape)) for at, n in enumerate(shape)]
+    indices = [counting(importer, n, at, len(shape)) for at, n in enumerate(shape)]
     indices[axis] = importer.cast(picks, "int64")
     return indices
 
@@ -193,7 +225,7 @@ def _put(
     importer: GuardedImporter, node: fx.Node, picks: dict[int, Any], before: int, new: Any
 ) -> Any:
     extents = node.meta["val"].shape
-    picked = torch.broadcast_shapes(*map(shape_of, picks.values()))
+    picked = _broadcast(picks.values())
     others = [axis for axis in range(len(extents)) if axis not in picks]
     shape = [
         *(extents[n] for n in others[:before]),
@@ -201,7 +233,7 @@ def _put(
         *(extents[n] for n in others[before:]),
     ]
     indices = {
-        axis: counting(importer, range(extents[axis]), n + len(picked) * (n >= before), len(shape))
+        axis: counting(importer, extents[axis], n + len(picked) * (n >= before), len(shape))
         for n, axis in enumerate(others)
     }
     for axis, index in picks.items():
@@ -218,7 +250,7 @@ def put(
     importer: GuardedImporter, x: Any, indices: Sequence[Any], new: Any, adds: bool = False
 ) -> Any:
     """There is an index for each axis. They and the new elements are broadcast together."""
-    shape = list(torch.broadcast_shapes(*map(shape_of, indices))) or [1]
+    shape = _broadcast(indices) or [1]
     new = importer.emit(relax.op.reshape, new, shape_of(new)[-len(shape) :])
     spread = (importer.emit(relax.op.broadcast_to, each, shape) for each in (*indices, new))
     *indices, new = (importer.emit(relax.op.reshape, each, [-1]) for each in spread)
@@ -232,7 +264,7 @@ def _scatter(importer: GuardedImporter, node: fx.Node) -> Any:
     if how == "mean" or not named.get("include_self", True):
         raise NotImplementedError("a mean, or include_self=False, is not supported")
     new = importer.cast(new, result_dtype(node))
-    if new.ty.ndim:
+    if new.ty.ndim and shape_of(new) != tuple(sizes_in(shape)):
         new = importer.emit(
             relax.op.strided_slice, new, [*range(len(shape))], [0] * len(shape), [*shape]
         )
@@ -245,7 +277,7 @@ def _scatter(importer: GuardedImporter, node: fx.Node) -> Any:
 CONVERTERS: dict[str, Converter] = {
     "as_strided.default": _as_strided,
     "select.int": _select,
-    "squeeze.dims": _reshaped,
+    "squeeze.dims": reshaped,
     "cat.default": _joined,
     "constant_pad_nd.default": _padded,
     "embedding.default": _embedding,

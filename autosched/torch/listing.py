@@ -61,6 +61,8 @@ class GraphReport:
     """Which pass of a training step it is."""
     step: Comparison | None = None
     """The times of the whole step that it ends."""
+    sizes: list[str] = field(default_factory=list)
+    """A line for each of Dynamo's symbolic sizes that varies, or that had to be a number."""
 
     @property
     def is_idle(self) -> bool:
@@ -140,6 +142,7 @@ def _distinct(launches: Sequence[FusedKernel]) -> list[FusedKernel]:
 
 
 def _graph_lines(graph: GraphReport) -> Iterator[str]:
+    yield from graph.sizes
     for number, (region, launches) in enumerate(graph.regions, 1):
         count = f"{len(launches)} launch{'es' * (len(launches) != 1)}"
         yield f"Region {number}: {count}, {_verdict(region.times)}"

@@ -5,20 +5,22 @@ Only our own kernels see the pieces. Whatever is left to PyTorch runs as the ope
 
 import operator
 import re
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from torch import fx
 from torch._C import DispatchKey
+from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._pytree import tree_leaves
 
 from autosched.torch.attention import TRACED_AS
 from autosched.torch.decompositions import decompositions, resized, with_all_results
-from autosched.torch.nodes import name_of, used_results
+from autosched.torch.nodes import SYMBOLIC, is_symbolic, name_of, used_results
 
 _TAKEN_APART = re.compile(r"_?upsample_\w+d(_aa)?|(hard|soft)shrink|multi\w+_loss(_forward)?")
 _ATEN = torch.ops.aten
@@ -47,7 +49,7 @@ def traced_whole() -> Iterator[None]:
             op._dispatch_cache.clear()
 
 
-def signature_of(node: fx.Node) -> Hashable:
+def signature_of(node: fx.Node) -> tuple[Any, str, frozenset[int]]:
     """Equal for calls that differ only in which tensors they take."""
     numbers = {each: n for n, each in enumerate(node.all_input_nodes)}
 
@@ -73,22 +75,38 @@ def pieces_of(node: fx.Node) -> fx.Graph | None:
     sources = node.all_input_nodes
     examples = [each.meta["val"] for each in sources]
 
+    numbers = [x for x in tree_leaves([node.args, node.kwargs]) if isinstance(x, SYMBOLIC)]
+
     def call(*tensors: Any) -> Any:
-        given = dict(zip(sources, tensors, strict=True))
+        given = dict(zip(sources, tensors, strict=False))
         args, kwargs = fx.map_arg((node.args, node.kwargs), given.__getitem__)
         result = node.target(*args, **kwargs)
         if isinstance(result, list | tuple):
             return [each if n in used else None for n, each in enumerate(result)]
         return result
 
-    with detect_fake_mode([*examples, node.meta["val"]]):
+    # C++'s operators take no symbolic sizes.
+    in_python = enable_python_dispatcher() if is_symbolic(node) else nullcontext()
+    with detect_fake_mode([*examples, node.meta["val"]]), in_python:
         # The tracer tells its arguments apart by identity.
-        graph = make_fx(call, table)(*(each.detach() for each in examples)).graph
+        graph = make_fx(call, table)(*(each.detach() for each in examples), *numbers).graph
+    for piece in [x for x in graph.nodes if isinstance(x.meta.get("val"), (*SYMBOLIC, int))][::-1]:
+        _replace_by_value(piece)
     graph.eliminate_dead_code()
     if node.target is _ATEN.grid_sampler_2d.default:  # It has kept its indices in bounds.
         for lookup in graph.find_nodes(op="call_function", target=_ATEN.index.Tensor):
             lookup.target = _ATEN._unsafe_index.Tensor
     return graph
+
+
+def _replace_by_value(node: fx.Node) -> None:
+    value = node.meta["val"]
+    if isinstance(value, SYMBOLIC) and value.node.expr.is_number:
+        value = value.node.hint
+    for user in list(node.users):
+        given = user.args, user.kwargs
+        user.args, user.kwargs = fx.map_arg(given, lambda each: value if each is node else each)
+    node.graph.erase_node(node)
 
 
 def calls_in(graph: fx.Graph) -> list[fx.Node]:

@@ -13,7 +13,14 @@ from tvm import relax
 from autosched.graph.nodes import widened
 from autosched.tir import dtypes
 from autosched.torch.guarded import Converter, GuardedImporter
-from autosched.torch.nodes import arguments, dtype_name, result_dtype, result_shape
+from autosched.torch.nodes import (
+    SYMBOLIC,
+    arguments,
+    dtype_name,
+    result_dtype,
+    result_shape,
+    sampled,
+)
 
 _ARITHMETIC = {"add": "add", "sub": "subtract", "mul": "multiply", "div": "divide"}
 _COMPARISONS = {
@@ -36,7 +43,7 @@ _MOST_FACTORS = 8
 def _binary(name: str, importer: GuardedImporter, node: fx.Node) -> Any:
     examples = [each.meta["val"] if isinstance(each, fx.Node) else each for each in node.args]
     compares, operands = name in _COMPARISONS.values(), node.args[:2]
-    kind = torch.result_type(*examples[:2]) if compares else node.meta["val"].dtype
+    kind = torch.result_type(*map(sampled, examples[:2])) if compares else node.meta["val"].dtype
     if name == "divide" and node.meta["val"].is_cuda and _has_rounded_reciprocal(examples[1]):
         # As PyTorch does on a GPU, where an exact division is a subroutine.
         name, examples[1] = "multiply", 1 / examples[1]
@@ -61,7 +68,7 @@ def _fits(example: Any, dtype: torch.dtype) -> bool:
     if isinstance(example, torch.Tensor):
         return example.dtype == dtype or not example.dtype.is_floating_point
     if not (dtype.is_floating_point and isinstance(example, int | float)):
-        return True
+        return not (dtype.is_floating_point and isinstance(example, SYMBOLIC))
     with np.errstate(over="ignore"):
         return float(dtypes.as_numpy(dtype_name(dtype)).type(example)) == example
 

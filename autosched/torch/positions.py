@@ -4,12 +4,13 @@ A decoder makes its mask from such positions. Left as they are, they make of a c
 is loaded for every key, and skips no tiles.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import fx
 
-from autosched.torch.nodes import SCANS, name_of
+from autosched.torch.nodes import SCANS, call_on_examples, is_symbolic, name_of
 
 _OPAQUE = (*SCANS, "index.Tensor")
 _MOST_ELEMENTS = 1 << 22
@@ -20,7 +21,7 @@ def spell_out_positions(graph: fx.Graph) -> None:
     """Those that are linear in their indices become arithmetic on `arange`."""
     closed: set[fx.Node] = set()
     for node in graph.nodes:
-        if _is_repeatable(node) and closed.issuperset(node.all_input_nodes):
+        if closed.issuperset(node.all_input_nodes) and _is_repeatable(node):
             closed.add(node)
     known: dict[fx.Node, Any] = {}
     forms = {
@@ -40,7 +41,7 @@ def _is_repeatable(node: fx.Node) -> bool:
     example = node.meta.get("val")
     if not (getattr(node.target, "namespace", "") == "aten" and isinstance(example, torch.Tensor)):
         return False
-    is_small = all(isinstance(n, int) for n in example.shape) and example.numel() <= _MOST_ELEMENTS
+    is_small = not is_symbolic(node) and example.numel() <= _MOST_ELEMENTS
     is_random = torch.Tag.nondeterministic_seeded in node.target.tags
     return is_small and not (is_random or example.is_floating_point())
 
@@ -69,12 +70,7 @@ def _linear_form(node: fx.Node, known: dict[fx.Node, Any]) -> tuple[int, list[in
 
 
 def _counted(graph: fx.Graph, example: Any, first: int, steps: list[int]) -> fx.Node:
-    def call(operator: Any, *args: Any, **kwargs: Any) -> fx.Node:
-        node = graph.call_function(operator, args, kwargs)
-        with example.fake_mode:
-            node.meta["val"] = operator(*fx.map_arg(args, lambda x: x.meta["val"]), **kwargs)
-        return node
-
+    call = partial(call_on_examples, graph, example)
     alike = {"dtype": example.dtype, "device": example.device}
     total = call(_ATEN.full.default, [*example.shape], first, **alike)
     for axis, (extent, step) in enumerate(zip(example.shape, steps, strict=True)):

@@ -57,7 +57,7 @@ def _attention(importer: GuardedImporter, node: fx.Node) -> Any:
     named, result = arguments(node), node.meta["val"]
     is_whole = isinstance(result, torch.Tensor)
     example = result if is_whole else result[0]
-    lengths = {named[each].meta["val"].shape[-2] for each in ("query", "key")}
+    lengths = {str(named[each].meta["val"].shape[-2]) for each in ("query", "key")}
     lines_up_ends = name_of(node) == "_scaled_dot_product_flash_attention.default"
     if used_results(node) - {0}:
         return with_log_sum_exp(importer, node)

@@ -1,4 +1,4 @@
-"""Memory for what a region's kernels pass to each other on a CPU, which each thread keeps.
+"""Memory for what a region's kernels pass to each other. On a CPU, each thread keeps it.
 
 PyTorch would take it from malloc, which gives large blocks back, so every call would page-fault.
 """
@@ -14,29 +14,19 @@ from autosched.tir import ir
 _kept = threading.local()
 
 
-class Scratch:
-    def __init__(self, plan: LaunchPlan, device: torch.device) -> None:
-        made = {view.node for launch in plan.launches for view in launch.outputs}
-        made -= {*(view.node for view in plan.outputs), *plan.in_place}
-        buffers = {
-            x: ir.new_buffer(x.name, [x.size], x.dtype) for x in made if device.type == "cpu"
-        }
-        uses = ([view.node for view in (*x.inputs, *x.outputs)] for x in plan.launches)
-        room = plan_workspace(
-            [[buffers[x] for x in dict.fromkeys(each) if x in buffers] for each in uses]
-        )
-        self._bytes, self._device = room.size, device
-        self._spans = {
-            node: slice(room.starts[buffer], room.starts[buffer] + ir.bytes_of(buffer))
-            for node, buffer in buffers.items()
-            if room.size <= MOST_KEPT
-        }
+def plan_scratch(plan: LaunchPlan) -> tuple[dict[Node, int], int]:
+    """Where each starts, and the bytes of all. The region's own results are always new."""
+    made = {view.node for launch in plan.launches for view in launch.outputs}
+    made -= {*(view.node for view in plan.outputs), *plan.in_place}
+    buffers = {x: ir.new_buffer(x.name, [x.size], x.dtype) for x in made}
+    uses = ([view.node for view in (*x.inputs, *x.outputs)] for x in plan.launches)
+    room = plan_workspace([[buffers[x] for x in dict.fromkeys(each) if x in made] for each in uses])
+    return {node: room.starts[buffer] for node, buffer in buffers.items()}, room.size
 
-    def tensor(self, node: Node, shape: tuple[int, ...]) -> torch.Tensor:
-        """For a launch's result. One of the region's own results is always new."""
-        dtype = getattr(torch, node.dtype)
-        if node not in self._spans:
-            return torch.empty(shape, dtype=dtype, device=self._device)
-        if len(getattr(_kept, "memory", ())) < self._bytes:
-            _kept.memory = torch.empty(self._bytes, dtype=torch.uint8, device=self._device)
-        return _kept.memory[self._spans[node]].view(dtype)
+
+def take_scratch(size: int, device: torch.device) -> torch.Tensor:
+    if device.type != "cpu" or size > MOST_KEPT:
+        return torch.empty(size, dtype=torch.uint8, device=device)
+    if (memory := getattr(_kept, "memory", None)) is None or memory.numel() < size:
+        memory = _kept.memory = torch.empty(size, dtype=torch.uint8, device=device)
+    return memory

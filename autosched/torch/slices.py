@@ -8,7 +8,7 @@ from tvm import relax
 
 from autosched.torch.guarded import GuardedImporter
 from autosched.torch.indexing import counting, put
-from autosched.torch.nodes import arguments, name_of, result_dtype, whole_of
+from autosched.torch.nodes import arguments, as_size, name_of, result_dtype, sizes_in, whole_of
 
 _VIEWS = {"slice_scatter.default": "slice.Tensor", "select_scatter.default": "select.int"}
 _PUTS = (
@@ -27,20 +27,29 @@ def assignments(result: fx.Node, given: fx.Node) -> Iterator[fx.Node]:
 
 def as_put(importer: GuardedImporter, node: fx.Node, among: Container[fx.Node]) -> Any:
     """The slice may be one of another, in assignments that are `among` the region's."""
-    picks: list[Any] = [range(extent) for extent in node.meta["val"].shape]
+    counts = sizes_in(node.meta["val"].shape)
+    starts, steps, kept = [0] * len(counts), [1] * len(counts), list(range(len(counts)))
     start, view = node.args[0], node.args[0]
     while True:
         named, new = arguments(node), node.args[1]
-        axis = [n for n, each in enumerate(picks) if isinstance(each, range)][named["dim"]]
-        picks[axis] = picks[axis][_pick(named)]
+        axis = kept.pop(named["dim"]) if "index" in named else kept[named["dim"]]
+        starts[axis] += first_of(named.get("index", named.get("start")), counts[axis]) * steps[axis]
+        steps[axis] *= as_size(named.get("step", 1))
+        counts[axis] = 1 if "index" in named else as_size(new.meta["val"].shape[named["dim"]])
         if name_of(new) not in _VIEWS or new not in among or not _is_view(new.args[0], view, node):
             break
         node, view = new, new.args[0]
-    ranges = [each if isinstance(each, range) else range(each, each + 1) for each in picks]
-    indices = [counting(importer, each, n, len(ranges)) for n, each in enumerate(ranges)]
+    rank = len(counts)
+    indices = [counting(importer, counts[n], n, rank, starts[n], steps[n]) for n in range(rank)]
     value = importer.cast(new, result_dtype(node))
-    value = importer.emit(relax.op.reshape, value, list(map(len, ranges)))
+    value = importer.emit(relax.op.reshape, value, counts)
     return put(importer, importer.env[start], indices, value)
+
+
+def first_of(start: Any, extent: int) -> int:
+    """Where a slice starts that is not empty."""
+    first: int = 0 if start is None else as_size(start)
+    return max(0, first + extent) if first < 0 else first
 
 
 def _pick(named: dict[str, Any]) -> Any:

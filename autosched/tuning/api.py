@@ -4,12 +4,13 @@ import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from numbers import Integral, Real
 from typing import Any
 
 from autosched.analysis import FunctionLike, accept
 from autosched.analysis.constants import ConstantsLike, with_constants
-from autosched.building.shapes import ShapesLike, read_shapes
+from autosched.building.shapes import ShapesLike, ShapesOfEach, read_shapes
 from autosched.errors import ArgumentError, AutoschedError
 from autosched.hardware import TargetLike, describe_local
 from autosched.intrinsics.catalog import IntrinsicsLike, check_portable, permitted, select
@@ -73,9 +74,13 @@ def tune(
     if isinstance(cluster, int | list | tuple | range) and not isinstance(cluster, bool):
         pins["cluster"], cluster = cluster, None
     is_list = isinstance(func, list | tuple)
-    listed = _read_list(func) if is_list else [Task(accept(func, symbolic=True))]
+    is_model = isinstance(shapes, ShapesOfEach)
+    listed = _read_list(func, is_model) if is_list else [Task(accept(func, symbolic=True))]
     listed = [task._replace(func=with_constants(task.func, constants)) for task in listed]
-    hints = {} if is_list else read_shapes(listed[0].func, shapes)
+    ranges = shapes.listed if isinstance(shapes, ShapesOfEach) else [] if is_list else [shapes]
+    hints = [
+        x for task, own in zip(listed, ranges, strict=False) if (x := read_shapes(task.func, own))
+    ]
     allowed = Relaxations.of_options(tf32, deterministic)
     chosen = permitted(select(intrinsics), tf32)
     check_portable(chosen)
@@ -84,7 +89,7 @@ def tune(
         raise ArgumentError(
             f"reference must be a function of the inputs, not a {type(reference).__name__}."
         )
-    if is_list and not (inputs is None and reference is None and shapes is None):
+    if is_list and not (inputs is None and reference is None and (shapes is None or is_model)):
         raise ArgumentError("inputs, reference and shapes belong to one function, not to a list.")
     if hints and inputs is not None:
         raise ArgumentError("inputs have one size, so they cannot be given with shapes.")
@@ -97,7 +102,8 @@ def tune(
         given = rtol, atol, inputs, reference
         options = Options(hardware, log, int(seed), allowed, rules, chosen, pinned, *given, pool)
         if hints:
-            return tune_for_sizes(listed[0].func, hints, options, budget)
+            deliver = partial(_delivered, listed=listed, is_list=is_list)
+            return tune_for_sizes(listed, hints, options, budget, deliver)
         return _tune_listed(listed, is_list, options, budget)
 
 
@@ -120,21 +126,16 @@ def _tune_listed(listed: list[Task], is_list: bool, options: Options, budget: Bu
 
     def results() -> Any:
         runs = dict(zip(tasks, session.runs, strict=True))
-        found, failed = [], {}
-        for number, (key, task) in enumerate(zip(keys, listed, strict=True)):
+        found: list[Any] = []
+        for key, task in zip(keys, listed, strict=True):
             try:
                 error = session.errors.get(runs[key])
                 if error and not (isinstance(error, WorkersLost) and runs[key].ranking()):
                     raise error
                 found.append(runs[key].result(task.func))
             except AutoschedError as error:
-                failed[number] = error
-        for number, failure in failed.items():
-            if is_list:
-                comfort = "The others were tuned, and are in the log."
-                raise _of_a_list(failed, listed[number].func, comfort) from failure
-            raise failure
-        return found if is_list else found[0]
+                found.append(error)
+        return _delivered(found, listed, is_list)
 
     with session.started(salvage=results):
         try:
@@ -145,7 +146,18 @@ def _tune_listed(listed: list[Task], is_list: bool, options: Options, budget: Bu
     return results()
 
 
-def _read_list(entries: Weighted) -> list[Task]:
+def _delivered(results: list[Any], listed: list[Task], is_list: bool) -> Any:
+    """Given each function's result, or else its error."""
+    failed = {n: each for n, each in enumerate(results) if isinstance(each, AutoschedError)}
+    for number, failure in failed.items():
+        if is_list:
+            comfort = "The others were tuned, and are in the log."
+            raise _of_a_list(failed, listed[number].func, comfort) from failure
+        raise failure
+    return results if is_list else results[0]
+
+
+def _read_list(entries: Weighted, symbolic: bool) -> list[Task]:
     if not entries:
         raise ArgumentError("The list of functions is empty.")
     tasks = []
@@ -155,7 +167,7 @@ def _read_list(entries: Weighted) -> list[Task]:
         with _naming(number):
             if not (isinstance(weight, Real) and 0 < float(weight) < math.inf):
                 raise ArgumentError(f"A weight must be a positive number, not {weight!r}.")
-            tasks.append(Task(accept(func), float(weight)))
+            tasks.append(Task(accept(func, symbolic=symbolic), float(weight)))
     return tasks
 
 

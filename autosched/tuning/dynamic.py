@@ -4,10 +4,11 @@ import statistics
 import time
 import uuid
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
+from itertools import islice
 from math import prod
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from tvm import tirx
 
 from autosched.analysis.sizes import specialise
 from autosched.building.from_record import dispatching_kernel
-from autosched.building.shapes import Cell, Hint, Sizes, anchors_of, cells_of, distance, table_of
+from autosched.building.shapes import Hint, Sizes, anchors_of, cells_of, distance, table_of
 from autosched.errors import AutoschedError, AutoschedWarning
 from autosched.logs import Device, Dispatch, Trial, Workload, best_dispatch
 from autosched.measure import Measurer, WorkersLost
@@ -46,63 +47,95 @@ class _Candidate(NamedTuple):
 
 
 def tune_for_sizes(
-    func: tirx.PrimFunc, hints: Mapping[str, Hint], options: Options, budget: Budget
-) -> TuningResult:
-    cells, seconds, trials = cells_of(func, hints), budget.seconds, budget.trials
+    listed: Sequence[Task],
+    hints: Sequence[Mapping[str, Hint]],
+    options: Options,
+    budget: Budget,
+    deliver: Callable[[list[Any]], Any],
+) -> Any:
+    """The functions share the budget. `deliver` is given each one's result, or else its error."""
+    seconds, trials = budget.seconds, budget.trials
+    if budget.until_converged and seconds:
+        budget = budget._replace(seconds=(seconds := seconds * len(listed)))
     count = min(
         _MOST_ANCHORS,
-        int(seconds / _SECONDS_AN_ANCHOR) + 1 if seconds else _MOST_ANCHORS,
-        -(-trials // _TRIALS_AN_ANCHOR) if trials else _MOST_ANCHORS,
+        int(seconds / len(listed) / _SECONDS_AN_ANCHOR) + 1 if seconds else _MOST_ANCHORS,
+        -(-trials // (len(listed) * _TRIALS_AN_ANCHOR)) if trials else _MOST_ANCHORS,
     )
-    anchors = anchors_of(cells, count)
-    # What the log would have used competes again, however small this budget is.
-    key, device = Workload.of(func).key, Device.of(options.hardware)
-    earlier = best_dispatch(options.log, key, device, options.allowed)
-    variants = earlier.variants if earlier else []
-    used_before = [cell.at for cell in cells if any(x["at"] == cell.at for x in variants)]
-    anchors += [at for at in used_before if at not in anchors]
-    tasks = [Task(specialise(func, at), None, func, at) for at in anchors]
+    # A model's ranges are wide, and what suits their far end would do badly at the near one.
+    count = max(count, 1 + (len(listed) > 1 and not trials))
+    choices = [_Choice(x.func, own, options, count) for x, own in zip(listed, hints, strict=True)]
+    tasks = [task for choice in choices for task in choice.tasks]
     searching = budget._replace(seconds=seconds and seconds * (1 - _SHARE_FOR_CHOOSING))
-    session = Session(tasks, options, searching)
-    choice = _Choice(func, hints, cells, session, partial(Dispatch, key, device))
-    with session.started(salvage=choice.result):
+    session, errors = Session(tasks, options, searching), dict[_Choice, AutoschedError]()
+
+    def results() -> Any:
+        return deliver([errors.get(each) or _or_its_error(each.result) for each in choices])
+
+    with session.started(salvage=results):
+        runs = iter(session.runs)
+        for choice in choices:
+            choice.join(session, list(islice(runs, len(choice.tasks))))
         try:
             session.search(with_finalists=False)
-            choice.gather(anchors, {fingerprint(each["steps"]) for each in variants})
-            choice.time(budget.started + seconds - time.monotonic() if seconds else np.inf)
-            choice.check()
+            for n, choice in enumerate(choices):
+                left = budget.started + seconds - time.monotonic() if seconds else np.inf
+                if error := _or_its_error(partial(choice.settle, left / (len(choices) - n))):
+                    errors[choice] = error
         except KeyboardInterrupt:
-            if not any(run.leaders for run in session.runs):
+            if not all(any(run.leaders for run in each.runs) for each in choices):
                 raise
-            choice.gather(anchors, None)
-        session.journal.add(choice.dispatch)
-    return choice.result()
+            for choice in choices:
+                choice.gather(None)
+        for choice in (each for each in choices if each not in errors):
+            session.journal.add(choice.dispatch)
+    return results()
+
+
+def _or_its_error(call: Callable[[], Any]) -> Any:
+    try:
+        return call()
+    except AutoschedError as error:
+        return error
 
 
 class _Choice:
     def __init__(
-        self,
-        func: tirx.PrimFunc,
-        hints: Mapping[str, Hint],
-        cells: list[Cell],
-        session: Session,
-        new_dispatch: Callable[..., Dispatch],
+        self, func: tirx.PrimFunc, hints: Mapping[str, Hint], options: Options, count: int
     ) -> None:
-        self._func, self._hints, self._cells, self._tuner = func, hints, cells, session
-        self._new_dispatch = new_dispatch
+        """It wants searches at `count` sizes."""
+        self._func, self._hints, self._cells = func, hints, cells_of(func, hints)
+        key, device = Workload.of(func).key, Device.of(options.hardware)
+        self._new_dispatch = partial(Dispatch, key, device)
+        # What the log would have used competes again, however small this budget is.
+        earlier = best_dispatch(options.log, key, device, options.allowed)
+        variants = earlier.variants if earlier else []
+        self._used = {fingerprint(each["steps"]) for each in variants}
+        self._anchors = anchors = anchors_of(self._cells, count)
+        used_before = [x.at for x in self._cells if any(each["at"] == x.at for each in variants)]
+        anchors += [at for at in used_before if at not in anchors]
+        self.tasks = [Task(specialise(func, at), None, func, at) for at in anchors]
         self._candidates: list[_Candidate] = []
         self._times: Any = None
         """Of each candidate in each cell."""
         self._refuted: set[int] = set()
 
-    def gather(self, anchors: list[Sizes], used: set[str] | None) -> None:
+    def join(self, session: Session, runs: list[TaskSearch]) -> None:
+        self._tuner, self.runs = session, runs
+
+    def settle(self, seconds: float) -> None:
+        self.gather(self._used)
+        self.time(seconds)
+        self.check()
+
+    def gather(self, used: set[str] | None) -> None:
         """Once: this call's best of each shape, beside the log's best and those that it `used`.
         With None, only what is compiled already."""
         if self._times is not None:
             return
         candidates: list[_Candidate] = []
-        for run, at in zip(self._tuner.runs, anchors, strict=True):
-            leaders = run.varied_leaders(_CANDIDATES // len(anchors))
+        for run, at in zip(self.runs, self._anchors, strict=True):
+            leaders = run.varied_leaders(_CANDIDATES // len(self._anchors))
             found = {fingerprint(trial.steps): (trial, binary) for trial, binary in leaders}
             for rank, record in enumerate(run.ranking()):
                 key = fingerprint(record.trial.steps)
@@ -111,14 +144,14 @@ class _Choice:
                     found[key] = record.trial, binary
             candidates += (_Candidate(run, at, *pair) for pair in found.values())
         if not candidates:
-            first = self._tuner.runs[0]
+            first = self.runs[0]
             raise self._tuner.errors.get(first) or first.failure()
         self._candidates = candidates
         self._times = self._guessed_times()
 
     def time(self, seconds: float) -> None:
         """On the largest sizes' memory. The guesses stay if that fails, as indices may."""
-        if (largest := self._tuner.runs[0]) in self._tuner.errors:
+        if (largest := self.runs[0]) in self._tuner.errors:
             return
         guessed, binaries = self._times, [each.binary for each in self._candidates]
         plan = []
@@ -175,15 +208,15 @@ class _Choice:
         )
 
     def result(self) -> TuningResult:
-        (chosen, used), session, options = self._final, self._tuner, self._tuner.options
+        (chosen, used), options = self._final, self._tuner.options
         if not used:
-            raise session.runs[0].failure()
+            raise self.runs[0].failure()
         largest = max((self._candidates[n] for n in used), key=lambda each: prod(each.at.values()))
         times = [self._times[n, cell] for cell, n in enumerate(chosen) if n is not None]
         return replace(
             largest.run.result(largest.run.space.func, largest.trial),
             latency=statistics.geometric_mean(times),
-            trials=sorted((x for run in session.runs for x in run.trials), key=lambda x: x.elapsed),
+            trials=sorted((x for run in self.runs for x in run.trials), key=lambda x: x.elapsed),
             _build=partial(
                 dispatching_kernel, self._func, self.dispatch, options.hardware, options.intrinsics
             ),

@@ -260,14 +260,6 @@ def test_a_buffer_that_changes_is_no_weight(frozen, built, log):
     torch.testing.assert_close(mine.state_dict(), model.state_dict())
 
 
-def test_each_new_size_gets_kernels_of_its_own(built, log):
-    model = networks.randomised(torch.nn.LayerNorm(8))
-    call = torch.compile(model, backend=backend, dynamic=True, options={"log": log})
-    for rows in (3, 5, 3):
-        networks.assert_close(call(x := torch.randn(rows, 8)), model, [x])
-    assert len(built) == 2
-
-
 def test_an_unknown_option_is_named(built, log):
     with pytest.raises(Exception, match=r"time_limt is neither .* Did you mean time_limit"):
         compiled(torch.relu, log, time_limt=1)(torch.ones(2))

@@ -21,7 +21,8 @@ from autosched.logs.upkeep import merge, prune  # noqa: E402
 from autosched.relax.kernels import Kernels  # noqa: E402
 from autosched.torch import build, comparing, explain, tune  # noqa: E402
 from autosched.torch.building import RegionBuilder  # noqa: E402
-from autosched.torch.division import Division, device_of  # noqa: E402
+from autosched.torch.division import Division  # noqa: E402
+from autosched.torch.nodes import device_of  # noqa: E402
 from autosched.torch.options import read_options  # noqa: E402
 from autosched.torch.taking import Operators  # noqa: E402
 from autosched.torch.timing import time_side_by_side  # noqa: E402

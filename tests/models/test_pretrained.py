@@ -9,6 +9,7 @@ from tvm import relax
 
 import autosched
 from autosched.logs import read_log
+from autosched.relax.kernels import Kernels
 
 torch, transformers, onnx = map(pytest.importorskip, ("torch", "transformers", "onnx"))
 
@@ -90,3 +91,34 @@ def test_smollm2_tunes_and_generates_eagers_tokens(log):
         assert generated() == wanted
     trials = [record.trial for record in read_log(log).records]
     assert len(trials) >= 10 and {trial.status for trial in trials} == {"ok"}
+
+
+def test_smollm2_compiles_nothing_more_as_its_cache_and_its_batch_grow(log, monkeypatch):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    except OSError as error:
+        pytest.skip(f"the model cannot be downloaded: {error}")
+    torch.compiler.reset()
+    eager, build, late = model.forward, Kernels.tune_and_build, []
+    fast = torch.compile(eager, backend=autosched.torch.backend, options={"log": log})
+    steps, compiles = [], []
+    model.register_forward_pre_hook(lambda *_: steps.append(None))
+    monkeypatch.setattr(
+        Kernels, "tune_and_build", lambda *x: (compiles.append(len(steps)), build(*x))[1]
+    )
+
+    def generated(forward, batch):
+        model.forward, steps[:], compiles[:] = forward, [], []
+        prompts = tokenizer((SENTENCES[::-1] * 2)[:batch], padding=True, return_tensors="pt")
+        return model.generate(
+            **prompts, min_new_tokens=8, max_new_tokens=8, do_sample=False
+        ).tolist()
+
+    with pytest.warns(autosched.AutoschedWarning, match="no record") as warned:
+        for batch in range(1, 9):
+            assert generated(eager, batch) == generated(fast, batch)
+            # PyTorch has graphs of its own for a batch of 1, and for one without padding.
+            late += [(batch, step) for step in compiles if step > 3 or batch > 2]
+    assert not late and not [each for each in warned if "failed" in str(each.message)]

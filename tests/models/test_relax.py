@@ -112,7 +112,7 @@ def test_a_model_is_tuned_and_built_with_the_users_own_intrinsic(log, monkeypatc
 def test_what_cannot_be_fused_still_runs(log):
     apply_log = autosched.relax.ApplyLog("cpu", log)
     executable = tvm.compile(apply_log(Mixed), "llvm")
-    assert apply_log.left == {"abs": 1}
+    assert not apply_log.left
     a, b = np.random.default_rng(0).standard_normal((2, 4, 6), "float32")
     x = a + b[0]
     low, high = np.split(np.sort(2 * x), 2, 1)

@@ -19,6 +19,7 @@ def link(
     binaries: Sequence[Binary],
     table: Sequence[tuple[Mapping[str, tuple[int, int]], int]],
     general: Binary,
+    name: str = "main",
 ) -> Binary:
     """The first row runs whose box holds (ends too) and whose binary serves; else `general`."""
     rows: list[tuple[Box, Binary]] = []
@@ -35,7 +36,7 @@ def link(
     rows = [(box, distinct[each.entry]) for box, each in rows]
     entry = _dispatcher(Signature(parameters, general.sizes), rows, list(distinct.values()))
     target = full_target(general.hardware)
-    entry = entry.with_attr({"global_symbol": "main", "tirx.noalias": True, "target": target})
+    entry = entry.with_attr({"global_symbol": name, "tirx.noalias": True, "target": target})
     return replace(
         generate(entry, parameters, general.hardware),
         source="\n".join(each.source for each in distinct.values()),

@@ -11,20 +11,47 @@ from autosched.tir.symbolic.domain import (
     require,
     sampled,
 )
-from autosched.tir.symbolic.size import Size, divisor, evaluate, read_size
+from autosched.tir.symbolic.indices import Indices
+from autosched.tir.symbolic.model import (
+    ModelDomain,
+    ModelSize,
+    guessing,
+    model_sizes,
+    read_outer,
+    spell_outer,
+    suspended,
+)
+from autosched.tir.symbolic.size import (
+    Evaluator,
+    Size,
+    divisor,
+    evaluate,
+    exact_quotient,
+    read_size,
+)
 
 __all__ = [
     "LARGEST",
     "Coverage",
     "Domain",
+    "Evaluator",
+    "Indices",
+    "ModelDomain",
+    "ModelSize",
     "Size",
     "active",
     "as_expr",
     "divisor",
     "evaluate",
+    "exact_quotient",
+    "guessing",
     "is_symbolic",
+    "model_sizes",
     "most",
+    "read_outer",
     "read_size",
     "require",
     "sampled",
+    "spell_outer",
+    "suspended",
 ]

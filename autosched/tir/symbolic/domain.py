@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from math import prod
 from typing import Any
 
 from tvm import tirx
@@ -9,7 +10,7 @@ from tvm.ir import Var
 
 from autosched.errors import ScheduleError
 from autosched.tir.symbolic.coverage import Coverage
-from autosched.tir.symbolic.size import DOMAIN, Applied, Size, evaluate
+from autosched.tir.symbolic.size import DOMAIN, Applied, Size, as_quotient, evaluate
 
 LARGEST = 2**29
 """Of a size or a count in a 32-bit kernel, with room for the edges that tiles reach past."""
@@ -53,6 +54,10 @@ class Domain:
         conditions = (self.outside(size - least) for size, least in self._conditions.items())
         return Coverage(self.ranges, tuple(conditions))
 
+    def is_narrowed(self) -> bool:
+        """By more than what 32 bits can count."""
+        return any(least > -LARGEST // 2 for least in self._conditions.values())
+
     def forget_conditions(self) -> None:
         self._conditions.clear()
 
@@ -67,7 +72,7 @@ class Domain:
 
     def restrict(self, condition: Size) -> None:
         """To where this is not negative."""
-        if self.bounds(condition)[0] < 0:
+        if not self.is_natural(condition):
             constant = dict(condition.terms).get((), 0)
             varying = condition - constant
             self._conditions[varying] = max(-constant, self._conditions.get(varying, -constant))
@@ -92,6 +97,24 @@ class Domain:
                 ends = [x * y for x in ends for y in self._factor_bounds(factor, countable)]
             low, high = low + min(ends), high + max(ends)
         return low, high
+
+    def is_natural(self, size: Any) -> bool:
+        """Whether it is sure never to be negative. This narrows nothing."""
+        if not isinstance(size, Size) or self.bounds(size)[0] >= 0:
+            return bool(self.bounds(size)[0] >= 0)
+        factors = {x for each, _ in size.terms for x in each}
+        # Counted from their least values, `n * m - n` has no negative term.
+        raised = {x: Size.named(x) + self._factor_bounds(x, False)[0] for x in factors}
+        shifted: Any = sum(
+            prod(map(raised.__getitem__, each)) * scale for each, scale in size.terms
+        )
+        if all(scale > 0 for _, scale in shifted.terms):
+            return True
+        for each, scale in size.terms:  # A quotient is within 1 of the fraction.
+            if x := as_quotient(each):
+                rest, low = size - Size.named(x) * scale, x.left - (x.right - 1) * (scale > 0)
+                return self.is_natural(rest * x.right + low * scale + x.right - 1)
+        return False
 
     def most(self, size: Any) -> int:
         if (high := self.bounds(size, countable=True)[1]) > 2 * LARGEST:

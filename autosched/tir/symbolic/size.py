@@ -3,7 +3,7 @@
 import operator
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from math import gcd, prod
@@ -86,8 +86,9 @@ class Size:
         if isinstance(other, Expr):
             return self._beside(other) // other
         if isinstance(other, Size) or other < 1:
-            return 1 if self == other else Size.named(Applied("//", self, other))
-        whole = _polynomial([(x, n // other) for x, n in self.terms if not n % other])
+            exact = exact_quotient(self, other) if isinstance(other, Size) else None
+            return Size.named(Applied("//", self, other)) if exact is None else exact
+        whole = _polynomial([(x, n // other) for x, n in self.terms if not (x and n % other)])
         rest = self - whole * other
         if not isinstance(rest, Size):
             return whole + rest // other
@@ -96,7 +97,10 @@ class Size:
             return whole - (other - 1 - rest) // other
         common = gcd(other, *(scale for factors, scale in rest.terms if factors))
         rest = _polynomial([(factors, scale // common) for factors, scale in rest.terms])
-        return whole + Size.named(Applied("//", rest, other // common))
+        ((leading, scale), *others), other = rest.terms, other // common
+        if (inner := as_quotient(leading)) and scale == 1 and not any(x for x, _ in others):
+            return whole + (inner.left + _polynomial(others) * inner.right) // (inner.right * other)
+        return whole + Size.named(Applied("//", rest, other))
 
     def __rfloordiv__(self, other: int) -> Any:
         return other and Size.named(Applied("//", other, self))
@@ -142,6 +146,42 @@ def evaluate(size: Any, values: Mapping[str, Any]) -> Any:
     if not isinstance(size, Size):
         return size
     return sum(prod(map(factor, factors)) * scale for factors, scale in size.terms)
+
+
+class Evaluator:
+    """`evaluate` for a nest of lists and tuples, and quick enough for every call of a model."""
+
+    def __init__(self, sizes: Sequence[Any], names: Sequence[str]) -> None:
+        self._given = sizes, names
+        self._function = eval(f"lambda {', '.join(names)}: {list(sizes)}")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Evaluator, self._given
+
+    def __call__(self, values: Sequence[int]) -> Any:
+        """In the order of the names."""
+        return self._function(*values)
+
+
+def as_quotient(factors: Monomial) -> Applied | None:
+    """If they are one division by a positive number."""
+    if len(factors) != 1 or not isinstance(only := factors[0], Applied) or only.function != "//":
+        return None
+    return only if isinstance(only.right, int) and only.right > 0 else None
+
+
+def exact_quotient(size: Any, by: Any) -> Any:
+    """None unless one polynomial is a multiple of the other."""
+    (leading, unit), quotient = _terms(by)[0], 0
+    while size != 0:
+        factors, scale = _terms(size)[0]
+        if not unit or scale % unit or Counter(leading) - Counter(factors):
+            return None
+        step = _polynomial(
+            [(tuple((Counter(factors) - Counter(leading)).elements()), scale // unit)]
+        )
+        quotient, size = quotient + step, size - step * by
+    return quotient
 
 
 def divisor(size: Any) -> int:

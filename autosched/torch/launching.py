@@ -1,0 +1,190 @@
+"""Launching a region's kernels from a table of their arguments, which a call only readdresses.
+
+A view for each argument of each launch would take the host several times as long as the launches.
+"""
+
+import ctypes
+import os
+import threading
+from collections.abc import Callable, Sequence
+from itertools import chain
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import tvm_ffi
+
+from autosched.runtime import cuda
+from autosched.runtime.kernel import Kernel
+from autosched.runtime.prepared import PreparedKernel
+from autosched.tir import dtypes
+from autosched.tir.symbolic import Evaluator
+
+_INTEGER, _DLTENSOR = 1, 7
+"""TVM's tags for an argument."""
+_CPU, _CUDA = 1, 2
+"""DLPack's for a device."""
+_WORD = 8
+_CALL = ctypes.CFUNCTYPE(
+    ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int32, ctypes.c_void_p
+)(("TVMFFIFunctionCall", tvm_ffi.LIB))
+
+Memories = Sequence[torch.Tensor]
+
+
+class Operand(NamedTuple):
+    """A dense part of one of a call's tensors. Its numbers may be `Size`s."""
+
+    memory: int
+    start: int
+    """In bytes."""
+    shape: tuple[int, ...]
+    dtype: str
+
+
+Arguments = Sequence[Operand | int]
+"""Of one launch. Its numbers are `Size`s."""
+
+
+class Launcher:
+    def __init__(
+        self, arguments: Sequence[Arguments], names: Sequence[str], device: torch.device
+    ) -> None:
+        """`names` are those of the symbolic sizes, in the order in which a call gives them."""
+        self.arguments, self.device = arguments, device
+        self.kernels: Sequence[Kernel] = ()
+        self.after: dict[int, Callable[[Memories], None]] = {}
+        """What is done once the launch of that number has been made."""
+        used = ((x.start, *x.shape) if isinstance(x, Operand) else [x] for x in chain(*arguments))
+        distinct = dict.fromkeys(chain(*used))
+        self.places = {number: n for n, number in enumerate(distinct)}
+        self.numbers = Evaluator(list(distinct), names)
+        self._own: Any = None
+        """Each thread's table, from the first call on."""
+
+    def __call__(self, memories: Memories, addresses: Any, sizes: Any, packed: Any) -> None:
+        """`packed` keeps what kernels have made of their constant arguments."""
+        self._own = self._own or threading.local()
+        table = getattr(self._own, "table", None)
+        if table is None or table.process != os.getpid():
+            table = self._own.table = _Table(self)
+        table.fill(addresses, sizes)
+        if table.run is None:
+            self._run(table, memories, packed)
+            return
+        stream = torch._C._cuda_getCurrentRawStream(self.device.index)
+        with tvm_ffi.use_raw_stream(table.device, stream):
+            table.run(table, memories, packed)
+
+    def _run(self, table: "_Table", memories: Memories, packed: Any) -> None:
+        after = self.after
+        for n, call in enumerate(table.calls):
+            # A kernel that refuses its arguments has done nothing, and Python then says why.
+            if call is None or _CALL(*call):
+                self._by_views(n, table.numbers, memories, packed)
+            if n in after:
+                after[n](memories)
+
+    def _by_views(self, n: int, numbers: Sequence[int], memories: Memories, packed: Any) -> None:
+        def argument(operand: Operand | int) -> Any:
+            if not isinstance(operand, Operand):
+                return numbers[self.places[operand]]
+            start, *shape = (numbers[self.places[x]] for x in (operand.start, *operand.shape))
+            memory = memories[operand.memory]
+            flat = memory.as_strided([memory.numel()], [1])
+            if flat.dtype == torch.uint8:  # It may be the scratch.
+                flat = flat[start : start + prod(shape) * dtypes.size(operand.dtype)]
+                flat = flat.view(getattr(torch, operand.dtype))
+            return flat.view(shape)
+
+        kernel, given = self.kernels[n], tuple(map(argument, self.arguments[n]))
+        if isinstance(kernel, PreparedKernel):
+            kernel._call_keeping(packed, given, n)
+        else:
+            kernel(*given)
+
+
+class _Table:
+    """One thread's arguments as TVM's C interface takes them, in one array of 64-bit words."""
+
+    def __init__(self, launcher: Launcher) -> None:
+        self.process, self._launcher = os.getpid(), launcher
+        self.device = tvm_ffi.device(str(launcher.device))
+        self.run = cuda.keeping_device(launcher._run) if launcher.device.type != "cpu" else None
+        self.numbers: Sequence[int] = ()
+        self._sizes: Any = None
+        self._words: list[int] = [0, 0]
+        """The first two are for a kernel's result."""
+        self._inner: list[int] = []
+        """The words that point to others."""
+        self._counts: list[tuple[int, int]] = []
+        """Each word that holds a number, and that number's place."""
+        self._data: list[tuple[int, int, int]] = []
+        """Each word that points into a memory, that memory, and the place of the start."""
+        self._described: dict[Operand, int] = {}
+        firsts = list(map(self._add_arguments, launcher.arguments))
+        self._array = np.array(self._words, "int64")
+        base = self._array.ctypes.data
+        self._array[self._inner] = base + self._array[self._inner] * _WORD
+        self._count_words, self._count_places = np.array(self._counts, "intp").reshape(-1, 2).T
+        self._data_words, self._memories, self._start_places = np.array(self._data, "intp").T
+        self._entries = list(map(_native_entry, launcher.kernels))
+        self.calls = [
+            entry and (entry.__chandle__(), base + first * _WORD, len(given), base)
+            for entry, first, given in zip(self._entries, firsts, launcher.arguments, strict=True)
+        ]
+
+    def fill(self, addresses: Any, sizes: Any) -> None:
+        if sizes != self._sizes:
+            self.numbers = self._launcher.numbers(sizes)
+            numbers = np.array(self.numbers, "int64")
+            self._array[self._count_words] = numbers[self._count_places]
+            self._starts, self._sizes = numbers[self._start_places], sizes
+        self._array[self._data_words] = addresses[self._memories] + self._starts
+
+    def _add_arguments(self, given: Arguments) -> int:
+        tensors = [self._add_tensor(x) if isinstance(x, Operand) else None for x in given]
+        first = len(self._words)
+        for each, tensor in zip(given, tensors, strict=True):
+            if tensor is None:
+                self._words.append(_INTEGER)
+                self._add_number(each)
+            else:
+                self._words.append(_DLTENSOR)
+                self._add_pointer(tensor)
+        return first
+
+    def _add_tensor(self, operand: Operand) -> int:
+        """Its shape, and then a DLTensor without strides."""
+        if operand not in self._described:
+            shape, device = len(self._words), self._launcher.device
+            for extent in operand.shape:
+                self._add_number(extent)
+            self._described[operand] = at = len(self._words)
+            self._data.append((at, operand.memory, self._launcher.places[operand.start]))
+            kind = tvm_ffi.dtype(operand.dtype)
+            dtype = kind.type_code | kind.bits << 8 | kind.lanes << 16
+            where = _CPU if device.type == "cpu" else _CUDA | device.index << 32
+            self._words += [0, where, len(operand.shape) | dtype << 32]
+            self._add_pointer(shape)
+            self._words += [0, 0]
+        return self._described[operand]
+
+    def _add_pointer(self, word: int) -> None:
+        self._inner.append(len(self._words))
+        self._words.append(word)
+
+    def _add_number(self, number: Any) -> None:
+        self._counts.append((len(self._words), self._launcher.places[number]))
+        self._words.append(0)
+
+
+def _native_entry(kernel: Any) -> Any:
+    """None if there is Python around it, as there is to pack constants."""
+    if type(kernel) is not Kernel:
+        return None
+    if kernel._entry is None:
+        kernel._load()
+    entry = getattr(kernel._entry, "__wrapped__", kernel._entry)
+    return entry if isinstance(entry, tvm_ffi.Function) else None
