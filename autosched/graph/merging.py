@@ -13,11 +13,12 @@ def merge_groups(groups: list[list[Node]], oracle: FusionOracle) -> list[list[No
     """The groups come, and stay, in an order in which they can run."""
     homes, users = {node: n for n, group in enumerate(groups) for node in group}, oracle.users
     merged = dict(enumerate(groups))
-    for n in range(len(groups)) if oracle.hardware.is_gpu else ():
+    for n in range(len(groups)):
         group = merged.get(n, [])
         readers = {homes[x] for node in group for x in users[node]} - {n}
         tiles = {node.size for node in group if node.is_product}
-        tiles = tiles or {node.iterations for node in group if node.is_reduction}
+        if not tiles and oracle.hardware.is_gpu:
+            tiles = {node.iterations for node in group if node.is_reduction}
         is_large = any(node.size in tiles and not users[node] <= set(group) for node in group)
         if not (is_large and readers):
             continue

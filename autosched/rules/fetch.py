@@ -64,9 +64,11 @@ def _plan_turns(draft: Draft, tiling: Tiling) -> None:
             vector = draft.hardware.vector_bytes // dtypes.size(tile.operand.dtype)
             draft.choose(f"copy_{tile.role}", [_THROUGH_REGISTERS])
             width = draft.choose(f"vector_{tile.role}", [min(vector, unbroken & -unbroken)])
-            draft.annotate(tile.blocks[0], {marks.VECTOR: width})
-        elif not tile.in_place:
-            draft.annotate(tile.blocks[0], {marks.INTERLEAVE: tile.panels.interleave})
+            notes = {marks.VECTOR: width}
+        else:
+            notes = {marks.INTERLEAVE: tile.panels.interleave}
+        for block in () if tile.in_place else tile.blocks:
+            draft.annotate(block, notes)
     prefetches = tiling.b.panels is not None and draft.choose("prefetch", [False, True], [True])
     if prefetches:
         draft.annotate(tiling.depth_loop, {marks.PREFETCH: 1})

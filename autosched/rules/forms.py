@@ -89,6 +89,10 @@ class _Division(NamedTuple):
     steps: list[Step]
     kernels: list[list[StageContext]]
 
+    @property
+    def chained(self) -> set[str]:
+        return {x.name for first, *_ in self.kernels if first.chain for x in first.chain.stages}
+
 
 class _Divider(NamedTuple):
     rewritten: Rewritten
@@ -107,6 +111,9 @@ class _Divider(NamedTuple):
                 steps = longer
         return steps
 
+    def extended_by_each(self, steps: list[Step], more: Iterator[Step]) -> list[Step]:
+        return self.extended(steps, *([step] for step in more))
+
 
 def find_parts(
     rewritten: Rewritten, hardware: Hardware, intrinsics: tuple[Intrinsic, ...]
@@ -118,20 +125,25 @@ def find_parts(
     ):
         divisions[APART] = divider.divided([], Reach.MAPS, apart=True)
     has_products = any(context.contraction and not context.chain for context, *_ in written.kernels)
-    if hardware.is_gpu and (has_products or any(map(find_regrouped_contraction, program.stages))):
+    has_scales = any(map(find_regrouped_contraction, program.stages))
+    if hardware.is_gpu and (has_products or has_scales):
         divisions |= _fused_divisions(written, divider)
+    elif has_products and not has_scales:
+        divisions |= _serial_divisions(written, divider)
     parts = [_forms(divisions, stages) for stages in _connected(divisions)]
     return sorted(parts, key=lambda part: program.position[part[AS_WRITTEN].contexts[0].stage])
 
 
-def _fused_divisions(written: _Division, divider: _Divider) -> Iterator[tuple[str, _Division]]:
-    def extended(steps: list[Step], more: Iterator[Step]) -> list[Step]:
-        return divider.extended(steps, *([step] for step in more))
+def _serial_divisions(written: _Division, divider: _Divider) -> Iterator[tuple[str, _Division]]:
+    """A CPU's products take in no reductions or scales, and it packs its operands itself."""
+    if phases := divider.extended_by_each([], _splits(written)):
+        yield "phases", divider.divided(phases, Reach.MAPS)
+    steps = divider.extended_by_each([], _slicings(*divider.rewritten([]), written.chained))
+    yield "products", divider.divided(steps, Reach.PRODUCTS)
 
-    chained = {
-        x.name for context, *_ in written.kernels if context.chain for x in context.chain.stages
-    }
-    laid_out = written
+
+def _fused_divisions(written: _Division, divider: _Divider) -> Iterator[tuple[str, _Division]]:
+    extended, chained, laid_out = divider.extended_by_each, written.chained, written
     for name, find in (("phases", _splits), ("packed", _packings)):
         if (steps := extended(laid_out.steps, find(laid_out))) != laid_out.steps:
             yield name, (laid_out := divider.divided(steps, Reach.MAPS))
@@ -213,6 +225,10 @@ def _respellings(program: Program, handles: dict[str, str], chained: set[str]) -
         if readers and is_reduced and taken.isdisjoint((stage, *readers)):
             taken |= {stage, *readers}
             yield ["recompute_picks", handles[stage.name], sorted(handles[x.name] for x in readers)]
+
+
+def _slicings(program: Program, handles: dict[str, str], chained: set[str]) -> Iterator[Step]:
+    return (x for x in _respellings(program, handles, chained) if x[0] == "separate_slices")
 
 
 def _joins(program: Program, handles: dict[str, str]) -> Iterator[Step]:

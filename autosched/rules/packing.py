@@ -6,6 +6,7 @@ from functools import lru_cache
 from autosched.analysis import Factor, Program, Stage
 from autosched.analysis.constants import find_preparation
 from autosched.analysis.contraction import find_factors
+from autosched.analysis.fusion import Fusion
 from autosched.intrinsics import Intrinsic, Operand
 from autosched.layout.panels import Panels
 from autosched.rules.draft import Draft
@@ -13,9 +14,15 @@ from autosched.rules.tiles import OperandTile
 from autosched.tir import dtypes, ir
 
 
-def constant_factors(draft: Draft, swapped: bool) -> tuple[bool, ...]:
+def constant_factors(draft: Draft, fusion: Fusion) -> tuple[bool, ...]:
     """For a and for b, whether it is the same in every call."""
-    return _constant_factors(draft.context.program, draft.stage)[:: -1 if swapped else 1]
+    if draft.hardware.is_gpu and not fusion.is_plain:
+        return False, False
+    sides = (
+        _constant_factors(draft.context.program, stage)[:: -1 if each.swapped else 1]
+        for stage, each in fusion.contractions.items()
+    )
+    return tuple(map(all, zip(*sides, strict=True)))
 
 
 @lru_cache(maxsize=256)

@@ -24,11 +24,14 @@ def tally_block(draft: Draft, tiling: Tiling, prefetches: bool) -> None:
     sums = a.strip * b.strip * dtypes.size(intrinsic.c.dtype)
     turn = tiling.step_loop.extent * step_cycles(tiling, hardware) + _TURN_CYCLES
     turn += 2 * sums / _RESTING_BYTES_PER_CYCLE
-    turns = tiling.group_count + intrinsic.biased * tiling.groups[0] / b.repeats
-    cycles = turns * turn + sum(_load_cycles(x, hardware, prefetches) for x in (a, b))
+    products = len(tiling.fusion.contractions)
+    turns = products * (tiling.group_count + intrinsic.biased * tiling.groups[0] / b.repeats)
+    loads = sum(len(x.blocks) * _load_cycles(x, hardware, prefetches) for x in (a, b))
+    cycles = turns * turn + loads
 
-    resting = sums * (tiling.group_count if iterations > 1 else 1)
-    held = _bytes(a) + resting + (2 * _bytes(b) // tiling.groups[1] if b.in_place else _bytes(b))
+    resting = products * sums * (tiling.group_count if iterations > 1 else 1)
+    held = len(b.blocks) * (2 * _bytes(b) // tiling.groups[1] if b.in_place else _bytes(b))
+    held += len(a.blocks) * _bytes(a) + resting
     spilt = min(1, max(0, held / (_USABLE * hardware.tile_bytes_per_core) - 1))
     cycles += spilt * (_bytes(a) * (tiling.groups[1] - 1) + resting) / hardware.bytes_per_cycle / 2
     usage.math_cycles = iterations * cycles
@@ -37,7 +40,8 @@ def tally_block(draft: Draft, tiling: Tiling, prefetches: bool) -> None:
     for tile, tiles in zip((a, b), tiling.tiles, strict=True):
         if tile.in_place and not tile.constant:
             batches = usage.blocks / tiling.tiles[0] / tiling.tiles[1]
-            moved = batches * tiles * iterations * (_bytes(tile) + _source_bytes(tile))
+            copies = len(tile.blocks) * batches * tiles * iterations
+            moved = copies * (_bytes(tile) + _source_bytes(tile))
             usage.side_cycles += LAUNCH_CYCLES + moved / hardware.cores / hardware.bytes_per_cycle
 
 

@@ -50,14 +50,15 @@ def registers_needed(
     fusion: Fusion, intrinsic: Intrinsic, repeats: tuple[int, int], hardware: Hardware
 ) -> int:
     """a's fragments are read as they are needed, unless the instructions run in the background.
-    Lanes in a group also hold addresses."""
+    Lanes in a group also hold addresses. On a CPU, products take turns in the registers."""
+    products, a, b = (len(fusion.contractions), *fusion.operands) if hardware.is_gpu else (1, 1, 1)
     held = repeats[0] if intrinsic.asynchrony else min(repeats[0], 3 if hardware.is_gpu else 1)
     is_partial = intrinsic.short_sums or fusion.contraction.scale_period > 0
-    accumulators = len(fusion.contractions) * (1 + is_partial)
+    accumulators = products * (1 + is_partial)
     return (
         registers_for(intrinsic.c, repeats[0] * repeats[1], hardware) * accumulators
-        + registers_for(intrinsic.a, held, hardware) * fusion.operands[0]
-        + registers_for(intrinsic.b, repeats[1], hardware) * fusion.operands[1]
+        + registers_for(intrinsic.a, held, hardware) * a
+        + registers_for(intrinsic.b, repeats[1], hardware) * b
         + (32 if hardware.is_gpu else 0)
         + intrinsic.spare_registers
     )

@@ -117,7 +117,7 @@ def _tile(draft: Draft, fusion: Fusion, intrinsic: Intrinsic) -> None:
     parts = choose_parts(draft, fusion, contraction.batches * tiles[0] * tiles[1], tiles[2])
     tiles[2] = -(-tiles[2] // parts) * parts
     padded = [count * extent for count, extent in zip(tiles, tile, strict=True)]
-    constants = constant_factors(draft, contraction.swapped) if fusion.is_plain else (False, False)
+    constants = constant_factors(draft, fusion)
 
     def operand_tile(n: int, role: str, operand: Operand, factor: Factor) -> OperandTile:
         blocks = tuple(f"{draft.block}.{operand_role(role, x)}" for x in range(fusion.operands[n]))
@@ -158,7 +158,7 @@ def _tile(draft: Draft, fusion: Fusion, intrinsic: Intrinsic) -> None:
                 "tile": list(each.shape),
                 **asdict(each.panels),
             }
-            draft.steps.append(["pack_panels", each.blocks[0], layout])
+            draft.steps += (["pack_panels", block, layout] for block in each.blocks)
 
     # Blocks that run together cover a band of rows, so that they share tiles of both operands.
     together = tiles[1] > 1 and not (a.panels or b.panels)

@@ -1,6 +1,6 @@
-"""A CPU block's K iteration: its groups take turns, and their sums rest in memory between."""
+"""One product on a CPU: its groups take turns, and their sums rest in memory between."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from math import lcm
 
@@ -11,15 +11,13 @@ from autosched.intrinsics import Fragment, Opaque
 from autosched.intrinsics.reading import plan_reading
 from autosched.layout import TileMemory
 from autosched.lowering.host.checks import check
-from autosched.lowering.tile_ir import Kernel
+from autosched.lowering.tile_ir import Dot, Kernel
 from autosched.lowering.tiles.emitter import Emitter, registers
-from autosched.lowering.tiles.epilogue import Epilogue
 from autosched.lowering.tiles.fragments import FragmentPort
-from autosched.lowering.tiles.operands import InRegisters, Port, connect_operand
-from autosched.lowering.tiles.panels import PanelPort, connect_panels
+from autosched.lowering.tiles.operands import InRegisters, Port
+from autosched.lowering.tiles.panels import PanelPort
 from autosched.lowering.tiles.prefetch import prefetch_panel, prefetch_results
 from autosched.lowering.tiles.product import Product, Turn
-from autosched.lowering.tiles.source import TileSource, fill_alone
 from autosched.lowering.tiles.storage import Arena
 from autosched.tir import dtypes, ir
 from autosched.tir.symbolic import sampled
@@ -27,19 +25,24 @@ from autosched.tir.symbolic import sampled
 _LONGEST_RUNNING_SUM = 4096
 
 
-class Microkernels:
-    def __init__(self, emitter: Emitter, kernel: Kernel, arena: Arena) -> None:
-        (dot, *others), loop, c = kernel.loop.dots, kernel.loop, kernel.intrinsic.c
-        if others or dot.scales or kernel.store is None or len(kernel.epilogue) > 1:
-            raise ScheduleError("On a CPU, a kernel holds one product and an elementwise epilogue.")
-        self._emitter, self._dot, self._store = emitter, dot, kernel.store
+class Microkernel:
+    def __init__(
+        self,
+        emitter: Emitter,
+        kernel: Kernel,
+        dot: Dot,
+        ports: Sequence[Port | PanelPort],
+        arena: Arena,
+    ) -> None:
+        assert kernel.store is not None
+        loop, c = kernel.loop, dot.intrinsic.c
+        self._emitter, self._dot, self._store, self._ports = emitter, dot, kernel.store, ports
         if dot.steps % dot.unroll:
             raise ScheduleError(f"{dot.steps} steps cannot be unrolled by {dot.unroll}.")
         if isinstance(c.fragment, Opaque) and not (c.fragment.resume and c.fragment.clear):
             raise ScheduleError(f"On a CPU, {dot.intrinsic.name} needs resume and clear.")
-        self._ports, self._copies = zip(*(self._connect(n, arena) for n in range(2)), strict=True)
         self._is_first = emitter.simplify(loop.var < 1)
-        self._is_last = emitter.simplify(loop.var + 1 >= loop.extent)
+        self.is_last = emitter.simplify(loop.var + 1 >= loop.extent)
         terms = sampled(loop.extent) * dot.steps * dot.intrinsic.shape[2]
         is_long = dtypes.is_float(c.dtype) and terms > _LONGEST_RUNNING_SUM
         self._adds_each_iteration = is_long and not isinstance(c.fragment, Opaque)
@@ -52,32 +55,22 @@ class Microkernels:
         self._shape = height, width = dot.strip(0), dot.strip(1)
         size, (rows, columns) = dtypes.size(c.dtype), dot.groups
         slots = 1 if loop.extent == 1 else rows * columns
-        tile = arena.reserve(c.dtype, TileMemory(height, width, size, width), slots)
+        self.tile = arena.reserve(c.dtype, TileMemory(height, width, size, width), slots)
         reading = plan_reading(c, False, 1, emitter.hardware.vector_bytes)
-        self._resting = FragmentPort(emitter, c, reading, tile, 0)
-        self._epilogue = Epilogue(emitter, self._store, self._store.width, [dot.sums])
+        self._resting = FragmentPort(emitter, c, reading, self.tile, 0)
         if dot.intrinsic.biased:
             memory = TileMemory(dot.repeats[0], c.fragment.values, size, c.fragment.values)
             self._biases = arena.reserve(c.dtype, memory, rows)
 
-    def one_iteration(self) -> ir.Stmt:
-        """b's panel stays close by while a's go past it."""
-        loop, (rows, columns) = self._emitter.loop, self._dot.groups
-        biases = loop("row", rows * self._dot.intrinsic.biased, self._find_bias)
-        groups = loop("column", columns, lambda j: loop("row", rows, lambda i: self._group(i, j)))
-        return ir.sequence([*self._copies, biases, groups])
+    def find_biases(self) -> ir.Stmt:
+        count = self._dot.groups[0] * self._dot.intrinsic.biased
+        return self._emitter.loop("row", count, self._find_bias)
 
-    def _connect(self, axis: int, arena: Arena) -> tuple[Port | PanelPort, ir.Stmt]:
-        emitter, dot = self._emitter, self._dot
-        if (connected := connect_panels(emitter, dot, axis, arena)) is not None:
-            return connected
-        port, move, *_ = connect_operand(emitter, dot, axis, arena, 1, 1, 0)
-        return port, fill_alone(TileSource(emitter, move, port.tile, dot.iteration))
-
-    def _group(self, row: ir.Expr, column: ir.Expr) -> ir.Stmt:
+    def multiply(self, row: ir.Expr, column: ir.Expr, slot: ir.Expr) -> ir.Stmt:
+        """One group's share of an iteration. Its sums rest in this slot of `tile`."""
         emitter, dot, resting = self._emitter, self._dot, self._resting
         product, shape = Product(emitter, [dot], self._ports, (row, column)), self._shape
-        slot, atom = column * dot.groups[0] + row, dot.intrinsic.shape
+        atom = dot.intrinsic.shape
 
         def each_place(move: Callable[..., ir.Stmt]) -> ir.Stmt:
             return product.each_sum(
@@ -88,22 +81,12 @@ class Microkernels:
             if not self._prefetches:
                 return ir.sequence([])
             results = prefetch_results(emitter, self._store, product.corner, shape, part, parts)
-            body, b = [emitter.when(self._is_last, results)], self._ports[1]
+            body, b = [emitter.when(self.is_last, results)], self._ports[1]
             if isinstance(b, PanelPort) and b.in_place:
                 share = row * parts + part, dot.groups[0] * parts
                 following = product.corner[1] + shape[1]
                 body.append(prefetch_panel(b, following, dot.steps * atom[2], *share))
             return ir.sequence(body)
-
-        def store_row(n: ir.Expr) -> ir.Stmt:
-            width, (top, left) = self._store.width, product.corner
-            return emitter.loop(
-                "run",
-                shape[1] // width,
-                lambda run: self._epilogue.run_from(
-                    {dot.sums: resting.tile}, slot, (n, run * width), (top, left)
-                ),
-            )
 
         def add_earlier(sums: Fragment, *place: ir.Expr) -> ir.Stmt:
             c = dot.intrinsic.c
@@ -133,7 +116,6 @@ class Microkernels:
             *steps,
             self._without_bias(product, row),
             each_place(resting.store),
-            emitter.when(self._is_last, emitter.rolled("row", shape[0], store_row)),
         ]
         return ir.sequence(body)
 
