@@ -4,13 +4,14 @@ from dataclasses import dataclass
 from functools import cache
 
 from autosched.errors import ScheduleError
-from autosched.intrinsics.records import Described, MatrixLoad, Opaque, Operand
+from autosched.intrinsics.records import Described, Intrinsic, MatrixLoad, Opaque, Operand
 from autosched.intrinsics.roles import BulkCopy
 from autosched.layout import Layout, Run, Spread, TileMemory, bank_conflicts, fewest_conflicts
 from autosched.layout.memory import CHUNK_BYTES
 from autosched.tir import dtypes
 
 _CACHE_LINE_BYTES = 64
+_MOST_BROADCASTS = 8
 
 
 @dataclass(frozen=True)
@@ -104,3 +105,11 @@ def conflicts(
 @cache
 def _thread_access(operand: Operand, spread: Spread, lanes: int) -> Layout:
     return spread.access(lanes, longest=16 // dtypes.size(operand.dtype))
+
+
+def broadcasts(intrinsic: Intrinsic, vectors: int, available: int) -> int:
+    """On a CPU, the fragments of a that fit beside so many of b."""
+    if intrinsic.a.dedicated:
+        return intrinsic.a.dedicated
+    room = available - 1 - intrinsic.spare_registers
+    return max(1, min(_MOST_BROADCASTS, room // (vectors + intrinsic.biased) - 1))

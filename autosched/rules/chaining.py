@@ -56,7 +56,7 @@ class Chaining:
                 usage.slowdown *= _decoding_slowdown(draft, chain, plan, first)
             usage.notes |= {"keys": plan.keys, "rows": plan.groups * plan.repeats * first.shape[0]}
         else:
-            plan = choose_strips(draft, chain, first)
+            plan = choose_strips(draft, chain, first, second)
         handles = [draft.context.handles[stage.name] for stage in chain.stages]
         last = draft.context.handles[chain.second.name]
         draft.absorbed = handles[1:]
@@ -83,7 +83,7 @@ def fitting_pairs(
     if len(widths) > 1 and elements * dtypes.size(c) > hardware.tile_bytes:
         return pairs
     if not hardware.is_gpu:
-        return {each.name: (each, each) for each in fitting_vectors(chain, hardware, intrinsics)}
+        return fitting_vectors(chain, hardware, intrinsics)
 
     def fits(intrinsic: Intrinsic, left: str, right: str) -> bool:
         plain = (

@@ -67,7 +67,7 @@ def _why_unfused(space: Space, writer: Stage, readers: list[Stage]) -> str:
             "loops around one store"
         )
     if not space.hardware.is_gpu and _is_product(program, writer):
-        return "on a CPU, a product is fused only with its like and with elementwise work, or in a chain"
+        return "on a CPU, a product is fused only with gates and elementwise work, or in a chain"
     if reason := _why_no_chain(program, writer):
         return reason
     if product := next((x for x in readers if _is_product(program, x)), None):

@@ -59,7 +59,7 @@ class ChainPlan:
     resident: int = 1
     producer_registers: int = 0
     on_cpu: bool = False
-    """Whether a block is one thread's. Its intrinsics then have a single row."""
+    """Whether a block is one thread's. `repeats` then counts single rows."""
     further_depths: Sequence[int] = ()
     """Of the first products after the very first."""
     heads: int = 0

@@ -4,7 +4,7 @@ Every reduction along the keys is then elementwise, and b and c are only ever br
 a strip of rows; the strips of a block take turns on each tile of keys.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from itertools import groupby
 
@@ -16,15 +16,15 @@ from autosched.errors import ScheduleError
 from autosched.intrinsics import Fragment
 from autosched.lowering.chains.frame import Frame, Step
 from autosched.lowering.chains.span import Span
+from autosched.lowering.chains.strips import StripProduct
 from autosched.lowering.interior import with_selects
-from autosched.lowering.tile_ir import Dot, Kernel, TileOp
+from autosched.lowering.tile_ir import Kernel
 from autosched.lowering.tiles.emitter import Emitter, registers
+from autosched.lowering.tiles.microkernel import permitted, set_up
 from autosched.steps.editing import loop
 from autosched.tir import ir
 
 _WORKERS_A_CORE = 4
-_MOST_BROADCASTS = 8
-Element = Callable[[ir.Expr, ir.Expr], ir.Expr]
 
 
 def vector_chain(emitter: Emitter, kernel: Kernel) -> ir.Stmt:
@@ -35,32 +35,29 @@ def vector_chain(emitter: Emitter, kernel: Kernel) -> ir.Stmt:
     tile = emitter.variable("tile", frame.tiles)
     body = [tirx.Bind(tile, turn * workers + worker), block.emit(tile)]
     turns = (ir.cast("int32", frame.tiles) + (workers - 1) - worker) // workers
-    body = [*map(tirx.AllocBuffer, block.allocated), loop(turn, turns, ir.sequence(body))]
-    return ir.sequence(
-        [*emitter.declarations(), loop(worker, workers, ir.sequence(body), "parallel")]
-    )
+    allocated = (x for each in (block, *block.products) for x in each.allocated)
+    body = [*map(tirx.AllocBuffer, allocated), set_up(kernel, loop(turn, turns, ir.sequence(body)))]
+    blocks = permitted(kernel, loop(worker, workers, ir.sequence(body), "parallel"))
+    return ir.sequence([*emitter.declarations(), blocks])
 
 
 class _Block:
     def __init__(self, frame: Frame) -> None:
         self._frame, self._emitter, (first, second) = frame, frame.emitter, frame.dots
         for dot in frame.dots:
-            if dot.intrinsic.shape[::2] != (1, 1) or dot.strip(0) % dot.intrinsic.shape[1]:
+            if dot.strip(0) % dot.intrinsic.shape[1]:
                 raise ScheduleError(f"{dot.intrinsic.name} has no whole vectors of these rows.")
         self._strips, self._rows = first.groups[0], first.strip(0)
         self._depth, self._columns = first.depth, second.extent(1)
-        self._a = registers("a", frame.rows * self._depth, "float32")
-        self._b = registers("b", frame.keys * self._depth, "float32")
-        self._c = registers("c", frame.keys * self._columns, "float32")
+        self.products = [StripProduct(self._emitter, dot) for dot in frame.dots]
+        self._a = self.products[0].room("a", frame.rows * self._depth, first.intrinsic.b.dtype)
         self._scores = registers("scores", self._rows * frame.keys, "float32")
         self._totals = registers("totals", frame.rows * self._columns, "float32")
         self._by_row = {var: registers(var.name, frame.rows, "float32") for var in frame.by_row}
-        self.allocated = [self._a, self._b, self._c, self._scores, self._totals]
-        self.allocated += self._by_row.values()
+        self.allocated = [self._scores, self._totals, *self._by_row.values()]
 
     def emit(self, tile: Var) -> ir.Stmt:
         frame, emitter, span = self._frame, self._emitter, Span(self._frame, tirx.const(0, "int32"))
-        first, second = frame.dots
 
         def start(strip: ir.Expr) -> ir.Stmt:
             return self._steps([Step(frame.total, tirx.const(0, "float32")), *frame.before], strip)
@@ -73,13 +70,13 @@ class _Block:
             return emitter.when(emitter.simplify(is_needed), ir.sequence(body))
 
         def one_iteration(n: ir.Expr) -> ir.Stmt:
-            loads = self._load(first.operands[1], self._b), self._load(second.operands[1], self._c)
+            loads = (each.fill_other() for each in self.products)
             strips = emitter.loop("strip", self._strips, in_strip)
             return ir.sequence([tirx.Bind(frame.iteration, span.first + n), *loads, strips])
 
         body = [
             *span.find(),
-            self._load_rows(first),
+            emitter.loop("strip", self._strips, self._load_rows),
             emitter.loop("strip", self._strips, start),
             emitter.counted("n", span.count, frame.iterations, one_iteration),
             emitter.loop("strip", self._strips, lambda strip: self._steps(frame.after, strip)),
@@ -92,26 +89,18 @@ class _Block:
         """In a tile whose strips each lie column by column."""
         return (row // self._rows * columns + column) * self._rows + row % self._rows
 
-    def _each(self, op: TileOp, body: Element, vectors: bool = False) -> ir.Stmt:
-        along = self._emitter.vectorized if vectors else self._emitter.loop
-        return self._emitter.loop(
-            "row", op.rows, lambda row: along("column", op.columns, partial(body, row))
-        )
+    def _rows_of(self, strip: ir.Expr) -> Fragment:
+        return Fragment(self._a, strip * self._depth * self._rows)
 
-    def _load(self, op: TileOp, tile: ir.Buffer) -> ir.Stmt:
-        def element(row: ir.Expr, column: ir.Expr) -> ir.Stmt:
-            value = ir.substitute(op.body.value, op.at(row, column))
-            return tirx.BufferStore(tile, value, [row * op.columns + column])
+    def _load_rows(self, strip: ir.Expr) -> ir.Stmt:
+        dot = self._frame.dots[0]
+        op = dot.operands[0]
 
-        return self._each(op, element, vectors=True)
+        def element(depth: ir.Expr, row: ir.Expr) -> ir.Expr:
+            place = strip * self._rows + row, depth
+            return ir.substitute(op.body.value, op.at(*place[:: -1 if dot.transposed[0] else 1]))
 
-    def _load_rows(self, dot: Dot) -> ir.Stmt:
-        def element(row: ir.Expr, column: ir.Expr) -> ir.Stmt:
-            value = ir.substitute(op.body.value, op.at(row, column))
-            own, depth = (column, row) if dot.transposed[0] else (row, column)
-            return tirx.BufferStore(self._a, value, [self._at(own, depth, self._depth)])
-
-        return self._each(op := dot.operands[0], element)
+        return self.products[0].fill_strip(self._rows_of(strip), element)
 
     def _store(self) -> ir.Stmt:
         def element(row: ir.Expr, column: ir.Expr) -> ir.Stmt:
@@ -121,7 +110,8 @@ class _Block:
 
             return ir.substitute(ir.rewrite(op.body, TensorLoad, held), op.at(row, column))
 
-        return self._each(op := self._frame.store, element)
+        op, loop = self._frame.store, self._emitter.loop
+        return loop("row", op.rows, lambda row: loop("column", op.columns, partial(element, row)))
 
     def _keys(self) -> ir.Expr:
         """Of this iteration, without the padding."""
@@ -133,51 +123,23 @@ class _Block:
         )
 
     def _score(self, strip: ir.Expr) -> ir.Stmt:
-        rows = Fragment(self._a, strip * self._depth * self._rows)
-        return self._product(
-            self._frame.dots[0], rows, self._b, self._depth, Fragment(self._scores, 0)
-        )
+        depths = tirx.const(self._depth, "int32")
+        return self.products[0].multiply(self._rows_of(strip), depths, Fragment(self._scores, 0))
 
     def _mix(self, strip: ir.Expr) -> ir.Stmt:
+        second, dtype = self.products[1], self._frame.dots[1].intrinsic.b.dtype
+        scores, keys = Fragment(self._scores, 0), self._keys()
         totals = Fragment(self._totals, strip * self._columns * self._rows)
-        return self._product(
-            self._frame.dots[1], Fragment(self._scores, 0), self._c, self._keys(), totals
+        if dtype == "float32":
+            return second.multiply(scores, keys, totals)
+
+        def weight(key: ir.Expr, row: ir.Expr) -> ir.Expr:
+            return tirx.Select(key < keys, scores[key * self._rows + row], tirx.const(0, "float32"))
+
+        weights = Fragment(second.room("weights", self._rows * self._frame.keys, dtype), 0)
+        return ir.sequence(
+            [second.fill_strip(weights, weight), second.multiply(weights, keys, totals)]
         )
-
-    def _product(
-        self, dot: Dot, rows: Fragment, other: ir.Buffer, steps: ir.Expr, result: Fragment
-    ) -> ir.Stmt:
-        """A register tile is the strip's vectors, by as many of the other's columns as fit."""
-        emitter, lanes, op = self._emitter, dot.intrinsic.shape[1], dot.operands[1]
-        vectors, columns = self._rows // lanes, dot.extent(1)
-        most = max(1, min(_MOST_BROADCASTS, (emitter.hardware.registers - 1) // vectors - 1))
-        strides = (1, op.columns) if dot.transposed[1] else (op.columns, 1)
-
-        def register_tile(first: ir.Expr, count: int) -> ir.Stmt:
-            self.allocated.append(sums := registers("sums", count * self._rows, "float32"))
-            places = [(n, v * lanes) for n in range(count) for v in range(vectors)]
-            held = {(n, row): Fragment(sums, n * self._rows + row) for n, row in places}
-            body = [x.store(tirx.Broadcast(tirx.const(0, "float32"), lanes)) for x in held.values()]
-            step = Var("step", "int32")
-            multiplied = (
-                dot.intrinsic.emit(
-                    each,
-                    Fragment(other, (first + n) * strides[0] + step * strides[1]),
-                    Fragment(rows.buffer, rows.offset + step * self._rows + row),
-                )
-                for (n, row), each in held.items()
-            )
-            body.append(loop(step, steps, ir.sequence(multiplied)))
-            for (n, row), each in held.items():
-                at, value = (first + n) * self._rows + row, each.vector(lanes)
-                body.append(
-                    result.store(value if dot.afresh else result.vector(lanes, at) + value, at)
-                )
-            return ir.sequence(body)
-
-        whole, left = divmod(columns, most)
-        tiles = emitter.loop("columns", whole, lambda n: register_tile(n * most, most))
-        return ir.sequence([tiles, *([register_tile(whole * most, left)] if left else [])])
 
     def _steps(self, steps: Sequence[Step], strip: ir.Expr) -> ir.Stmt:
         """Neighbouring steps over the same columns share one loop."""

@@ -33,7 +33,8 @@ def read_chained(
     name, places, nests = scope.name_hint, axes_of(tile.block), tirx.stmt_list(tile.block.body)
     streams = [n for n, x in enumerate(nests) if isinstance(getattr(x, "body", 0), tirx.SeqStmt)]
     expect(len(streams) == 1 and len(places) == 3, name, "three places and one loop over tiles")
-    along, reader = nests[streams[0]], _Reader(places, nests[streams[0]].loop_var, intrinsics)
+    along, on_cpu = nests[streams[0]], grid[-1].kind != tirx.ForKind.THREAD_BINDING
+    reader = _Reader(places, along.loop_var, intrinsics, on_cpu)
     prologue, body, epilogue = (
         list(map(reader.read, each))
         for each in (nests[: streams[0]], tirx.stmt_list(along.body), nests[streams[0] + 1 :])
@@ -56,10 +57,14 @@ def read_chained(
 
 class _Reader:
     def __init__(
-        self, places: Sequence[Axis], iteration: Var, intrinsics: Mapping[str, Intrinsic]
+        self,
+        places: Sequence[Axis],
+        iteration: Var,
+        intrinsics: Mapping[str, Intrinsic],
+        on_cpu: bool,
     ) -> None:
         self._outer = {axis.var: axis.extent for axis in places}
-        self._iteration, self._intrinsics = iteration, intrinsics
+        self._iteration, self._intrinsics, self._on_cpu = iteration, intrinsics, on_cpu
         self._defined: dict[ir.Buffer, Load | Map] = {}
         self.iterations = 0
 
@@ -79,7 +84,8 @@ class _Reader:
         intrinsic = named_intrinsic(str(op.marks[marks.INTRINSIC]), self._intrinsics)
         reads = [read for read in ir.loads(op.body.value) if read.source in self._defined]
         a, b = reads[-2:]
-        _, columns, depth = intrinsic.shape
+        rows, columns, depth = intrinsic.shape
+        repeats = int(op.marks[marks.REPEATS]) // (rows if self._on_cpu else 1)
         across = max(1, int(op.marks.get(marks.COLUMN_GROUPS, 1)))
         whole = op.columns % (across * columns) == along.length % depth == 0
         expect(whole, op.name, f"whole tiles of {intrinsic.name}")
@@ -92,7 +98,7 @@ class _Reader:
             (self._defined[a.source], self._defined[b.source]),
             (a.indices[1].same_as(along.axis.var), b.indices[1].same_as(along.axis.var)),
             groups=(int(op.marks[marks.GROUPS]), across),
-            repeats=(int(op.marks[marks.REPEATS]), op.columns // across // columns),
+            repeats=(repeats, op.columns // across // columns),
             steps=along.length // depth,
             last_steps=along.length // depth,
             unroll=1,

@@ -108,7 +108,8 @@ def _verify_dot(name: str, dot: Dot, defined: list[TileOp]) -> None:
     expect(is_defined, name, "the loads of its operands before their product")
     pairs = zip(dot.operands, (intrinsic.a, intrinsic.b), strict=True)
     tiles = {op.body.buffer: operand.dtype for op, operand in pairs if isinstance(op, Load)}
-    tiles |= {} if dot.scales else {dot.sums: intrinsic.c.dtype}
+    is_converted = dot.scales or (dot.afresh and intrinsic.c.dtype == "int32")
+    tiles |= {} if is_converted else {dot.sums: intrinsic.c.dtype}
     wanted = list(tiles.values())
     expect(list(map(ir.element_type, tiles)) == wanted, name, f"tiles of the dtypes {wanted}")
     for operand, flag in zip((intrinsic.a, intrinsic.b), dot.transposed, strict=True):

@@ -95,7 +95,7 @@ class Packer:
         ]
         corner = emitter.simplify(self._offset(*(row, run * code.width)[:: self._order]))
         for value, offsets in regroup(vectors, body):
-            value = _retyped(value, ir.element_type(self._into))
+            value = retyped(value, ir.element_type(self._into))
             at = emitter.span(corner + offsets[0], len(offsets))
             body.append(tirx.BufferStore(self._into, value, at))
         inside = ir.every(code.at(row + n, run)(self._inside) for n in range(self._rows))
@@ -113,7 +113,7 @@ class Packer:
         stretch = code.stretch(load.source, load) if isinstance(load, TensorLoad) else None
         if stretch is not None and stretch.length == width:
             value = tirx.BufferLoad(load.source, span(place(stretch.start), width))
-            return _retyped(ir.cast(dtype if width == 1 else f"{dtype}x{width}", value), bits)
+            return retyped(ir.cast(dtype if width == 1 else f"{dtype}x{width}", value), bits)
         held, typed = registers("run", width, bits), registers("values", width, dtype)
         body += [tirx.AllocBuffer(held), tirx.DeclBuffer(typed, data=held.data)]
         body.append(
@@ -164,7 +164,7 @@ def _casts_in_vectors(source: str, dtype: str) -> bool:
     return not (source.startswith(("bool", "float8")) or dtype.startswith(("bfloat16", "float8")))
 
 
-def _retyped(value: ir.Expr, dtype: str) -> ir.Expr:
+def retyped(value: ir.Expr, dtype: str) -> ir.Expr:
     lanes = value.ty.dtype.lanes
     wanted = dtype if lanes == 1 else f"{dtype}x{lanes}"
     return value if ir.dtype_of(value) == wanted else tirx.reinterpret(wanted, value)

@@ -12,7 +12,7 @@ from autosched.layout import Layout, TileMemory
 from autosched.layout.panels import Panels
 from autosched.lowering.tile_ir import Dot
 from autosched.lowering.tiles.emitter import Emitter
-from autosched.lowering.tiles.packing import Packer
+from autosched.lowering.tiles.packing import Packer, retyped
 from autosched.lowering.tiles.storage import Arena
 from autosched.steps import marks
 from autosched.steps.pack_panels import marked_panels
@@ -43,10 +43,13 @@ class PanelPort:
         length = min(fragment.values, emitter.longest_vector(self.operand.dtype))
         while any(x != offsets[n - n % length] + n % length for n, x in enumerate(offsets)):
             length //= 2
-        return ir.sequence(
-            emitter.move(into.buffer, into.offset + n, self.buffer, corner + offsets[n], length)
-            for n in range(0, fragment.values, length)
-        )
+
+        def move(n: int) -> ir.Stmt:
+            value = tirx.BufferLoad(self.buffer, emitter.span(corner + offsets[n], length))
+            at = emitter.span(into.offset + n, length)
+            return tirx.BufferStore(into.buffer, retyped(value, ir.element_type(into.buffer)), at)
+
+        return ir.sequence(map(move, range(0, fragment.values, length)))
 
 
 def connect_panels(

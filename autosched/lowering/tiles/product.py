@@ -219,4 +219,6 @@ class Product:
 
 
 def _held_type(operand: Operand) -> str:
+    if operand.interleave and operand.dtype == "bfloat16":
+        return "uint16"  # On a CPU, TVM would widen it.
     return "int32" if isinstance(operand.fragment, Described) else operand.dtype
