@@ -23,6 +23,8 @@ GUESSES = 4
 _ROUNDS = 3
 """The best guesses are often alike, and may all be refused."""
 _ANCHORS, _FEW_ANCHORS = 4, 2
+_ANCHOR_EFFORT = 0.4
+"""A schedule that serves many sizes gains little from a close fit to one."""
 
 
 class Guesser(NamedTuple):
@@ -34,10 +36,10 @@ class Guesser(NamedTuple):
         """The first that compiles is the untuned kernel. None has been found wrong."""
         return list(self._proposals(func, rounds=1))
 
-    def _proposals(self, func: tirx.PrimFunc, rounds: int) -> Iterator[Trace]:
+    def _proposals(self, func: tirx.PrimFunc, rounds: int, effort: float = 1) -> Iterator[Trace]:
         """A later round is asked for only if all before it were refused."""
         space = make_space(func, self.hardware, None, self.intrinsics, None, self.library.allowed)
-        search = make_search(space, 0, self.library.experience(space))
+        search = make_search(space, 0, self.library.experience(space), effort)
         search.exclude(self.library.refuted(func))
         if not (found := search.propose(GUESSES)):
             raise ScheduleError("The log says that every schedule of the function is wrong.")
@@ -78,17 +80,17 @@ class Guesser(NamedTuple):
             return narrow[0]
 
         try:
-            return self._first_that_compiles(specialise(func, at), compiled)
+            return self._first_that_compiles(specialise(func, at), compiled, _ANCHOR_EFFORT)
         except ScheduleError:
             if not narrow:
                 raise
             return narrow[0]
 
     def _first_that_compiles(
-        self, func: tirx.PrimFunc, compiled: Callable[[list[Step]], Binary]
+        self, func: tirx.PrimFunc, compiled: Callable[[list[Step]], Binary], effort: float = 1
     ) -> Binary:
         refusals = []
-        for guess in self._proposals(func, _ROUNDS):
+        for guess in self._proposals(func, _ROUNDS, effort):
             try:
                 return compiled(guess.steps)
             except ScheduleError as refusal:

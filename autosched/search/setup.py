@@ -17,6 +17,8 @@ from autosched.space.pins import Pins
 from autosched.tir.relaxations import STRICT, Relaxations
 
 RulesLike = Sequence[Rule | GraphRule] | None
+_ON_A_CPU = 0.4
+"""Its spaces are smaller, and scoring takes the cores that would measure."""
 
 
 class Experience(NamedTuple):
@@ -51,6 +53,7 @@ def make_search(
     space: Space, seed: int, experience: Experience | None = None, effort: float = 1
 ) -> PartSearch:
     prior, hints = experience or (Prior.shipped(space.hardware), {})
+    effort *= 1 if space.hardware.is_gpu else _ON_A_CPU
     search = PartSearch(space, lambda part: BoostedModel(part, prior, seed), seed, effort)
     for part, own in hints.items():
         search.hint(part, own)

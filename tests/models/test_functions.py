@@ -244,7 +244,7 @@ def test_tf32_follows_each_of_pytorchs_switches(
     operators = Operators(device_of(graph))
     options = read_options({"log": log, "time_limit": 6, "tf32": option})
     builder = RegionBuilder(operators, options, searches=True)
-    assert not builder.build(Division(graph, (), operators).regions, ())
+    assert not builder.build(Division(graph, (), operators).regions, (), {})
     names = [name for each in searches for name in each.names]
     assert {"conv", "matmul"} <= set(names) and {each.target for each in searches} == {"cuda:1"}
     assert {name for each in searches if each.tf32 for name in each.names} - {"copy"} == expected

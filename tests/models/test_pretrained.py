@@ -119,6 +119,6 @@ def test_smollm2_compiles_nothing_more_as_its_cache_and_its_batch_grow(log, monk
     with pytest.warns(autosched.AutoschedWarning, match="no record") as warned:
         for batch in range(1, 9):
             assert generated(eager, batch) == generated(fast, batch)
-            # PyTorch has graphs of its own for a batch of 1, and for one without padding.
-            late += [(batch, step) for step in compiles if step > 3 or batch > 2]
+            # PyTorch has graphs of its own for a batch of 1, and for the first with padding.
+            late += [(batch, step) for step in compiles if step > 3 or batch > 3]
     assert not late and not [each for each in warned if "failed" in str(each.message)]
