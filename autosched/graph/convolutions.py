@@ -37,8 +37,12 @@ def convolution(
     is_stencil = is_elsewhere and channels == 1
     if not (is_stencil or (is_elsewhere and _stays_in_place(graph, x, w, window))):
         x = graph.dense(x)
-    # The rules lay transposed weights out by phases.
-    w = w if window.transposed and not graph.is_fixed(w) else graph.dense(w)
+    if channels == 1 and not (is_stencil or window.transposed or window.on_gpu):
+        last = len(w.shape) - 1  # A CPU's vectors run along the filters.
+        w = graph.dense(graph.permute(w, [*range(1, last + 1), 0]))
+        w = graph.permute(w, [last, *range(last)])
+    elif graph.is_fixed(w) or not window.transposed:  # The rules lay the others out by phases.
+        w = graph.dense(w)
 
     def term(n: ir.Expr, *indices: ir.Expr) -> ir.Expr:
         at, (o, *taps, c) = indices[: len(sides)], indices[len(sides) :]
@@ -60,18 +64,18 @@ def convolution(
 
 
 def _stays_in_place(graph: Graph, x: Value, w: Value, window: ConvWindow) -> bool:
-    """An argument does on a GPU, if each element is read once, or if the rules will copy it anyway
-    to pad its channels."""
+    """An argument does if each element is read once, or if a GPU's rules will copy it anyway to pad
+    its channels."""
     is_plain = set(window.strides) == set(w.shape[1:-1]) == {1} and not any(window.before)
     is_odd = x.shape[-1] // window.groups * dtypes.size(x.dtype) % _COPY_BYTES != 0
-    return window.on_gpu and graph.owner(x.expr).origin is not None and (is_plain or is_odd)
+    return graph.owner(x.expr).origin is not None and (is_plain or (is_odd and window.on_gpu))
 
 
 def has_short_runs(x: Value, window: ConvWindow) -> bool:
-    """Whether a pixel's channels are too few for a GPU to copy, though a row of taps is not."""
+    """Whether a pixel's channels are too few to copy together, though a row of taps is not."""
     is_short = x.shape[-1] * dtypes.size(x.dtype) < _COPY_BYTES
     is_plain = window.groups == window.dilation[-1] == 1 and not window.transposed
-    return window.on_gpu and is_short and is_plain
+    return is_short and is_plain
 
 
 def convolution_by_rows(

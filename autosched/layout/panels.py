@@ -1,8 +1,11 @@
 """The order in which a CPU's microkernel reads an operand."""
 
 from dataclasses import dataclass
-from math import prod
+from math import gcd, prod
 from typing import Any
+
+LONGEST_STRIDE = 4
+"""Elements that lie further apart are loaded one by one, not shuffled out of whole vectors."""
 
 
 @dataclass(frozen=True)
@@ -51,3 +54,9 @@ class Panels:
         shape, (panel, *within) = self.shape(0, 0), self.indices(own, depth)
         places = (index * prod(shape[n:]) for n, index in enumerate(within, 2))
         return sum(places, panel * self.strip * depths)
+
+
+def turned_side(rows: int, columns: int) -> int:
+    """Of the squares in which a CPU's shuffles transpose such a patch, or 0 if they do not."""
+    side = gcd(rows, columns, 16)
+    return side if side >= 4 else 0

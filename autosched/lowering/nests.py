@@ -18,6 +18,7 @@ from autosched.lowering.indexed import is_expanded
 from autosched.lowering.reversals import forward_divisions
 from autosched.lowering.scans import lower_scan
 from autosched.lowering.sweeps import lower_sweep, vector_loops
+from autosched.lowering.sweeps.shuffled import with_dense_loads
 from autosched.lowering.tile_ir.reading import is_chain, is_tile_program
 from autosched.lowering.tile_kernels import lower_tiles
 from autosched.lowering.tiles.launch import launch
@@ -73,7 +74,7 @@ def lower_nest(
     if symbolic.active():
         body = ir.rewrite(body, (tirx.FloorDiv, tirx.FloorMod), _with_positive_divisor)
     if not hardware.is_gpu:
-        return ir.rewrite(body, tirx.AllocBuffer, _on_stack)
+        return ir.rewrite(with_dense_loads(body), tirx.AllocBuffer, _on_stack)
     if any(each.attr_key == "thread_extent" for each in ir.find(body, tirx.AttrStmt)):
         return body
     return launch("threadIdx.x", Var("thread", "int32"), 1, body)

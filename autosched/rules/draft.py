@@ -140,8 +140,7 @@ class StageContext:
 
     @cached_property
     def result_layout(self) -> ResultLayout | None:
-        on_gpu = self.hardware.is_gpu
-        return find_result_layout(self.fusion.group) if self.fusion and on_gpu else None
+        return find_result_layout(self.fusion.group) if self.fusion else None
 
     @cached_property
     def result_box_dimensions(self) -> int:

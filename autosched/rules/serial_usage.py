@@ -14,6 +14,8 @@ _USABLE = 0.6
 """Of the second-level cache, for what must stay there while other things go past."""
 _SUM_LATENCY = 5
 _TURN_CYCLES = 40
+_TURNING_CYCLES = 6
+"""For each vector of a window that is transposed as it is packed."""
 _LOOP_CYCLES = 0.5
 
 
@@ -70,6 +72,8 @@ def _load_cycles(tile: OperandTile, hardware: Hardware, prefetches: bool) -> flo
     in_vectors = tile.panels is not None or tile.transposed != tile.factor.depth_major
     vectors = _bytes(tile) / hardware.vector_bytes
     work = 3 * vectors if in_vectors and tile.factor.plain else elements
+    is_turned = tile.panels is not None and tile.panels.atom > 1 and tile.factor.depth_major
+    work += _TURNING_CYCLES * vectors * (is_turned and not tile.factor.compact)
     return _source_bytes(tile) / hardware.bytes_per_cycle + work
 
 

@@ -15,6 +15,8 @@ _SECTOR_ELEMENTS = 2
 """That a scattered store writes in a cycle."""
 _PARTIAL_SECTOR_CYCLES = 0.8
 """For an element whose sector other blocks fill."""
+_SINGLE_STORE_CYCLES = 3
+"""On a CPU, for an element of a vector whose lanes go to different lines."""
 _FEW = 64
 """So few rows that have become columns are not worth a panel."""
 _LONG = 24
@@ -37,6 +39,9 @@ def store_tile(draft: Draft, tiling: Tiling, is_quick: bool) -> None:
     if not hardware.is_gpu:
         draft.annotate(out, {marks.VECTOR: widest})
         usage.math_cycles += elements / widest * (1 + draft.context.epilogue_operations())
+        layout = draft.context.result_layout
+        if layout and (layout.along_rows != tiling.flipped or layout.interleave > 1):
+            usage.math_cycles += elements * _SINGLE_STORE_CYCLES
         return
 
     rows, lanes = tiling.intrinsic.shape[0], tiling.intrinsic.lanes

@@ -12,7 +12,7 @@ from autosched.rules.protocol import Declined
 from autosched.rules.quickening import choose_quick_math
 from autosched.rules.sweep_steps import finishing, sweep_arguments
 from autosched.rules.sweep_usage import tally_sweep, work_in_thread
-from autosched.rules.vector_sweeps import choose_vectors, tally_vectors
+from autosched.rules.vector_sweeps import choose_vectors, in_order_of_reuse, tally_vectors
 from autosched.steps.patches import Sharing
 
 _WINDOW = 64
@@ -41,7 +41,8 @@ class Sweeping:
             sharing, stretch = _choose_sharing(draft, walk, is_held=bool(crossed))
         else:
             sharing, stretch = choose_vectors(draft, walk)
-        how = sweep_arguments(walk.sweep, walk.rows, walk.columns, sharing)
+        columns = walk.columns if is_gpu else in_order_of_reuse(walk, sharing)
+        how = sweep_arguments(walk.sweep, walk.rows, columns, sharing)
         if stretch:
             parts = -(-walk.length // stretch)
             finish = finishing(draft, len(walk.rows), prod(walk.extents), parts)

@@ -53,7 +53,8 @@ class MultiLevelTiling:
         is_turned = layout is not None and layout.along_rows and columns >= _FEW_ROWS // 2
         is_turned |= layout is not None and not contraction.b.compact
         is_few = rows < min(columns, _FEW_ROWS)
-        may_flip = draft.hardware.is_gpu and (is_few or computes_b or is_turned)
+        may_flip = is_few or computes_b or is_turned
+        may_flip = may_flip if draft.hardware.is_gpu else bool(layout and layout.along_rows)
         if fusion.group.segments:
             draft.choose("swap", [fusion.is_flipped])
         elif may_flip and draft.choose("swap", [False, True]):

@@ -10,13 +10,14 @@ from typing import Any
 
 import tvm
 from tvm import tirx
-from tvm.ir import TensorLoad, Var
+from tvm.ir import Call, TensorLoad, Var
 
 from autosched.analysis.folds import find_fold
 from autosched.errors import ScheduleError
 from autosched.lowering.interior import Interior, with_selects
 from autosched.lowering.sweeps.program import SweepProgram, levels_of, read_sweep
 from autosched.lowering.sweeps.shared_calls import with_calls_shared
+from autosched.lowering.sweeps.shuffled import Turner
 from autosched.lowering.sweeps.traffic import position, unrolled
 from autosched.lowering.tiles.emitter import registers
 from autosched.lowering.tiles.totals import Totals
@@ -27,7 +28,7 @@ from autosched.tir import ir, symbolic
 Known = dict[ir.Buffer, ir.Expr]
 _RUN = 64
 """Terms after which a long sum is carried into float64."""
-_MOST_TAPS = 16
+_MOST_TAPS = _LONG = 16
 _LONGEST_KEPT = 1 << 16
 """Columns of a function's values that may wait in the cache for a later pass."""
 
@@ -81,6 +82,8 @@ class _Patch:
         self._point = self._row * self._lanes + self._lane
         self._formulas = list(map(self._at_origins, program.formulas))
         self.allocated: list[ir.Buffer] = []
+        self._is_rolled = False
+        """Lanes that branch run one by one anyway, and take long to compile if unrolled."""
 
     def at(self, origins: Sequence[ir.Expr]) -> ir.Stmt:
         program = self._program
@@ -95,10 +98,14 @@ class _Patch:
         interior = Interior(
             starts, self._sizes | {program.column: program.columns}, vector, written
         )
+        self._analyzer = interior.analyzer
         selecting = partial(with_selects, lane=vector, analyzer=interior.analyzer)
         plain = [each.rewritten(selecting) for each in self._formulas]
         body = self._passes([each.rewritten(interior.unguarded) for each in plain])
         if not ir.is_constant(is_inside := ir.every(interior.conditions), 1):
+            values = [store.value for each in plain for store in each.stores]
+            choices = (x.args[0] for x in ir.find(values, Call) if ir.is_choice(x))
+            self._is_rolled = any(vector in ir.variables(each) for each in choices)
             body = tirx.IfThenElse(is_inside, body, self._passes(plain))
         return ir.sequence([*map(tirx.Bind, self._origins, origins), body])
 
@@ -125,7 +132,11 @@ class _Patch:
 
     def _keep(self, formula: Formula, values: list[ir.Expr], known: Known) -> list[ir.Stmt]:
         cells = [self._room(x, prod(self._sizes.values()))[self._row] for x in formula.stores]
-        return [self._each_point(self._assigned(formula, values, cells, known), 1)]
+        turner = Turner(self._sizes, self._vector, self._analyzer)
+        values = turner.turned(values) if self._vector is not self._lane else values
+        self.allocated += turner.allocated
+        kept = self._each_point(self._assigned(formula, values, cells, known), 1)
+        return [*turner.statements, kept]
 
     def _pass(self, formulas: list[Formula], wanted: set[ir.Buffer], known: Known) -> list[ir.Stmt]:
         program, lanes = self._program, self._lanes
@@ -252,10 +263,11 @@ class _Patch:
         fresh = {var: Var(var.name, "int32") for var in loops}
         count, vector = loops.pop(self._vector), fresh[self._vector]
         body = self._without_bindings(ir.substitute(body, fresh), vector, count)
-        if count == 1:
-            body = ir.substitute(body, {vector: 0})
-        else:
-            body = tirx.For(vector, 0, count, tirx.ForKind.VECTORIZED, body)
+        if self._is_rolled:
+            for var, extent in reversed([*loops.items(), (self._vector, count)]):
+                body = loop(fresh[var], extent, body)
+            return body
+        body = _in_vectors(body, vector, count)
         return unrolled({fresh[var]: size for var, size in loops.items()}, body)
 
     def _without_bindings(self, body: ir.Stmt, lane: Var, lanes: int) -> ir.Stmt:
@@ -278,6 +290,19 @@ class _Patch:
                 )
             statements.append(statement)
         return ir.sequence(statements)
+
+
+def _in_vectors(body: ir.Stmt, lane: Var, count: int) -> ir.Stmt:
+    """LLVM takes a long vector apart lane by lane, unless its length is a power of two."""
+    pieces, first = [], 0
+    while left := count - first:
+        length, own = left if left < _LONG else 1 << left.bit_length() - 1, Var("lane", "int32")
+        piece = ir.substitute(body, {lane: first + own if length > 1 else first})
+        pieces.append(
+            tirx.For(own, 0, length, tirx.ForKind.VECTORIZED, piece) if length > 1 else piece
+        )
+        first += length
+    return ir.sequence(pieces)
 
 
 def _taps(steps: list[ir.Stmt], column: Var, count: int) -> int:
