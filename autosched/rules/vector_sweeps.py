@@ -161,7 +161,7 @@ def _accesses(stream: Stream, sharing: Sharing, one: int) -> float:
     along = len(sizes) - 1 - (sharing.width == 1 and len(sizes) > 1)
     stride, lanes = stream.strides[along], sizes[along]
     others = prod(size for n, size in enumerate(sizes) if n != along and stream.strides[n])
-    vectors, closest = -(-lanes // one), stream.closest
+    vectors, closest = lanes // one + (lanes % one).bit_count(), stream.closest
     each: float = 1 if stride == 0 else vectors if stride == 1 else 2 * lanes
     if 1 < stride <= LONGEST_STRIDE and not stream.stored:
         each = 2 * stride * vectors

@@ -15,6 +15,7 @@ from tvm.ir import Call, TensorLoad, Var
 from autosched.analysis.folds import find_fold
 from autosched.errors import ScheduleError
 from autosched.lowering.interior import Interior, with_selects
+from autosched.lowering.sweeps.ahead import fetched_ahead, prefetch_run
 from autosched.lowering.sweeps.program import SweepProgram, levels_of, read_sweep
 from autosched.lowering.sweeps.shared_calls import with_calls_shared
 from autosched.lowering.sweeps.shuffled import Turner
@@ -121,14 +122,27 @@ class _Patch:
             formulas = with_calls_shared(formulas, self._program.column)
         known: Known = {}
         body, levels = [], levels_of(formulas)
-        for level in range(max(levels) + 1):
-            now = [each for each, n in zip(formulas, levels, strict=True) if n == level]
+        by_level = [
+            [each for each, n in zip(formulas, levels, strict=True) if n == level]
+            for level in range(max(levels) + 1)
+        ]
+        ahead = iter(self._ahead([[x for x in now if x.wide] for now in by_level]))
+        for level, now in enumerate(by_level):
             for formula in (each for each in now if not each.wide):
                 body += self._keep(formula, [_read(x.value, known) for x in formula.stores], known)
             if wide := [each for each in now if each.wide]:
                 later = [x for x, n in zip(formulas, levels, strict=True) if n > level]
-                body += self._pass(wide, {x.source for each in later for x in _loads(each)}, known)
+                wanted = {x.source for each in later for x in _loads(each)}
+                body += self._pass(wide, wanted, known, next(ahead))
         return ir.sequence(body)
+
+    def _ahead(self, passes: list[list[Formula]]) -> list[list[TensorLoad]]:
+        program, last = (
+            self._program,
+            list(zip(self._origins, self._sizes.values(), strict=True))[-1:],
+        )
+        following = {origin: origin + size for origin, size in last if self._lanes >= _LONG}
+        return fetched_ahead([x for x in passes if x], program.column, program.columns, following)
 
     def _keep(self, formula: Formula, values: list[ir.Expr], known: Known) -> list[ir.Stmt]:
         cells = [self._room(x, prod(self._sizes.values()))[self._row] for x in formula.stores]
@@ -138,7 +152,9 @@ class _Patch:
         kept = self._each_point(self._assigned(formula, values, cells, known), 1)
         return [*turner.statements, kept]
 
-    def _pass(self, formulas: list[Formula], wanted: set[ir.Buffer], known: Known) -> list[ir.Stmt]:
+    def _pass(
+        self, formulas: list[Formula], wanted: set[ir.Buffer], known: Known, ahead: list[TensorLoad]
+    ) -> list[ir.Stmt]:
         program, lanes = self._program, self._lanes
         points, turns = prod(self._sizes.values()) * lanes, -(-program.columns // lanes)
         totals = {
@@ -166,7 +182,7 @@ class _Patch:
         body = [
             self._each_point(ir.sequence(each.start(place) for each in running), lanes),
             self._over_columns(
-                steps, self._count(formulas[0]), [x for y in running for x in y.carry()]
+                steps, self._count(formulas[0]), [x for y in running for x in y.carry()], ahead
             ),
             self._each_point(ir.sequence(x for each in running for x in each.take_back()), lanes),
         ]
@@ -178,14 +194,17 @@ class _Patch:
             body += self._keep(formula, totals[formula.name].results(place), known)
         return body
 
-    def _over_columns(self, steps: list[ir.Stmt], count: Any, carry: list[ir.Stmt]) -> ir.Stmt:
+    def _over_columns(
+        self, steps: list[ir.Stmt], count: Any, carry: list[ir.Stmt], ahead: list[TensorLoad]
+    ) -> ir.Stmt:
         """Whole vectors first. What is left is a shorter one, or single columns if not known."""
         lanes, column = self._lanes, self._program.column
         whole, left = count // lanes, count % lanes
 
         def turn(first: ir.Expr, count: int) -> ir.Stmt:
             placed = ir.substitute(steps, {column: first + self._lane})
-            return ir.sequence(self._each_point(each, count) for each in placed)
+            asked = [unrolled(self._sizes, prefetch_run(x, column, first, count)) for x in ahead]
+            return ir.sequence([*asked, *(self._each_point(each, count) for each in placed)])
 
         def turns(first: ir.Expr, count: Any) -> ir.Stmt:
             outer, inner = Var("turn", "int32"), Var("tap", "int32")

@@ -8,7 +8,7 @@ from autosched.lowering.tiles.epilogue import guard_and_stores
 from autosched.lowering.tiles.panels import PanelPort
 from autosched.tir import dtypes, ir
 
-_LINE_BYTES = 64
+LINE_BYTES = 64
 _MOST_LINES = 32
 """In one part. More would only queue behind each other."""
 _SECOND_LEVEL = 2
@@ -18,10 +18,10 @@ def prefetch_panel(
     port: PanelPort, own: ir.Expr, depths: int, part: ir.Expr, parts: int
 ) -> ir.Stmt:
     """One share of the panel that starts at a place on the operand's own axis."""
-    emitter, line = port.emitter, _LINE_BYTES // dtypes.size(port.operand.dtype)
+    emitter, line = port.emitter, LINE_BYTES // dtypes.size(port.operand.dtype)
     count = min(_MOST_LINES, -(-port.panels.strip * depths // (line * parts)))
     start = emitter.simplify(port.offset(own, 0)) + part * (count * line)
-    return emitter.unrolled("line", count, lambda n: _prefetch(port.buffer, start + n * line))
+    return emitter.unrolled("line", count, lambda n: prefetch(port.buffer[start + n * line]))
 
 
 def prefetch_results(
@@ -34,7 +34,7 @@ def prefetch_results(
 ) -> ir.Stmt:
     """One share of the rows that a group's results will be stored to."""
     store = guard_and_stores(store_op.body)[1][0]
-    line = _LINE_BYTES // dtypes.size(ir.element_type(store.buffer))
+    line = LINE_BYTES // dtypes.size(ir.element_type(store.buffer))
     rows, across = -(-shape[0] // parts), -(-shape[1] // line)
     if ir.loads(list(store.indices)) or rows * across > _MOST_LINES:
         return ir.sequence([])
@@ -45,15 +45,15 @@ def prefetch_results(
             list(store.indices), store_op.at(row, corner[1] + n % across * line)
         )
         at = emitter.simplify(ir.flat_offset(store.buffer, indices))
-        return _prefetch(emitter.view(store.buffer), at)
+        return prefetch(emitter.view(store.buffer)[at])
 
     return emitter.unrolled("line", rows * across, one_line)
 
 
-def _prefetch(buffer: ir.Buffer, offset: ir.Expr) -> ir.Stmt:
-    """It never faults, so the offset may lie past the buffer's end."""
+def prefetch(element: ir.Expr) -> ir.Stmt:
+    """It never faults, so the element may lie past the buffer's end."""
     to_read, of_data = 0, 1
-    address = tirx.address_of(buffer[offset])
+    address = tirx.address_of(element)
     return tirx.Evaluate(
         tirx.call_llvm_intrin("void", "llvm.prefetch", address, to_read, _SECOND_LEVEL, of_data)
     )
