@@ -1,8 +1,4 @@
-"""The time of a region's kernels beside that of PyTorch's own operators.
-
-Format 1 has no kind of line for it, and its readers call an unknown kind damaged. So it is the
-`program` of a workload that has no trials, which they pass over and keep.
-"""
+"""The time of a region's kernels beside that of PyTorch's own operators, logged as a note."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -11,7 +7,7 @@ from autosched.logs.encoding import key_of
 from autosched.logs.files import LogPath, LogWriter
 from autosched.logs.reading import read_log
 from autosched.logs.records import Device
-from autosched.logs.schema import Damaged, device_from_json, is_time
+from autosched.logs.schema import is_time
 from autosched.logs.workload import Workload
 
 
@@ -44,13 +40,3 @@ def logged_comparison(log: LogPath, key: str) -> Comparison | None:
             if is_time(kernels) and (pytorch is None or is_time(pytorch)):
                 return Comparison(kernels, pytorch)
     return None
-
-
-def compared_on(workload: Workload) -> Device | None:
-    """None unless its line holds a comparison."""
-    if not (isinstance(workload.program, dict) and "comparison" in workload.program):
-        return None
-    try:
-        return device_from_json(workload.program)
-    except Damaged:
-        return None

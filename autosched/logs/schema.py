@@ -19,7 +19,7 @@ def to_json(entry: Entry) -> dict[str, Any]:
     if isinstance(entry, Workload):
         optional = {"size_names": entry.size_names or None, "owners": entry.owners or None}
         fields = {"kind": "workload", "key": entry.key, "signature": entry.signature}
-        line = {**fields, **optional, "program": entry.program}
+        line = {**fields, **optional, "work": entry.work, "program": entry.program}
     else:
         line = {
             "kind": "dispatch",
@@ -53,12 +53,21 @@ def from_json(line: dict[str, Any]) -> Entry:
             line.get("program"),
             tuple(map(str, _optional(line, "size_names", list) or ())),
             _optional(line, "owners", dict) or {},
+            _work(line.get("work")),
         )
     if kind == "dispatch":
         return _dispatch(line)
     head = head_from_json(line)
     timed_with = _field(line, "timed_with", dict)
     return Record(head.workload, head.device, head.run, _trial(line), timed_with, head.supersedes)
+
+
+def _work(given: Any) -> tuple[int, int] | None:
+    """Only the report reads it, so a bad one is no reason to lose the line."""
+    match given:
+        case [int(flops), int(moved)] if 0 <= flops < 2**80 and 0 <= moved < 2**80:
+            return flops, moved
+    return None
 
 
 def head_from_json(line: dict[str, Any]) -> Head:

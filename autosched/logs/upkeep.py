@@ -12,7 +12,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from autosched.errors import LogError
-from autosched.logs.comparisons import compared_on
 from autosched.logs.files import (
     LogPath,
     LogWriter,
@@ -23,6 +22,7 @@ from autosched.logs.files import (
     refuse_compressed,
 )
 from autosched.logs.lines import Line, lines_of
+from autosched.logs.notes import noted_on
 from autosched.logs.ranking import bearing_on, best_first, dispatch_for
 from autosched.logs.reading import Log
 from autosched.logs.records import OK, WRONG, Device, Dispatch, Record
@@ -52,7 +52,7 @@ def add_missing(lines: Iterable[Line], log: LogPath) -> int:
         if entry is None:
             continue
         key = entry.key if isinstance(entry, Workload) else entry.workload
-        if (place := compared_on(entry) if isinstance(entry, Workload) else entry.device) is None:
+        if (place := noted_on(entry) if isinstance(entry, Workload) else entry.device) is None:
             workloads[key].setdefault(_identity(text), text)
         elif (identity := _identity(text)) not in known:
             known.add(identity)
