@@ -78,6 +78,12 @@ def _parser() -> argparse.ArgumentParser:
         "-o", "--output", metavar="FILE", default="report.html", help="(%(default)s)"
     )
     report.add_argument("--no-source", action="store_true", help="do not compile the winners")
+    report.add_argument(
+        "--bandwidth",
+        type=float,
+        metavar="GB/S",
+        help="memory bandwidth, for devices whose own is unknown",
+    )
     summary = "Merge, prune, verify or import logs."
     _add_log_commands(subparsers.add_parser("log", help=summary, description=summary))
     return parser

@@ -10,22 +10,24 @@ from tvm import tirx
 
 import autosched
 from autosched.analysis import Program
+from autosched.analysis.work import count_work
 from autosched.cli.loading import chosen_target, load_workload
 from autosched.cli.terminal import printable
 from autosched.errors import ArgumentError, LogError
 from autosched.hardware import describe, describe_local
 from autosched.logs import Device, Log, Trial, Workload, best_first, read_log, records_for
 from autosched.logs.files import existing_files
-from autosched.logs.ranking import bearing_on, dispatch_for, sizes_among
+from autosched.logs.ranking import dispatch_for
 from autosched.logs.reading import by_workload
 from autosched.logs.rebuilding import function_at
+from autosched.logs.searches import searches_on
 from autosched.measure import LocalMeasurer
 from autosched.measure.services import Job
 from autosched.rules import Inline, Parallel, ThreadBinding
 from autosched.search.setup import default_trace, make_space
 from autosched.steps import apply_steps
 from autosched.tir.relaxations import RELAXED, STRICT
-from autosched.tuning.progress import format_rate, format_time, rate_caveat
+from autosched.tuning.progress import format_rate, format_time
 
 
 def tune(options: Namespace) -> None:
@@ -48,8 +50,7 @@ def tune(options: Namespace) -> None:
     if shapes:
         print(f"best:     {format_time(result.latency)}, as a geometric mean over the sizes")
         return
-    program = Program(func)
-    rate = format_rate(program, result.latency) + rate_caveat(program)
+    rate = format_rate(count_work(Program(func)), result.latency)
     print(f"best:     {format_time(result.latency)}, {rate}")
     for block, reason in result.serial.items():
         print(f"serial:   block {block}, since {reason}")
@@ -118,12 +119,11 @@ def _listed(values: Mapping[str, object]) -> str:
 def _summary(key: str, log: Log, device: Device) -> str:
     records = [each for each in log.records if each.device == device]
     lines = [log.workloads[key].signature if key in log.workloads else key]
-    for sizes in sizes_among(records):
-        ranking = best_first(bearing_on(log.records, device), sizes)
-        best = format_time(ranking[0].trial.latency or 0) if ranking else "none"
-        trials = (r.trial for r in records if not r.supersedes and (r.trial.sizes or {}) == sizes)
+    for sizes, trials, finalists, winner in searches_on(device, log):
+        best = format_time(winner.latency or 0) if winner else "none"
         place = f"{device.name}, {device.cores} cores" + f", {_listed(sizes)}" * bool(sizes)
-        lines.append(f"  {place}: best {best}; trials: {_tally(trials)}")
+        counts = f"trials: {_tally(trials)}" + f"; finalists: {_tally(finalists)}" * bool(finalists)
+        lines.append(f"  {place}: best {best}; {counts}")
     dispatches = [each for each in log.dispatches if each.device == device]
     if dispatch := dispatch_for(dispatches, records, device, RELAXED):
         lines.append(f"  {device.name} dispatches among {len(dispatch.variants)} schedules:")

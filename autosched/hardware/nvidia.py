@@ -93,8 +93,8 @@ def device_count() -> int:
 def check_shareable(number: int = 0) -> None:
     """A search has several processes on its GPU."""
     modes = driver().CUcomputemode
-    mode = _attribute(number, "COMPUTE_MODE")
-    if mode == modes.CU_COMPUTEMODE_DEFAULT or _attribute(number, "MPS_ENABLED"):
+    mode = attribute(number, "COMPUTE_MODE")
+    if mode == modes.CU_COMPUTEMODE_DEFAULT or attribute(number, "MPS_ENABLED"):
         return
     is_exclusive = mode == modes.CU_COMPUTEMODE_EXCLUSIVE_PROCESS
     raise TargetError(
@@ -129,7 +129,7 @@ def visible_gpus() -> list[Gpu]:
 
 def describe_device(number: int = 0) -> Hardware:
     """One of the visible GPUs."""
-    cuda, read = driver(), partial(_attribute, number)
+    cuda, read = driver(), partial(attribute, number)
     if number >= (count := device_count()):
         raise TargetError(f'There is no GPU "cuda:{number}": {count} can be seen, numbered from 0.')
     padded = checked(cuda.cuDeviceGetName(128, checked(cuda.cuDeviceGet(number))))
@@ -148,10 +148,10 @@ def describe_device(number: int = 0) -> Hardware:
     )
 
 
-def _attribute(number: int, name: str) -> int:
+def attribute(number: int, name: str) -> int:
     cuda = driver()
-    attribute = getattr(cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-    return int(checked(cuda.cuDeviceGetAttribute(attribute, checked(cuda.cuDeviceGet(number)))))
+    which = getattr(cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return int(checked(cuda.cuDeviceGetAttribute(which, checked(cuda.cuDeviceGet(number)))))
 
 
 def describe_model(tag: str) -> Hardware:

@@ -28,6 +28,7 @@ from autosched.hardware.cpu import usable_processors
 from autosched.intrinsics.catalog import IntrinsicsLike, select
 from autosched.logs import Device, Dispatch, LogPath, Record, Workload, best_dispatch, best_record
 from autosched.logs.files import as_path
+from autosched.logs.notes import add_model
 from autosched.lowering.cache import from_cache, to_cache
 from autosched.lowering.cuda.nvrtc import require_compiler
 from autosched.lowering.digest import Indescribable, digest
@@ -187,6 +188,8 @@ class Kernels:
         results = tune(weighted, self._target, time_limit=time_limit, log=self._log, **options)
         for kernel, result in zip(chosen, results, strict=True):
             kernel.result, kernel.tuned = result, True
+        launches = {key: kernel.calls for key, kernel in self._by_key.items()}
+        add_model(self._log, Device.of(self.hardware), launches)
 
     def _build(self, kernels: list[ModelKernel]) -> tuple[dict[str, Kernel], dict[str, Exception]]:
         if self._settings.require_tuned:

@@ -1,16 +1,14 @@
 """The progress bar, and how times and rates are written."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable
-from typing import TypeVar
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, TypeVar
 
 from tqdm import tqdm
-from tvm import tirx
 
 from autosched.analysis import Program
-from autosched.analysis.chain import Chain, find_chain
+from autosched.analysis.work import Work, count_work
 from autosched.logs import Trial
-from autosched.tir import ir
 
 Item = TypeVar("Item")
 
@@ -24,18 +22,11 @@ def format_time(seconds: float) -> str:
     return f"{seconds * scale:.4g} {unit}"
 
 
-def format_rate(program: Program, seconds: float) -> str:
-    moved = sum(map(ir.bytes_of, filter(tirx.is_buffer_var, program.func.params)))
-    if program.flops >= _COMPUTE_BOUND * moved:
-        return f"{program.flops / seconds / 1e12:.3g} TFLOP/s"
-    return f"{moved / seconds / 1e9:.4g} GB/s"
-
-
-def rate_caveat(program: Program) -> str:
-    """A mask may depend on data, so the terms that it lets a kernel skip cannot be counted."""
-    chains = (find_chain(program, stage) for stage in program.stages)
-    masked = any(isinstance(each, Chain) and each.masks for each in chains)
-    return " (as if nothing were masked)" if masked else ""
+def format_rate(work: Work, seconds: float) -> str:
+    bound = "at most " * work.is_bound
+    if work.flops >= _COMPUTE_BOUND * work.bytes:
+        return f"{bound}{work.flops / seconds / 1e12:.3g} TFLOP/s"
+    return f"{bound}{work.bytes / seconds / 1e9:.4g} GB/s"
 
 
 def counted(items: Collection[Item], what: str) -> Iterable[Item]:
@@ -48,14 +39,19 @@ class Progress:
     """Writes to standard error, and only if that is a terminal."""
 
     def __init__(
-        self, program: Program | None, time_limit: float | None, trials: int | None
+        self,
+        program: Program | None,
+        time_limit: float | None,
+        trials: int | None,
+        inputs: Mapping[int, Any] | None = None,
     ) -> None:
         """Without a program, the trials are of several, and none is the best."""
-        self._program, self._time_limit, self._trials = program, time_limit, trials
+        self._time_limit, self._trials = time_limit, trials
         self._count, self._best = 0, float("inf")
         self._failures: Counter[str] = Counter()
         layout = "{percentage:3.0f}%|{bar:16}| {elapsed} {desc}"
         self._bar = tqdm(total=1, bar_format=layout, disable=None, desc="starting", miniters=0)
+        self._work = count_work(program, inputs) if program and not self._bar.disable else None
 
     def add(self, trial: Trial) -> None:
         self._count += 1
@@ -63,8 +59,8 @@ class Progress:
         if trial.latency is None:
             self._failures[trial.status] += 1
         self._best = min(self._best, trial.latency or self._best)
-        if self._program and self._count > self._failures.total():
-            parts += [f"best {format_time(self._best)}", format_rate(self._program, self._best)]
+        if self._work and self._count > self._failures.total():
+            parts += [f"best {format_time(self._best)}", format_rate(self._work, self._best)]
         parts += (f"{count} {status}" for status, count in sorted(self._failures.items()))
         self._bar.set_description_str(", ".join(parts), refresh=False)
         by_time = trial.elapsed / self._time_limit if self._time_limit else 0

@@ -3,12 +3,14 @@
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
 from tvm import tirx
 
+from autosched.analysis import Program
+from autosched.analysis.work import count_work
 from autosched.building.untuned import Guesser
 from autosched.errors import AutoschedError, LogError
 from autosched.hardware import Hardware
@@ -131,6 +133,10 @@ class Session:
                 self._adopt_reference(options.reference, task.func, measurer)
         device = Device.of(options.hardware)
         workloads = [Workload.of(task.symbolic or task.func) for task in self._tasks]
+        inputs = self._givens[0].inputs
+        if inputs and count_work(program := Program(self._tasks[0].func)).is_bound:
+            work = count_work(program, inputs)
+            workloads[0] = replace(workloads[0], work=None if work.is_bound else work[:2])
         log = read_log(options.log, [each.key for each in workloads])
         library = Library(options.log, device, options.allowed)
         writer = LogWriter(options.log, device)
@@ -138,7 +144,8 @@ class Session:
         self.journal = Journal(writer)
         last.callback(self._close_journal, salvage)
         alone = spaces[0].program if len(spaces) == 1 else None
-        progress = last.enter_context(closing(Progress(alone, budget.seconds, budget.trials)))
+        progress = Progress(alone, budget.seconds, budget.trials, inputs)
+        last.enter_context(closing(progress))
         ledger = Ledger(self.journal, device, budget.started, progress.add, threading.Lock())
         guessings = self._guessings(Guesser(options.hardware, options.intrinsics, library), workers)
         for task, space, workload, measurer, guessing in zip(

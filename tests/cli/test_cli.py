@@ -5,9 +5,10 @@ import pytest
 
 from autosched import Trial, workloads
 from autosched.analysis import Program
+from autosched.analysis.work import count_work
 from autosched.cli import main
 from autosched.logs import Device, LogWriter, Record, read_log
-from autosched.tuning.progress import Progress, rate_caveat
+from autosched.tuning.progress import Progress, format_rate
 
 SOURCE = """
 from tvm.script import tirx as T
@@ -104,7 +105,9 @@ def test_the_progress_bar_shows_trials_best_rate_and_failures(monkeypatch):
     assert "3 trials, best 10 µs, 200 TFLOP/s, 1 crash" in terminal.getvalue()
 
 
-@pytest.mark.parametrize("causal", [False, True])
-def test_a_rate_says_when_it_counts_masked_terms(causal):
-    program = Program(workloads.attention(1, 2, 128, 128, 64, causal=causal))
-    assert ("masked" in rate_caveat(program)) == causal
+@pytest.mark.parametrize(
+    ("mask", "rate"), [("", "4.19"), ("causal", "2.11"), ("padded", "at most 4.19")]
+)
+def test_a_rate_counts_what_a_mask_lets_through(mask, rate):
+    func = workloads.attention(1, 1, 128, 128, 64, **{mask: True} if mask else {})
+    assert format_rate(count_work(Program(func)), 1e-6) == f"{rate} TFLOP/s"

@@ -27,6 +27,8 @@ class StubGpu:
             "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN": 227 << 10,
             "MAX_SHARED_MEMORY_PER_MULTIPROCESSOR": 228 << 10,
             "L2_CACHE_SIZE": 50 << 20,
+            "MEMORY_CLOCK_RATE": 2_619_000,
+            "GLOBAL_MEMORY_BUS_WIDTH": 5120,
             "COMPUTE_MODE": self.compute_mode,
             "MPS_ENABLED": int(self.mps),
         }[which.name.removeprefix("CU_DEVICE_ATTRIBUTE_")]
