@@ -59,5 +59,8 @@ def report(options: Namespace) -> None:
         raise ArgumentError(f"{output} is the name of a log. Give the page another.")
     if not os.access(output.parent, os.W_OK):
         raise ArgumentError(f"Cannot write {output}: its folder is missing or read-only.")
-    output.write_bytes(render(options.log, not options.no_source).encode(errors="replace"))
+    if options.bandwidth is not None and not 1e-3 <= options.bandwidth <= 1e9:
+        raise ArgumentError(f"--bandwidth is in GB/s, as in 3350, not {options.bandwidth:g}.")
+    page = render(options.log, not options.no_source, options.bandwidth and options.bandwidth * 1e9)
+    output.write_bytes(page.encode(errors="replace"))
     print(f"Wrote {output}.")

@@ -66,8 +66,11 @@ class Page(HTMLParser):
     def handle_data(self, data):
         self.text += data
 
+    def all(self, name, kind=None):
+        return [x for tag, x in self.tags if tag == name and kind in (None, x.get("class"))]
+
     def dots(self, kind):
-        paths = (each["d"] for tag, each in self.tags if tag == "path" and each["class"] == kind)
+        paths = (each["d"] for each in self.all("path", kind))
         return [[tuple(map(float, x[:-2].split(","))) for x in d.split("M")[1:]] for d in paths]
 
 
@@ -148,18 +151,18 @@ def test_the_report_plots_each_trial_and_shows_the_winner(run, log):
     page = Page(log.with_suffix(".jsonl.html"))
     curve, guesses = page.dots("trial")
     assert len(curve) == 5 and curve == sorted(curve) == sorted(curve, key=lambda dot: dot[1])
-    assert [len(guesses), *map(len, page.dots("failed") + page.dots("winner"))] == [5, 1, 1]
-    rate = f"{2 * 32**3 / 1e-6 / 1e12:.4g}"
+    assert [len(guesses), *map(len, page.dots("failed")), len(page.all("circle"))] == [5, 1, 1]
+    rate = f"{2 * 32**3 / 1e-6 / 1e12:.3g}"
     for said in ("Rank correlation 1.00", "1 × took too long", rate, "T.sblock", "define "):
         assert said in page.text
 
 
 def test_without_predictions_the_report_estimates_or_says_so(run, log):
     add(log, MATMUL, *sampled(4))
-    add(log, awkward.packed_call(), Trial("ok", 1.0, {}, []))
+    add(log, awkward.packed_call(), *[Trial("ok", 1.0, {}, [])] * 3)
     assert run(f"report --no-source -o {log}.html")[0] == 0
     page = Page(log.with_suffix(".jsonl.html"))
-    assert [len(each) for each in page.dots("trial")] == [4, 4, 1]
+    assert [len(each) for each in page.dots("trial")] == [4, 4, 3]
     assert "by the roofline estimate" in page.text and "none can be made" in page.text
 
 

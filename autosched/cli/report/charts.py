@@ -11,6 +11,12 @@ Point = tuple[float, float]
 _LEFT, _RIGHT, _TOP, _BOTTOM = 72, 22, 12, 42
 _MOST_DOTS = 1000
 _MOST_TICKS = 7
+_AROUND = [
+    (radius * math.sin(turn * math.pi / 6), radius * math.cos(turn * math.pi / 6))
+    for radius in range(15, 120, 12)
+    for turn in (0, 1, -1, 2, -2, 3, -3, 6, 5, -5, 4, -4)
+]
+"""Where a label may lie from its point, nearest and lowest first."""
 
 
 class Axis(NamedTuple):
@@ -25,7 +31,8 @@ class Axis(NamedTuple):
         cls, label: str, values: Iterable[float], text: Callable[[float], str]
     ) -> "Axis":
         values = list(values)
-        return cls(label, max(min(values) / 1.4, 1e-30), min(max(values) * 1.4, 1e30), text, True)
+        low, high = (min(max(x, 1e-30), 1e30) for x in (min(values) / 1.4, max(values) * 1.4))
+        return cls(label, low, high, text, True)
 
     @classmethod
     def counting(cls, label: str, count: int) -> "Axis":
@@ -68,6 +75,32 @@ class Plot:
         x, y = self._at(point)
         x += {"start": 5, "middle": 0, "end": -5}[anchor]
         return tag("text", text, x=x, y=round(y - rise, 1), text_anchor=anchor)
+
+    def numbered(self, points: Sequence[tuple[Point, int, str]]) -> list[Markup]:
+        """A link to its section at each point. Each number is written once, where there is room,
+        with a line back to its point."""
+        places = [self._at(point) for point, _, _ in points]
+        taken, marks = list(places), []
+        firsts: dict[int, Point] = {}
+        for point, number, _ in points:
+            firsts.setdefault(number, self._at(point))
+        for number, (x, y) in firsts.items():
+            around = ((x + dx, y + dy) for dx, dy in _AROUND)
+            at = next((each for each in around if self._is_free(each, taken)), (x, y + 14))
+            taken.append(at)
+            marks.append(tag("polyline", points=f"{x},{y} {at[0]:.1f},{at[1]:.1f}", class_="lead"))
+            place = {"x": round(at[0], 1), "y": round(at[1] + 4, 1), "text_anchor": "middle"}
+            marks.append(tag("text", number, class_="number", **place))
+        marks.sort(key=lambda each: each.startswith("<text"))
+        for (x, y), (_, number, about) in zip(places, points, strict=True):
+            dot = tag("circle", tag("title", about), cx=x, cy=y, r=4, class_="winner")
+            marks.append(tag("a", dot, href=f"#search-{number}"))
+        return marks
+
+    def _is_free(self, at: Point, taken: Sequence[Point]) -> bool:
+        x, y = at
+        is_inside = _LEFT < x - 8 < self.width - _RIGHT and _TOP < y < self.height - _BOTTOM - 8
+        return is_inside and all(abs(x - a) > 16 or abs(y - b) > 12 for a, b in taken)
 
     def figure(self, caption: str, *marks: Markup) -> Markup:
         x, y, frame = self.x, self.y, []

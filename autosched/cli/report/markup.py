@@ -17,7 +17,7 @@ def tag(name: str, /, *children: object, **attributes: object) -> Markup:
     return Markup(f"<{name}{listed}>{inner}</{name}>")
 
 
-def table(header: list[str], rows: list[list[object]]) -> Markup:
+def table(header: list[str], rows: list[list[object]], kind: str = "") -> Markup:
     head = tag("tr", *(tag("th", cell) for cell in header))
     body = (tag("tr", *(tag("td", cell) for cell in row)) for row in rows)
-    return tag("div", tag("table", head, *body), class_="wide")
+    return tag("div", tag("table", head, *body, class_=kind), class_="wide")
