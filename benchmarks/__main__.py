@@ -6,12 +6,13 @@ python -m benchmarks SUITE [WORKLOAD ...]
 import argparse
 import statistics
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import torch
 
 import autosched
-from benchmarks import searches
+from benchmarks import helion_peers, searches
 from benchmarks.columns import OF_A_RACE, OF_A_SEARCH, Race
 from benchmarks.suites import SUITES
 from benchmarks.tables import ROOT, read_table, write_table
@@ -30,7 +31,8 @@ def run(options: argparse.Namespace, folder: Path) -> dict[str, float]:
         searched = searches.tune_all(jobs, options, own)
     timed = [x for x in suite.columns if x in OF_A_RACE and x not in options.without]
     for name, case in cases.items():
-        race = Race(case, autosched.build(case.func(), "cuda", log=logs[name]), timed)
+        helion = [partial(helion_peers.calls, options.helion, name)] if options.helion else []
+        race = Race(case, autosched.build(case.func(), "cuda", log=logs[name]), timed, *helion)
         earlier = zip(suite.columns, read_table(options.suite).get(name, ()), strict=False)
         cells = {column: cell for column, cell in earlier if column in OF_A_SEARCH}
         if search := searched.get(logs[name]):
@@ -57,7 +59,12 @@ def main() -> None:
         default=(),
         help="leave torch.compile's columns empty",
     )
+    parser.add_argument(
+        "--helion", type=Path, metavar="CHECKOUT", help="of Helion, for its columns"
+    )
     options = parser.parse_args()
+    if options.helion and not (options.helion / "examples").is_dir():
+        parser.error(f"{options.helion} has no examples; give a checkout of Helion's repository")
     suite = SUITES[options.suite]
     if unknown := set(options.workloads) - set(suite.cases):
         parser.error(f"{options.suite} has {', '.join(suite.cases)}, and no {min(unknown)}")

@@ -11,20 +11,30 @@ from tvm.s_tir import dlight
 import autosched
 from autosched.hardware import describe
 from benchmarks.searches import Search
-from benchmarks.suites.case import Case
+from benchmarks.suites.case import Arguments, Case
 from benchmarks.timing import Call, copy_of_as_many_bytes, time_in_turns
 
 
 class Race:
     """A checked kernel, timed in turns with its peers and with whatever else the columns need."""
 
-    def __init__(self, case: Case, kernel: autosched.Kernel, columns: Collection[str]) -> None:
+    def __init__(
+        self,
+        case: Case,
+        kernel: autosched.Kernel,
+        columns: Collection[str],
+        helion: Callable[[Arguments], list[Call]] = lambda _: [],
+    ) -> None:
         self.case, self.kernel, self.arguments = case, kernel, case.checked(kernel)
         peers, others = case.peers(self.arguments), {}
         if "torch.compile, µs" in columns:
             started = time.monotonic()
-            others["compiled"] = _compiled(peers["PyTorch"])
+            others["compiled"] = _compiled(next(iter(peers.values())))
             self.compile_seconds = time.monotonic() - started
+        if "Helion, µs" in columns:
+            started = time.monotonic()
+            others |= {f"Helion {n}": call for n, call in enumerate(helion(self.arguments))}
+            self.helion_seconds = time.monotonic() - started
         if "of a copy's bandwidth" in columns:
             others["copy"] = copy_of_as_many_bytes(self.arguments)
         if "over dlight" in columns:
@@ -35,6 +45,7 @@ class Race:
         self.peers = dict(zip(peers, times, strict=False))
         self.others = dict(zip(others, times[len(peers) :], strict=True))
         self.ratio = min(self.peers.values()) / self.ours
+        self.helion = min((x for n, x in self.others.items() if "Helion" in n), default=None)
 
 
 def _compiled(peer: partial) -> Call:
@@ -70,6 +81,8 @@ OF_A_RACE: dict[str, Callable[[Race], str]] = {
     "ratio": lambda x: f"**{x.ratio:.2f}×**",
     "torch.compile, µs": lambda x: f"{x.others['compiled']:.1f}",
     "its tuning, s": lambda x: f"{x.compile_seconds:.0f}",
+    "Helion, µs": lambda x: f"{x.helion:.1f}" if x.helion else "",
+    "Helion's tuning, s": lambda x: f"{x.helion_seconds:.0f}" if x.helion else "",
     "copy, µs": lambda x: f"{x.others['copy']:.1f}",
     "of a copy's bandwidth": lambda x: f"{x.others['copy'] / x.ours:.0%}",
     "over dlight": lambda x: f"{x.others['dlight'] / x.ours:.2f}×",
@@ -84,5 +97,4 @@ OF_A_SEARCH: dict[str, Callable[[Search], str]] = {
     "trials": lambda x: str(x.trials),
     "correct": lambda x: f"{x.correct:.1%}",
     "first trial, s": lambda x: f"{x.first_trial:.1f}",
-    "peak memory, GB": lambda x: f"{x.peak_gigabytes:.2f}",
 }

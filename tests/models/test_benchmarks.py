@@ -7,6 +7,7 @@ torch = pytest.importorskip("torch")
 import autosched  # noqa: E402
 from autosched.analysis import accept  # noqa: E402
 from autosched.logs import Workload, read_log  # noqa: E402
+from benchmarks import helion_peers  # noqa: E402
 from benchmarks.columns import OF_A_RACE, OF_A_SEARCH  # noqa: E402
 from benchmarks.suites import SUITES, fused  # noqa: E402
 from benchmarks.tables import PAGE, read_table  # noqa: E402
@@ -40,3 +41,18 @@ def test_a_suites_table_has_its_rows_and_columns(name):
 def test_each_shipped_log_is_of_a_case_that_can_check_its_winner():
     for log in H100_LOGS:
         assert set(read_log(log).workloads) == {Workload.of(accept(case_of(log).func())).key}
+
+
+def test_a_helion_peer_gets_our_inputs_and_must_agree_with_our_result(tmp_path):
+    (tmp_path / "examples").mkdir()
+    (tmp_path / "examples/matmul.py").write_text(
+        "def matmul(x, y, epilogue=lambda sums, tile: sums):\n"
+        "    return epilogue(x @ y, (slice(None), slice(None)))\n"
+    )
+    a, b, bias = torch.randn(8, 16), torch.randn(24, 16), torch.randn(24)
+    want = torch.nn.functional.gelu(torch.nn.functional.linear(a, b, bias))
+    (call,) = helion_peers.calls(tmp_path, "bias_gelu", [a, b, bias, want])
+    torch.testing.assert_close(call(), want)
+    with pytest.raises(AssertionError, match="Helion's result differs"):
+        helion_peers.calls(tmp_path, "gemm_1k", [a, b, want])
+    assert not helion_peers.calls(tmp_path, "conv3x3", [a, b, want])
