@@ -41,6 +41,8 @@ def checkout(tmp_path_factory):
     shutil.copy(next((folder / "ci_logs").iterdir()), folder / "laptop.jsonl")
     unpacked("tuned", folder).rename(folder / "work_dir")
     shutil.copytree(ROOT / "examples", folder / "examples")
+    (folder / "tuning_logs").mkdir()
+    shutil.copy(ROOT / "tuning_logs/h100-gemm_1k.jsonl", folder / "tuning_logs")
     return folder
 
 

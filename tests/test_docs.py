@@ -2,14 +2,19 @@
 
 import re
 import runpy
+from math import prod
 
 import pytest
 
+from benchmarks import chart
+from benchmarks.tables import read_column
 from tests.support.logged import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+OPTIONAL = re.compile(r"^import .*?\b(torch|onnx)\b", re.MULTILINE)
+"""CI installs these last, and then picks the examples that need them by name."""
 EXAMPLES = {
-    f"{page.stem}-{number}": code
+    f"{page.stem}-{number}" + "-optional" * bool(OPTIONAL.search(code)): code
     for page in PAGES
     for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
 }
@@ -19,7 +24,7 @@ EXAMPLES = {
 @pytest.mark.slow
 def test_example(name, tmp_path, monkeypatch):
     assert "assert " in EXAMPLES[name]
-    for optional in re.findall(r"^import .*?\b(torch|onnx)\b", EXAMPLES[name], re.MULTILINE):
+    for optional in OPTIONAL.findall(EXAMPLES[name]):
         pytest.importorskip(optional)
     monkeypatch.chdir(tmp_path)
     (script := tmp_path / "example.py").write_text(EXAMPLES[name])
@@ -38,3 +43,17 @@ def test_every_link_leads_somewhere():
                 page.name,
                 anchor,
             )
+
+
+def test_every_page_is_in_the_readme():
+    assert all(f"(docs/{page.name})" in PAGES[0].read_text() for page in PAGES[1:])
+
+
+def test_the_chart_shows_the_tables_as_they_are():
+    rows, drawn = list(chart.summaries()), chart.CHART.read_text()
+    for row in rows:
+        texts = row.peer, row.rows, *row.figures
+        assert all(f">{each}<" in drawn for each in texts), "run python -m benchmarks.chart"
+    ratios = [float(cell.strip("*×")) for cell in read_column("gpu", "ratio").values()]
+    stated = prod(ratios) ** (1 / len(ratios)), min(ratios)
+    assert (rows[0].mean, rows[0].worst) == pytest.approx(stated, abs=0.006)
