@@ -166,6 +166,9 @@ def test_missing_kernels_are_all_named_if_tuned_ones_are_required(given, log):
     named = r"2 of the model's 2: matmul_\w+\(.*\[8, 16\].*; softmax_"
     with pytest.raises(LogError, match=named):
         build(model, given[0], log=log, require_tuned=True)
+    options = {"log": log, "require_tuned": True}
+    with torch.no_grad(), pytest.raises(Exception, match=named):  # Dynamo may wrap the LogError.
+        torch.compile(model, backend=autosched.torch.backend, options=options)(given[0])
     module = autosched.torch.to_relax(torch.export.export(model, given[:1]))
     with pytest.raises(LogError, match=named):
         autosched.relax.ApplyLog("cpu", log, require_tuned=True)(module)
