@@ -3,15 +3,13 @@
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from contextlib import closing
 from pathlib import Path
-
-from tvm import tirx
 
 import autosched
 from autosched.analysis import Program
 from autosched.analysis.work import count_work
 from autosched.cli.loading import chosen_target, load_workload
+from autosched.cli.peers import time_numpy, time_plain_loops
 from autosched.cli.terminal import printable
 from autosched.errors import ArgumentError, LogError
 from autosched.hardware import describe, describe_local
@@ -21,10 +19,6 @@ from autosched.logs.ranking import dispatch_for
 from autosched.logs.reading import by_workload
 from autosched.logs.rebuilding import function_at
 from autosched.logs.searches import searches_on
-from autosched.measure import LocalMeasurer
-from autosched.measure.services import Job
-from autosched.rules import Inline, Parallel, ThreadBinding
-from autosched.search.setup import default_trace, make_space
 from autosched.steps import apply_steps
 from autosched.tir.relaxations import RELAXED, STRICT
 from autosched.tuning.progress import format_rate, format_time
@@ -58,7 +52,10 @@ def tune(options: Namespace) -> None:
         print(f"cliff:    block {block}. {text}")
     if options.cluster:
         return
-    if (plain := _time_plain_loops(func, target)) is None:
+    hardware = describe_local(target)
+    if not hardware.is_gpu and (numpy := time_numpy(Program(func))):
+        print(f"speed-up: {numpy / result.latency:.2f}× over NumPy ({format_time(numpy)})")
+    elif (plain := time_plain_loops(func, hardware)) is None:
         print("speed-up: unknown, since the plain loops take too long to time")
     else:
         times = f"{plain / result.latency:.1f}×"
@@ -131,11 +128,3 @@ def _summary(key: str, log: Log, device: Device) -> str:
             served = ", ".join(f"{name} in {low}..{high}" for name, (low, high) in ranges.items())
             lines.append(f"    {served or 'any size'}: schedule {variant}")
     return "\n".join(map(printable, lines))
-
-
-def _time_plain_loops(func: tirx.PrimFunc, target: str) -> float | None:
-    hardware = describe_local(target)
-    space = make_space(func, hardware, [Inline(), Parallel(), ThreadBinding()], ())
-    with closing(LocalMeasurer(Job(func, hardware, {}, seed=0), builders=1)) as measurer:
-        outcomes = measurer.compare([default_trace(space).steps], seconds=0.2)
-    return outcomes[0].latency if outcomes else None

@@ -64,7 +64,7 @@ def _plan_turns(draft: Draft, tiling: Tiling) -> None:
             vector = draft.hardware.vector_bytes // dtypes.size(tile.operand.dtype)
             draft.choose(f"copy_{tile.role}", [_THROUGH_REGISTERS])
             width = draft.choose(f"vector_{tile.role}", [min(vector, unbroken & -unbroken)])
-            notes = {marks.VECTOR: width}
+            notes: dict[str, int | str] = {marks.VECTOR: width}
         else:
             notes = {marks.INTERLEAVE: tile.panels.interleave}
         for block in () if tile.in_place else tile.blocks:

@@ -7,6 +7,7 @@ from autosched import Trial, workloads
 from autosched.analysis import Program
 from autosched.analysis.work import count_work
 from autosched.cli import main
+from autosched.cli.peers import time_numpy
 from autosched.logs import Device, LogWriter, Record, read_log
 from autosched.tuning.progress import Progress, format_rate
 
@@ -38,6 +39,12 @@ def run(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "ops.py").write_text(SOURCE)
     return lambda line: (main([*line.split(), "--target", "cpu"]), *capsys.readouterr())
+
+
+def test_a_plain_product_is_timed_beside_numpy():
+    assert time_numpy(Program(workloads.matmul(64, 64, 64, "float32"))) > 0
+    assert time_numpy(Program(workloads.matmul(64, 64, 64, "int8"))) is None
+    assert time_numpy(Program(workloads.softmax(64, 64, "float32"))) is None
 
 
 def test_tune_build_and_show(run, tmp_path):

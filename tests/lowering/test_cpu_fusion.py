@@ -156,7 +156,14 @@ def test_attention_multiplies_bytes_as_bytes(name):
     assert kernel._binary.workspace_bytes == 0
 
 
-@pytest.mark.parametrize("name", ["x86.avx512bf16", "x86.amx.bfloat16", "plain.x86.amx.bfloat16"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "x86.avx512bf16",
+        "x86.amx.bfloat16",
+        pytest.param("plain.x86.amx.bfloat16", marks=pytest.mark.slow),
+    ],
+)
 @pytest.mark.parametrize("causal", [False, True])
 def test_attention_multiplies_bfloat16_as_it_is(name, causal):
     example = chains.attention(1, 2, 45, 83, 40, "bfloat16", causal=causal)

@@ -21,7 +21,7 @@ from tests.support.qemu import needs_qemu, under_qemu
 
 XEON = Target({"kind": "llvm", "mtriple": "x86_64-linux-gnu", "mcpu": "sapphirerapids"})
 ARM = Target({"kind": "llvm", "mtriple": "aarch64-linux-gnu", "mcpu": "neoverse-v1"})
-X86_PRODUCTS = select(["x86.amx", "x86.vnni", "x86.avx2.int16"])
+X86_PRODUCTS = select(["x86.amx", "x86.vnni", "x86.avx512bf16", "x86.avx2.int16"])
 ARM_PRODUCTS = select(["arm"])
 
 

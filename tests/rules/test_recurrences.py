@@ -41,7 +41,7 @@ def emulated(schedule, target=H100):
 def test_a_scan_is_one_kernel_whose_threads_share_its_steps(name):
     case = SCANS[name]
     steps = sampled(case.func, **({} if name == "not_affine" else {"across": 8}))
-    kernels = [x for x in steps if x[0] != "inline_stages"]
+    kernels = [x for x in steps if x[0] not in ("inline_stages", "launch_early")]
     assert [x[0] for x in kernels] == ["sweep"] * (name == "two_nests") + ["scan"]
     case.check(emulated(apply_steps(accept(case.func), steps)))
 
@@ -113,7 +113,7 @@ def test_the_rows_of_a_scan_with_no_loop_to_speak_of_are_shared_out(length):
 @pytest.mark.slow
 def test_a_state_that_no_block_can_hold_runs_as_written():
     func, target = gated_linear_attention(1, 2, 64, 256, 32, "float32"), "nvidia/nvidia-t4"
-    assert [step[0] for step in sampled(func, target)] == ["share_loops"]
+    assert [step[0] for step in sampled(func, target, dependent_launch=False)] == ["share_loops"]
     assert "shared memory" in serial_blocks(Program(accept(func)), describe(target), EXACT)["Y"]
 
 

@@ -124,8 +124,8 @@ class StripProduct:
         if intrinsic.biased:  # What it adds for a b of zeros is taken off at the end.
             rights += self._fragments("zeros", intrinsic.b, 1)
             before.append(_zeroed(rights[-1], intrinsic.b))
-        places = product(range(count), range(len(rights)))
-        held = dict(zip(places, self._fragments("sums", c, count * len(rights)), strict=True))
+        pairs = product(range(count), range(len(rights)))
+        held = dict(zip(pairs, self._fragments("sums", c, count * len(rights)), strict=True))
         issued = (intrinsic.emit(each, lefts[i], rights[j]) for (i, j), each in held.items())
         steps, after = loop(step, steps, ir.sequence([*loads, *more, *issued])), []
         before += [_zeroed(held[i, vectors], c) for i in range(count * intrinsic.biased)]

@@ -35,7 +35,7 @@ def vector_chain(emitter: Emitter, kernel: Kernel) -> ir.Stmt:
     tile = emitter.variable("tile", frame.tiles)
     body = [tirx.Bind(tile, turn * workers + worker), block.emit(tile)]
     turns = (ir.cast("int32", frame.tiles) + (workers - 1) - worker) // workers
-    allocated = (x for each in (block, *block.products) for x in each.allocated)
+    allocated = [*block.allocated, *(x for each in block.products for x in each.allocated)]
     body = [*map(tirx.AllocBuffer, allocated), set_up(kernel, loop(turn, turns, ir.sequence(body)))]
     blocks = permitted(kernel, loop(worker, workers, ir.sequence(body), "parallel"))
     return ir.sequence([*emitter.declarations(), blocks])

@@ -73,9 +73,9 @@ class Turner:
                 at = dict.fromkeys(sizes, 0) | dict(zip(others, place, strict=True)) | {vector: row}
                 offsets = [n * area + (top + x) * sizes[vector] + row for x in range(side)]
                 rows.append(Bound(self._run(load, at, along, top, side), offsets))
-            for value, offsets in regroup(rows, self.statements):
-                span = tirx.Ramp(offsets[0], 1, len(offsets))
-                self.statements.append(tirx.BufferStore(tile, value, [span]))
+            for column in regroup(rows, self.statements):
+                span = tirx.Ramp(column.offsets[0], 1, len(column.offsets))
+                self.statements.append(tirx.BufferStore(tile, column.value, [span]))
         for var in others:
             start = start * sizes[var] + var
         return ir.cast(ir.dtype_of(load), tile[start * area + along * sizes[vector] + vector])

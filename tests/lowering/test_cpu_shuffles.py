@@ -1,0 +1,68 @@
+"""A CPU's transposed and strided loads, its windows, and what it fetches ahead."""
+
+import numpy as np
+import pytest
+from numpy.lib.stride_tricks import sliding_window_view
+from scipy import special
+from tvm import te, topi
+
+import autosched
+from autosched.tir import dtypes
+
+
+def compiled(tensors, **pins):
+    (schedule,) = autosched.sample(te.create_prim_func(tensors), "cpu", 1, **pins)
+    return autosched.compile(schedule, "cpu")
+
+
+@pytest.mark.parametrize(
+    ("shape", "order", "dtype", "patch"),
+    [
+        ((37, 50), (1, 0), "float32", (8, 8)),
+        ((37, 50), (1, 0), "bfloat16", (16, 4)),
+        ((3, 20, 5, 7), (0, 2, 3, 1), "int8", (8, 8, 2)),
+        ((9, 2, 12), (2, 1, 0), "float64", (4, 2, 4)),
+    ],
+)
+def test_a_transposition_is_shuffled(shape, order, dtype, patch):
+    x = te.placeholder(shape, dtype, "X")
+    pins = {f"patch_{n}": size for n, size in enumerate(patch)}
+    kernel = compiled([x, topi.transpose(x, order)], swap=False, **pins)
+    given = np.random.default_rng(0).integers(-99, 99, shape).astype(dtypes.as_numpy(dtype))
+    kernel(given, out := np.empty(given.transpose(order).shape, given.dtype))
+    np.testing.assert_array_equal(out, given.transpose(order))
+    assert "shufflevector" in kernel.source
+
+
+@pytest.mark.parametrize(("stride", "lanes"), [(2, 8), (3, 4), (4, 21), (4, 2)])
+def test_a_strided_load_takes_its_own_elements(stride, lanes):
+    x = te.placeholder((20 * stride + 1,), "int32", "X")
+    kernel = compiled([x, te.compute((21,), lambda i: x[i * stride] + 1)], patch_0=lanes)
+    kernel(given := np.arange(20 * stride + 1, dtype="int32") ** 2, out := np.empty(21, "int32"))
+    np.testing.assert_array_equal(out, given[::stride] + 1)
+
+
+@pytest.mark.parametrize(("taps", "stride", "patch"), [((5, 7), 1, (27, 4)), ((5, 4), 2, (8, 2))])
+def test_the_rows_of_a_patch_share_a_large_window(taps, stride, patch):
+    x, w = te.placeholder((2, 3, 19, 29), name="X"), te.placeholder((3, 1, *taps), name="W")
+    y = topi.nn.depthwise_conv2d_nchw(x, w, stride, 2, 1)
+    kernel = compiled([x, w, y], width=1, patch_0=patch[0], patch_1=patch[1])
+    rng = np.random.default_rng(0)
+    given, weights = (rng.standard_normal(list(map(int, each.shape)), "f") for each in (x, w))
+    kernel(given, weights, out := np.empty(list(map(int, y.shape)), "f"))
+    windows = sliding_window_view(np.pad(given, [(0, 0), (0, 0), (2, 2), (2, 2)]), taps, (2, 3))
+    expected = np.einsum("nchwij,cij->nchw", windows[:, :, ::stride, ::stride], weights[:, 0])
+    np.testing.assert_allclose(out, expected, atol=1e-5)
+
+
+def test_later_passes_fetch_the_next_row_of_a_large_input():
+    kernel = autosched.compile(
+        *autosched.sample(
+            autosched.workloads.softmax(301, 1000, "float32"), "cpu", 1, fused=3, width=32
+        ),
+        "cpu",
+    )
+    given = np.random.default_rng(0).standard_normal((301, 1000), "f")
+    kernel(given, out := np.empty_like(given))
+    np.testing.assert_allclose(out, special.softmax(given, 1), rtol=1e-5)
+    assert "llvm.prefetch" in kernel.source
