@@ -26,7 +26,7 @@ class Workload:
     """Of the symbolic sizes, in the order in which the arguments' shapes first have them."""
     owners: dict[str, int] = field(default_factory=dict)
     """For each buffer that an inner block allocates, by its number, the number of that block."""
-    work: tuple[int, int] | None = None
+    work: tuple[int, int] | None = field(default=None, compare=False)
     """Operations and bytes, if they depend on the integers that it was tuned with."""
 
     def __hash__(self) -> int:

@@ -61,7 +61,7 @@ def test_only_results_of_16_bits_or_fewer_get_it(dtype, more, pins, is_quick):
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 def test_a_choice_by_the_data_takes_no_branch(choice, dtype):
     func = mapped(lambda x: choice(x > 0, x, te.exp(x) - 1), dtype)
-    (schedule,) = autosched.sample(func, H100, 1, patch_0=8, threads=64)
+    (schedule,) = autosched.sample(func, H100, 1, patch_0=8, threads=64, dependent_launch=False)
     assert not re.search(
         r"\bbra\b", compile_cuda(autosched.compile(schedule, H100).source, "sm_90").ptx
     )

@@ -163,6 +163,6 @@ def test_a_value_that_another_loop_carries_too_is_no_scan():
 
 
 def test_a_log_cannot_share_steps_that_do_not_compose():
-    (step,) = sampled(recurrences.squashed)
+    (step,) = sampled(recurrences.squashed, dependent_launch=False)
     with pytest.raises(autosched.ScheduleError, match="must be taken in order"):
         apply_steps(accept(recurrences.squashed), [[*step[:3], step[3] | {"across": 2}]])
