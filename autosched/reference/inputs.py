@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from tvm import tirx
+from tvm.ir import Call
 
 from autosched.reference.code import Code, Program, scrambled
 from autosched.reference.devices import Device, Tensor
 from autosched.reference.flow import element_type
 from autosched.reference.formats import format_of
 from autosched.reference.steering import Range
-from autosched.tir import dtypes, ir
+from autosched.tir import dtypes, effects, ir
 
 Draw = Callable[[np.random.Generator, int, str], Any]
 """So many values for a dtype."""
@@ -102,6 +103,7 @@ class Inputs:
         # Words that fields are shifted out of need all their bits to vary.
         shifts = ir.find(func.body, tirx.RShift)
         self._packed = {load.source for shift in shifts for load in ir.loads(shift.a)}
+        self._biases = _exponent_biases(func)
 
     def programs(self) -> Iterator[Program]:
         for buffer in filter(tirx.is_buffer_var, self._params):
@@ -145,9 +147,24 @@ class Inputs:
             low, high = within.low if is_buffer else within.high, within.high
         elif style.integers is not None and not is_output:
             return style.integers
+        elif param in self._biases and not is_output:
+            bias = self._biases[param]
+            low, high = (min(max(bias + n, low), high) for n in (-3, 3))
         elif not (dtype == "bool" or is_output or param in self._packed):
             return _small_integers
         return lambda rng, count, _: rng.integers(low, high, count, kind, endpoint=True)
+
+
+def _exponent_biases(func: tirx.PrimFunc) -> dict[ir.Buffer, int]:
+    """Of integers that are exponents, as in 2 ** (x - 127). Far from its bias, one overflows."""
+    calls = (x for x in ir.find(func.body, Call) if effects.call_name(x) in ("exp2", "pow"))
+    differences = (x for call in calls for x in ir.find(call.args[-1], tirx.Sub))
+    return {
+        load.source: int(each.b.value)
+        for each in differences
+        if isinstance(each.b, tirx.IntImm | tirx.FloatImm) and abs(each.b.value) < 256
+        for load in ir.loads(each.a)
+    }
 
 
 @cache
