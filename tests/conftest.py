@@ -14,6 +14,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 os.environ["AUTOSCHED_CACHE"] = "off"  # For fixtures that outlive a test.
+os.environ["AUTOSCHED_CALIBRATION"] = os.devnull  # No file lies under it.
 
 
 def pytest_collection_modifyitems(items):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from math import prod
 from typing import NamedTuple
 
@@ -40,6 +41,12 @@ class Factor:
     """Memory that it comes from, for each of its elements: little if they repeat or are packed."""
     source: "Source | None" = None
     """Its main load, if that could be copied as it is."""
+    format: str = ""
+    """If an instruction is to decode the product: the dtype of what this array's elements hold."""
+    span: Fraction = Fraction(1)
+    """Then, the terms of the sum that one element serves."""
+    further: "Factor | None" = None
+    """And the array of its positions or its scales."""
 
     @property
     def compact(self) -> bool:
@@ -84,6 +91,15 @@ class Contraction:
     @property
     def roles(self) -> tuple[tuple[int, ...], ...]:
         return self.batch, self.rows, self.columns, self.depth
+
+    @property
+    def is_encoded(self) -> bool:
+        return bool(self.a.format)
+
+    @property
+    def arrays(self) -> list[Factor]:
+        """The factors, and then their further arrays."""
+        return [self.a, self.b, *filter(None, (self.a.further, self.b.further))]
 
     def flipped(self) -> "Contraction":
         """With rows and columns exchanged, so that rows run along the output's memory."""
@@ -220,7 +236,7 @@ def order_depth(stage: Stage, factors: tuple[ir.Expr, ir.Expr]) -> list[int]:
 def _with_source(
     stage: Stage, expr: ir.Expr, batch: list[int], own: list[int], depth: list[int]
 ) -> Factor:
-    factor, load = _describe_factor(stage, expr, batch, own, depth), main_load(expr)
+    factor, load = describe_factor(stage, expr, batch, own, depth), main_load(expr)
     if load is None or not own or not depth:
         return factor
     axes, shares = list(stage.axes), []
@@ -232,14 +248,14 @@ def _with_source(
         load = ir.substitute(load, {axes[n].var: axes[n].var * share})
         axes[n] = axes[n]._replace(extent=axes[n].extent // share)
     analyzer = ir.analyzer_over({axis.var: axis.extent for axis in axes})
-    stored = _describe_factor(
+    stored = describe_factor(
         replace(stage, axes=tuple(axes)), analyzer.simplify(load), batch, own, depth
     )
     return replace(factor, source=Source(stored, (shares[0], shares[1]), len(ir.loads(expr)) > 1))
 
 
-def _describe_factor(
-    stage: Stage, expr: ir.Expr, batch: list[int], own: list[int], depth: list[int]
+def describe_factor(
+    stage: Stage, expr: ir.Expr, batch: Sequence[int], own: Sequence[int], depth: Sequence[int]
 ) -> Factor:
     own_stride, depth_stride = (
         stride_along(stage, expr, axes[-1]) if axes else float("inf") for axes in (own, depth)

@@ -50,6 +50,8 @@ class Fusion:
     @cached_property
     def operands(self) -> tuple[int, int]:
         """How many different tiles its products load on each side."""
+        if self.contraction.is_encoded:
+            return 1, 1
         a, b = (len(distinct([term[side] for term in self._terms])[0]) for side in range(2))
         return a, b
 
@@ -62,10 +64,14 @@ class Fusion:
 
     @cached_property
     def sparsity(self) -> Sparsity | None:
+        if self.contraction.is_encoded:
+            return None
         return find_sparsity(self.group, self.contraction, self._terms)
 
     def by_batches(self) -> "Fusion":
         """With the axes that pick a length as batch axes, so that no tile has two lengths."""
+        if self.contraction.is_encoded:
+            return self
         group, contractions = self.group, {}
         steering = steering_axes(group, self._terms)
         if steering <= {group.first.axes[n].var for n in self.contraction.batch}:

@@ -11,6 +11,7 @@ from autosched.building.shapes import Hint, Sizes, anchors_of, cells_of, distanc
 from autosched.errors import ScheduleError
 from autosched.hardware import Hardware
 from autosched.intrinsics import Intrinsic
+from autosched.intrinsics.catalog import trusted
 from autosched.runtime.binary import Binary
 from autosched.search.setup import make_search, make_space
 from autosched.search.transfer import Library
@@ -36,7 +37,8 @@ class Guesser(NamedTuple):
 
     def _proposals(self, func: tirx.PrimFunc, rounds: int) -> Iterator[Trace]:
         """A later round is asked for only if all before it were refused."""
-        space = make_space(func, self.hardware, None, self.intrinsics, None, self.library.allowed)
+        intrinsics = trusted(self.intrinsics, self.hardware)
+        space = make_space(func, self.hardware, None, intrinsics, None, self.library.allowed)
         search = make_search(space, 0, self.library.experience(space))
         search.exclude(self.library.refuted(func))
         if not (found := search.propose(GUESSES)):

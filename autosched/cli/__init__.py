@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from autosched import __version__
-from autosched.cli import commands, inspecting, log_commands
+from autosched.cli import calibrating, commands, inspecting, log_commands
 from autosched.cli.terminal import printable
 from autosched.errors import AutoschedError
 from autosched.logs import DEFAULT_LOG
@@ -73,6 +73,7 @@ def _parser() -> argparse.ArgumentParser:
     build.add_argument("--require-tuned", action="store_true", help="fail without a record")
     add("show", "Summarise a log, or print one workload's best schedule.", "?")
     inspecting.add_commands(subparsers)
+    calibrating.add_command(subparsers)
     report = _add(subparsers, log_commands.report, "Write a log up as one HTML page.")
     report.add_argument(
         "-o", "--output", metavar="FILE", default="report.html", help="(%(default)s)"

@@ -1,5 +1,6 @@
 """What is known of a device before a search measures anything."""
 
+import os
 from collections.abc import Iterable, Sequence
 from functools import cache
 from pathlib import Path
@@ -10,7 +11,9 @@ import numpy as np
 from autosched.cost_model.features import KernelView, kernels_of
 from autosched.cost_model.roofline import in_sequence
 from autosched.cost_model.trees import Group, Trees
+from autosched.errors import ArgumentError
 from autosched.hardware import Hardware
+from autosched.hardware.calibration import prior_path
 from autosched.rules.scanning import CARRIED
 from autosched.space import Space, Trace
 
@@ -32,6 +35,19 @@ class Prior(NamedTuple):
         """Trees speak only for the architecture that they were trained on."""
         trees = _load(hardware.arch) if hardware.is_gpu else None
         return cls((trees,) if trees else ())
+
+    @classmethod
+    def of(cls, hardware: Hardware) -> "Prior":
+        """The shipped one, corrected by what this user has calibrated."""
+        path, layers = prior_path(hardware), cls.shipped(hardware).layers
+        if not os.path.isfile(path):
+            return cls(layers)
+        try:
+            return cls((*layers, _load_own(path, path.stat().st_mtime_ns)))
+        except (OSError, EOFError, ValueError, TypeError) as error:
+            raise ArgumentError(
+                f"{path} cannot be read. Delete it, or run autosched calibrate again."
+            ) from error
 
     def log_seconds(self, kernels: Sequence[KernelView]) -> Any:
         rows = [kernel.features for kernel in kernels]
@@ -61,6 +77,11 @@ class Prior(NamedTuple):
             return None
         rows = [kernel.features for kernel in kernels]
         return Group(rows, self.log_seconds(kernels), np.array(times))
+
+
+@cache
+def _load_own(path: Path, changed: int) -> Trees:
+    return Trees.load(path)
 
 
 @cache

@@ -20,11 +20,35 @@ _GENERATIONS = {
     80: (108, 164, 2048),
     86: (72, 100, 1536),
     87: (16, 164, 1536),
+    88: (12, 100, 1536),
     89: (128, 100, 1536),
     90: (132, 228, 2048),
     100: (148, 228, 2048),
+    103: (148, 228, 2048),
+    110: (20, 228, 1536),
     120: (128, 100, 1536),
+    121: (48, 100, 1536),
 }
+# What only these have. Kernels for them are compiled for that very architecture, as in sm_90a.
+_OWN_FEATURES = {
+    90: (),
+    100: ("tcgen05", "tcgen05.i8"),
+    103: ("tcgen05",),
+    110: ("tcgen05", "tcgen05.i8"),
+    120: ("sm_120f",),
+    121: ("sm_120f",),
+}
+# The multiprocessors of the parts that TVM has tags for, which do not say.
+_TAGGED = {
+    "geforce-rtx-2060": 30, "geforce-rtx-2070": 36, "geforce-rtx-2080": 46,
+    "geforce-rtx-2080-ti": 68, "geforce-rtx-3060": 28, "geforce-rtx-3070": 46,
+    "geforce-rtx-3070-ti": 48, "geforce-rtx-3080": 68, "geforce-rtx-3080-ti": 80,
+    "geforce-rtx-3090": 82, "geforce-rtx-3090-ti": 84, "geforce-rtx-5060-ti": 36,
+    "jetson-agx-orin-32gb": 14, "jetson-orin-nano": 8, "nvidia-a2": 10, "nvidia-a10g": 80,
+    "nvidia-a16": 10, "nvidia-a30": 56, "nvidia-a40": 84, "nvidia-titan-rtx": 72,
+    "quadro-rtx-4000": 36, "quadro-rtx-5000": 48, "quadro-rtx-6000": 72, "quadro-rtx-8000": 72,
+    "rtx-3000": 30, "rtx-5000": 48, "rtx-a6000": 84, "t1000": 14, "t2000": 16,
+}  # fmt: skip
 # TVM's tags give the limit on static shared memory; kernels here use the dynamic kind.
 _STATIC_SHARED_BYTES = 48 << 10
 _OLDEST_DRIVER = 13000
@@ -33,6 +57,8 @@ MODELS = {
     "nvidia/nvidia-h100-pcie": ("NVIDIA H100 PCIe", "sm_90a", 114, 50),
     "nvidia/nvidia-h200": ("NVIDIA H200", "sm_90a", 132, 50),
     "nvidia/nvidia-h20": ("NVIDIA H20", "sm_90a", 78, 60),
+    "nvidia/nvidia-b200": ("NVIDIA B200", "sm_100a", 148, 126),
+    "nvidia/geforce-rtx-5090": ("NVIDIA GeForce RTX 5090", "sm_120a", 170, 96),
 }
 
 
@@ -161,15 +187,17 @@ def describe_model(tag: str) -> Hardware:
 
 
 def describe_gpu(target: Target) -> Hardware:
-    if target.attrs["arch"] == "sm_90":  # Every such GPU has wgmma and TMA, and logs use them.
-        target = Target(json.loads(str(target)) | {"arch": "sm_90a"})
-    arch = str(target.attrs["arch"])
+    arch, part = str(target.attrs["arch"]), str(target.tag).removeprefix("nvidia/")
+    if arch in (f"sm_{capability}" for capability in _OWN_FEATURES):
+        target = Target(json.loads(str(target)) | {"arch": (arch := f"{arch}a")})
     parsed = re.fullmatch(r"sm_(\d+)[af]?", arch)
     if not parsed or int(parsed[1]) < OLDEST:
         raise TargetError(f"GPU architecture {arch} is not supported: the oldest is sm_{OLDEST}.")
     capability = int(parsed[1])
     older = [generation for generation in _GENERATIONS if generation <= capability]
     cores, shared_kib, threads = _GENERATIONS[max(older)]
+    # Code for a whole family, as in sm_100f, lacks what some of its members do.
+    own = _OWN_FEATURES.get(capability, ())[: None if arch.endswith("a") else 1]
     # From Ampere on, the system keeps 1 KiB for each block.
     tile_bytes = (shared_kib - (capability >= 80)) << 10
     stated = int(target.attrs.get("max_shared_memory_per_block", _STATIC_SHARED_BYTES))
@@ -177,8 +205,8 @@ def describe_gpu(target: Target) -> Hardware:
         kind="cuda",
         name=f"sm_{capability}",
         arch=f"sm_{capability}",
-        features=frozenset({"cuda", arch, *(f"sm_{generation}" for generation in older)}),
-        cores=cores,
+        features=frozenset({"cuda", arch, *own, *(f"sm_{generation}" for generation in older)}),
+        cores=_TAGGED.get(part, cores),
         lanes=32,
         max_threads=int(target.attrs.get("max_threads_per_block", 1024)),
         threads_per_core=threads,

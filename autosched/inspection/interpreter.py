@@ -17,6 +17,7 @@ from autosched.inspection.emulator.expressions import Expressions, Value
 from autosched.inspection.emulator.machine import Array, Warp, require, rubbish
 from autosched.intrinsics import Intrinsic
 from autosched.intrinsics.catalog import by_name
+from autosched.intrinsics.records import Input
 from autosched.lowering.tile_ir import Dot, Kernel, Load, Map, Reduce, Store, TileOp
 from autosched.lowering.tile_ir.reading import is_tile_kernel, read_kernel
 from autosched.steps.chain import share_of
@@ -43,6 +44,37 @@ def interpret(
         root = s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "root", nest))
         alone = s_tir.Schedule(s_tir.renew_defs(tirx.PrimFunc(list(memory), root)))
         emulate(alone, list(memory.values()), target, intrinsics)
+
+
+def _decoded(dot: Dot, tiles: list[Array]) -> tuple[Array, Array]:
+    """The two dense matrices that a dot's tiles stand for."""
+
+    def fields(words: Array, bits: int) -> Array:
+        octets = np.ascontiguousarray(words).view("uint8")[..., None]
+        return (octets >> np.arange(0, 8, bits) & (1 << bits) - 1).reshape(len(words), -1)
+
+    def elements(tile: Array, given: Input) -> Array:
+        if given.role == "positions":
+            return fields(np.array(dot.recoding, "uint8")[fields(tile, 4)], 2).reshape(
+                len(tile), -1, 4
+            )
+        dtype = given.operand.dtype
+        return (
+            dtypes.values_by_code(dtype)[fields(tile, dtypes.bits(dtype))]
+            if given.is_coded
+            else tile
+        )
+
+    a, b, *further = map(elements, tiles, dot.intrinsic.inputs)
+    if scales := dot.intrinsic.scales:
+        a, b = (
+            x.astype("float64") * y.repeat(scales.block, 1)
+            for x, y in zip((a, b), further, strict=True)
+        )
+    elif further:
+        kept, a = a.reshape(len(a), -1, 2), np.zeros((len(a), 2 * a.shape[1]), a.dtype)
+        np.put_along_axis(a.reshape(len(a), -1, 4), further[0][..., :2], kept, 2)
+    return a, b
 
 
 class _Window(NamedTuple):
@@ -101,9 +133,9 @@ class _Interpreter(Expressions):
     def _multiply(self, dot: Dot) -> None:
         if dot.afresh:
             self._clear(dot)
-        a, b = (self._windows[load.body.buffer].array[0] for load in dot.operands)
+        tiles = (self._windows[load.body.buffer].array[0] for load in dot.operands)
         wide = "float64" if dtypes.is_float(dot.intrinsic.c.dtype) else "int64"
-        a, b = (x.T if turned else x for x, turned in zip((a, b), dot.transposed, strict=True))
+        a, b = _decoded(dot, [x.T if y else x for x, y in zip(tiles, dot.transposed, strict=True)])
         b = b[: dot.extent(1)]  # A chain's values may be the first columns of its keys.
         sums, runs = self._windows[dot.sums].array[0], max(1, len(dot.scales))
         for n, (left, right) in enumerate(zip(np.hsplit(a, runs), np.hsplit(b, runs), strict=True)):

@@ -3,6 +3,7 @@
 from autosched.intrinsics.records import (
     AsyncCopy,
     Asynchrony,
+    BlockScales,
     Described,
     Fragment,
     Intrinsic,
@@ -11,15 +12,22 @@ from autosched.intrinsics.records import (
     Operand,
     Setup,
 )
+from autosched.intrinsics.roles import BulkCopy, Roles, Window
+from autosched.intrinsics.tensor_memory import TensorMemory
 
 __all__ = [
     "AsyncCopy",
     "Asynchrony",
+    "BlockScales",
+    "BulkCopy",
     "Described",
     "Fragment",
     "Intrinsic",
     "MatrixLoad",
     "Opaque",
     "Operand",
+    "Roles",
     "Setup",
+    "TensorMemory",
+    "Window",
 ]

@@ -53,6 +53,7 @@ def _mfma(dtype: str, side: int, depth: int, requires: str, rate: int) -> Intrin
         rate=rate,
         lanes=_LANES,
         lane_barrier=amd_waves.wave_barrier,
+        confirmed=False,
         mnemonic=f"v_mfma_{_LLVM_TYPES[total]}_{size}_?{kind}",
     )
 

@@ -34,6 +34,7 @@ def _wmma(dtype: str, total: str, name: str, carrier: str | None) -> Intrinsic:
         rate=512,
         lanes=32,
         lane_barrier=amd_waves.wave_barrier,
+        confirmed=False,
         mnemonic=f"v_wmma_{name.replace('.', '_')}",
     )
 

@@ -11,6 +11,8 @@ import cloudpickle
 
 from autosched import plugins
 from autosched.errors import ArgumentError, summary
+from autosched.hardware import Hardware
+from autosched.hardware.calibration import confirmed_names
 from autosched.intrinsics.records import Intrinsic
 
 
@@ -58,6 +60,15 @@ def by_name(extra: Iterable[Intrinsic]) -> dict[str, Intrinsic]:
 
 def permitted(intrinsics: Iterable[Intrinsic], tf32: bool) -> tuple[Intrinsic, ...]:
     return tuple(each for each in intrinsics if tf32 or not each.approximate)
+
+
+def trusted(intrinsics: Iterable[Intrinsic], hardware: Hardware) -> tuple[Intrinsic, ...]:
+    """For a kernel that nothing will check: those that hardware has confirmed, if there are any."""
+    present = tuple(each for each in intrinsics if each.requires <= hardware.features)
+    if all(each.confirmed for each in present):
+        return present
+    names = confirmed_names(hardware)
+    return tuple(each for each in present if each.confirmed or each.name in names) or present
 
 
 def check_portable(intrinsics: Iterable[Intrinsic]) -> None:

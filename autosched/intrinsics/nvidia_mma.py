@@ -6,10 +6,10 @@ from autosched.layout import Layout
 from autosched.tir import dtypes, ir
 
 
-def _mma(dtype: str, total: str, rate: float, rows: int = 16, arch: str = "sm_80") -> Intrinsic:
+def mma(dtype: str, total: str, rate: float, rows: int = 16, arch: str = "sm_80") -> Intrinsic:
     """A register holds a word of narrow elements, or one float64."""
     size = dtypes.size(dtype)
-    in_word, halves = max(1, 4 // size), rows // 8
+    in_word, halves = max(1, 32 // dtypes.bits(dtype)), rows // 8
     depth = 4 * halves * in_word
 
     def in_a(lane: int, value: int) -> tuple[int, int]:
@@ -58,11 +58,11 @@ def _mma(dtype: str, total: str, rate: float, rows: int = 16, arch: str = "sm_80
 
 
 INTRINSICS = (
-    _mma("float16", "float32", rate=1280),
-    _mma("bfloat16", "float32", rate=1280),
-    _mma("int8", "int32", rate=2560),
-    _mma("float32", "float32", rate=640),
+    mma("float16", "float32", rate=1280),
+    mma("bfloat16", "float32", rate=1280),
+    mma("int8", "int32", rate=2560),
+    mma("float32", "float32", rate=640),
     # Hopper runs only the larger shape at its full rate.
-    _mma("float64", "float64", rate=128, arch="sm_90"),
-    _mma("float64", "float64", rate=64, rows=8),
+    mma("float64", "float64", rate=128, arch="sm_90"),
+    mma("float64", "float64", rate=64, rows=8),
 )

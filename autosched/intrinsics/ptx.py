@@ -23,7 +23,11 @@ TYPE_NAMES = {
     "int8": "s8",
     "uint8": "u8",
     "int32": "s32",
+    "float4_e2m1fn": "e2m1",
+    "int4": "s4",
+    "uint4": "u4",
 }
+SCALE_NAMES = {"float8_e8m0fnu": "ue8m0", "float8_e4m3fn": "ue4m3"}
 SHARED = "shared.dyn"
 
 
@@ -47,6 +51,11 @@ def registers(fragment: Fragment, total_bytes: int, access: str = "") -> Argumen
     words = range(total_bytes // max(4, dtypes.size(dtype)))
     bindings = tuple(f'"{access}{kind}"((({ctype}*){{}})[{n}])' for n in words)
     return Argument(fragment.pointer, "void*", bindings, braces=True)
+
+
+def register(fragment: Fragment) -> Argument:
+    """A fragment that is a single register, and no list."""
+    return registers(fragment, 4)._replace(braces=False)
 
 
 def shared_address(pointer: ir.Expr) -> Argument:
@@ -143,9 +152,9 @@ def _emit_ldmatrix(name: str, matrices: int, fragment: Fragment, pointer: ir.Exp
     return instruction(name, f"{name} $0, [$1];", arguments)
 
 
-def _ldmatrix(matrices: int, size: int, transposing: bool, warps: int) -> MatrixLoad:
+def _ldmatrix(matrices: int, bits: int, transposing: bool, warps: int) -> MatrixLoad:
     """Matrices of eight 16-byte rows, one below the other; lane n of a warp points at row n."""
-    in_row, in_word, rows = 16 // size, 4 // size, 8 * matrices
+    in_row, in_word, rows = 128 // bits, 32 // bits, 8 * matrices
 
     def addressed(lane: int, value: int) -> tuple[int, int]:
         return lane // 32 * rows + lane % rows, value
@@ -167,9 +176,9 @@ def _ldmatrix(matrices: int, size: int, transposing: bool, warps: int) -> Matrix
 @cache
 def ldmatrix(dtype: str, warps: int = 1) -> tuple[MatrixLoad, ...]:
     """Every form of ldmatrix for a dtype, widest first. It transposes 16-bit elements only."""
-    size = dtypes.size(dtype)
-    ways = (False, True) if size == 2 else (False,)
-    return tuple(_ldmatrix(matrices, size, way, warps) for matrices in (4, 2) for way in ways)
+    bits = dtypes.bits(dtype)
+    ways = (False, True) if bits == 16 else (False,)
+    return tuple(_ldmatrix(matrices, bits, way, warps) for matrices in (4, 2) for way in ways)
 
 
 def _emit_cp_async(

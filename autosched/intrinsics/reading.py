@@ -87,6 +87,11 @@ def place_tile(
     return TileMemory(other.rows, other.columns, size, other.columns, _CACHE_LINE_BYTES // size)
 
 
+def place_words(other: Spread, word: str) -> TileMemory:
+    """The tile of an input that lanes pick out of words. It is small, and read little."""
+    return TileMemory(other.rows, other.columns, dtypes.size(word), other.columns)
+
+
 def conflicts(
     operand: Operand, reading: Reading | None, other: Spread, memory: TileMemory
 ) -> tuple[int, int]:

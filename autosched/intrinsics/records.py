@@ -1,15 +1,15 @@
 """What the tiling driver and the lowering know about an instruction."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import KW_ONLY, dataclass, field
-from functools import cached_property
-from math import prod
-from typing import Any
+from dataclasses import KW_ONLY, dataclass, field, replace
+from functools import cache, cached_property
+from typing import Any, NamedTuple
 
 from tvm import tirx
 
 from autosched.hardware import Hardware
 from autosched.intrinsics.roles import Roles
+from autosched.intrinsics.tensor_memory import TensorMemory
 from autosched.layout import Layout, TileMemory
 from autosched.tir import dtypes, ir
 
@@ -24,8 +24,13 @@ class Fragment:
     """Whether its tile lies in memory as (depth, row) or (depth, column)."""
     count: int = 1
     """Of sums: how many fragments, side by side, the one instruction computes."""
-    fresh: bool = False
-    """Of asynchronous sums: whether the instruction replaces them, instead of adding to them."""
+    fresh: ir.Expr = False
+    """Of asynchronous sums: whether the instruction replaces them, instead of adding to them. In
+    tensor memory that may be an expression."""
+    address: ir.Expr = None
+    """Where it is in tensor memory, if the instruction reads it from there."""
+    spare: ir.Expr = None
+    """Of such sums: the address of the columns that `emit` has for itself."""
 
     def __getitem__(self, value: ir.Expr) -> ir.Expr:
         return self.buffer[self.offset + value]
@@ -150,7 +155,67 @@ class Operand:
     def bytes(self) -> int:
         """Of its elements, in each lane."""
         in_place = isinstance(self.fragment, Described)
-        return 0 if in_place else self.fragment.values * dtypes.size(self.dtype)
+        return 0 if in_place else -(-self.fragment.values * dtypes.bits(self.dtype) // 8)
+
+
+class BlockScales(NamedTuple):
+    """Factors of a and b, each of which serves a block of neighbouring depths."""
+
+    block: int
+    a: Operand
+    """Coordinates are (row, block)."""
+    b: Operand
+
+
+class Input(NamedTuple):
+    """One of the tiles that an instruction reads."""
+
+    role: str
+    axis: int
+    """0 if it goes with the rows, 1 if with the columns."""
+    operand: Operand
+    depth: int
+    """Its extent along K, in one instruction."""
+
+    @property
+    def is_further(self) -> bool:
+        """Whether it holds positions or scales."""
+        return self.role not in ("a", "b")
+
+    @property
+    def is_coded(self) -> bool:
+        """Whether its tile holds words of integers, whose bits are its elements."""
+        return self.is_further or dtypes.bits(self.operand.dtype) < 8
+
+    @property
+    def is_picked(self) -> bool:
+        """Whether lanes pick its elements out of those words, into registers of 32 bits."""
+        return self.is_further and isinstance(self.operand.fragment, Layout)
+
+    @property
+    def orders(self) -> tuple[bool, ...]:
+        return (False,) if self.is_coded and not self.is_picked else self.operand.orders
+
+    def in_word(self, word: str) -> int:
+        """Its elements in each of a tile's, which have this dtype."""
+        return dtypes.bits(word) // dtypes.bits(self.operand.dtype) if self.is_coded else 1
+
+    def stored_as(self, word: str) -> Operand:
+        """The operand as a tile of such words has it."""
+        if self.is_picked:
+            return replace(self.operand, dtype=word)
+        return _in_words(self.operand, word, self.in_word(word)) if self.is_coded else self.operand
+
+
+@cache
+def _in_words(operand: Operand, word: str, count: int) -> Operand:
+    layout = operand.fragment
+    loads = tuple(
+        replace(x, addressed=x.addressed.in_words(count), delivered=x.delivered.in_words(count))
+        for x in operand.loads
+    )
+    fragment = layout.in_words(count) if isinstance(layout, Layout) else layout
+    return replace(operand, dtype=word, fragment=fragment, loads=loads)
 
 
 PairFma = Callable[[str, ir.Expr, ir.Expr, ir.Expr], ir.Expr]
@@ -193,12 +258,12 @@ class Intrinsic:
     name: str
     """Stored in logs, so it must keep its meaning."""
     shape: tuple[int, int, int]
-    """Rows, columns and depth."""
+    """Rows, columns and depth, which counts the products that each sum gains."""
     a: Operand
     b: Operand
     c: Operand
-    emit: Callable[[Fragment, Fragment, Fragment], ir.Stmt]
-    """Takes c, a and b."""
+    emit: Callable[..., ir.Stmt]
+    """Takes the fragments of c, a and b, and then those of any positions or scales."""
     requires: frozenset[str]
     """Hardware features."""
     rate: float
@@ -215,6 +280,17 @@ class Intrinsic:
     asynchrony: Asynchrony | None = None
     roles: Roles | None = None
     """An asynchronous instruction is fed by groups that only copy."""
+    positions: Operand | None = None
+    """If a is 2:4 sparse: for each of its elements, which of four depths of b it multiplies. So b
+    is twice as deep as the shape says."""
+    scales: BlockScales | None = None
+    memory: TensorMemory | None = None
+    """If its sums lie there. The layouts of c and a are those in which they are moved."""
+    blocks: int = 1
+    """2 if it runs on a pair of blocks, each with its own rows and half of b's columns. The first
+    issues it, and the shape is one block's."""
+    confirmed: bool = True
+    """Whether its family has been checked on hardware. An untuned build keeps to those."""
     short_sums: bool = False
     """Whether it adds with fewer bits than c has, so that it must start afresh on every tile."""
     approximate: bool = False
@@ -235,28 +311,40 @@ class Intrinsic:
     """For `check_intrinsic`: what the functions that it calls do, by a pattern of their names."""
 
     def __post_init__(self) -> None:
-        needs_roles = self.widths or self.short_sums
-        if (self.asynchrony is None) != (self.roles is None) or (needs_roles and not self.roles):
-            raise ValueError(f"{self.name}: asynchrony and roles go together, and it may need both")
-        rows, columns, depth = self.shape
-        tiles = {"a": (rows, depth), "b": (columns, depth), "c": (rows, columns)}
-        for role, tile in tiles.items():
-            layout, interleave = getattr(self, role).fragment, getattr(self, role).interleave
-            if interleave and (interleave * prod(tile)).bit_count() != 1:
-                raise ValueError(
-                    f"{self.name}: {role}'s sides and interleave must be powers of two"
-                )
-            if not isinstance(layout, Layout):
-                continue
-            if (layout.lanes, layout.shape) != (self.lanes, tile) or not layout.covers_its_shape:
-                raise ValueError(
-                    f"{self.name}: operand {role} must cover {tile} with {self.lanes} lanes, but "
-                    f"its layout spans {layout.shape} with {layout.lanes}"
-                )
-        if isinstance(self.c.fragment, Layout) and self.lanes * self.c.fragment.values != prod(
-            tiles["c"]
-        ):
-            raise ValueError(f"{self.name}: two lanes hold the same element of c")
+        # The checks are written in terms of these records.
+        from autosched.intrinsics.validation import validate
+
+        validate(self)
+
+    @cached_property
+    def inputs(self) -> tuple[Input, ...]:
+        """In the order in which `emit` takes them."""
+        depth, further = self.shape[2], []
+        if self.positions:
+            further.append(Input("positions", 0, self.positions, depth))
+        if self.scales:
+            block, *sides = self.scales
+            further += (Input(f"scale_{'ab'[n]}", n, sides[n], depth // block) for n in range(2))
+        b = Input("b", 1, self.b, 2 * depth if self.positions else depth)
+        return Input("a", 0, self.a, depth), b, *further
+
+    @cached_property
+    def is_encoded(self) -> bool:
+        """Whether it decodes its operands itself."""
+        return any(each.is_coded for each in self.inputs)
+
+    @property
+    def encoding(self) -> str:
+        """What it multiplies, in words."""
+        scales = self.scales and f" with a {self.scales.a.dtype} scale for each {self.scales.block}"
+        sparse = "2:4 sparse " * bool(self.positions)
+        return f"{sparse}{self.a.dtype} by {self.b.dtype}{scales or ''}"
+
+    def memory_columns(self, repeats: tuple[int, int], steps: int) -> tuple[int, int]:
+        """In tensor memory: of one group's sums, and of a K iteration of a if it passes through."""
+        sums = repeats[0] * repeats[1] * self.c.fragment.values
+        passing = repeats[0] * steps * self.a.bytes // 4
+        return TensorMemory.aligned(sums), TensorMemory.aligned(passing)
 
     @property
     def pools_inputs(self) -> bool:
@@ -268,8 +356,13 @@ class Intrinsic:
         """Why it cannot sum products of such dtypes on this hardware, if it cannot."""
         if missing := self.requires - hardware.features:
             return f"needs {', '.join(sorted(missing))}"
+        if self.is_encoded:
+            return f"takes {self.encoding}"
         if not (dtypes.holds(self.a.dtype, a) and dtypes.holds(self.b.dtype, b)):
             return f"multiplies {self.a.dtype} by {self.b.dtype}, not {a} by {b}"
+        return self.sums_mismatch(total)
+
+    def sums_mismatch(self, total: str) -> str | None:
         same_kind = dtypes.is_float(total) == dtypes.is_float(self.c.dtype)
         if not (same_kind and dtypes.holds(self.c.dtype, total)):
             return f"sums in {self.c.dtype}, not {total}"

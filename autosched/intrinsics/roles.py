@@ -45,6 +45,15 @@ class BulkCopy:
     """Takes coordinates and the source."""
     wait_for_stores: Callable[[int], ir.Stmt]
     """Until no more than so many are still reading their source."""
+    plain_alignment: int = 0
+    """If it can also fill a tile that is just row after row: the bytes that it is aligned to."""
+
+    def fills_plain(self, memory: TileMemory) -> bool:
+        """Whether the tile is such a one, and a single piece."""
+        rows, columns, size = memory.rows, memory.columns, memory.element_bytes
+        is_plain = self.plain_alignment and memory == TileMemory(rows, columns, size, columns)
+        is_small = is_plain and max(rows, columns) <= self.max_rows
+        return bool(is_small) and columns * size % 16 == memory.bytes % self.plain_alignment == 0
 
     def panel(self, rows: int, columns: int, size: int) -> TileMemory | None:
         """The widest single panel that divides a tile."""

@@ -113,6 +113,16 @@ class Layout:
         step = (self.shape[0], 0) if axis == 0 else (0, self.shape[1])
         return Layout(self.lane_bits, (*self.value_bits, step))
 
+    def in_words(self, count: int) -> "Layout":
+        """With so many neighbours in a row, which are also a lane's next values, as one element."""
+        within = tuple((0, 1 << bit) for bit in range(count.bit_length() - 1))
+        if self.value_bits[: len(within)] != within:
+            raise ValueError(f"a lane's first {count} values are not neighbours in a row")
+        return Layout(
+            tuple((row, column // count) for row, column in self.lane_bits),
+            tuple((row, column // count) for row, column in self.value_bits[len(within) :]),
+        )
+
     def through(self, delivered: "Layout", addressed: "Layout") -> "Layout":
         """What each lane must address for a copy to leave its registers in this layout.
 

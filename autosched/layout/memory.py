@@ -26,6 +26,8 @@ class TileMemory:
     padding: int = 0
     """Unused elements after each row of a panel."""
     swizzle: Swizzle = Swizzle()  # noqa: RUF009
+    dealt: tuple[int, int] | None = None
+    """(n, m): of every n × m rows, the m that are n apart lie side by side."""
 
     @property
     def stride(self) -> int:
@@ -50,5 +52,8 @@ class TileMemory:
 
     def corner(self, row: Any, column: Any) -> Any:
         """The offset before any swizzle, which is how hardware that swizzles is told a place."""
+        if self.dealt:
+            n, m = self.dealt
+            row = row // (n * m) * (n * m) + row % n * m + row // n % m
         panel = column // self.panel * (self.rows * self.stride)
         return panel + row * self.stride + column % self.panel

@@ -20,7 +20,7 @@ class CacheRead:
         tiling = draft.tiling
         if tiling is None:
             return Declined("not tiled")
-        for tile in (tiling.a, tiling.b):
+        for tile in tiling.inputs:
             for block in tile.blocks:
                 draft.record("compute_at", block, tiling.depth_loop.number)
                 if tile.operand.scope != "global":

@@ -30,6 +30,8 @@ _KEYS = (16, 32, 64, 80, 96, 128, 160, 192, 256)
 _PRODUCER_REGISTERS = 40
 _CYCLES_A_SCORE = 1 / 14
 _ITERATION_CYCLES = 120
+_BESIDE_SCORES = 24
+"""The registers of weights on their way to tensor memory."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,10 @@ class Chaining:
             chain = shared if heads else chain
             plan = replace(_choose_tiles(draft, chain, first, second), heads=heads)
             draft.usage = usage = _tally(chain, plan, first, second, draft.hardware)
-            plan = (_choose_roles if first.roles else _choose_pipeline)(draft, chain, plan, first)
+            if first.roles:
+                plan = _choose_roles(draft, chain, plan, first, second)
+            else:
+                plan = _choose_pipeline(draft, chain, plan, first)
             if chain.row.extent < _FEW_ROWS:
                 usage.slowdown *= _decoding_slowdown(draft, chain, plan, first)
             usage.notes |= {"keys": plan.keys, "rows": plan.groups * plan.repeats * first.shape[0]}
@@ -89,6 +94,7 @@ def fitting_pairs(
         plain = (
             not (intrinsic.short_sums or intrinsic.approximate) and intrinsic.c.dtype == "float32"
         )
+        plain &= intrinsic.blocks == 1 and not (intrinsic.memory and is_wide(chain))
         turns = len(intrinsic.a.orders) == len(intrinsic.b.orders) == 2
         return plain and turns and intrinsic.mismatch(left, right, "float32", hardware) is None
 
@@ -176,6 +182,7 @@ def _choose_tiles(draft: Draft, chain: Chain, first: Intrinsic, second: Intrinsi
         store="direct",
         parts=parts,
         halves=halves,
+        height=first.shape[0] if first.memory else 0,
         values_in_keys=holder is not None and columns <= [depth, *further][holder],
         band=draft.choose(
             "band", bands if chain.masks and blocks > chain.batch.extent else [1], [8, 16]
@@ -188,7 +195,8 @@ def _tally(
 ) -> ResourceEstimate:
     rows, size = plan.groups * plan.repeats * first.shape[0], dtypes.size(first.a.dtype)
     keys = -(-chain.key.extent // (plan.keys * plan.parts)) * plan.keys
-    sums = plan.repeats * (len(plan.depths) * plan.keys + _strip(plan)) // first.shape[1]
+    totals = 2 * first.shape[1] if first.memory else plan.repeats * _strip(plan)
+    sums = (plan.repeats * len(plan.depths) * plan.keys + totals) // first.shape[1]
     depth = sum(plan.depths)
     # Without roles, both groups of a tile of rows compute its scores.
     width = (depth << (plan.halves and not first.roles)) + plan.columns
@@ -221,7 +229,9 @@ def _choose_pipeline(draft: Draft, chain: Chain, plan: ChainPlan, first: Intrins
     return replace(plan, stages=stages, resident=draft.choose("resident", sorted({1, resident})))
 
 
-def _choose_roles(draft: Draft, chain: Chain, plan: ChainPlan, first: Intrinsic) -> ChainPlan:
+def _choose_roles(
+    draft: Draft, chain: Chain, plan: ChainPlan, first: Intrinsic, second: Intrinsic
+) -> ChainPlan:
     assert first.roles is not None
     usage, hardware, stage_bytes = draft.usage, draft.hardware, _stage_bytes(plan, first)
     bulk = draft.choose(first.roles.bulk.name, [True, False], [True])
@@ -232,18 +242,20 @@ def _choose_roles(draft: Draft, chain: Chain, plan: ChainPlan, first: Intrinsic)
     ping_pong = draft.choose("ping_pong", [False, True] if overlap and plan.groups > 1 else [False])
     usage.threads += first.lanes
     # The last tile's weights stay while the next one's scores are masked.
-    usage.registers += (
-        overlap * plan.repeats * (plan.keys // 4 + plan.keys // 16 * bool(chain.masks))
+    usage.registers += (overlap and not first.memory) * (
+        plan.repeats * (plan.keys // 4 + plan.keys // 16 * bool(chain.masks))
     )
-    resident = draft.choose(
-        "resident",
-        [1, 2] if usage.threads == 2 * first.lanes and usage.blocks > hardware.cores else [1],
-    )
+    counts = [1, 2] if usage.threads == 2 * first.lanes and usage.blocks > hardware.cores else [1]
+    if first.memory:
+        usage.registers += _BESIDE_SCORES
+        most = first.memory.blocks_on_core(_memory_columns(plan, first, second, overlap))
+        counts = counts[:most]
+    resident = draft.choose("resident", counts)
     alike = hardware.register_limit(usage.threads, resident)
     gained = hardware.registers_after_sharing(
         usage.threads, resident, first.lanes, _PRODUCER_REGISTERS
     )
-    widest = max(plan.keys, _strip(plan)) // 2
+    widest = 0 if first.memory else max(plan.keys, _strip(plan)) // 2
     if kept_registers(draft, resident, widest, first.lanes, _PRODUCER_REGISTERS) is None:
         raise Infeasible("its sums need too many registers")
     slots = hardware.cores * resident
@@ -297,6 +309,14 @@ def _choose_roles(draft: Draft, chain: Chain, plan: ChainPlan, first: Intrinsic)
         resident=resident,
         producer_registers=_PRODUCER_REGISTERS if alike < gained else 0,
     )
+
+
+def _memory_columns(plan: ChainPlan, first: Intrinsic, second: Intrinsic, overlap: bool) -> int:
+    """Of a block. Unless the next scores are already being summed, weights take their place."""
+    scores, _ = first.memory_columns((plan.repeats, plan.keys // first.shape[1]), 0)
+    repeats, steps = (plan.repeats, plan.columns // second.shape[1]), plan.keys // second.shape[2]
+    totals, weights = second.memory_columns(repeats, steps)
+    return plan.groups * (len(plan.depths) * scores + totals + weights * overlap)
 
 
 def _decoding_slowdown(draft: Draft, chain: Chain, plan: ChainPlan, first: Intrinsic) -> float:

@@ -137,7 +137,11 @@ def chunkable(
 def _fits(found: MatrixRecurrence, intrinsic: Intrinsic) -> bool:
     """It may round the state only as the function rounds its results."""
     operands, dtype = (intrinsic.a, intrinsic.b, intrinsic.c), intrinsic.a.dtype
-    if intrinsic.asynchrony or not all(isinstance(x.fragment, Layout) for x in operands):
+    if (
+        intrinsic.roles
+        or intrinsic.is_encoded
+        or not all(isinstance(x.fragment, Layout) for x in operands)
+    ):
         return False
     if (intrinsic.b.dtype, intrinsic.c.dtype) != (dtype, found.dtype):
         return False

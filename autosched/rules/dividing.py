@@ -1,6 +1,6 @@
 """Dividing a program into the stages that may share a kernel."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -41,6 +41,8 @@ class Policy(NamedTuple):
     """Those that no product takes in."""
     takes_indexed: bool = False
     """Scatters and sorts."""
+    encoded: Callable[[Stage], Contraction | None] = lambda _: None
+    """A stage as a product that an instruction decodes."""
 
 
 class KernelStages(NamedTuple):
@@ -64,7 +66,7 @@ def find_kernels(program: Program, stages: Sequence[Stage], policy: Policy) -> l
         `may_share`, those are left, and returned."""
         left = set()
         for stage in (each for each in stages if each in free):
-            contraction = contraction_for(program, stage, policy.reach)
+            contraction = policy.encoded(stage) or contraction_for(program, stage, policy.reach)
             if contraction is None or not is_worth_tiling(contraction):
                 continue
             if may_share and min(contraction.shape[:2]) == 1 and shares_matrix(program, stage):
@@ -130,9 +132,11 @@ def divide(
     intrinsics: tuple[Intrinsic, ...],
     reach: Reach,
     apart: bool = False,
+    encoded: Mapping[str, Contraction] | None = None,
 ) -> list[list[StageContext]]:
     """Each list has a stage and those that may be fused with it, in order. No draft absorbs a
-    stage of another list. With `apart`, the chains that may be are left as two products."""
+    stage of another list. With `apart`, the chains that may be are left as two products.
+    The `encoded` products are by their stages' names."""
     intrinsics = tuple(each for each in intrinsics if each.requires <= hardware.features)
 
     def takes_chain(chain: Chain) -> bool:
@@ -147,6 +151,7 @@ def divide(
         lambda contraction: widest_strip(contraction, intrinsics, hardware),
         [x for x in program.stages if handles.get(x.name, "").endswith(turned_handle(""))],
         takes_indexed=hardware.kind == "cuda",
+        encoded=lambda stage: (encoded or {}).get(stage.name),
     )
 
     def contexts(kernel: KernelStages) -> Iterator[StageContext]:

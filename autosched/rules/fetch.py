@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from autosched.errors import ScheduleError
 from autosched.intrinsics import Described
-from autosched.intrinsics.reading import conflicts, place_tile, plan_reading
+from autosched.intrinsics.reading import conflicts, place_tile, place_words, plan_reading
 from autosched.intrinsics.roles import BulkCopy
 from autosched.layout import Spread, TileMemory
 from autosched.layout.banks import LINE_BYTES
@@ -47,7 +47,7 @@ class CooperativeFetch:
         if not draft.hardware.is_gpu:
             _plan_turns(draft, tiling)
             return None
-        stage_bytes = _plan_copy(draft, tiling, tiling.a) + _plan_copy(draft, tiling, tiling.b)
+        stage_bytes = sum(_plan_copy(draft, tiling, tile) for tile in tiling.inputs)
         if tiling.specialisation is not None:
             tiling.specialisation.stage_bytes = stage_bytes
             return None
@@ -98,7 +98,7 @@ def _plan_copy(draft: Draft, tiling: Tiling, tile: OperandTile) -> int:
 
     key = tiling.intrinsic.name, tiling.flipped, tile.role, tile.transposed, tile.late, tile.repeats
     memory, loads, on_read, on_write = draft.context.remembered(
-        (*key, copy.spread, copy.engine), lambda: _place(draft, tile, copy)
+        (*key, copy.spread, copy.engine), lambda: _place(draft, tiling, tile, copy)
     )
     usage.bank_conflicts = max(usage.bank_conflicts, on_read, on_write)
 
@@ -113,11 +113,16 @@ def _plan_copy(draft: Draft, tiling: Tiling, tile: OperandTile) -> int:
     return memory.bytes * len(tile.blocks)
 
 
-def _place(draft: Draft, tile: OperandTile, copy: _Copy) -> tuple[TileMemory, float, int, int]:
+def _place(
+    draft: Draft, tiling: Tiling, tile: OperandTile, copy: _Copy
+) -> tuple[TileMemory, float, int, int]:
     """Its layout, the loads of one fragment, and the bank conflicts of reading and of writing."""
     operand = tile.operand
+    if tile.input.is_picked:
+        return place_words(copy.spread, operand.dtype), 2, 1, 1
     reading = plan_reading(operand, tile.transposed, tile.repeats, draft.hardware.vector_bytes)
-    strip = tile.strip if tile.transposed and not tile.late else None
+    own = tile.strip // (tiling.intrinsic.blocks if tile is tiling.b else 1)
+    strip = own if tile.transposed and not tile.late else None
     try:
         memory = place_tile(operand, reading, copy.spread, strip, copy.bulk)
     except ScheduleError as error:
@@ -130,7 +135,7 @@ def _place(draft: Draft, tile: OperandTile, copy: _Copy) -> tuple[TileMemory, fl
 
 def _choose_copy(draft: Draft, tiling: Tiling, tile: OperandTile) -> _Copy:
     hardware, factor, size = draft.hardware, tile.factor, dtypes.size(tile.operand.dtype)
-    unbroken = tile.shape[1]
+    unbroken = _unbroken(tile)
     widest = min(hardware.vector_bytes // size, unbroken & -unbroken)
     as_stored = tile.transposed != factor.depth_major
     run = min(factor.run, widest) if as_stored else 1
@@ -141,7 +146,7 @@ def _choose_copy(draft: Draft, tiling: Tiling, tile: OperandTile) -> _Copy:
         if engine.requires <= hardware.features and unchanged and run * size in engine.sizes
     ]
     bulk = tiling.bulk_for(factor.box_dimensions if as_stored and unchanged else 0)
-    whole = [bulk.name] if bulk and bulk.piece_rows(tile.shape[0], 1) else []
+    whole = [bulk.name] if bulk and _fills_whole(bulk, tile) else []
     engine = draft.choose(f"copy_{tile.role}", whole + engines or [_THROUGH_REGISTERS], whole)
 
     threads = (
@@ -167,9 +172,25 @@ def _choose_copy(draft: Draft, tiling: Tiling, tile: OperandTile) -> _Copy:
     return _Copy(engine, bulk if engine in whole else None, spreads[width], run)
 
 
+def _unbroken(tile: OperandTile) -> int:
+    """The elements of a row that lie side by side."""
+    fragment = tile.operand.fragment
+    if not (tile.input.is_further and isinstance(fragment, Described)):
+        return tile.shape[1]
+    memory = fragment.arrange(*tile.shape, dtypes.size(tile.operand.dtype), tile.shape[1])
+    return memory.panel if memory else tile.shape[1]
+
+
+def _fills_whole(bulk: BulkCopy, tile: OperandTile) -> bool:
+    if not tile.input.is_further:
+        return bool(bulk.piece_rows(tile.shape[0], 1))
+    plain = place_words(Spread(*tile.shape, 1, 1), tile.operand.dtype)
+    return tile.input.is_picked and bulk.fills_plain(plain)
+
+
 def _may_be_cached(draft: Draft, tiling: Tiling, tile: OperandTile, copy: _Copy) -> bool:
     """Overlapping windows read each element again within a few iterations."""
-    if 2 * tile.factor.bytes_each > dtypes.size(tile.factor.dtype):
+    if tile.input.is_further or 2 * tile.factor.bytes_each > dtypes.size(tile.factor.dtype):
         return False
     is_widest = copy.spread.width * dtypes.size(tile.operand.dtype) == draft.hardware.vector_bytes
     return is_widest and any(
@@ -226,12 +247,14 @@ def _read_cycles(draft: Draft, tiling: Tiling, tile: OperandTile, loads: float) 
     intrinsic, operand = tiling.intrinsic, tile.operand
     if tile.late:
         return tile.strip // tile.repeats * intrinsic.shape[2] * _LATE_CYCLES
+    if tile.input.is_picked:
+        return loads * intrinsic.lanes / draft.hardware.lanes
     if not isinstance(operand.fragment, Described):
         return max(loads, operand.bytes / 4) * intrinsic.lanes / draft.hardware.lanes
     # Each instruction reads its inputs anew, so b's serve one row of fragments only.
-    again = tiling.a.repeats if tile is tiling.b else 1
-    elements = tile.strip // tile.repeats * intrinsic.shape[2]
-    return again * elements * dtypes.size(operand.dtype) / LINE_BYTES
+    again = tiling.a.repeats / intrinsic.blocks if tile is tiling.b else 1
+    elements = tile.strip // tile.repeats * tile.input.depth
+    return again * elements * dtypes.bits(tile.input.operand.dtype) / 8 / LINE_BYTES
 
 
 def _write_cycles(draft: Draft, tile: OperandTile, copy: _Copy, conflicts: int) -> float:
@@ -258,9 +281,8 @@ def _plan_pipeline(draft: Draft, tiling: Tiling, stage_bytes: int) -> int:
     stages = draft.choose("stages", range(1 if iterations <= 4 or most == 1 else 2, most + 1))
 
     second_set = sum(
-        registers_for(getattr(tiling.intrinsic, tile.role), tile.repeats, hardware)
-        * len(tile.blocks)
-        for tile in (tiling.a, tiling.b)
+        registers_for(tile.input.operand, tile.repeats, hardware) * len(tile.blocks)
+        for tile in tiling.inputs
     )
     has_room = usage.registers + second_set <= hardware.register_limit(usage.threads)
     overlaps = stages > 1 and steps % 2 == 0

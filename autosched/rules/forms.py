@@ -25,11 +25,12 @@ from autosched.hardware import Hardware
 from autosched.intrinsics import Intrinsic
 from autosched.rules.dividing import divide, may_be_apart
 from autosched.rules.draft import StageContext
+from autosched.rules.encodings import decodable
 from autosched.steps import Step
 from autosched.steps.replay import origin_of, parts_handle
 from autosched.tir import ir
 
-DECISION, AS_WRITTEN, APART = "fusion", "none", "apart"
+DECISION, AS_WRITTEN, APART, ENCODED = "fusion", "none", "apart", "encoded"
 _SEGMENTS, _SEGMENT_STEP = (64, 128, 256), 16
 _KINDS = {"reductions": "split", "recomputed": "recomputed"}
 """The forms that take in reductions, and how their names begin once the long ones are split."""
@@ -37,6 +38,7 @@ _WORTHWHILE_ALONE = {"join_products", "recompute_stages", "split_axes", "pack_ch
 NAMES: tuple[str, ...] = (
     AS_WRITTEN,
     APART,
+    ENCODED,
     "phases",
     "packed",
     "turned",
@@ -120,6 +122,10 @@ def find_parts(
     has_products = any(context.contraction and not context.chain for context, *_ in written.kernels)
     if hardware.is_gpu and (has_products or any(map(find_regrouped_contraction, program.stages))):
         divisions |= _fused_divisions(written, divider)
+    present = [each for each in intrinsics if each.requires <= hardware.features]
+    if encoded := {x.name: found for x in program.stages if (found := decodable(x, present))}:
+        kernels = divide(*rewritten([]), hardware, intrinsics, Reach.MAPS, encoded=encoded)
+        divisions[ENCODED] = _Division([], kernels)
     parts = [_forms(divisions, stages) for stages in _connected(divisions)]
     return sorted(parts, key=lambda part: program.position[part[AS_WRITTEN].contexts[0].stage])
 
@@ -333,6 +339,9 @@ def _forms(divisions: dict[str, _Division], stages: set[str]) -> Part:
             is_worthwhile = any(
                 x.chain and may_be_apart(x.chain, x.hardware) for x in part[AS_WRITTEN].contexts
             )
+            part |= {name: Form(own, contexts)} if is_worthwhile else {}
+        elif name == ENCODED:
+            is_worthwhile = any(x.fusion and x.fusion.contraction.is_encoded for x in contexts)
             part |= {name: Form(own, contexts)} if is_worthwhile else {}
         elif name == AS_WRITTEN or (is_worthwhile and (own, fused) not in seen):
             part[name] = Form(own, contexts)

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from math import gcd
 
 from autosched.layout.banks import SWIZZLE_PERIOD_BYTES
-from autosched.rules.draft import Draft
+from autosched.rules.draft import Draft, Infeasible
 from autosched.rules.estimate import LATENCY_CYCLES
 from autosched.rules.protocol import Declined
 from autosched.rules.skipping import skip_empty_work
-from autosched.rules.tiles import Specialisation, Tiling, registers_for
+from autosched.rules.tiles import Specialisation, Tiling, registers_for, sum_registers
 from autosched.steps import marks
 from autosched.tir import dtypes
 
@@ -30,6 +30,9 @@ class WarpSpecialisation:
             return Declined("the intrinsic has no roles")
         intrinsic, usage = tiling.intrinsic, draft.usage
         may_alternate = tiling.group_count <= 2 and usage.blocks > draft.hardware.cores
+        if not tiling.blocks_in_memory(teams=1):
+            raise Infeasible("its tiles do not fit in tensor memory")
+        may_alternate &= tiling.blocks_in_memory(teams=2) > 0
         teams = 1 + draft.choose("ping_pong", [False, True] if may_alternate else [False])
         bulk = draft.choose(tiling.intrinsic.roles.bulk.name, [True, False], [True])
         all_windows = bulk and tiling.a.factor.box_dimensions and tiling.b.factor.box_dimensions
@@ -37,8 +40,9 @@ class WarpSpecialisation:
         tiling.specialisation = Specialisation(tiling.intrinsic.roles, teams, producers, bulk)
         usage.threads = (teams * tiling.group_count + producers) * intrinsic.lanes
         # The fragments of a whole tile are read before any is multiplied.
-        more = len(tiling.a.blocks) * tiling.a.repeats * (tiling.step_loop.extent - 1)
-        usage.registers += registers_for(intrinsic.a, more, draft.hardware)
+        for tile in (each for each in tiling.inputs if each is not tiling.b):
+            more = len(tile.blocks) * tile.repeats * (tiling.step_loop.extent - 1)
+            usage.registers += registers_for(tile.input.operand, more, draft.hardware)
         return None
 
 
@@ -55,7 +59,7 @@ class RingPipeline:
         sparsity = tiling.fusion.sparsity
         if sparsity and sparsity.has_edges and split.bulk:
             split.producer_registers += _EDGE_REGISTERS
-        wanted = -(-usage.blocks // hardware.cores)
+        wanted = min(-(-usage.blocks // hardware.cores), tiling.blocks_in_memory(split.teams))
         fitting = [n for n in (1, 2, 3) if n <= wanted and _kept(draft, tiling, n) is not None]
         resident = draft.choose("resident", fitting)
         slots = hardware.cores * resident
@@ -75,6 +79,7 @@ class RingPipeline:
 
         # The barriers come first, and each kind of tile starts on a new period of the swizzle.
         store_bytes, usage.tile_bytes = usage.tile_bytes, 2 * SWIZZLE_PERIOD_BYTES
+        usage.tile_bytes += len(tiling.further) * SWIZZLE_PERIOD_BYTES
         usage.tile_bytes += store_bytes if grid < usage.blocks else 0
         room = hardware.tile_bytes_each(resident)
         iterations = tiling.depth_loop.extent
@@ -114,8 +119,10 @@ def _tally_stalls(
     """What keeps the matrix cores waiting, roughly."""
     assert tiling.specialisation is not None
     usage, iterations, intrinsic = draft.usage, tiling.depth_loop.extent, tiling.intrinsic
-    usage.math_cycles += iterations * _ITERATION_CYCLES * (3 - len(tiling.specialisation.bulk))
-    if intrinsic.short_sums or intrinsic.a.bytes or tiling.fusion.contraction.scale_period:
+    by_threads = len(tiling.inputs) - len(tiling.specialisation.bulk)
+    usage.math_cycles += iterations * _ITERATION_CYCLES * (1 + by_threads)
+    in_registers = any(each.operand.bytes for each in intrinsic.inputs)
+    if intrinsic.short_sums or in_registers or tiling.fusion.contraction.scale_period:
         # It pauses between iterations, and only another group can fill the gap.
         usage.math_cycles *= 1.5 if tiling.group_count * resident == 1 else 1.1
     stages = 2 if tiling.loads_through_registers else stages
@@ -135,7 +142,7 @@ def _tally_stalls(
 def _kept(draft: Draft, tiling: Tiling, resident: int) -> int | None:
     """The registers that producers keep; 0 if all can have alike, None if they are too few."""
     assert tiling.specialisation is not None
-    widest = registers_for(tiling.intrinsic.c, tiling.b.repeats, draft.hardware)
+    widest = sum_registers(tiling.intrinsic, tiling.b.repeats, draft.hardware)
     givers, kept = (
         tiling.specialisation.producers * tiling.intrinsic.lanes,
         tiling.specialisation.producer_registers,
@@ -159,6 +166,8 @@ def kept_registers(draft: Draft, resident: int, widest: int, givers: int, kept: 
 
 def _choose_cluster(draft: Draft, tiling: Tiling, split: Specialisation) -> int:
     """Neighbouring blocks lie in one column and share b, or else in one row and share a."""
+    if tiling.intrinsic.blocks > 1:
+        return draft.choose("cluster", [tiling.intrinsic.blocks])
     shared, neighbours = (tiling.b, tiling.band) if tiling.band > 1 else (tiling.a, tiling.tiles[1])
     if tiling.band == tiling.tiles[1] == 1:
         shared, neighbours = tiling.b, tiling.tiles[0]

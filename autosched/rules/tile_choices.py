@@ -10,7 +10,7 @@ from autosched.intrinsics import Intrinsic, Operand
 from autosched.intrinsics.reading import as_stored, plan_reading
 from autosched.layout import Layout
 from autosched.rules.draft import Draft
-from autosched.rules.tiles import OperandTile, registers_for
+from autosched.rules.tiles import OperandTile, blocks_in_memory, registers_for, sum_registers
 from autosched.tir import dtypes
 
 _REPEATS = (1, 2, 3, 4, 5, 6, 8, 12, 14, 16)
@@ -43,6 +43,7 @@ def widest_strip(
     if (fastest := max(known, key=lambda each: each.rate, default=None)) is None:
         return 0
     room = hardware.registers * 2 // 3 // registers_for(fastest.c, 1, hardware)
+    room = fastest.memory.columns if fastest.memory else room
     return min(max(fastest.widths or _REPEATS), room) * fastest.shape[1]
 
 
@@ -51,13 +52,17 @@ def registers_needed(
 ) -> int:
     """a's fragments are read as they are needed, unless the instructions run in the background.
     Lanes in a group also hold addresses."""
-    held = repeats[0] if intrinsic.asynchrony else min(repeats[0], 3 if hardware.is_gpu else 1)
+    held = repeats[0] if intrinsic.roles else min(repeats[0], 3 if hardware.is_gpu else 1)
     is_partial = intrinsic.short_sums or fusion.contraction.scale_period > 0
     accumulators = len(fusion.contractions) * (1 + is_partial)
     return (
-        registers_for(intrinsic.c, repeats[0] * repeats[1], hardware) * accumulators
+        sum_registers(intrinsic, repeats[0] * repeats[1], hardware) * accumulators
         + registers_for(intrinsic.a, held, hardware) * fusion.operands[0]
         + registers_for(intrinsic.b, repeats[1], hardware) * fusion.operands[1]
+        + sum(
+            registers_for(x.operand, (held, repeats[1])[x.axis], hardware)
+            for x in intrinsic.inputs[2:]
+        )
         + (32 if hardware.is_gpu else 0)
         + intrinsic.spare_registers
     )
@@ -72,9 +77,14 @@ def choose_repeats(
         held = zip(
             (intrinsic.a, intrinsic.b, intrinsic.c), (rows, columns, rows * columns), strict=True
         )
-        return all(count <= (operand.dedicated or count) for operand, count in held) and (
-            registers_needed(fusion, intrinsic, (rows, columns), draft.hardware)
-            <= draft.hardware.registers
+        has_room = blocks_in_memory(fusion, intrinsic, (rows, columns), 1, 1) > 0
+        return (
+            has_room
+            and all(count <= (operand.dedicated or count) for operand, count in held)
+            and (
+                registers_needed(fusion, intrinsic, (rows, columns), draft.hardware)
+                <= draft.hardware.registers
+            )
         )
 
     def choose(name: str, options: list[int], likely: Sequence[int]) -> int:
@@ -125,24 +135,33 @@ def choose_groups(
     def most_groups() -> int:
         registers = registers_needed(fusion, intrinsic, repeats, draft.hardware)
         sizes = range(intrinsic.lanes, _MAX_THREADS + 1, intrinsic.lanes)
-        return sum(registers <= draft.hardware.register_limit(threads) for threads in sizes)
+        return sum(
+            registers <= draft.hardware.register_limit(threads)
+            and blocks_in_memory(fusion, intrinsic, repeats, 1, groups) > 0
+            for groups, threads in enumerate(sizes, 1)
+        )
 
     key, counts = ("groups", intrinsic.name, fusion.is_flipped, repeats), (1, 2, 3, 4, 8)
     fit = draft.context.remembered(key, most_groups)
-    columns = draft.choose("group_columns", [n for n in _up_to(counts, needed[1]) if n <= fit])
+    across = 1 if intrinsic.blocks > 1 else needed[1]
+    columns = draft.choose("group_columns", [n for n in _up_to(counts, across) if n <= fit])
     rows = draft.choose("group_rows", [n for n in _up_to(counts, needed[0]) if n * columns <= fit])
     return rows, columns
 
 
 def choose_steps(draft: Draft, fusion: Fusion, intrinsic: Intrinsic, atoms: int) -> int:
     """Intrinsic depths in one tile of the reduction."""
-    step_bytes = intrinsic.shape[2] * dtypes.size(intrinsic.a.dtype)
+    step_bytes = intrinsic.shape[2] * dtypes.bits(intrinsic.a.dtype) // 8
     if draft.hardware.is_gpu:
         counts = [size // step_bytes for size in (32, 64, 128, 256, 512) if size >= step_bytes]
         counts = [
             n for n in counts or [1] if _suits_scales(fusion, intrinsic, n * intrinsic.shape[2])
         ]
-        return draft.choose("steps", _up_to(counts, atoms), [128 // step_bytes])
+        # A row of positions or scales is at least one word, which can be copied as a whole.
+        bits = [x.depth * dtypes.bits(x.operand.dtype) for x in intrinsic.inputs[2:]]
+        counts = [n for n in counts if all(n * each >= 32 for each in bits)]
+        likely = [size // step_bytes for size in ((64, 128) if intrinsic.positions else (128,))]
+        return draft.choose("steps", _up_to(counts, atoms), likely)
     # Whole vectors along the depth keep the copies wide.
     periods = (operand.interleave // intrinsic.shape[2] for operand in (intrinsic.a, intrinsic.b))
     unit = max(1, draft.hardware.vector_bytes // step_bytes, *periods)
@@ -161,6 +180,8 @@ def _suits_scales(fusion: Fusion, intrinsic: Intrinsic, depth: int) -> bool:
 
 def choose_order(draft: Draft, intrinsic: Intrinsic, tile: OperandTile) -> bool:
     """Whether a tile is transposed: as in global memory, or turned if fragments read faster so."""
+    if tile.input.is_coded:
+        return not tile.factor.depth_major and True in tile.input.orders
     key = "orders", intrinsic.name, tile.role, tile.factor.depth_major, tile.repeats
     orders = draft.context.remembered(key, lambda: _orders(tile, draft.hardware))
     return draft.choose(f"transposed_{tile.role}", orders)

@@ -1,5 +1,6 @@
 """What multi-level tiling leaves for the rules that follow it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
@@ -7,6 +8,7 @@ from autosched.analysis import Factor
 from autosched.analysis.fusion import Fusion
 from autosched.hardware import Hardware
 from autosched.intrinsics import Intrinsic, Operand
+from autosched.intrinsics.records import Input
 from autosched.intrinsics.roles import BulkCopy, Roles
 from autosched.layout.panels import Panels
 from autosched.tir import dtypes
@@ -15,10 +17,12 @@ if TYPE_CHECKING:
     from autosched.rules.draft import Loop
 
 
+_ANY_NUMBER, _IN_EPILOGUE = 1 << 10, 3
+
+
 @dataclass(frozen=True)
 class OperandTile:
-    role: str
-    """"a" or "b"."""
+    input: Input
     blocks: tuple[str, ...]
     """The handle of the block that loads it; several if products have operands of their own."""
     operand: Operand
@@ -41,6 +45,10 @@ class OperandTile:
     panels: Panels | None = None
     in_place: bool = False
     """Whether its panels are the whole operand's, so that no block fills them."""
+
+    @property
+    def role(self) -> str:
+        return self.input.role
 
     def in_order(self, transposed: bool) -> "OperandTile":
         if transposed == self.transposed:
@@ -92,6 +100,8 @@ class Tiling:
     """Of the reduction, each summed by blocks of its own."""
     interleaved: bool = False
     """Whether neighbouring blocks lie in different batches instead."""
+    further: Sequence[OperandTile] = ()
+    """Of positions or scales."""
     specialisation: Specialisation | None = None
     loads_through_registers: bool = False
     unplaced: set[str] = field(default_factory=lambda: {"operands", "sums"})
@@ -100,6 +110,15 @@ class Tiling:
     def flipped(self) -> bool:
         """Whether rows, not columns, run along the output's memory."""
         return self.fusion.is_flipped
+
+    @property
+    def inputs(self) -> list[OperandTile]:
+        return [self.a, self.b, *self.further]
+
+    def blocks_in_memory(self, teams: int) -> int:
+        """How many blocks with so many sets of consumers have room in a core's tensor memory."""
+        repeats, groups = (self.a.repeats, self.b.repeats), teams * self.group_count
+        return blocks_in_memory(self.fusion, self.intrinsic, repeats, self.step_loop.extent, groups)
 
     @property
     def group_count(self) -> int:
@@ -116,6 +135,21 @@ class Tiling:
     def shape(self) -> tuple[int, int]:
         """Of one block's sums."""
         return self.groups[0] * self.a.strip, self.groups[1] * self.b.strip
+
+
+def blocks_in_memory(
+    fusion: Fusion, intrinsic: Intrinsic, repeats: tuple[int, int], steps: int, groups: int
+) -> int:
+    if (memory := intrinsic.memory) is None:
+        return _ANY_NUMBER
+    sums, passing = intrinsic.memory_columns(repeats, steps)
+    each = len(fusion.contractions) * sums + fusion.operands[0] * passing
+    return memory.blocks_on_core(groups * (each + memory.aligned(repeats[0] * memory.spare)))
+
+
+def sum_registers(intrinsic: Intrinsic, fragments: int, hardware: Hardware) -> int:
+    """From tensor memory, an epilogue takes a few fragments at a time."""
+    return registers_for(intrinsic.c, _IN_EPILOGUE if intrinsic.memory else fragments, hardware)
 
 
 def registers_for(operand: Operand, fragments: int, hardware: Hardware) -> int:

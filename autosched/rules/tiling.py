@@ -7,9 +7,11 @@ from typing import Any
 from autosched.analysis import Contraction, Factor
 from autosched.analysis.fusion import Fusion
 from autosched.hardware import Hardware
-from autosched.intrinsics import Intrinsic, Operand
+from autosched.intrinsics import Intrinsic
+from autosched.intrinsics.records import Input
 from autosched.layout import Layout
 from autosched.rules.draft import Draft
+from autosched.rules.encodings import block_of, encoding_mismatch
 from autosched.rules.estimate import ResourceEstimate
 from autosched.rules.packing import choose_packing, choose_panels, constant_factors
 from autosched.rules.protocol import Declined
@@ -56,6 +58,9 @@ class MultiLevelTiling:
         may_flip = draft.hardware.is_gpu and (is_few or computes_b or is_turned)
         if fusion.group.segments:
             draft.choose("swap", [fusion.is_flipped])
+        elif contraction.is_encoded:
+            ways = _ways_round(draft, fusion, is_few)
+            fusion = fusion.flipped if draft.choose("swap", ways) else fusion
         elif may_flip and draft.choose("swap", [False, True]):
             fusion = fusion.flipped
         fitting = draft.context.remembered(
@@ -63,13 +68,26 @@ class MultiLevelTiling:
         )
         if isinstance(fitting, Declined):
             return fitting
-        untiled = [UNTILED] if min(rows, columns) < _THIN and fusion.is_plain else []
+        is_plain = fusion.is_plain and not contraction.is_encoded
+        untiled = [UNTILED] if min(rows, columns) < _THIN and is_plain else []
         fastest = max(fitting, key=lambda each: fitting[each].rate)
         name = draft.choose("intrinsic", [*fitting, *untiled], [fastest, *untiled])
         if name == UNTILED:
             return Declined("the search chose no intrinsic")
         _tile(draft, fusion, fitting[name])
         return None
+
+
+def _ways_round(draft: Draft, fusion: Fusion, is_few: bool) -> list[bool]:
+    """Whether an encoded product may be flipped. An instruction's sparse operand is its first."""
+
+    def fits(way: Fusion) -> bool:
+        return any(mismatch(way, x, draft.hardware) is None for x in draft.context.intrinsics)
+
+    ways = draft.context.remembered(
+        "ways", lambda: [x.is_flipped for x in (fusion, fusion.flipped) if fits(x)]
+    )
+    return ways if is_few else ways[:1]
 
 
 def is_worth_tiling(contraction: Contraction) -> bool:
@@ -80,10 +98,19 @@ def is_worth_tiling(contraction: Contraction) -> bool:
 def mismatch(fusion: Fusion, intrinsic: Intrinsic, hardware: Hardware) -> str | None:
     """Why an intrinsic cannot run a group's products, if it cannot."""
     contraction, group = fusion.contraction, fusion.group
-    if reason := intrinsic.mismatch(
-        contraction.a.dtype, contraction.b.dtype, contraction.dtype, hardware
-    ):
+    if contraction.is_encoded and intrinsic.requires <= hardware.features:
+        reason = encoding_mismatch(contraction, intrinsic)
+    else:
+        types = contraction.a.dtype, contraction.b.dtype, contraction.dtype
+        reason = intrinsic.mismatch(*types, hardware)
+    if reason:
         return reason
+    if intrinsic.memory and contraction.scale_period:
+        return "sums in tensor memory, where a scale that changes along K cannot be applied"
+    if intrinsic.blocks > 1 and fusion.sparsity:
+        return "runs on a pair of blocks, which cannot skip tiles apart"
+    if intrinsic.blocks > 1 and contraction.shape[0] <= intrinsic.shape[0]:
+        return "runs on a pair of blocks, and the rows fill only one"
     if (group.segments or contraction.sides) and not isinstance(intrinsic.c.fragment, Layout):
         return "has an opaque accumulator, which cannot be scaled or reduced in registers"
     if any(n % intrinsic.shape[1] for n in group.segments - {group.columns}):
@@ -98,9 +125,15 @@ def _fitting_intrinsics(draft: Draft, fusion: Fusion) -> dict[str, Intrinsic] | 
     fitting = [each for each in draft.context.intrinsics if reasons[each.name] is None]
     if not fitting:
         return Declined("; ".join(f"{name} {reason}" for name, reason in reasons.items()))
-    fitting = narrowest(fitting)
-    fastest = max(each.rate for each in fitting)
-    return {each.name: each for each in fitting if each.rate > 0.45 * fastest}
+    # The best of the confirmed ones stay, in case the hardware refutes the others.
+    best = {*_fastest(fitting), *_fastest([each for each in fitting if each.confirmed])}
+    return {each.name: each for each in fitting if each.name in best}
+
+
+def _fastest(intrinsics: list[Intrinsic]) -> list[str]:
+    intrinsics = narrowest(intrinsics)
+    fastest = max((each.rate for each in intrinsics), default=0)
+    return [each.name for each in intrinsics if each.rate > 0.45 * fastest]
 
 
 def _tile(draft: Draft, fusion: Fusion, intrinsic: Intrinsic) -> None:
@@ -114,36 +147,42 @@ def _tile(draft: Draft, fusion: Fusion, intrinsic: Intrinsic) -> None:
     levels = [(groups[n], repeats[n], intrinsic.shape[n]) for n in range(2)]
     tile = [count * repeat * atom for count, repeat, atom in levels] + [steps * intrinsic.shape[2]]
     tiles = [-(-size // extent) for size, extent in zip(contraction.shape, tile, strict=True)]
+    tiles[0] += -tiles[0] % intrinsic.blocks
     parts = choose_parts(draft, fusion, contraction.batches * tiles[0] * tiles[1], tiles[2])
     tiles[2] = -(-tiles[2] // parts) * parts
     padded = [count * extent for count, extent in zip(tiles, tile, strict=True)]
-    constants = constant_factors(draft, contraction.swapped) if fusion.is_plain else (False, False)
+    is_plain = fusion.is_plain and not contraction.is_encoded
+    constants = constant_factors(draft, contraction.swapped) if is_plain else (False, False)
 
-    def operand_tile(n: int, role: str, operand: Operand, factor: Factor) -> OperandTile:
+    def operand_tile(given: Input, factor: Factor) -> OperandTile:
+        n, role, operand = given.axis, given.role, given.stored_as(factor.dtype)
         blocks = tuple(f"{draft.block}.{operand_role(role, x)}" for x in range(fusion.operands[n]))
         strip = repeats[n] * intrinsic.shape[n]
+        own = tile[n] // (intrinsic.blocks if role == "b" else 1)
+        shape = own, steps * given.depth // given.in_word(factor.dtype)
         planned = OperandTile(
-            role, blocks, operand, factor, False, (tile[n], tile[2]), repeats[n], strip,
-            constant=constants[n],
-        )  # fmt: skip
+            given, blocks, operand, factor, False, shape, repeats[n], strip, constant=constants[n]
+        )
         if in_panels := choose_panels(draft, intrinsic, planned, is_shared=tiles[1 - n] > 1):
             return in_panels
         planned = planned.in_order(choose_order(draft, intrinsic, planned))
+        if contraction.is_encoded:
+            return planned
         if packed := choose_packing(draft, role, operand, factor, planned.transposed):
             planned = replace(planned, factor=packed, packed_from=factor)
         return choose_late(draft, planned)
 
-    a = operand_tile(0, "a", intrinsic.a, contraction.a)
-    b = operand_tile(1, "b", intrinsic.b, contraction.b)
+    a, b, *further = map(operand_tile, intrinsic.inputs, contraction.arrays)
     packs = [each.packed_from is not None for each in (a, b)]
     how = {
         "axes": [list(axes) for axes in contraction.roles],
         "padded": padded,
         "swapped": contraction.swapped,
-        "transposed": [a.transposed, b.transposed],
+        "transposed": [each.transposed for each in (a, b, *further)],
         "types": [intrinsic.a.dtype, intrinsic.b.dtype, intrinsic.c.dtype],
         **({"parts": parts} if parts > 1 else {}),
         **({"packed": packs} if any(packs) else {}),
+        **({"encoded": {"block": block_of(intrinsic)}} if contraction.is_encoded else {}),
         **_fusing(fusion),
     }
     batches, part = contraction.batches * parts, padded[2] // parts
@@ -163,11 +202,13 @@ def _tile(draft: Draft, fusion: Fusion, intrinsic: Intrinsic) -> None:
     # Blocks that run together cover a band of rows, so that they share tiles of both operands.
     together = tiles[1] > 1 and not (a.panels or b.panels)
     bands = [size for size in range(1, 17) if tiles[0] % size == 0] if together else [1]
+    if intrinsic.blocks > 1:
+        bands = [size for size in bands if size % intrinsic.blocks == 0] or [intrinsic.blocks]
     band, in_band, *row_loops = draft.split(rows, draft.choose("band", bands), *levels[0])
     column, *column_loops = draft.split(columns, *levels[1])
     depth_loop, step_loop, depth_atom = draft.split(depth, steps, intrinsic.shape[2])
     block_loops, group_loops = [batch, band, column, in_band], [column_loops[0], row_loops[0]]
-    if interleaved := _interleaves_batches(draft, contraction):
+    if interleaved := intrinsic.blocks == 1 and _interleaves_batches(draft, contraction):
         block_loops = [*block_loops[1:], batch]
     draft.reorder(
         *block_loops, depth_loop, *group_loops, step_loop,
@@ -190,6 +231,7 @@ def _tile(draft: Draft, fusion: Fusion, intrinsic: Intrinsic) -> None:
         band=in_band.extent,
         parts=parts,
         interleaved=interleaved,
+        further=further,
     )
     draft.tiling.unplaced.update(["ring"] if intrinsic.roles else [])
     draft.usage = ResourceEstimate(
@@ -201,7 +243,7 @@ def _tile(draft: Draft, fusion: Fusion, intrinsic: Intrinsic) -> None:
         notes={"tile_rows": tile[0], "tile_columns": tile[1], "tile_depth": tile[2]},
     )
     # Each sum must wait for its last update, so too few of them leave the units idle.
-    draft.usage.math_cycles *= 1 if intrinsic.asynchrony else max(1, 4 / repeats[0] / repeats[1])
+    draft.usage.math_cycles *= 1 if intrinsic.roles else max(1, 4 / repeats[0] / repeats[1])
     if period := contraction.scale_period:
         sums, is_overlapped = len(fusion.contractions) * tile[0] * tile[1], tile[2] > period
         draft.usage.math_cycles += (

@@ -50,7 +50,7 @@ def default_trace(space: Space) -> Trace:
 def make_search(
     space: Space, seed: int, experience: Experience | None = None, effort: float = 1
 ) -> PartSearch:
-    prior, hints = experience or (Prior.shipped(space.hardware), {})
+    prior, hints = experience or (Prior.of(space.hardware), {})
     search = PartSearch(space, lambda part: BoostedModel(part, prior, seed), seed, effort)
     for part, own in hints.items():
         search.hint(part, own)

@@ -56,7 +56,7 @@ class Library:
         self._lessons: dict[str, list[_Lesson]] = {}
 
     def experience(self, space: Space, prior: Prior | None = None) -> Experience:
-        prior = Prior.shipped(space.hardware) if prior is None else prior
+        prior = Prior.of(space.hardware) if prior is None else prior
         own = Workload.of(space.func)
         others = (each for each in self._workloads if each.key != own.key)
         shortlist = nsmallest(_SHORTLIST, others, key=lambda each: (_gap(own, each), each.key))

@@ -23,7 +23,7 @@ from autosched.tir import ir
 from autosched.tir.symbolic import divisor, is_symbolic
 
 _WARPGROUP_FAMILY = "nvidia.wgmma."
-_LEFT_OUT = ("on_cpu", "further_depths", "heads", "paged", "halves", "values_in_keys")
+_LEFT_OUT = ("on_cpu", "further_depths", "heads", "paged", "halves", "values_in_keys", "height")
 _ZERO = tirx.const(0, WIDE)
 
 
@@ -70,6 +70,8 @@ class ChainPlan:
     """Whether two groups share each tile of rows, each with half of the result's columns."""
     values_in_keys: bool = False
     """Whether the values are read from a tile of keys, whose first columns they are."""
+    height: int = 0
+    """The rows of the intrinsics' tile. Without it they are guessed from the first one's name."""
 
     @property
     def depths(self) -> list[int]:
@@ -79,7 +81,7 @@ class ChainPlan:
     def rows(self) -> int:
         """A log gives the intrinsic only by name. If a plug-in's differ, the lowering retiles."""
         atom = 1 if self.on_cpu else 64 if self.first.startswith(_WARPGROUP_FAMILY) else 16
-        return self.groups * self.repeats * atom
+        return self.groups * self.repeats * (self.height or atom)
 
     def as_logged(self) -> dict[str, Any]:
         """Older records lack the last few, and equal schedules must have equal steps."""

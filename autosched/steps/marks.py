@@ -17,6 +17,11 @@ ACROSS = "autosched.across"
 COLUMNS_FIRST = "autosched.columns_first"
 INTRINSIC = "autosched.intrinsic"
 """On the block that multiplies tiles: the name of the instruction."""
+RECODING = "autosched.recoding"
+"""On the same block, if it is sparse: for each code of a pair of positions, a hexadecimal digit
+with the code that an instruction takes."""
+INPUT = "autosched.input"
+"""On a block that fills a tile for an instruction to decode: which of its inputs that is."""
 GROUPS, REPEATS = "autosched.groups", "autosched.repeats"
 """On the same block, if it has no loops for them: the groups along its rows, and the intrinsic
 tiles of rows in each."""

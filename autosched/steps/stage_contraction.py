@@ -11,6 +11,7 @@ from tvm import s_tir, tirx
 from tvm.ir import Var
 
 from autosched.analysis import Program, Stage
+from autosched.analysis.encodings import Encoded, find_encoded
 from autosched.analysis.factors import (
     Regrouped,
     Sides,
@@ -24,6 +25,7 @@ from autosched.analysis.group import Group
 from autosched.errors import ScheduleError
 from autosched.steps import marks
 from autosched.steps.editing import scope
+from autosched.steps.encoded_tiles import EncodedTiles
 from autosched.steps.epilogue import Epilogue
 from autosched.steps.grid import BATCH, COLUMNS, DEPTH, RESULT, ROWS, Grid, Multiplied, only_if
 from autosched.steps.limits import check_padding
@@ -52,6 +54,7 @@ def stage_contraction(
     sides: Sides = (),
     period: int = 0,
     products: Sequence[Mapping[str, Any]] = (),
+    encoded: Mapping[str, int] | None = None,
 ) -> Staged:
     """Replace a stage and its epilogue by these blocks. docs/logs.md gives the arguments.
 
@@ -64,16 +67,23 @@ def stage_contraction(
     program = Program(func)
     own = {"axes": axes, "swapped": swapped, "sides": sides}
     hows = {name: own} | {epilogue[each["at"]]: each for each in products}
-    group, terms = _read_group(program, [name, *epilogue], hows)
+    found = None if encoded is None else find_encoded(program.stage(name), **encoded)
+    if isinstance(found, str) or (found and (products or any(packed))):
+        raise ScheduleError(f"block {name} is no encoded product on its own: {found}")
+    group, terms = _read_group(program, [name, *epilogue], hows, found)
     grid, notes = Grid(group.first, group.roles, padded, parts), dict[str, Any]({marks.TILES: 1})
     for size, extent in zip(grid.sizes[1:], padded, strict=True):
         check_padding(sampled(size), extent)
     if is_symbolic(*grid.sizes):
         notes[marks.SIZES] = grid.over_a_sample()
-    for stage, term in terms.items():
-        _check_types(group.first, stage, term, types)
     staging = _Staging(func, group, grid, terms)
-    before, loads, product = staging.products(transposed, types, packed, period)
+    if found:
+        tiles = EncodedTiles(grid, group.roles, found, swapped)
+        before, loads, product = staging.encoded_product(tiles, transposed, types)
+    else:
+        for stage, term in terms.items():
+            _check_types(group.first, stage, term, types)
+        before, loads, product = staging.products(transposed, types, packed, period)
     stores, after = staging.stores() if parts == 1 else staging.partial_stores()
     nests = ir.sequence([*loads, product, *stores])
     staged = [*before, scope(staging.new_name("tiles"), nests, staging.tiles, notes), *after]
@@ -150,6 +160,18 @@ class _Staging:
         self.tiles += self._totals.values()
         return before, loads, grid.multiply(self._name, multiplied, orders, types[2])
 
+    def encoded_product(
+        self, tiles: EncodedTiles, transposed: Sequence[bool], types: Sequence[str]
+    ) -> tuple[list[ir.Stmt], list[ir.Stmt], ir.Stmt]:
+        """As `products`."""
+        first = self._group.first
+        if not dtypes.holds(types[2], written := ir.element_type(first.store.buffer)):
+            raise ScheduleError(f"{types[2]} cannot hold the {written} of block {first.name}")
+        loads = tiles.loads(transposed, types, self.new_name)
+        self._totals[first] = total = self._grid.buffer(f"{first.name}_sum", RESULT, types[2])
+        self.tiles += (*tiles.buffers, total)
+        return [], loads, tiles.product(self._name, total)
+
     def stores(self) -> tuple[list[ir.Stmt], list[ir.Stmt]]:
         """The nests after the product in its kernel, and those after the kernel."""
         epilogue = Epilogue(self._group, self._grid, self._last_scales)
@@ -211,7 +233,10 @@ class _Staging:
 
 
 def _read_group(
-    program: Program, names: Sequence[str], hows: Mapping[str, Mapping[str, Any]]
+    program: Program,
+    names: Sequence[str],
+    hows: Mapping[str, Mapping[str, Any]],
+    encoded: Encoded | None,
 ) -> tuple[Group, dict[Stage, Regrouped]]:
     """Also each product's term, in the first one's axes. `hows` are those of the products."""
     group: Group | None = None
@@ -220,7 +245,12 @@ def _read_group(
         if (how := hows.get(stage.name)) is None:
             group = group and group.with_consumer(stage)
         else:
-            if (term := split_term(stage, how["sides"], how["swapped"])) is None:
+            if encoded:
+                a, b = (x.values.value for x in encoded.sides[:: -1 if how["swapped"] else 1])
+                term: Regrouped | None = Regrouped(a, b, encoded.scale)
+            else:
+                term = split_term(stage, how["sides"], how["swapped"])
+            if term is None:
                 raise ScheduleError(f"block {stage.name} is not a contraction")
             roles = _with_symbolic_axes(stage, how["axes"], term[:2])
             join = group.with_product if group else partial(Group.of, program)

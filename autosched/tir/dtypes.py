@@ -17,6 +17,19 @@ def size(dtype: str) -> int:
     return as_numpy(dtype).itemsize
 
 
+@cache
+def bits(dtype: str) -> int:
+    """Of an element. Those of fewer than eight exist only as fields of a word."""
+    if size(dtype) > 1 or dtype == "bool":
+        return 8 * size(dtype)
+    return int((ml_dtypes.finfo if is_float(dtype) else ml_dtypes.iinfo)(as_numpy(dtype)).bits)
+
+
+def values_by_code(dtype: str) -> Any:
+    """What each pattern of a dtype's bits stands for, if it has eight at most."""
+    return np.arange(1 << bits(dtype), dtype="uint8").view(as_numpy(dtype)).astype("float64")
+
+
 def is_float(dtype: str) -> bool:
     return "float" in dtype
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from tvm import tirx
 
 from autosched.workloads.chains import attention, hstu_attention
+from autosched.workloads.encoded import compress, scaled_matmul, sparse_linear
 from autosched.workloads.gradients import attention_backward, hstu_attention_backward
 from autosched.workloads.operators import (
     batch_matmul,
@@ -22,6 +23,7 @@ __all__ = [
     "attention",
     "attention_backward",
     "batch_matmul",
+    "compress",
     "conv2d",
     "depthwise_conv2d",
     "grouped_matmul",
@@ -32,7 +34,9 @@ __all__ = [
     "paged_attention",
     "quantized_linear",
     "rms_norm",
+    "scaled_matmul",
     "softmax",
+    "sparse_linear",
 ]
 
 NAMED: dict[str, Callable[[], tirx.PrimFunc]] = {
@@ -43,6 +47,9 @@ NAMED: dict[str, Callable[[], tirx.PrimFunc]] = {
     "gemm_4k_tt": lambda: matmul(4096, 4096, 4096, layout="tt"),
     "float8": lambda: matmul(4096, 4096, 4096, "float8_e4m3fn", "nt"),
     "decode_int4": lambda: quantized_linear(16, 14336, 4096),
+    "sparse": lambda: sparse_linear(4096, 8192, 8192),
+    "mxfp8": lambda: scaled_matmul(4096, 4096, 4096, "mxfp8"),
+    "nvfp4": lambda: scaled_matmul(4096, 4096, 4096, "nvfp4"),
     "gemm_1k": lambda: matmul(1024, 1024, 1024, layout="nt"),
     "mlp_up": lambda: matmul(2048, 14336, 4096, "bfloat16", "nt"),
     "decode": lambda: matmul(16, 14336, 4096, layout="nt"),

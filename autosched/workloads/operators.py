@@ -11,7 +11,7 @@ from autosched.tir import dtypes, ir
 def matmul(m: int, n: int, k: int, dtype: str = "float16", layout: str = "nn") -> tirx.PrimFunc:
     """C[m, n] = A @ B. In `layout`, "t" for an operand means that it is stored transposed."""
     a, b, total = _product((), m, n, k, dtype, layout)
-    return te.create_prim_func([a, b, _result(total, dtype)])
+    return te.create_prim_func([a, b, narrowed(total, dtype)])
 
 
 def batch_matmul(
@@ -19,18 +19,18 @@ def batch_matmul(
 ) -> tirx.PrimFunc:
     """`matmul` with a leading batch axis on every argument."""
     a, b, total = _product((batch,), m, n, k, dtype, layout)
-    return te.create_prim_func([a, b, _result(total, dtype)])
+    return te.create_prim_func([a, b, narrowed(total, dtype)])
 
 
 def linear_gelu(m: int, n: int, k: int, dtype: str = "float16") -> tirx.PrimFunc:
     """gelu(A[m, k] @ B[n, k].T + Bias[n]), with the exact GELU."""
     a, b, total = _product((), m, n, k, dtype, "nt")
     bias = te.placeholder((n,), dtype, "Bias")
-    x = te.compute((m, n), lambda i, j: total[i, j] + _widened(bias[j]), "Biased")
+    x = te.compute((m, n), lambda i, j: total[i, j] + widened(bias[j]), "Biased")
     gelu = te.compute(
         (m, n), lambda i, j: x[i, j] * 0.5 * (1 + te.erf(x[i, j] * sqrt(0.5))), "Gelu"
     )
-    return te.create_prim_func([a, b, bias, _result(gelu, dtype)])
+    return te.create_prim_func([a, b, bias, narrowed(gelu, dtype)])
 
 
 def quantized_linear(
@@ -53,9 +53,9 @@ def quantized_linear(
 
     w, r = te.compute((n, k), weight, "W"), te.reduce_axis((0, k), "k")
     total = te.compute(
-        (m, n), lambda i, j: te.sum(_widened(a[i, r]) * _widened(w[j, r]), axis=r), "Sum"
+        (m, n), lambda i, j: te.sum(widened(a[i, r]) * widened(w[j, r]), axis=r), "Sum"
     )
-    return te.create_prim_func([a, packed, scale, _result(total, dtype)])
+    return te.create_prim_func([a, packed, scale, narrowed(total, dtype)])
 
 
 def conv2d(
@@ -78,12 +78,12 @@ def conv2d(
     total = te.compute(
         (batch, *sides, filters),
         lambda n, i, j, o: te.sum(
-            _widened(padded[n, i * stride + r, j * stride + s, c]) * _widened(w[o, r, s, c]),
+            widened(padded[n, i * stride + r, j * stride + s, c]) * widened(w[o, r, s, c]),
             axis=[r, s, c],
         ),
         "Sum",
     )
-    return te.create_prim_func([x, w, _result(total, dtype)])
+    return te.create_prim_func([x, w, narrowed(total, dtype)])
 
 
 def depthwise_conv2d(
@@ -104,20 +104,20 @@ def depthwise_conv2d(
     total = te.compute(
         (batch, *sides, channels),
         lambda n, i, j, c: te.sum(
-            _widened(padded[n, i * stride + r, j * stride + s, c]) * _widened(w[r, s, c]),
+            widened(padded[n, i * stride + r, j * stride + s, c]) * widened(w[r, s, c]),
             axis=[r, s],
         ),
         "Sum",
     )
-    return te.create_prim_func([x, w, _result(total, dtype)])
+    return te.create_prim_func([x, w, narrowed(total, dtype)])
 
 
 def softmax(rows: int, columns: int, dtype: str = "float16") -> tirx.PrimFunc:
     """Of each row, in four stages: maximum, exponential, sum and division."""
     x = te.placeholder((rows, columns), dtype, "X")
     k, r = te.reduce_axis((0, columns), "k"), te.reduce_axis((0, columns), "r")
-    top = te.compute((rows,), lambda i: te.max(_widened(x[i, k]), axis=k), "Max")
-    exp = te.compute(x.shape, lambda i, j: te.exp(_widened(x[i, j]) - top[i]), "Exp")
+    top = te.compute((rows,), lambda i: te.max(widened(x[i, k]), axis=k), "Max")
+    exp = te.compute(x.shape, lambda i, j: te.exp(widened(x[i, j]) - top[i]), "Exp")
     total = te.compute((rows,), lambda i: te.sum(exp[i, r], axis=r), "Sum")
     out = te.compute(x.shape, lambda i, j: (exp[i, j] / total[i]).astype(dtype), "Out")
     return te.create_prim_func([x, out])
@@ -131,12 +131,12 @@ def rms_norm(rows: int, columns: int, dtype: str = "float16", eps: float = 1e-6)
     )
     k = te.reduce_axis((0, columns), "k")
     total = te.compute(
-        (rows,), lambda i: te.sum(_widened(x[i, k]) * _widened(x[i, k]), axis=k), "Sum"
+        (rows,), lambda i: te.sum(widened(x[i, k]) * widened(x[i, k]), axis=k), "Sum"
     )
     scale = te.compute((rows,), lambda i: te.rsqrt(total[i] / columns + eps), "Scale")
     out = te.compute(
         x.shape,
-        lambda i, j: (_widened(x[i, j]) * scale[i] * _widened(weight[j])).astype(dtype),
+        lambda i, j: (widened(x[i, j]) * scale[i] * widened(weight[j])).astype(dtype),
         "Out",
     )
     return te.create_prim_func([x, weight, out])
@@ -155,7 +155,7 @@ def _product(
     def element(*index: ir.Expr) -> ir.Expr:
         *outer, i, j = index
         left, right = a[(*outer, *(i, r)[::a_order])], b[(*outer, *(r, j)[::b_order])]
-        return te.sum(_widened(left) * _widened(right), axis=r)
+        return te.sum(widened(left) * widened(right), axis=r)
 
     return a, b, te.compute((*batch, m, n), element, "Sum")
 
@@ -175,14 +175,14 @@ def _window_counts(x: te.Tensor, size: int, stride: int, padding: int) -> list[i
     return [(int(side) + 2 * padding - size) // stride + 1 for side in x.shape[1:3]]
 
 
-def _widened(element: ir.Expr) -> ir.Expr:
+def widened(element: ir.Expr) -> ir.Expr:
     dtype = str(element.dtype)
     if dtypes.size(dtype) >= 4:
         return element
     return element.astype("float32" if dtypes.is_float(dtype) else "int32")
 
 
-def _result(total: te.Tensor, dtype: str) -> te.Tensor:
+def narrowed(total: te.Tensor, dtype: str) -> te.Tensor:
     if not dtypes.is_float(dtype) or str(total.dtype) == dtype:
         return total
     dtype = "bfloat16" if dtypes.size(dtype) == 1 else dtype

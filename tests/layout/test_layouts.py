@@ -34,7 +34,7 @@ def test_a_formula_that_is_no_layout_is_refused():
 
 def test_an_intrinsic_whose_layout_misses_its_tile_is_refused():
     mma = SHIPPED["nvidia.mma.float16"]
-    with pytest.raises(ValueError, match=r"operand a must cover \(16, 16\)"):
+    with pytest.raises(ValueError, match=r"a.fragment must cover \(16, 16\)"):
         replace(mma, a=mma.b)
 
 

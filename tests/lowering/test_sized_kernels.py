@@ -19,8 +19,8 @@ TILE = {"repeat_rows": 1, "repeat_columns": 4, "group_rows": 1, "group_columns":
 THIN = TILE | {"repeat_columns": 2, "cores": 16, "swap": True, "split_k": 2}
 
 
-def check(example, steps):
-    coverage, run = emulator_of(example.func, steps, example.at)
+def check(example, steps, target=H100):
+    coverage, run = emulator_of(example.func, steps, example.at, target)
     for sizes in example.others:
         assert coverage.holds(sizes)
         example.check(lambda *arrays, sizes=sizes: run(sizes, arrays), sizes)

@@ -83,10 +83,10 @@ class Expressions:
 
     def table(self, node: ir.Expr) -> Value:
         """Always as an array of (lanes, elements), of its own dtype."""
-        value, (kind, count), lanes = self(node), _typed(node), self._hardware.lanes
+        value, (kind, count) = self(node), _typed(node)
 
         def tabulate(warp: Warp) -> Array:
-            table = np.empty((lanes, count), kind)
+            table = np.empty((warp.lanes, count), kind)
             table[:] = np.asarray(value(warp)).astype(kind).reshape(-1, count)
             return table
 

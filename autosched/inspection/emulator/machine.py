@@ -75,6 +75,8 @@ class Block:
     memory: dict[str, Pointer] = field(default_factory=dict)
     barriers: dict[int, Any] = field(default_factory=dict)
     arrivals: Counter[object] = field(default_factory=Counter)
+    borrowed: dict[str, Any] = field(default_factory=dict)
+    """What it must give back before it ends."""
 
     def meet(self, name: object, count: int) -> Condition:
         """Arrive at a barrier, and give the condition for passing it."""
@@ -104,6 +106,15 @@ class Warp:
         only, *others = set(np.broadcast_to(value, self.lanes)[self.active].tolist())
         require(not others, "the lanes disagree on a value that must be uniform")
         return only
+
+    @property
+    def shared(self) -> Array:
+        """The bytes of the block's shared memory."""
+        return self.block.memory["shared"].memory
+
+    def defer(self, act: Callable[[], None]) -> None:
+        """An asynchronous instruction's effect, which comes only when its batch is waited for."""
+        self.products[-1].append(act)
 
     def from_lane_across(self, values: Array, distance: int) -> Array:
         require(self.active.all(), "a shuffle without the whole warp")

@@ -13,6 +13,7 @@ from autosched.inspection.emulator.machine import (
     Array,
     Block,
     Condition,
+    Fault,
     Pointer,
     Warp,
     require,
@@ -180,6 +181,8 @@ class _Statements:
                         values = host.values | {block_id: number, thread_id: thread}
                         programs.append(body(Warp(values, thread < threads, block, n)))
                 run_together(programs, shared.background)
+                for kept in (name for block in shared.cluster for name in block.borrowed):
+                    raise Fault(f"a block ends without freeing its {kept}")
             yield from ()
 
         return run

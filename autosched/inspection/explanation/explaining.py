@@ -12,11 +12,12 @@ from autosched.inspection.explanation.counting import count_schedules
 from autosched.inspection.explanation.findings import Explanation, StageExplanation
 from autosched.inspection.explanation.watching import Seen, Watcher
 from autosched.intrinsics import Intrinsic
-from autosched.intrinsics.catalog import IntrinsicsLike, permitted, select
+from autosched.intrinsics.catalog import IntrinsicsLike, permitted, select, trusted
 from autosched.logs import Workload
 from autosched.rules import Chaining, default_rules
 from autosched.rules.draft import StageContext
-from autosched.rules.tiling import mismatch
+from autosched.rules.encodings import block_of, read_encoded
+from autosched.rules.tiling import UNTILED, mismatch
 from autosched.search.setup import RulesLike, default_trace, make_space
 from autosched.space import Space
 from autosched.space.cliffs import find_cliffs
@@ -42,7 +43,7 @@ def explain(
     """The space that `tune` would search with these options. Print it, or read its fields."""
     func = with_constants(accept(func), constants)
     hardware, chosen, watcher = describe(target), select(intrinsics), Watcher()
-    rules = default_rules() if rules is None else rules
+    rules = plain_rules = default_rules() if rules is None else rules
     if isinstance(rules, Sequence):
         rules = [watched for rule in rules for watched in watcher.watch(rule)]
     allowed = Relaxations.of_options(tf32, deterministic)
@@ -50,6 +51,13 @@ def explain(
     parts = space.parts().values()
     walks = max(50, _WALKS // max(1, len(parts)))
     counts = [count_schedules(part, walks, watcher.keep) for part in parts]
+    sure = trusted(space.intrinsics, hardware)
+    if (
+        {name for x in watcher.seen.values() for name in x.used}
+        - {x.name for x in sure}
+        - {UNTILED}
+    ):
+        space = make_space(func, hardware, plain_rules, sure, Pins({}), allowed)
     return Explanation(
         f"{Workload.of(func).signature} on {hardware.name}",
         size=prod(count for count, _ in counts),
@@ -106,6 +114,10 @@ def _intrinsic_reason(intrinsic: Intrinsic, seen: Seen, used: list[Intrinsic], t
         return "the stage is no sum of products"
     if missing := intrinsic.requires - context.hardware.features:
         return f"needs {', '.join(sorted(missing))}"
+    if intrinsic.is_encoded and intrinsic.name not in seen.offered:
+        found = read_encoded(context.stage, block_of(intrinsic))
+        why = f", but {found}" if isinstance(found, str) else ""
+        return f"takes {intrinsic.encoding}{why}"
     if context.fusion is not None and (
         reason := mismatch(context.fusion, intrinsic, context.hardware)
     ):

@@ -22,9 +22,9 @@ def check_emulated(probes: list[Probe]) -> Verdict:
             return "skipped", f"there is no model of {name}; give the record one, in models="
         except Exception as error:
             return "failed", f"in {probe.title}, {type(error).__name__}: {summary(error)}"
-        if wrong := _wrong_element(probe, arrays[2], case.bounds[2]):
+        if wrong := _wrong_element(probe, arrays[-1], case.bounds[len(arrays) - 1]):
             return "failed", f"in {probe.title}, {wrong}"
-        elements += arrays[2].size
+        elements += arrays[-1].size
     return "passed", f"{elements} elements of {len(probes)} kernels agree with the loop nest"
 
 

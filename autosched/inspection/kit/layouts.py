@@ -6,7 +6,14 @@ from autosched.inspection.kit.report import Verdict
 from autosched.intrinsics import Described, Intrinsic, Opaque, Operand
 from autosched.layout import Coord, Layout
 
-_AXES = {"a": "rows × depth", "b": "columns × depth", "c": "rows × columns"}
+_AXES = {
+    "a": "rows × depth",
+    "b": "columns × depth",
+    "c": "rows × columns",
+    "positions": "rows × depth",
+    "scale_a": "rows × blocks",
+    "scale_b": "columns × blocks",
+}
 
 
 def check_layouts(intrinsic: Intrinsic) -> Verdict:
@@ -31,12 +38,9 @@ def draw_layouts(intrinsic: Intrinsic) -> str:
 
 
 def _operands(intrinsic: Intrinsic) -> dict[str, tuple[Operand, Coord]]:
-    rows, columns, depth = intrinsic.shape
-    return {
-        "a": (intrinsic.a, (rows, depth)),
-        "b": (intrinsic.b, (columns, depth)),
-        "c": (intrinsic.c, (rows, columns)),
-    }
+    shape = intrinsic.shape
+    inputs = {x.role: (x.operand, (shape[x.axis], x.depth)) for x in intrinsic.inputs}
+    return inputs | {"c": (intrinsic.c, shape[:2])}
 
 
 def _held(layout: Layout) -> set[Coord]:

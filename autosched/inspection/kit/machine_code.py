@@ -77,7 +77,8 @@ class _Service:
         hardware = describe_local(probes[0].hardware.target)
         for probe in probes:
             kind = CudaBench if hardware.is_gpu else CpuBench
-            if wrong := kind(probe.cases(), ["A", "B", "C"], hardware).check(_compiled(probe)):
+            names = [each.name for each in probe.func.params]
+            if wrong := kind(probe.cases(), names, hardware).check(_compiled(probe)):
                 return "failed", f"in {probe.title}, {wrong}"
         return "passed", f"{len(probes)} kernels agree with the loop nest on {hardware.name}"
 

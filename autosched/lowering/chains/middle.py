@@ -147,7 +147,7 @@ class Middle:
                 known = self._scores.in_row(slot) | {self._frame.total: total}
                 return _put(total, ir.substitute(value, known))
 
-            return self._second.each_sum(
+            return self._second.rewritten(
                 lambda i, j: ir.sequence(
                     one(self._second.sums(i, j)[n], self._scores.rows.slot(i, n))
                     for n in range(self._layout.values)

@@ -18,6 +18,7 @@ from autosched.lowering.tiles.operands import InRegisters, Port, connect_operand
 from autosched.lowering.tiles.product import Product
 from autosched.lowering.tiles.source import TileSource
 from autosched.lowering.tiles.storage import Arena
+from autosched.lowering.tiles.tensor_memory import Allotment, MemoryProduct
 from autosched.lowering.tiles.thread_copies import thread_copy
 from autosched.steps import marks
 from autosched.tir import ir
@@ -77,6 +78,21 @@ def make_products(frame: Frame, feeds: Feeds, group: ir.Expr) -> tuple[list[Prod
         ],
         Product(emitter, [second], ports, place, banks=second.steps),
     )
+
+
+def make_memory_products(
+    frame: Frame, feeds: Feeds, allotment: Allotment
+) -> tuple[list[Product], Product]:
+    """Unless the next scores are summed meanwhile, the weights take the place of their own."""
+    *firsts, second = frame.dots
+    emitter, place = frame.emitter, (allotment.group, tirx.const(0, "int32"))
+    scores = [
+        MemoryProduct(emitter, [dot], (a.port, b.port), place, allotment, zeroed=False)
+        for dot, a, b in zip(firsts, feeds.a, feeds.b, strict=True)
+    ]
+    ports = InRegisters(second.intrinsic.a), _values(frame, feeds)
+    weights = None if frame.loop.overlap else scores[0].addresses[0]
+    return [*scores], MemoryProduct(emitter, [second], ports, place, allotment, True, weights)
 
 
 def _values(frame: Frame, feeds: Feeds) -> Port:

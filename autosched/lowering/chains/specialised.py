@@ -8,7 +8,7 @@ from tvm import tirx
 from autosched.errors import ScheduleError
 from autosched.lowering.chains.frame import Frame
 from autosched.lowering.chains.middle import Middle
-from autosched.lowering.chains.operands import connect_feeds, make_products
+from autosched.lowering.chains.operands import connect_feeds, make_memory_products, make_products
 from autosched.lowering.chains.relay import Relay
 from autosched.lowering.chains.span import Span
 from autosched.lowering.tiles.emitter import registers, zero
@@ -17,6 +17,7 @@ from autosched.lowering.tiles.results import Results
 from autosched.lowering.tiles.ring import Barriers, Ring
 from autosched.lowering.tiles.roles import SpecialisedBlock
 from autosched.lowering.tiles.storage import Arena
+from autosched.lowering.tiles.tensor_memory import Allotment
 from autosched.lowering.tiles.work_queue import WorkQueue
 from autosched.tir import ir
 from autosched.tir.symbolic import is_symbolic
@@ -40,7 +41,14 @@ class SpecialisedChain(SpecialisedBlock):
         self.rings = [Ring(emitter, self.roles, arena, count, frame.iteration) for count in slots]
         self.queue = None if counter is None else WorkQueue(emitter, self.roles, arena, counter)
         self.order = Barriers(emitter, self.roles, arena, self.groups)
-        lanes = frame.dots[0].intrinsic.lanes
+        intrinsic, lanes = frame.dots[0].intrinsic, frame.dots[0].intrinsic.lanes
+        if intrinsic.memory and (across > 1 or intrinsic.blocks > 1):
+            raise ScheduleError("In tensor memory, a tile of a chain's rows is one group's alone.")
+        if intrinsic.memory:
+            groups = self.group, self.groups
+            self.allotment = Allotment(
+                emitter, intrinsic, arena, groups, self.lane, len(frame.dots)
+            )
         self.relay = Relay(emitter, self.roles, arena, self.lane, lanes) if across > 1 else None
         """If the second group gets its weights from the first."""
         self.values = self.rings[2 if frame.keys_with_values is None else 1]
@@ -48,7 +56,11 @@ class SpecialisedChain(SpecialisedBlock):
         feeds = connect_feeds(frame, arena, copier, self.lane)
         for ring, own in zip(self.rings, feeds, strict=True):
             ring.feeds += own
-        self.firsts, self.second = make_products(frame, feeds, self.group)
+        self.firsts, self.second = (
+            make_memory_products(frame, feeds, self.allotment)
+            if self.allotment
+            else make_products(frame, feeds, self.group)
+        )
         self.middle = Middle(frame, self.firsts, self.second, self.lane)
         if self.relay:
             self.relay.make_room(self.middle.for_totals(), self.middle.carried())
@@ -231,10 +243,11 @@ class SpecialisedChain(SpecialisedBlock):
     def _weigh(self, n: ir.Expr, running: int) -> list[ir.Stmt]:
         a, b, _ = self.rings
         awaited = [
-            self.firsts[0].wait(running),
+            *(first.wait(running) for first in self.firsts[: None if self.allotment else 1]),
             *(first.hold() for first in self.firsts),
             self.emitter.when(b is not self.values, b.release(self.loaded[1] + n, self.lane)),
             self.emitter.when(n + 1 >= self.span.count, a.release(self.loaded[0], self.lane)),
+            *(first.fetch_all() for first in self.firsts if self.allotment),
         ]
         weighed = ir.substitute(
             self.middle.weigh(awaited), {self.frame.iteration: self.span.first + n}

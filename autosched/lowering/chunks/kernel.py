@@ -29,7 +29,11 @@ def lower_chunks(nest: ir.Stmt, hardware: Hardware, intrinsics: Mapping[str, Int
     ) is None or intrinsic.requires - hardware.features:
         raise ScheduleError(f"{hardware.name} has no intrinsic {plan.intrinsic}.")
     operands = intrinsic.a, intrinsic.b, intrinsic.c
-    if intrinsic.asynchrony or not all(isinstance(x.fragment, Layout) for x in operands):
+    if (
+        intrinsic.roles
+        or intrinsic.is_encoded
+        or not all(isinstance(x.fragment, Layout) for x in operands)
+    ):
         raise ScheduleError(f"{intrinsic.name} does not keep its operands in known registers.")
     loops, tile = peel_loops(nest.block.body)
     grid = [Axis(each.loop_var, ir.extent_of(each.extent), False) for each in loops]

@@ -50,6 +50,8 @@ class Cubin(NamedTuple):
     registers: int
     """Of the kernel that uses most."""
     ptx: str
+    spilled: int = 0
+    """Bytes that its kernels store for want of registers."""
 
 
 def cuda_module(kernels: tvm.IRModule, target: tvm.target.Target) -> Any:
@@ -115,7 +117,8 @@ def compile_cuda(source: str, arch: str) -> Cubin:
         nvrtc.nvrtcDestroyProgram(program)
     if not (registers := re.findall(r"Used (\d+) registers", log)):
         raise TargetError("NVRTC gave no report from ptxas, so its warnings cannot be checked.")
-    return Cubin(code, max(map(int, registers)), ptx.decode(errors="replace"))
+    spilled = sum(map(int, re.findall(r"(\d+) bytes spill stores", log)))
+    return Cubin(code, max(map(int, registers)), ptx.decode(errors="replace"), spilled)
 
 
 def _fetch(get_size: Any, get: Any, program: Any) -> bytes:

@@ -95,9 +95,9 @@ class Dot:
     sums: ir.Buffer
     origin: tuple[ir.Expr, ...]
     """The corner of the accumulator's tile."""
-    operands: tuple[Load | Map, Load | Map]
-    """What defines a and b."""
-    transposed: tuple[bool, bool]
+    operands: tuple[Load | Map, ...]
+    """What defines a, b and any further inputs of the intrinsic."""
+    transposed: tuple[bool, ...]
     groups: tuple[int, int]
     repeats: tuple[int, int]
     steps: int
@@ -111,6 +111,16 @@ class Dot:
     """The steps make so many equal runs, and each run's product is multiplied by its own."""
     afresh: bool = False
     """Whether each iteration starts from zero."""
+    recoding: tuple[int, ...] = ()
+    """For each code of a pair of positions in its tile, the one that the intrinsic takes."""
+
+    def tile_depth(self, number: int) -> int:
+        """Of an operand's tile, in that one's own elements."""
+        given, dtype = (
+            self.intrinsic.inputs[number],
+            ir.element_type(self.operands[number].body.buffer),
+        )
+        return self.steps * given.depth // given.in_word(dtype)
 
     def strip(self, axis: int) -> int:
         """Rows or columns of one group's accumulator."""
@@ -234,8 +244,7 @@ class Kernel:
 
         def changed(op: Any) -> Any:
             if isinstance(op, Dot):
-                a, b = (made[each.name] for each in op.operands)
-                return change_dot(replace(op, operands=(a, b)))
+                return change_dot(replace(op, operands=tuple(made[x.name] for x in op.operands)))
             made[op.name] = change(op)
             return made[op.name]
 

@@ -33,14 +33,14 @@ def _sharing(work: Work) -> dict[str, Any]:
 
 def _lines(op: Load | Dot | Map | Reduce | Store) -> Iterator[str]:
     if isinstance(op, Dot):
-        a, b = (
+        operands = ", ".join(
             load.body.buffer.name + ".T" * turned
             for load, turned in zip(op.operands, op.transposed, strict=True)
         )
         how = {"intrinsic": op.intrinsic.name, "groups": op.groups, "repeats": op.repeats}
         scale = f" * ({', '.join(_text(x.body) for x in op.scales)})" if op.scales else ""
         tile = f"{op.sums.name}: {op.extent(0)}×{op.extent(1)} {op.sums.dtype}"
-        yield f"{tile} {'=' if op.afresh else '+='} dot({a}, {b}){scale}{_options(how)}"
+        yield f"{tile} {'=' if op.afresh else '+='} dot({operands}){scale}{_options(how)}"
         return
     notes = {key.removeprefix(marks.PREFIX): value for key, value in op.marks.items()}
     if isinstance(op, Store):

@@ -1,6 +1,7 @@
 """Reading the tile IR out of a scheduled loop nest."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 from tvm import s_tir, tirx
 from tvm.ir import TensorLoad, Var
@@ -142,6 +143,33 @@ def _read_dots(
                 return tuple(Scale(name, *shape, body, {}) for body in bodies)
         raise ScheduleError(f"Block {name} has a scale that changes within an instruction's K.")
 
+    shared = partial(
+        Dot,
+        intrinsic,
+        origin=origin,
+        groups=(int(group_row.extent), int(group_column.extent)),
+        repeats=(int(repeat_row.extent), int(repeat_column.extent)),
+        steps=int(step.extent),
+        unroll=int(step.annotations.get(marks.UNROLL, 1)),
+        iteration=list(outer)[-1],
+    )
+    by_role = {str(load.marks[marks.INPUT]): load for load in loads if marks.INPUT in load.marks}
+    if by_role or intrinsic.is_encoded:
+        roles = [each.role for each in intrinsic.inputs]
+        expect(by_role.keys() == set(roles), name, f"a tile for each of {', '.join(roles)}")
+        operands, reads = tuple(map(by_role.__getitem__, roles)), ir.loads(block.body.value)
+        along = block.iter_vars[-1].var
+        turned = {x.source for x in reads if along in ir.variables(x.indices[1])}
+        dot = shared(
+            block.body.buffer,
+            operands=operands,
+            transposed=tuple(x.body.buffer in turned for x in operands),
+            last_steps=int(step.extent),
+            recoding=tuple(int(x, 16) for x in str(block.annotations.get(marks.RECODING, ""))),
+        )
+        _expect_own_tiles(dot, analyzer)
+        return [dot]
+
     def dot_of(update: ir.Stmt) -> Dot:
         reads = [read for read in ir.loads(update.value) if read.source in by_tile]
         expect(len(reads) == 2, name, "two loaded tiles in each product")
@@ -150,22 +178,24 @@ def _read_dots(
         scales, last_steps = scales_of(update.value.b), int(step.extent)
         if len(scales) < 2:
             last_steps = max(1, min(last_steps, -(-_last_depth(a, first, outer) // inner[2])))
-        return Dot(
-            intrinsic,
+        return shared(
             update.buffer,
-            origin,
-            (a, b),
-            (first, second),
-            groups=(int(group_row.extent), int(group_column.extent)),
-            repeats=(int(repeat_row.extent), int(repeat_column.extent)),
-            steps=int(step.extent),
+            operands=(a, b),
+            transposed=(first, second),
             last_steps=last_steps,
-            unroll=int(step.annotations.get(marks.UNROLL, 1)),
-            iteration=list(outer)[-1],
             scales=scales,
         )
 
     return list(map(dot_of, tirx.stmt_list(block.body)))
+
+
+def _expect_own_tiles(dot: Dot, analyzer: shields.Analyzer) -> None:
+    for n, (given, load) in enumerate(zip(dot.intrinsic.inputs, dot.operands, strict=True)):
+        own = dot.origin[1 + given.axis], dot.extent(given.axis)
+        along = dot.iteration * dot.tile_depth(n), dot.tile_depth(n)
+        corner, shape = zip(*(own, along)[:: -1 if dot.transposed[n] else 1], strict=True)
+        same = all(map(analyzer.can_prove_equal, load.origin, (dot.origin[0], *corner)))
+        expect(same and (load.rows, load.columns) == shape, load.name, "the very tile that is read")
 
 
 def _is_steady(scale: ir.Expr, inside: set[Var], depth: int, analyzer: shields.Analyzer) -> bool:

@@ -38,7 +38,6 @@ def stretched(kernel: Kernel, sizes: Any) -> Kernel:
         return analyzer.simplify(places[n] * length), counts[n] * length
 
     batch, row, column = (span(*each) for each in enumerate(tile))
-    along_depth = loop.var * first.depth, iterations * first.depth
 
     def placed(op: Op, *spans: tuple[ir.Expr, int]) -> Op:
         pairs = zip(op.axes, spans, strict=True)
@@ -46,20 +45,21 @@ def stretched(kernel: Kernel, sizes: Any) -> Kernel:
             op,
             axes=tuple(axis._replace(extent=extent) for axis, (_, extent) in pairs),
             origin=tuple(corner for corner, _ in spans),
-            body=with_part_depth(op.body, ir.cast("int32", along_depth[1])),
+            body=with_part_depth(op.body, ir.cast("int32", iterations * first.depth)),
         )
 
-    loads: dict[str, Any] = {
-        load.name: placed(load, batch, *(own, along_depth)[:: -1 if flipped else 1])
-        for dot in loop.dots
-        for load, own, flipped in zip(dot.operands, (row, column), dot.transposed, strict=True)
-    }
+    def loaded(dot: Dot, n: int) -> Any:
+        own, length = (row, column)[dot.intrinsic.inputs[n].axis], dot.tile_depth(n)
+        spans = own, (loop.var * length, iterations * length)
+        return placed(dot.operands[n], batch, *spans[:: -1 if dot.transposed[n] else 1])
+
+    loads = {x.name: loaded(dot, n) for dot in loop.dots for n, x in enumerate(dot.operands)}
 
     def moved(dot: Dot) -> Dot:
         return replace(
             dot,
             origin=(batch[0], row[0], column[0]),
-            operands=(loads[dot.operands[0].name], loads[dot.operands[1].name]),
+            operands=tuple(loads[each.name] for each in dot.operands),
             scales=tuple(placed(scale, batch, row, column) for scale in dot.scales),
         )
 

@@ -106,13 +106,21 @@ def _verify_dot(name: str, dot: Dot, defined: list[TileOp]) -> None:
     intrinsic = dot.intrinsic
     is_defined = all(any(op is each for each in defined) for op in dot.operands)
     expect(is_defined, name, "the loads of its operands before their product")
-    pairs = zip(dot.operands, (intrinsic.a, intrinsic.b), strict=True)
-    tiles = {op.body.buffer: operand.dtype for op, operand in pairs if isinstance(op, Load)}
+    expect(len(dot.operands) == len(intrinsic.inputs), name, f"the inputs of {intrinsic.name}")
+    pairs = zip(dot.operands, intrinsic.inputs, strict=True)
+    tiles = {
+        op.body.buffer: x.operand.dtype
+        for op, x in pairs
+        if isinstance(op, Load) and not x.is_coded
+    }
     tiles |= {} if dot.scales else {dot.sums: intrinsic.c.dtype}
     wanted = list(tiles.values())
     expect(list(map(ir.element_type, tiles)) == wanted, name, f"tiles of the dtypes {wanted}")
-    for operand, flag in zip((intrinsic.a, intrinsic.b), dot.transposed, strict=True):
-        expect(flag in operand.orders, name, f"tiles in an order that {intrinsic.name} reads")
+    is_ordered = len(dot.recoding) == 16 and all(x % 4 < x // 4 for x in dot.recoding)
+    expect(is_ordered or not intrinsic.positions, name, "ascending positions")
+    expect(not (intrinsic.memory and dot.scales), name, "sums in registers, which a scale needs")
+    for given, flag in zip(intrinsic.inputs, dot.transposed, strict=True):
+        expect(flag in given.orders, name, f"tiles in an order that {intrinsic.name} reads")
     width = dot.repeats[1]
     expect(width in (intrinsic.widths or [width]), name, f"a width that {intrinsic.name} has")
     if dot.scales:

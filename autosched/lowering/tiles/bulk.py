@@ -34,6 +34,8 @@ class BulkPort:
         fits = memory == engine.arrange(
             memory.rows, memory.columns, memory.element_bytes, memory.panel
         )
+        if not fits and share == 1 and engine.fills_plain(memory):
+            fits, self._rows = True, memory.rows
         if box is None or len(box.dimensions) > engine.max_dimensions or not (fits and self._rows):
             raise ScheduleError(f"Block {move.name} is not a copy that {engine.name} can do.")
         self._box = box

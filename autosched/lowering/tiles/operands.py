@@ -3,17 +3,18 @@
 from typing import NamedTuple
 
 from autosched.intrinsics import Operand
-from autosched.intrinsics.reading import as_stored, place_tile, plan_reading
+from autosched.intrinsics.reading import as_stored, place_tile, place_words, plan_reading
 from autosched.layout import Spread
 from autosched.lowering.tile_ir import Dot, TileOp
 from autosched.lowering.tiles.decoding import DecodingPort, Encoding
 from autosched.lowering.tiles.emitter import Emitter
 from autosched.lowering.tiles.fragments import FragmentPort
+from autosched.lowering.tiles.picking import PickingPort
 from autosched.lowering.tiles.storage import Arena
 from autosched.steps import marks
 from autosched.tir import ir
 
-Port = FragmentPort | DecodingPort
+Port = FragmentPort | DecodingPort | PickingPort
 
 
 class InRegisters(NamedTuple):
@@ -34,23 +35,21 @@ class Connected(NamedTuple):
 def connect_operand(
     emitter: Emitter,
     dot: Dot,
-    axis: int,
+    number: int,
     arena: Arena,
     copiers: int,
     slots: int,
     lane: ir.Expr,
     strip: int | None = None,
 ) -> Connected:
-    """For a (axis 0) or b, which so many threads copy. Another dot may walk down the same tile, in
-    a `strip` of so many columns."""
-    intrinsic, load, transposed = (
-        dot.intrinsic,
-        dot.operands[axis],
-        dot.transposed[axis],
-    )
-    move: TileOp = load
-    held = operand = (intrinsic.a, intrinsic.b)[axis]
-    strip, encoding = dot.strip(axis) if transposed else strip, None
+    """For one of the dot's operands, which so many threads copy. Another dot may walk down the same
+    tile, in a `strip` of so many columns."""
+    intrinsic, transposed = dot.intrinsic, dot.transposed[number]
+    move: TileOp = dot.operands[number]
+    given = intrinsic.inputs[number]
+    held = operand = given.stored_as(ir.element_type(move.body.buffer))
+    axis, share = given.axis, intrinsic.blocks if given.role == "b" else 1
+    strip, encoding = dot.strip(axis) // share if transposed else strip, None
     if move.marks.get(marks.LATE, 0):
         encoding = Encoding(move)
         move, strip = encoding.as_stored(emitter), None
@@ -59,6 +58,10 @@ def connect_operand(
     bulk = bulk if bulk and move.marks.get(marks.COPY) == bulk.name else None
     stacked = int(move.marks.get(marks.STACKED, 1))
     spread = Spread(move.rows, move.columns, move.width, copiers, stacked)
+    if given.is_picked:
+        tile = arena.reserve(held.dtype, place_words(spread, held.dtype), slots)
+        picking = PickingPort(emitter, given, tile, arena, lane, transposed, dot.recoding)
+        return Connected(picking, move, spread, bulk is not None)
     reading = plan_reading(held, transposed, dot.repeats[axis], emitter.hardware.vector_bytes)
     tile = arena.reserve(held.dtype, place_tile(held, reading, spread, strip, bulk), slots)
     port: Port = (

@@ -31,8 +31,9 @@ class _Held(NamedTuple):
 
 
 def operands_of(dots: Sequence[Dot]) -> list[tuple[Dot, int]]:
-    """Each distinct operand, a's first, as a dot that has it and its side there."""
-    sides = ({dot.operands[axis].name: (dot, axis) for dot in dots} for axis in range(2))
+    """Each distinct operand, a's first, as a dot that has it and its number there."""
+    numbers = range(len(dots[0].operands))
+    sides = ({dot.operands[n].name: (dot, n) for dot in dots} for n in numbers)
     return [each for side in sides for each in side.values()]
 
 
@@ -55,11 +56,12 @@ class Product:
         self.accumulators = [Accumulator(emitter, dot, self.corner, lane) for dot in dots]
         self._partial = [each for each in self.accumulators if each.is_partial]
         self._runs = max(1, len(self.dot.scales))
-        self._sides: list[dict[str, _Held]] = [{}, {}]
-        for (dot, axis), port in zip(operands_of(dots), ports, strict=True):
-            count = banks * dot.repeats[axis] * port.operand.fragment.values
-            held = registers("ab"[axis], count, _held_type(port.operand))
-            self._sides[axis][dot.operands[axis].name] = _Held(port, held)
+        self._inputs = self.dot.intrinsic.inputs
+        self._sides: list[dict[str, _Held]] = [{} for _ in self._inputs]
+        for (dot, n), port in zip(operands_of(dots), ports, strict=True):
+            count = banks * dot.repeats[self._inputs[n].axis] * port.operand.fragment.values
+            held = registers(self._inputs[n].role, count, _held_type(port.operand))
+            self._sides[n][dot.operands[n].name] = _Held(port, held)
 
     def allocate(self) -> ir.Stmt:
         fragments = (tirx.AllocBuffer(x.buffer) for side in self._sides for x in side.values())
@@ -75,6 +77,17 @@ class Product:
     def at(self, row: ir.Expr, column: ir.Expr, value: int) -> dict[ir.Buffer, ir.Expr]:
         """One value of a fragment, in every accumulator."""
         return {each.dot.sums: each.total(row, column)[value] for each in self.accumulators}
+
+    def fetch(self, row: ir.Expr, column: ir.Expr) -> list[ir.Stmt]:
+        """What must come before the registers of such a fragment are read, in all lanes."""
+        return []
+
+    def fetch_all(self) -> ir.Stmt:
+        return self.each_sum(lambda i, j: ir.sequence(self.fetch(i, j)))
+
+    def rewritten(self, change: Callable[[ir.Expr, ir.Expr], ir.Stmt]) -> ir.Stmt:
+        """`change` gives one fragment of sums new values."""
+        return self.each_sum(change)
 
     def each_sum(self, body: Callable[[ir.Expr, ir.Expr], ir.Stmt]) -> ir.Stmt:
         unrolled, (rows, columns) = self.emitter.unrolled, self.dot.repeats
@@ -171,21 +184,25 @@ class Product:
         count = self.dot.repeats[1] if intrinsic.widths else 1
         run, step = divmod(bank, self.dot.steps // self._runs) if self._runs > 1 else (0, bank)
         for each in self.accumulators:
-            a, b = self.operand(0, row, bank, each.dot), self.operand(1, column, bank, each.dot)
             fresh = (
                 step == 0 and bool(intrinsic.asynchrony) and (each.dot.afresh or each.is_partial)
             )
             c = replace(each.partial(row, column, run), count=count, fresh=fresh)
-            body.append(intrinsic.emit(c, a, b))
+            body.append(intrinsic.emit(c, *self._factors(each.dot, row, column, bank)))
         return ir.sequence(body)
 
-    def operand(self, axis: int, number: ir.Expr, bank: int, dot: Dot | None = None) -> Fragment:
-        held = self._sides[axis][(dot or self.dot).operands[axis].name]
-        return self._fragment(held, axis, number, bank)
+    def _factors(self, dot: Dot, row: ir.Expr, column: ir.Expr, bank: int) -> list[Fragment]:
+        places = enumerate((row, column)[each.axis] for each in self._inputs)
+        return [self.operand(n, place, bank, dot) for n, place in places]
 
-    def _fragment(self, held: _Held, axis: int, number: ir.Expr, bank: int) -> Fragment:
-        offset = (bank * self.dot.repeats[axis] + number) * held.port.operand.fragment.values
-        return Fragment(held.buffer, offset, self.dot.transposed[axis])
+    def operand(self, which: int, number: ir.Expr, bank: int, dot: Dot | None = None) -> Fragment:
+        held = self._sides[which][(dot or self.dot).operands[which].name]
+        return self._fragment(held, which, number, bank)
+
+    def _fragment(self, held: _Held, which: int, number: ir.Expr, bank: int) -> Fragment:
+        repeats = self.dot.repeats[self._inputs[which].axis]
+        offset = (bank * repeats + number) * held.port.operand.fragment.values
+        return Fragment(held.buffer, offset, self.dot.transposed[which])
 
     def _together(self, axis: int) -> int:
         if axis == 1 and self.dot.intrinsic.widths:
@@ -203,12 +220,24 @@ class Product:
         )
 
     def _read(self, axis: int, number: ir.Expr, turn: Turn, step: ir.Expr, bank: int) -> ir.Stmt:
-        shape = self.dot.intrinsic.shape
-        own, depth = self.corner[axis] + number * shape[axis], step * shape[2]
-        place = (depth, own) if self.dot.transposed[axis] else (own, depth)
+        """The fragments that are read together from this one on, and those that go with them."""
+        body = [self._read_input(axis, number, turn, step, bank)]
+        for which, given in enumerate(self._inputs):
+            if given.is_further and given.axis == axis:
+                numbers = range(self._together(axis) if given.is_picked else 1)
+                body += (self._read_input(which, number + n, turn, step, bank) for n in numbers)
+        return ir.sequence(body)
+
+    def _read_input(
+        self, which: int, number: ir.Expr, turn: Turn, step: ir.Expr, bank: int
+    ) -> ir.Stmt:
+        given, dot = self._inputs[which], self.dot
+        own = self.corner[given.axis] + number * dot.intrinsic.shape[given.axis]
+        depth = step * (given.depth if given.is_picked else dot.tile_depth(which) // dot.steps)
+        place = (depth, own) if dot.transposed[which] else (own, depth)
         body = []
-        for held in self._sides[axis].values():
-            port, into = held.port, self._fragment(held, axis, number, bank)
+        for held in self._sides[which].values():
+            port, into = held.port, self._fragment(held, which, number, bank)
             if isinstance(port, DecodingPort):
                 body.append(
                     port.load(into, turn.slot, *place, {self.dot.iteration: turn.iteration})

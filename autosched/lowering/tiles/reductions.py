@@ -94,7 +94,8 @@ class Reductions:
 
             def some_rows(i: ir.Expr) -> ir.Stmt:
                 def one_fragment(n: ir.Expr) -> ir.Stmt:
-                    return ir.sequence(step(segment, i, n, value) for value in in_order)
+                    fetched = product.fetch(i, segment * (op.segment // width) + n)
+                    return ir.sequence([*fetched, *(step(segment, i, n, x) for x in in_order)])
 
                 return emitter.unrolled("j", op.segment // width, one_fragment)
 

@@ -57,11 +57,12 @@ class Ring:
     def copies(self) -> list[ThreadCopy]:
         return [feed.copy for feed in self.feeds if feed.copy]
 
-    def init(self, producer_threads: int, consumer_warps: int) -> ir.Stmt:
+    def init(self, producer_threads: int, consumers: int) -> ir.Stmt:
+        """So many `consumers` of each block release a slot."""
         bulk = [feed.bulk for feed in self.feeds if feed.bulk]
         arrivals = bool(bulk) + len({copy.engine for copy in self.copies}) * producer_threads
         warmed = (self._roles.bulk.warm(port.handle) for port in bulk)
-        releases = consumer_warps * self._cluster
+        releases = consumers * self._cluster
         return ir.sequence([*warmed, self._full.init(arrivals), self._empty.init(releases)])
 
     def start_early(self, wanted: ir.Expr) -> ir.Stmt:
@@ -115,6 +116,10 @@ class Ring:
         alone = self._cluster == 1
         arrive = roles.arrive(barrier) if alone else roles.arrive_in_block(barrier, number)
         return self._emitter.when(number < self._cluster, arrive)
+
+    def emptied(self, position: ir.Expr) -> ir.Expr:
+        """The barrier that `release` arrives at, for instructions that tell it themselves."""
+        return self._empty.at(position)
 
     def released(self, position: ir.Expr) -> ir.Stmt:
         """Wait until every consumer is through with it."""

@@ -11,6 +11,7 @@ from autosched.lowering.tiles.emitter import Emitter
 from autosched.lowering.tiles.launch import launch_resident
 from autosched.lowering.tiles.ring import Ring
 from autosched.lowering.tiles.storage import Arena
+from autosched.lowering.tiles.tensor_memory import Allotment
 from autosched.tir import ir
 from autosched.tir.symbolic import is_symbolic
 
@@ -30,6 +31,8 @@ class SpecialisedBlock:
         self.copier = emitter.variable("copier", self.producer_threads)
         self.group = emitter.variable("group", work.consumer_sets * groups)
         self.lane = self.thread % intrinsic.lanes
+        self.allotment: Allotment | None = None
+        """Of tensor memory, if the sums lie there."""
 
     @property
     def launched(self) -> int:
@@ -74,6 +77,9 @@ class SpecialisedBlock:
         """One thread runs `setup` first."""
         emitter, roles, work, when = self._emitter, self.roles, self._work, self._emitter.when
         group = roles.uniform((self.thread - self.producer_threads) // self._lanes)
+        if allotment := self.allotment:
+            setup = [*setup, allotment.init()]
+            consumer = [allotment.take(), *consumer, allotment.memory.release()]
         sides = [producer], [tirx.Bind(self.group, group), *consumer]
         if kept := work.producer_registers:
             shares = self._threads, work.resident, self.producer_threads, kept
@@ -88,7 +94,8 @@ class SpecialisedBlock:
             when(self.thread < 1, ir.sequence([*setup, roles.publish()])),
             meet(),
             when(self.thread < self.producer_threads, *map(ir.sequence, sides)),
-            when(work.cluster > 1, meet()),
+            when(work.cluster > 1 or allotment is not None, meet()),
+            *([allotment.give_back(self.thread - self.producer_threads)] if allotment else []),
         ]
         grid, threads = (self.block, self.launched), (self.thread, self._threads)
         return launch_resident(grid, threads, ir.sequence(body), work.resident, work.cluster)

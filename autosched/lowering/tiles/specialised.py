@@ -5,6 +5,7 @@ one multiplies while the other stores.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from tvm import tirx
 from tvm.ir import TensorLoad
@@ -28,6 +29,7 @@ from autosched.lowering.tiles.source import TileSource
 from autosched.lowering.tiles.storage import Arena
 from autosched.lowering.tiles.stored_tiles import StoredTiles
 from autosched.lowering.tiles.stores import BulkStore, store_direct, store_staged
+from autosched.lowering.tiles.tensor_memory import Allotment, MemoryProduct
 from autosched.lowering.tiles.thread_copies import thread_copy
 from autosched.steps import marks
 from autosched.tir import ir
@@ -49,23 +51,50 @@ class Specialised(SpecialisedBlock):
         fits = is_symbolic(self.tiles) or 0 < self.blocks <= self.tiles
         if loop.stages < 2 or not fits or not whole_clusters:
             raise ScheduleError("Roles need two stages, and a grid of whole clusters of tiles.")
-        self.ring = Ring(emitter, self.roles, arena, loop.stages, loop.var, self.cluster)
+        intrinsic, dots = kernel.intrinsic, loop.dots
+        self.sharing = self.cluster // intrinsic.blocks
+        """The blocks that fill each other's tiles."""
+        self.ring = Ring(emitter, self.roles, arena, loop.stages, loop.var, self.sharing)
         self.order = Barriers(emitter, self.roles, arena, self.sets)
+        self.partner = None
+        """In the first block of a pair: whether the second has its tiles, and room for its sums."""
+        if intrinsic.blocks > 1:
+            self.partner = Barriers(emitter, self.roles, arena, loop.stages)
+            dots = list(map(self._own_half, dots))
+        if intrinsic.memory:
+            groups = self.group, self.sets * self.set_groups
+            self.allotment = Allotment(emitter, intrinsic, arena, groups, self.lane)
+        self.is_unattended = bool(intrinsic.memory) and not intrinsic.a.bytes
+        """Whether one thread runs the K loop, and never waits for its instructions."""
         self._loaded = emitter.variable("trips", 1 << 28)
         """If K loops differ in length, the iterations of the block's tiles before this one."""
-        self.ring.feeds += (self._connect(*each) for each in operands_of(loop.dots))
+        self.ring.feeds += (self._connect(*each) for each in operands_of(dots))
 
     def emit(self) -> ir.Stmt:
         warps = self.set_groups * self.group_warps
         alone = self.emitter.hardware.lanes if self.kernel.work.skips else 1
         producer = self.producer([self.ring], self._each_tile(0, 1, self._produce), alone)
-        setup = self.ring.init(self.producer_threads, warps), self.order.init(warps)
+        releases = self.set_groups if self.is_unattended else warps
+        setup = [self.ring.init(self.producer_threads, releases), self.order.init(warps)]
+        setup += [self.partner.init(self.set_groups)] if self.partner else []
         return self.launch(self.arena, setup, producer, self._consumer())
 
-    def _connect(self, dot: Dot, axis: int) -> Feed:
+    def _own_half(self, dot: Dot) -> Dot:
+        """Each block of a pair loads half of b's columns."""
+        a, b, *further = dot.operands
+        is_pair = self.cluster == 2 and dot.groups[1] == 1 and not self.kernel.work.hoists
+        if not (is_pair and self._same_in_cluster(b)):
+            raise ScheduleError(f"{dot.intrinsic.name} needs clusters of two that share their b.")
+        n, half, origin = 1 + dot.transposed[1], dot.extent(1) // 2, list(b.origin)
+        origin[n] += self.block % 2 * half
+        rows, columns = (b.rows, half) if dot.transposed[1] else (half, b.columns)
+        b = replace(b, origin=tuple(origin), rows=rows, columns=columns)
+        return replace(dot, operands=(a, b, *further))
+
+    def _connect(self, dot: Dot, number: int) -> Feed:
         emitter, engine = self.emitter, self.roles.bulk
         port, move, spread, is_bulk = connect_operand(
-            emitter, dot, axis, self.arena, self.producer_threads, self.ring.slots, self.lane
+            emitter, dot, number, self.arena, self.producer_threads, self.ring.slots, self.lane
         )
         if not is_bulk:
             source = TileSource(emitter, move, port.tile, self.kernel.loop.var)
@@ -73,7 +102,7 @@ class Specialised(SpecialisedBlock):
         guard, load = peel_zero_guards(move.body.value)
         if not isinstance(load, TensorLoad):
             raise ScheduleError(f"Block {move.name} computes, which {engine.name} cannot.")
-        share = self.cluster if self._same_in_cluster(move) else 1
+        share = self.sharing if number < 2 and self._same_in_cluster(move) else 1
         if self.kernel.work.hoists:
             box, guard = find_any_box(load, guard, move.axes)
             guard = conditions_of(self.kernel).binding(guard)
@@ -169,20 +198,53 @@ class Specialised(SpecialisedBlock):
         last = emitter.when(
             bool(lag) and self._sums_any, ring.release(first + iterations - 1, self.lane)
         )
+        started = [product.clear(), product.hold(), self._each_iteration(one_iteration), issued]
+        finished = [] if self.allotment else [product.wait(0), product.hold(), last]
+        return ir.sequence([*started, *finished])
+
+    def _consume_unattended(
+        self, turn: ir.Expr, product: MemoryProduct, issued: ir.Stmt
+    ) -> ir.Stmt:
+        """The instructions release each slot, and the group waits only for the last of them."""
+        when, ring, first = self.emitter.when, self.ring, self._position(turn)
+        leads = self.block % 2 < 1 if self.partner else True
+
+        def one_iteration(iteration: ir.Expr, steps: int = self.dot.steps) -> ir.Stmt:
+            position = first + iteration
+            at = Turn(position % ring.slots, iteration)
+            body = [product.read(at, step, bank=step) for step in range(steps)]
+            released = product.memory.commit(ring.emptied(position), self.cluster)
+            body.append(product.issue_steps(at, steps, [released]))
+            if self.partner:
+                told = self.roles.arrive_in_block(self.partner.at(position), ir.cast("int32", 0))
+                awaited = ir.sequence([self.partner.wait(position), *body])
+                body = [when(leads, awaited, when(self.lane < 1, told))]
+            return ir.sequence([ring.wait(position, iteration), *body])
+
+        loop = self._each_iteration(one_iteration), when(leads, product.elected([product.signal()]))
+        issuing = product.in_first_warp(ir.sequence(loop))
+        return ir.sequence([product.clear(), issuing, issued, product.wait(0)])
+
+    def _each_iteration(self, body: Callable[..., ir.Stmt]) -> ir.Stmt:
+        """`body` takes the iteration, and its steps if it is a short last one."""
+        dot, iterations = self.dot, self.kernel.loop.iterations
         is_short = dot.last_steps < dot.steps
-        loop = [emitter.rolled("trip", iterations - 1 if is_short else iterations, one_iteration)]
+        loop = [self.emitter.rolled("trip", iterations - 1 if is_short else iterations, body)]
         if is_short:
-            loop.append(one_iteration(ir.cast("int32", iterations - 1), dot.last_steps))
-        return ir.sequence(
-            [product.clear(), product.hold(), *loop, issued, product.wait(0), product.hold(), last]
-        )
+            loop.append(body(ir.cast("int32", iterations - 1), dot.last_steps))
+        return ir.sequence(loop)
 
     def _consumer(self) -> list[ir.Stmt]:
         emitter, dot, kernel, store = self.emitter, self.dot, self.kernel, self.kernel.store
         own_set, member = self.group // self.set_groups, self.group % self.set_groups
         place = member % dot.groups[0], member // dot.groups[0]
         ports = [feed.port for feed in self.ring.feeds]
-        product = Product(emitter, kernel.loop.dots, ports, place, self.lane, dot.steps)
+        given = emitter, kernel.loop.dots, ports, place
+        product = (
+            MemoryProduct(*given, self.allotment, zeroed=kernel.loop.count is not None)
+            if self.allotment
+            else Product(*given, self.lane, dot.steps)
+        )
         reductions = Reductions(product, kernel.epilogue, self.lane)
         notes, groups, bulk = (
             store.marks if store else {},
@@ -215,7 +277,10 @@ class Specialised(SpecialisedBlock):
             leads = self.lane % emitter.hardware.lanes < 1
             issued = emitter.when(leads, self.roles.arrive(self.order.at(turn)))
             wait, issued = (emitter.when(self.sets > 1, each) for each in (wait, issued))
-            summed = self._consume(turn, product, issued)
+            if self.is_unattended and isinstance(product, MemoryProduct):
+                summed = self._consume_unattended(turn, product, issued)
+            else:
+                summed = self._consume(turn, product, issued)
             last = ir.cast("int32", kernel.loop.iterations - 1)
             free = emitter.when(over_ring and self._sums_any, self.ring.released(last))
             return ir.sequence([wait, summed, reductions.emit(), free, stored(turn)])

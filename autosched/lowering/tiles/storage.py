@@ -41,12 +41,15 @@ class Arena:
         start = -(-self._used // alignment) * alignment
         self._used = start + slots * memory.bytes
         self.bytes = max(self.bytes, self._used)
+        return Tile(
+            self.view(dtype), start // dtypes.size(dtype), memory, memory.elements * (slots > 1)
+        )
+
+    def view(self, dtype: str) -> ir.Buffer:
         if dtype not in self._views:
             # Only a view's type matters; the arena's size is not known yet.
             self._views[dtype] = ir.new_buffer(f"tiles_{dtype}", [1 << 24], dtype, self.scope)
-        return Tile(
-            self._views[dtype], start // dtypes.size(dtype), memory, memory.elements * (slots > 1)
-        )
+        return self._views[dtype]
 
     def release(self, first: Tile) -> None:
         """Let later tiles lie over this one and those after it."""

@@ -61,7 +61,8 @@ class _InRegisters:
                 self._totals(i, j, values[0]),
             )
 
-        return ir.sequence(one_run(*run) for run in self._layout.runs(self.width))
+        runs = (one_run(*run) for run in self._layout.runs(self.width))
+        return ir.sequence([*product.fetch(i, j), *runs])
 
 
 def store_direct(
@@ -180,10 +181,11 @@ def store_staged(
             return emitter.when(emitter.simplify(row < spread.rows), body)
 
         def one_fragment(j: ir.Expr) -> ir.Stmt:
-            return ir.sequence(
+            stores = (
                 port.store(accumulators[sums].total(i, j), group, 0, j * intrinsic.shape[1])
                 for sums, port in ports.items()
             )
+            return ir.sequence([*product.fetch(i, j), *stores])
 
         put = emitter.unrolled("j", columns, one_fragment)
         take = emitter.unrolled("turn", spread.passes, partial(one_pass, epilogue))

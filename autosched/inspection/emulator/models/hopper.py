@@ -24,6 +24,8 @@ LANES = np.arange(32)
 TYPES = {
     "f16": "float16", "bf16": "bfloat16", "f32": "float32", "tf32": "float32", "s32": "int32",
     "s8": "int8", "u8": "uint8", "e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2", "f64": "float64",
+    "e2m1": "float4_e2m1fn", "s4": "int4", "u4": "uint4",
+    "ue8m0": "float8_e8m0fnu", "ue4m3": "float8_e4m3fn",
 }  # fmt: skip
 
 
@@ -54,7 +56,7 @@ def arrive(warp: Warp, pointer: Pointer, more_bytes: int = 0) -> None:
 
 
 def arrive_in_block(warp: Warp, pointer: Pointer, ranks: Array) -> None:
-    for rank in ranks[warp.active]:
+    for rank in np.broadcast_to(ranks, warp.lanes)[warp.active]:
         barrier_at(warp, pointer, warp.block.cluster[rank]).update(1)
 
 
@@ -84,8 +86,11 @@ def encode_tensor_map(
     )
     require(rank <= 5 and max(box) <= 256, "the box is too large")
     require(not any(each % 16 for each in (*strides, pointer.offset)), "misaligned tensor map")
-    require(box[0] * size == 16 << rest[-3], "the box is not as wide as its swizzle")
+    swizzle, row_bytes = 16 << rest[-3], box[0] * size
+    is_plain = swizzle == 16 and row_bytes % 16 == 0
+    require(is_plain or row_bytes == swizzle, "the box is not as wide as its swizzle")
     tensor_map.update(size=size, at=pointer, extents=extents, strides=[size, *strides], box=box)
+    tensor_map["swizzle"] = swizzle
 
 
 def box_bytes(
@@ -95,11 +100,13 @@ def box_bytes(
     size, box, start = tensor_map["size"], tensor_map["box"], warp.scalar(shared.offset)
     require(warp.active.sum() == 1, "several lanes start one bulk copy")
     first = np.array([warp.scalar(each) for each in corner])
-    require(start % (8 * box[0] * size) == first[0] * size % 16 == 0, "a misaligned bulk copy")
+    require(
+        start % (8 * tensor_map["swizzle"]) == first[0] * size % 16 == 0, "a misaligned bulk copy"
+    )
     places = np.indices(box[::-1]).reshape(len(box), -1)[::-1].T + first
     inside = ((places >= 0) & (places < tensor_map["extents"])).all(1).repeat(size)
     elements = tensor_map["at"].offset + places @ tensor_map["strides"]
-    here = swizzled(start + np.arange(inside.size), box[0] * size)
+    here = swizzled(start + np.arange(inside.size), tensor_map["swizzle"])
     return here, (elements[:, None] + np.arange(size)).ravel()[inside], inside
 
 
@@ -134,17 +141,39 @@ def described(
 ) -> Callable[[], Array]:
     """A function that reads the (rows, depth) matrix at a descriptor."""
     low, high = (warp.scalar(word) for word in descriptor.read("uint32", 2).T)
+    return matrix_at(warp.shared, low, high, dtype, (rows, depth), transposed == "1")
+
+
+def matrix_at(
+    elements: Array, low: int, high: int, dtype: str, shape: tuple[int, int], transposed: bool
+) -> Callable[[], Array]:
+    """The same, from the bytes of a block's shared memory and the descriptor's words."""
     start, leading, stride = (low & 0x3FFF) * 16, (low >> 16 & 0x3FFF) * 16, (high & 0x3FFF) * 16
     row_bytes, size = {1: 128, 2: 64, 3: 32}[high >> 30], dtypes.size(dtype)
-    own, k = np.indices((rows, depth))
-    if transposed == "1":
+    own, k = np.indices(shape)
+    if transposed:
         panel, within = np.divmod(own * size, row_bytes)
         offset = panel * leading + within + k // 8 * stride + k % 8 * row_bytes
     else:
+        require(shape[1] * size <= row_bytes, "an instruction is deeper than its swizzle")
         offset = own // 8 * stride + own % 8 * row_bytes + k * size
-    elements = warp.block.memory["shared"].memory
     elements = elements[: elements.size // size * size].view(dtypes.as_numpy(dtype))
     return lambda: elements[swizzled(start + offset, row_bytes) // size]
+
+
+def multiplied(left: Array, right: Array, metadata: Pointer | None) -> Array:
+    """A warp's 16 rows times all columns. With metadata, each element of a picks one of four."""
+    if metadata is None:
+        return left @ right
+    words, depth = metadata.read("uint32")[:, 0].astype("int64"), left.shape[1]
+    row, kept = np.indices(left.shape)
+    if depth == 16:  # The first two lanes of four each have half of the K of two rows.
+        lane, index = row % 8 * 4 + kept // 8, row // 8 * 8 + kept % 8
+    else:
+        lane, index = row % 8 * 4 + row // 8 + kept // 16 * 2, kept % 16
+    position = words[lane] >> 2 * index & 3
+    require((position[:, ::2] < position[:, 1::2]).all(), "sparse metadata that is not ordered")
+    return (left[:, :, None] * right[kept // 2 * 4 + position]).sum(1)
 
 
 def wgmma(
@@ -159,9 +188,10 @@ def wgmma(
     c: Pointer,
     a: Pointer,
     b: Pointer,
+    metadata: Pointer | None = None,
 ) -> None:
-    columns, depth, first = int(n), int(k), warp.number % 4 * 16
-    read_b = described(warp, b, TYPES[b_type], columns, depth, flags[-1])
+    columns, depth, first = int(n), int(k) >> bool(metadata), warp.number % 4 * 16
+    read_b = described(warp, b, TYPES[b_type], columns, int(k), flags[-1])
     read_a = described(warp, a, TYPES[a_type], 64, depth, flags[0]) if len(flags) == 2 else None
 
     def held_a() -> Array:
@@ -173,7 +203,7 @@ def wgmma(
 
     def multiply() -> None:
         left = read_a()[first : first + 16] if read_a else held_a()
-        product = left.astype("float64") @ read_b().astype("float64").T
+        product = multiplied(left.astype("float64"), read_b().astype("float64").T, metadata)
         i = np.arange(columns // 2)
         mine = product[
             LANES[:, None] // 4 + i // 2 % 2 * 8, i // 4 * 8 + LANES[:, None] % 4 * 2 + i % 2
@@ -181,7 +211,7 @@ def wgmma(
         sums = c.read(TYPES[total], columns // 2, alignment=4)
         c.write((mine if fresh else sums + mine).astype(sums.dtype), alignment=4)
 
-    warp.products[-1].append(multiply)
+    warp.defer(multiply)
 
 
 def cluster_barrier(warp: Warp) -> Condition:
@@ -226,7 +256,9 @@ INSTRUCTIONS: Models = {
     r"tma_load_\dd_to_(\d)": tma_load,
     r"tma_store_\dd": tma_store,
     r"tma_wait_(\d)": lambda allowed, warp: complete(warp.stores, allowed),
-    r"wgmma_mma_async_sync_aligned_m64n(\d+)k(\d+)_(\w+?)_(\w+?)_(\w+?)_t(\d+)(_fresh)?": wgmma,
+    r"wgmma_mma_async(?:_sp)?_sync_aligned_m64n(\d+)k(\d+)_(\w+?)_(\w+?)_(\w+?)_t(\d+)(_fresh)?": (
+        wgmma
+    ),
     r"wgmma_commit": lambda warp: warp.products.append([]),
     r"wgmma_wait_(\d)": lambda allowed, warp: complete(warp.products, allowed),
 }

@@ -6,7 +6,7 @@ import numpy as np
 
 from autosched.inspection.emulator.machine import Array, Pointer, Warp, complete, require
 from autosched.inspection.emulator.models import Models
-from autosched.inspection.emulator.models.hopper import TYPES
+from autosched.inspection.emulator.models.hopper import TYPES, multiplied
 from autosched.tir import dtypes
 
 GROUP, IN_GROUP = np.arange(32) // 4, np.arange(32) % 4
@@ -31,19 +31,70 @@ def ldmatrix(
     to.write(matrices.reshape(count, 32, 2).transpose(1, 0, 2).reshape(32, -1), alignment=4)
 
 
-def mma(k: str, total: str, kind: str, warp: Warp, c: Pointer, a: Pointer, b: Pointer) -> None:
-    depth, total, kind = int(k), TYPES[total], TYPES[kind]
-    packed = 4 // dtypes.size(kind)
-    left, right = np.zeros((16, depth)), np.zeros((depth, 8))
-    for i, values in enumerate(registers(a, kind, 4 * packed).T):
+def unpacked(octets: Array, dtype: str) -> Array:
+    """The elements in rows of bytes. Of two in a byte, the first is the lower."""
+    if dtypes.bits(dtype) >= 8:
+        return np.ascontiguousarray(octets).view(dtypes.as_numpy(dtype)).astype("float64")
+    codes = np.stack([octets & 15, octets >> 4], -1).reshape(len(octets), -1)
+    return dtypes.values_by_code(dtype)[codes]
+
+
+def scales_of(codes: Array, kind: str) -> Array:
+    require(kind == "ue8m0" or (codes < 128).all(), "a ue4m3 scale has its top bit set")
+    return dtypes.values_by_code(TYPES[kind])[codes]
+
+
+def factors(kind: str, a: Pointer, b: Pointer, b_words: int = 2) -> tuple[Array, Array]:
+    """Of a 16 × 8 product."""
+    packed = 32 // dtypes.bits(dtype := TYPES[kind])
+    left, right = np.zeros((16, 8 * packed)), np.zeros((4 * b_words * packed, 8))
+    for i, values in enumerate(unpacked(registers(a, "uint8", 16), dtype).T):
         row = GROUP + 8 * (i // packed % 2)
-        left[row, IN_GROUP * packed + i % packed + depth // 2 * (i >= 2 * packed)] = values
-    for i, values in enumerate(registers(b, kind, 2 * packed).T):
-        right[IN_GROUP * packed + i % packed + depth // 2 * (i >= packed), GROUP] = values
-    product = left @ right
+        left[row, IN_GROUP * packed + i % packed + 4 * packed * (i >= 2 * packed)] = values
+    for i, values in enumerate(unpacked(registers(b, "uint8", 4 * b_words), dtype).T):
+        right[IN_GROUP * packed + i % packed + 4 * packed * (i // packed), GROUP] = values
+    return left, right
+
+
+def add_to(c: Pointer, total: str, product: Array) -> None:
     mine = np.stack([product[GROUP + 8 * (i >= 2), IN_GROUP * 2 + i % 2] for i in range(4)], 1)
-    sums = registers(c, total, 4)
+    sums = registers(c, TYPES[total], 4)
     c.write((sums + mine).astype(sums.dtype), alignment=4)
+
+
+def mma(
+    k: str,
+    total: str,
+    kind: str,
+    warp: Warp,
+    c: Pointer,
+    a: Pointer,
+    b: Pointer,
+    metadata: Pointer | None = None,
+) -> None:
+    left, right = factors(kind, a, b, 4 if metadata else 2)
+    require(len(right) == int(k), f"no such shape of mma for {kind}")
+    add_to(c, total, multiplied(left, right, metadata))
+
+
+def mma_scaled(
+    count: str,
+    kind: str,
+    scale: str,
+    warp: Warp,
+    c: Pointer,
+    a: Pointer,
+    b: Pointer,
+    *given: Pointer,
+) -> None:
+    """With all selectors 0."""
+    (left, right), rows = factors(kind, a, b), np.arange(16)
+    lanes = rows % 8 * 4 + rows // 8, np.arange(8) * 4
+    by_row, by_column = (
+        scales_of(registers(x, "uint8", int(count))[own], scale).repeat(len(right) // int(count), 1)
+        for x, own in zip(given, lanes, strict=True)
+    )
+    add_to(c, "f32", (left * by_row) @ (right * by_column.T))
 
 
 def mma_doubles(m: str, k: str, warp: Warp, c: Pointer, a: Pointer, b: Pointer) -> None:
@@ -121,7 +172,8 @@ INSTRUCTIONS: Models = {
     r"warp_barrier": lambda warp: None,
     r"ldmatrix_sync_aligned_m8n8_x(\d)(_trans)?_shared_b16": ldmatrix,
     r"mma_sync_aligned_m(8|16)n8k(\d+)_row_col_f64_.*": mma_doubles,
-    r"mma_sync_aligned_m16n8k(\d+)_row_col_([a-z0-9]+)_([a-z0-9]+)_.*": mma,
+    r"mma_sync_aligned_m16n8k\d+_.*_block_scale_scale_vec_(\d)X_f32_(\w+?)_.*_(\w+)": mma_scaled,
+    r"mma(?:_sp_ordered_metadata)?_sync_aligned_m16n8k(\d+)_row_col_(\w+?)_(\w+?)_.*": mma,
     r"wmma_load_[ab]_sync_aligned_(row|col)_m16n16k16_shared_(\w+)": wmma_load,
     r"wmma_mma_sync_aligned_(row|col)_(row|col)_m16n16k16_(\w+)": wmma_mma,
     r"wmma_store_d_sync_aligned_row_m16n16k16_shared_(\w+)": wmma_store,

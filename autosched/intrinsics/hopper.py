@@ -1,6 +1,7 @@
-"""Hopper's mbarriers, clusters and tensor memory accelerator (TMA)."""
+"""What asynchronous families share from Hopper on: mbarriers, clusters, TMA and descriptors."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from tvm import tirx
 from tvm.backend.cuda.op import cuda_func_call
@@ -8,6 +9,7 @@ from tvm.ir import PointerType, Var
 
 from autosched.intrinsics import ptx
 from autosched.intrinsics.ptx import instruction, integer, shared_address
+from autosched.intrinsics.records import Asynchrony, Described, Fragment
 from autosched.intrinsics.roles import BulkCopy, Roles, Window
 from autosched.layout import Swizzle, TileMemory
 from autosched.tir import dtypes, ir
@@ -22,6 +24,40 @@ def arrange(rows: int, columns: int, size: int, widest: int) -> TileMemory | Non
     if bits < 1 or rows % 8:
         return None
     return TileMemory(rows, columns, size, panel, swizzle=Swizzle(bits, 3 - bits))
+
+
+def matrix_descriptor(
+    into: Fragment, base: ir.Expr, offset: ir.Expr, memory: TileMemory, version: int = 0
+) -> ir.Stmt:
+    """Its two words. Addresses and strides count 16 bytes."""
+    row_bytes = memory.panel * memory.element_bytes
+    next_panel = memory.rows * row_bytes // 16 if into.transposed else 1
+    low = descriptor_base(base) + (next_panel << 16)
+    high = 8 * row_bytes // 16 | version << 14 | (4 - memory.swizzle.bits) << 30
+    signed = tirx.const(high - (high >> 31 << 32), "int32")
+    return ir.sequence([into.store(low + offset // 16), into.store(signed, 1)])
+
+
+def descriptor_base(pointer: ir.Expr) -> ir.Expr:
+    address = "(__cvta_generic_to_shared(x) & 0x3ffff) >> 4"
+    return ptx.function("descriptor_base", "const void*", address, pointer)
+
+
+def described(transposes: bool, version: int = 0) -> Described:
+    """An operand behind a matrix descriptor: version 0 is wgmma's, and 1 is tcgen05's."""
+    return Described(2, transposes, arrange, partial(matrix_descriptor, version=version))
+
+
+def group_barrier() -> ir.Stmt:
+    """Of a warpgroup."""
+    # Barrier 0 is the block's.
+    number = ptx.Argument(tirx.const(1, "int32"), "int", ('"r"(threadIdx.x / 128 + {})',))
+    return instruction("group_barrier", "bar.sync $0, 128;", [number])
+
+
+def _hold(fragment: Fragment) -> ir.Stmt:
+    dtype = ir.element_type(fragment.buffer)
+    return instruction(f"hold_{dtype}", "", [ptx.registers(fragment, 4 * dtypes.size(dtype), "+")])
 
 
 def _describe(window: Window) -> tuple[ir.Stmt, ir.Expr]:
@@ -110,6 +146,14 @@ TMA = BulkCopy(
     load=_load,
     store=_store,
     wait_for_stores=lambda n: instruction(f"tma_wait_{n}", f"cp.async.bulk.wait_group.read {n};"),
+    plain_alignment=128,
+)
+
+WGMMA = Asynchrony(
+    begin=lambda: instruction("wgmma_fence", "wgmma.fence.sync.aligned;"),
+    commit=lambda: instruction("wgmma_commit", "wgmma.commit_group.sync.aligned;"),
+    wait=lambda n: instruction(f"wgmma_wait_{n}", f"wgmma.wait_group.sync.aligned {n};"),
+    hold=_hold,
 )
 
 ROLES = Roles(
