@@ -16,6 +16,8 @@ _STAGES = (2, 3, 4, 5, 6, 7, 8, 10, 12, 16)
 _RING_LATENCY_CYCLES = 1200
 _ITERATION_CYCLES = 30
 _MOST_CORES = 0.95
+_PICKING = 1.1
+"""Positions that are not read ahead lengthen the pause between iterations."""
 _EDGE_REGISTERS = 32
 """For producers that copy some tiles themselves, and leave the others to the bulk engine."""
 
@@ -96,7 +98,11 @@ class RingPipeline:
 
         kept = _kept(draft, tiling, resident)
         assert kept is not None
-        draft.annotate(tiling.depth_loop, {marks.STAGES: stages})
+        is_picked = any(tile.input.is_picked for tile in tiling.further)
+        ahead = is_picked and draft.choose("prefetch", [False, True][: 1 + (stages > 2)], [True])
+        draft.annotate(
+            tiling.depth_loop, {marks.STAGES: stages, **({marks.PREFETCH: 1} if ahead else {})}
+        )
         notes: dict[str, int | str] = {
             marks.RESIDENT: resident,
             marks.GRID: grid,
@@ -109,6 +115,7 @@ class RingPipeline:
         usage.registers = hardware.register_limit(usage.threads, resident)
 
         _tally_stalls(draft, tiling, stages, resident, persistent, cluster)
+        usage.math_cycles *= _PICKING if is_picked and not ahead else 1
         skip_empty_work(draft, tiling)
         return None
 

@@ -104,9 +104,11 @@ def choose_repeats(
         lambda: [n for n in _up_to(list(widths), atoms[1]) if fits(1, n)],
     )
     columns = choose("repeat_columns", options, _ROUND)
+    # A lane with two whole rows would keep all of a bias in registers from one to the next.
+    most_rows = 1 if intrinsic.memory else atoms[0]
     options = draft.context.remembered(
         ("repeat_rows", intrinsic.name, fusion.is_flipped, columns),
-        lambda: [n for n in _up_to(_REPEATS, atoms[0]) if fits(n, columns)],
+        lambda: [n for n in _up_to(_REPEATS, most_rows) if fits(n, columns)],
     )
     return choose("repeat_rows", options, [] if draft.hardware.is_gpu else options[-2:]), columns
 

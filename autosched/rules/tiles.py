@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from autosched.rules.draft import Loop
 
 
-_ANY_NUMBER, _IN_EPILOGUE = 1 << 10, 3
+_ANY_NUMBER, _IN_EPILOGUE = 1 << 10, 5
 
 
 @dataclass(frozen=True)

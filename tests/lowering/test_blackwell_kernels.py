@@ -62,7 +62,7 @@ def test_sampled_products_match_numpy(name):
         (SHARED, "int8", "tn", {"cluster": 2, "band": 1, "store": "staged"}, "multicast"),
         (PAIR, "float16", "nn", {"ping_pong": True, "tma": False}, "cta_group::2.kind::f16"),
         (PAIR, "float8_e4m3fn", "nt", {"persistent": False, "store": "tma"}, "kind::f8f6f4"),
-        (REGISTERS, "bfloat16", "tt", {"repeat_rows": 2}, "tcgen05.st"),
+        (REGISTERS, "bfloat16", "tt", {"group_rows": 2}, "tcgen05.st"),
     ],
 )
 def test_each_way_of_running_a_block(family, dtype, layout, pins, expected):

@@ -51,9 +51,9 @@ def check(example, family, **pins):
 @pytest.mark.parametrize(
     ("family", "dtype", "pins"),
     [
-        (SHARED, "float16", BULK | {"ping_pong": True, "cluster": 2, "band": 2}),
+        (SHARED, "float16", BULK | {"ping_pong": True, "cluster": 2, "prefetch": True}),
         (SHARED, "int8", {"split_k": 2, "cores": 64, "steps": 1}),
-        (REGISTERS, "bfloat16", {"tma": False}),
+        (REGISTERS, "bfloat16", {"tma": False, "prefetch": False}),
         (MMA, "float16", {"prefetch": True}),
     ],
 )

@@ -49,8 +49,11 @@ class Product:
         group: tuple[ir.Expr, ir.Expr],
         lane: ir.Expr = 0,
         banks: int = 1,
+        reads_ahead: bool = False,
     ) -> None:
-        """`ports` are in the order of `operands_of`."""
+        """`ports` are in the order of `operands_of`. If it `reads_ahead`, positions and scales wait
+        in a second set of banks."""
+        self._ahead, banks = banks * reads_ahead, banks << reads_ahead
         self.emitter, self.dot = emitter, dots[0]
         self.corner = [group[axis] * self.dot.strip(axis) for axis in range(2)]
         self.accumulators = [Accumulator(emitter, dot, self.corner, lane) for dot in dots]
@@ -96,6 +99,29 @@ class Product:
     def read(self, turn: Turn, step: ir.Expr, bank: int = 0) -> ir.Stmt:
         """The fragments of both operands for one step along a tile's depth."""
         return ir.sequence(self._read_all(axis, turn, step, bank) for axis in range(2))
+
+    def read_ahead(self, turn: Turn) -> ir.Stmt:
+        """A whole tile's positions or scales, while the instructions before still use their own."""
+
+        def one_fragment(which: int, number: int, bank: int) -> ir.Stmt:
+            read = self._read_input(which, number, turn, bank - self._ahead, bank)
+            return ir.sequence([read, self._move_marked(which, number, (bank, bank), turn)])
+
+        return ir.sequence(
+            one_fragment(which, number, self._ahead + step)
+            for which, given in enumerate(self._inputs)
+            for step, number in product(range(self.dot.steps), range(self.dot.repeats[given.axis]))
+            if given.is_picked
+        )
+
+    def _move_marked(
+        self, which: int, number: ir.Expr, banks: tuple[int, int], turn: Turn
+    ) -> ir.Stmt:
+        """To a bank from another, with the iteration XORed in or out again. Of a plain move, ptxas
+        would make one register, and then serialise the instructions that use it."""
+        to, source = (self.operand(which, number, bank) for bank in banks)
+        words, mark = -(-self._inputs[which].operand.bytes // 4), ir.cast("uint32", turn.iteration)
+        return ir.sequence(to.store(source[n] ^ mark, n) for n in range(words))
 
     def issue(self, bank: int = 0) -> ir.Stmt:
         if self.dot.intrinsic.widths:
@@ -223,9 +249,15 @@ class Product:
         """The fragments that are read together from this one on, and those that go with them."""
         body = [self._read_input(axis, number, turn, step, bank)]
         for which, given in enumerate(self._inputs):
-            if given.is_further and given.axis == axis:
-                numbers = range(self._together(axis) if given.is_picked else 1)
-                body += (self._read_input(which, number + n, turn, step, bank) for n in numbers)
+            if not given.is_further or given.axis != axis:
+                continue
+            for n in range(self._together(axis) if given.is_picked else 1):
+                if self._ahead and given.is_picked:
+                    body.append(
+                        self._move_marked(which, number + n, (bank, self._ahead + bank), turn)
+                    )
+                else:
+                    body.append(self._read_input(which, number + n, turn, step, bank))
         return ir.sequence(body)
 
     def _read_input(

@@ -66,6 +66,7 @@ class Specialised(SpecialisedBlock):
             self.allotment = Allotment(emitter, intrinsic, arena, groups, self.lane)
         self.is_unattended = bool(intrinsic.memory) and not intrinsic.a.bytes
         """Whether one thread runs the K loop, and never waits for its instructions."""
+        self._reads_ahead = loop.prefetch and any(each.is_picked for each in intrinsic.inputs)
         self._loaded = emitter.variable("trips", 1 << 28)
         """If K loops differ in length, the iterations of the block's tiles before this one."""
         self.ring.feeds += (self._connect(*each) for each in operands_of(dots))
@@ -181,12 +182,23 @@ class Specialised(SpecialisedBlock):
         )
         first, lag = self._position(turn), int(product.runs_ahead)
 
+        def read_ahead(iteration: ir.Expr) -> list[ir.Stmt]:
+            turn = Turn((first + iteration) % ring.slots, iteration)
+            landed = ring.wait(first + iteration, iteration)
+            # The second wait passes at once. Its loop keeps ptxas from putting the arithmetic off.
+            return [landed, product.read_ahead(turn), landed]
+
         def one_iteration(iteration: ir.Expr, steps: int = dot.steps) -> ir.Stmt:
             position = first + iteration
+            started = product.start_tile(Turn(position % ring.slots, iteration), steps, iterations)
+            if self._reads_ahead:
+                following = tirx.min(iteration + 1, ir.cast("int32", iterations - 1))
+                issuing = [started, *read_ahead(following)]
+            else:
+                issuing = [ring.wait(position, iteration), started]
             return ir.sequence(
                 [
-                    ring.wait(position, iteration),
-                    product.start_tile(Turn(position % ring.slots, iteration), steps, iterations),
+                    *issuing,
                     product.wait(lag),
                     emitter.when(
                         emitter.simplify(iteration >= lag), ring.release(position - lag, self.lane)
@@ -198,7 +210,9 @@ class Specialised(SpecialisedBlock):
         last = emitter.when(
             bool(lag) and self._sums_any, ring.release(first + iterations - 1, self.lane)
         )
-        started = [product.clear(), product.hold(), self._each_iteration(one_iteration), issued]
+        started = [product.clear(), product.hold()]
+        started += read_ahead(ir.cast("int32", 0)) if self._reads_ahead else []
+        started += [self._each_iteration(one_iteration), issued]
         finished = [] if self.allotment else [product.wait(0), product.hold(), last]
         return ir.sequence([*started, *finished])
 
@@ -243,7 +257,7 @@ class Specialised(SpecialisedBlock):
         product = (
             MemoryProduct(*given, self.allotment, zeroed=kernel.loop.count is not None)
             if self.allotment
-            else Product(*given, self.lane, dot.steps)
+            else Product(*given, self.lane, dot.steps, self._reads_ahead)
         )
         reductions = Reductions(product, kernel.epilogue, self.lane)
         notes, groups, bulk = (
