@@ -82,7 +82,7 @@ def run(words):
         case ["pip", "install", project]:  # CI installs them.
             folder, extra = re.fullmatch(r"(.*?)(?:\[(.*)\])?", project).groups("")
             assert f"\n{extra}" in (ROOT / folder / "pyproject.toml").read_text()
-        case ["autosched", *rest] if "--cluster" in rest:
+        case ["autosched", *rest] if "--cluster" in rest or "calibrate" in rest:
             until_parsed(cli.main, rest)
         case ["autosched", *rest]:
             assert cli.main(rest) == 0, words

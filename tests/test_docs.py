@@ -23,7 +23,7 @@ def test_example(name, tmp_path, monkeypatch):
         pytest.importorskip(optional)
     monkeypatch.chdir(tmp_path)
     (script := tmp_path / "example.py").write_text(EXAMPLES[name])
-    runpy.run_path(str(script))
+    runpy.run_path(str(script), run_name="__main__")
 
 
 def test_every_link_leads_somewhere():

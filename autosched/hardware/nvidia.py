@@ -186,8 +186,9 @@ def describe_model(tag: str) -> Hardware:
     return replace(described, name=name, cores=cores, cache_bytes=cache_mib << 20)
 
 
-def describe_gpu(target: Target) -> Hardware:
-    arch, part = str(target.attrs["arch"]), str(target.tag).removeprefix("nvidia/")
+def describe_gpu(target: Target, tag: str = "") -> Hardware:
+    """A target does not remember the `tag` that it was made from."""
+    arch, part = str(target.attrs["arch"]), tag.removeprefix("nvidia/")
     if arch in (f"sm_{capability}" for capability in _OWN_FEATURES):
         target = Target(json.loads(str(target)) | {"arch": (arch := f"{arch}a")})
     parsed = re.fullmatch(r"sm_(\d+)[af]?", arch)

@@ -22,6 +22,7 @@ def describe(target: TargetLike) -> Hardware:
     """Needs a device only for "cuda"."""
     if not isinstance(target, str | Target):
         raise TargetError(f"A target is {_CHOICES}; this one is a {type(target).__name__}.")
+    tag = target if isinstance(target, str) else ""
     if isinstance(target, str):
         if target in ("cpu", "llvm"):
             return cpu.describe_cpu(cpu.host_target())
@@ -44,7 +45,7 @@ def describe(target: TargetLike) -> Hardware:
     if target.kind.name == "llvm":
         return cpu.describe_cpu(target)
     if target.kind.name == "cuda":
-        return nvidia.describe_gpu(target)
+        return nvidia.describe_gpu(target, tag)
     if target.kind.name == "rocm":
         return amd.describe_gpu(target)
     raise TargetError(f"Targets of kind {target.kind.name!r} are not supported. Use {_CHOICES}.")

@@ -1,5 +1,7 @@
 """The driver, the search and the cost model know intrinsics only through the hook."""
 
+import re
+
 import grimp
 import pytest
 
@@ -44,3 +46,11 @@ def test_the_hardware_table_has_every_family():
     for family in {".".join(name.split(".")[:2]) for name in catalog.SHIPPED}:
         evidence = [row[-2].split()[0] for row in rows if len(row) > 1 and f"`{family}" in row[1]]
         assert evidence and {x.strip(",") for x in evidence} <= {"measured", "emulated", "compiled"}
+
+
+def test_the_hardware_table_says_which_families_are_unconfirmed():
+    rows = [x for x in (ROOT / "docs/hardware.md").read_text().splitlines() if x.startswith("| `")]
+    for name, intrinsic in catalog.SHIPPED.items():
+        family = ".".join(name.split(".")[:2])
+        own = [row for row in rows if re.search(rf"`{family}[.`]", row.split("|")[1])]
+        assert {"unconfirmed" not in row for row in own} == {intrinsic.confirmed}, name

@@ -94,6 +94,21 @@ def test_the_tutorial_runs_and_its_log_needs_its_package(tmp_path, monkeypatch, 
         autosched.build(func, "cpu", log=tmp_path / "tuning_logs")
 
 
+def test_a_package_adds_an_asynchronous_instruction_through_the_api(tmp_path, monkeypatch, capsys):
+    example, api = ROOT / "examples" / "half_wgmma", (ROOT / "docs/api.md").read_text()
+    source = (example / "autosched_half_wgmma.py").read_text()
+    sections = dict(re.findall(r"^## `autosched\.([\w.]+)`\n(.*?)(?=^## )", api, re.S | re.M))
+    assert set(re.findall(r"^from autosched\.(\S+)", source, re.M)) <= sections.keys()
+    for module, name in re.findall(r"\b(ptx|hopper)\.(\w+)", source):
+        assert re.search(rf"`{name}\b", sections[f"intrinsics.{module}"]), name
+    project = tomllib.loads((example / "pyproject.toml").read_text())["project"]
+    install(tmp_path, project["name"], project["entry-points"])
+    for folder in (tmp_path, example):
+        monkeypatch.syspath_prepend(folder)
+    runpy.run_path(str(example / "sample.py"))
+    assert capsys.readouterr().out.count(" passed ") >= 3
+
+
 def test_a_scripts_own_plugins_reach_the_workers(tmp_path):
     text = f"{DEFINITIONS}\nlog = 'log.jsonl'\n{TUNING}\nprint(len(result.trials))"
     (script := tmp_path / "script.py").write_text(text)

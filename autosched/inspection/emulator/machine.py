@@ -116,6 +116,14 @@ class Warp:
         """An asynchronous instruction's effect, which comes only when its batch is waited for."""
         self.products[-1].append(act)
 
+    def commit(self) -> None:
+        """Close the batch of those."""
+        self.products.append([])
+
+    def complete(self, running: int | str) -> None:
+        """Until no more than so many closed batches are left."""
+        complete(self.products, running)
+
     def from_lane_across(self, values: Array, distance: int) -> Array:
         require(self.active.all(), "a shuffle without the whole warp")
         return np.broadcast_to(values, self.lanes)[np.arange(self.lanes) ^ distance]

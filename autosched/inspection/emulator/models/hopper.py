@@ -259,6 +259,6 @@ INSTRUCTIONS: Models = {
     r"wgmma_mma_async(?:_sp)?_sync_aligned_m64n(\d+)k(\d+)_(\w+?)_(\w+?)_(\w+?)_t(\d+)(_fresh)?": (
         wgmma
     ),
-    r"wgmma_commit": lambda warp: warp.products.append([]),
-    r"wgmma_wait_(\d)": lambda allowed, warp: complete(warp.products, allowed),
+    r"wgmma_commit": Warp.commit,
+    r"wgmma_wait_(\d)": lambda allowed, warp: warp.complete(allowed),
 }
