@@ -73,6 +73,7 @@ OF_A_RACE: dict[str, Callable[[Race], str]] = {
     "copy, µs": lambda x: f"{x.others['copy']:.1f}",
     "of a copy's bandwidth": lambda x: f"{x.others['copy'] / x.ours:.0%}",
     "over dlight": lambda x: f"{x.others['dlight'] / x.ours:.2f}×",
+    "over dense": lambda x: f"{x.peers['dense'] / x.ours:.2f}×",
     "useful TFLOP/s": lambda x: f"{x.case.useful_flops(x.arguments) / x.ours / 1e6:.0f}",
     "kernels": lambda x: str(x.kernel.source.count("__global__") // 2),
     "workspace, bytes": lambda x: f"{x.kernel._binary.workspace_bytes:,}",

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from benchmarks.suites import attention, contractions, fused, memory_bound, named
+from benchmarks.suites import attention, contractions, fused, memory_bound, named, sparse
 from benchmarks.suites.case import Case
 
 
@@ -45,4 +45,5 @@ SUITES = {
         attention.CASES, (*_TIMES, "useful TFLOP/s", "workspace, bytes", *_SEARCH), 50, ""
     ),
     "fused": Suite(fused.CASES, (*_TIMES, "kernels", "workspace, bytes", *_SEARCH), 30),
+    "sparse": Suite(sparse.CASES, ("computes", *_TIMES, "over dense", *_SEARCH), 30),
 }

@@ -8,12 +8,12 @@ import autosched  # noqa: E402
 from autosched.analysis import accept  # noqa: E402
 from autosched.logs import Workload, read_log  # noqa: E402
 from benchmarks.columns import OF_A_RACE, OF_A_SEARCH  # noqa: E402
-from benchmarks.suites import SUITES, fused  # noqa: E402
+from benchmarks.suites import SUITES, fused, sparse  # noqa: E402
 from benchmarks.tables import PAGE, read_table  # noqa: E402
 from tests.support.checking import compiled  # noqa: E402
 from tests.support.logged import H100_LOGS, case_of  # noqa: E402
 
-SMALL = fused.cases(128, 128, 256)
+SMALL = fused.cases(128, 128, 256) | {"sparse": sparse.case(16, 32, 64)}
 
 
 @pytest.mark.parametrize("name", SMALL)
