@@ -113,7 +113,8 @@ def _verify_dot(name: str, dot: Dot, defined: list[TileOp]) -> None:
         for op, x in pairs
         if isinstance(op, Load) and not x.is_coded
     }
-    tiles |= {} if dot.scales else {dot.sums: intrinsic.c.dtype}
+    is_converted = dot.scales or (dot.afresh and intrinsic.c.dtype == "int32")
+    tiles |= {} if is_converted else {dot.sums: intrinsic.c.dtype}
     wanted = list(tiles.values())
     expect(list(map(ir.element_type, tiles)) == wanted, name, f"tiles of the dtypes {wanted}")
     is_ordered = len(dot.recoding) == 16 and all(x % 4 < x // 4 for x in dot.recoding)
