@@ -28,6 +28,8 @@ _DEEPEST = 576
 _FEW_ROWS = 64
 _KEYS = (16, 32, 64, 80, 96, 128, 160, 192, 256)
 _PRODUCER_REGISTERS = 40
+_ROOMIER = 16
+"""With the totals in tensor memory, consumers can spare producers so many more."""
 _CYCLES_A_SCORE = 1 / 14
 _ITERATION_CYCLES = 120
 _BESIDE_SCORES = 24
@@ -251,12 +253,11 @@ def _choose_roles(
         most = first.memory.blocks_on_core(_memory_columns(plan, first, second, overlap))
         counts = counts[:most]
     resident = draft.choose("resident", counts)
+    kept = _PRODUCER_REGISTERS + _ROOMIER * bool(first.memory)
     alike = hardware.register_limit(usage.threads, resident)
-    gained = hardware.registers_after_sharing(
-        usage.threads, resident, first.lanes, _PRODUCER_REGISTERS
-    )
+    gained = hardware.registers_after_sharing(usage.threads, resident, first.lanes, kept)
     widest = 0 if first.memory else max(plan.keys, _strip(plan)) // 2
-    if kept_registers(draft, resident, widest, first.lanes, _PRODUCER_REGISTERS) is None:
+    if kept_registers(draft, resident, widest, first.lanes, kept) is None:
         raise Infeasible("its sums need too many registers")
     slots = hardware.cores * resident
     persistent = draft.choose(
@@ -307,7 +308,7 @@ def _choose_roles(
         grid=slots if persistent else 0,
         on_demand=on_demand,
         resident=resident,
-        producer_registers=_PRODUCER_REGISTERS if alike < gained else 0,
+        producer_registers=kept if alike < gained else 0,
     )
 
 

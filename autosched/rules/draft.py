@@ -1,6 +1,6 @@
 """One stage while the rules work on it: its loops as plain data, and the steps so far."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -233,9 +233,9 @@ class Draft:
         self.record("unroll", loop.number)
         loop.kind = "unrolled"
 
-    def annotate(self, place: Loop | str, notes: dict[str, int | str]) -> None:
+    def annotate(self, place: Loop | str, notes: Mapping[str, int | str]) -> None:
         """A loop, or a block by its handle."""
-        self.record("annotate", place.number if isinstance(place, Loop) else place, notes)
+        self.record("annotate", place.number if isinstance(place, Loop) else place, dict(notes))
 
     def record(self, verb: str, *arguments: Any) -> None:
         """Add any step that logs know."""

@@ -220,7 +220,7 @@ def _reserve_registers(draft: Draft, tiling: Tiling, tile: OperandTile, copy: _C
 
 def _address_registers(tiling: Tiling, tile: OperandTile, spread: Spread) -> int:
     """With predicates. The passes down one column of a turned tile share theirs."""
-    if tiling.specialisation is not None:
+    if tiling.specialisation is not None and not tiling.intrinsic.memory:
         return spread.passes // 2
     rows = spread.passes_across if tile.transposed else spread.passes
     gathering = _GATHER_REGISTERS * rows * _is_gathered(tile)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from autosched.analysis import Contraction
 from autosched.analysis.fusion import Fusion
 from autosched.hardware import Hardware
-from autosched.intrinsics import Intrinsic, Operand
+from autosched.intrinsics import Described, Intrinsic, Operand
 from autosched.intrinsics.reading import as_stored, plan_reading
 from autosched.layout import Layout
 from autosched.rules.draft import Draft
@@ -185,9 +185,18 @@ def choose_order(draft: Draft, intrinsic: Intrinsic, tile: OperandTile) -> bool:
     """Whether a tile is transposed: as in global memory, or turned if fragments read faster so."""
     if tile.input.is_coded:
         return not tile.factor.depth_major and True in tile.input.orders
+    if intrinsic.memory and not _can_turn(tile):
+        return draft.choose(f"transposed_{tile.role}", [False])
     key = "orders", intrinsic.name, tile.role, tile.factor.depth_major, tile.repeats
     orders = draft.context.remembered(key, lambda: _orders(tile, draft.hardware))
     return draft.choose(f"transposed_{tile.role}", orders)
+
+
+def _can_turn(tile: OperandTile) -> bool:
+    """With K outermost, a narrow strip may fill no panel."""
+    fragment, (own, depth) = tile.operand.fragment, tile.shape
+    strip, size = min(own, tile.strip), dtypes.size(tile.operand.dtype)
+    return not isinstance(fragment, Described) or bool(fragment.arrange(depth, own, size, strip))
 
 
 def _orders(tile: OperandTile, hardware: Hardware) -> Sequence[bool]:

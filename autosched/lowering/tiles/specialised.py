@@ -5,7 +5,6 @@ one multiplies while the other stores.
 """
 
 from collections.abc import Callable
-from dataclasses import replace
 
 from tvm import tirx
 from tvm.ir import TensorLoad
@@ -15,6 +14,7 @@ from autosched.analysis.boxes import find_any_box, find_box
 from autosched.errors import ScheduleError
 from autosched.layout import Spread
 from autosched.lowering.tile_ir import Dot, Kernel, TileOp
+from autosched.lowering.tiles.block_pairs import BlockPair
 from autosched.lowering.tiles.bulk import BulkPort
 from autosched.lowering.tiles.emitter import Emitter, registers, zero
 from autosched.lowering.tiles.feeds import Feed, with_widest_copy
@@ -56,11 +56,13 @@ class Specialised(SpecialisedBlock):
         """The blocks that fill each other's tiles."""
         self.ring = Ring(emitter, self.roles, arena, loop.stages, loop.var, self.sharing)
         self.order = Barriers(emitter, self.roles, arena, self.sets)
-        self.partner = None
-        """In the first block of a pair: whether the second has its tiles, and room for its sums."""
+        self.pair = None
         if intrinsic.blocks > 1:
-            self.partner = Barriers(emitter, self.roles, arena, loop.stages)
-            dots = list(map(self._own_half, dots))
+            is_pair = self.cluster == 2 and self.dot.groups[1] == 1 and not work.hoists
+            if not (is_pair and self._same_in_cluster(self.dot.operands[1])):
+                raise ScheduleError(f"{intrinsic.name} needs clusters of two that share their b.")
+            self.pair = BlockPair(emitter, self.roles, arena, loop.stages, self.block)
+            dots = list(map(self.pair.own_half, dots))
         if intrinsic.memory:
             groups = self.group, self.sets * self.set_groups
             self.allotment = Allotment(emitter, intrinsic, arena, groups, self.lane)
@@ -77,20 +79,8 @@ class Specialised(SpecialisedBlock):
         producer = self.producer([self.ring], self._each_tile(0, 1, self._produce), alone)
         releases = self.set_groups if self.is_unattended else warps
         setup = [self.ring.init(self.producer_threads, releases), self.order.init(warps)]
-        setup += [self.partner.init(self.set_groups)] if self.partner else []
+        setup += [self.pair.init(self.set_groups)] if self.pair else []
         return self.launch(self.arena, setup, producer, self._consumer())
-
-    def _own_half(self, dot: Dot) -> Dot:
-        """Each block of a pair loads half of b's columns."""
-        a, b, *further = dot.operands
-        is_pair = self.cluster == 2 and dot.groups[1] == 1 and not self.kernel.work.hoists
-        if not (is_pair and self._same_in_cluster(b)):
-            raise ScheduleError(f"{dot.intrinsic.name} needs clusters of two that share their b.")
-        n, half, origin = 1 + dot.transposed[1], dot.extent(1) // 2, list(b.origin)
-        origin[n] += self.block % 2 * half
-        rows, columns = (b.rows, half) if dot.transposed[1] else (half, b.columns)
-        b = replace(b, origin=tuple(origin), rows=rows, columns=columns)
-        return replace(dot, operands=(a, b, *further))
 
     def _connect(self, dot: Dot, number: int) -> Feed:
         emitter, engine = self.emitter, self.roles.bulk
@@ -221,19 +211,16 @@ class Specialised(SpecialisedBlock):
     ) -> ir.Stmt:
         """The instructions release each slot, and the group waits only for the last of them."""
         when, ring, first = self.emitter.when, self.ring, self._position(turn)
-        leads = self.block % 2 < 1 if self.partner else True
+        leads = self.pair.leads if self.pair else True
 
         def one_iteration(iteration: ir.Expr, steps: int = self.dot.steps) -> ir.Stmt:
             position = first + iteration
             at = Turn(position % ring.slots, iteration)
             body = [product.read(at, step, bank=step) for step in range(steps)]
             released = product.memory.commit(ring.emptied(position), self.cluster)
-            body.append(product.issue_steps(at, steps, [released]))
-            if self.partner:
-                told = self.roles.arrive_in_block(self.partner.at(position), ir.cast("int32", 0))
-                awaited = ir.sequence([self.partner.wait(position), *body])
-                body = [when(leads, awaited, when(self.lane < 1, told))]
-            return ir.sequence([ring.wait(position, iteration), *body])
+            issuing = ir.sequence([*body, product.issue_steps(at, steps, [released])])
+            issuing = self.pair.together(position, self.lane, issuing) if self.pair else issuing
+            return ir.sequence([ring.wait(position, iteration), issuing])
 
         loop = self._each_iteration(one_iteration), when(leads, product.elected([product.signal()]))
         issuing = product.in_first_warp(ir.sequence(loop))
