@@ -249,7 +249,7 @@ def _choose_roles(
     )
     counts = [1, 2] if usage.threads == 2 * first.lanes and usage.blocks > hardware.cores else [1]
     if first.memory:
-        usage.registers += _BESIDE_SCORES
+        usage.registers += _BESIDE_SCORES + plan.repeats * plan.keys // 8 * bool(chain.masks)
         most = first.memory.blocks_on_core(_memory_columns(plan, first, second, overlap))
         counts = counts[:most]
     resident = draft.choose("resident", counts)
