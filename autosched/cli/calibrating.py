@@ -8,6 +8,7 @@ from tvm import tirx
 
 import autosched
 from autosched.analysis import Program, accept
+from autosched.analysis.work import count_work
 from autosched.cli.loading import load_workload
 from autosched.cost_model import Prior
 from autosched.cost_model.prior import Measured
@@ -84,7 +85,7 @@ def _tuned(
     best = min(timed, key=lambda trial: trial.latency or 0).decisions if timed else {}
     used = {str(value) for key, value in best.items() if key.endswith(".intrinsic")}
     wrong = sum(trial.status == "wrong_result" for trial in result.trials)
-    figures = format_time(result.latency), format_rate(Program(func), result.latency)
+    figures = format_time(result.latency), format_rate(count_work(Program(func)), result.latency)
     print(
         f"  {name:14} {', '.join([*figures, *sorted(used)])}; "
         f"{len(result.trials)} trials, {wrong} wrong",
