@@ -249,7 +249,9 @@ def _choose_roles(
     )
     counts = [1, 2] if usage.threads == 2 * first.lanes and usage.blocks > hardware.cores else [1]
     if first.memory:
-        usage.registers += _BESIDE_SCORES + plan.repeats * plan.keys // 8 * bool(chain.masks)
+        # A mask keeps indices beside the scores, and an exact function its partial results.
+        eighths = bool(chain.masks) + 4 * (not plan.quick and bool(first.quick))
+        usage.registers += _BESIDE_SCORES + plan.repeats * plan.keys // 8 * eighths
         most = first.memory.blocks_on_core(_memory_columns(plan, first, second, overlap))
         counts = counts[:most]
     resident = draft.choose("resident", counts)
