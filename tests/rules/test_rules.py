@@ -13,7 +13,7 @@ from autosched.rules import DECISIONS, Declined, MultiLevelTiling, Sweeping
 from autosched.search.setup import make_space
 from autosched.steps import apply_steps
 from autosched.tir import ir
-from tests.support import fused, irregular, programs, streaming, windows
+from tests.support import crossings, fused, irregular, programs, streaming, windows
 from tests.support.pinning import space_of
 from tests.support.recurrences import MATRICES
 
@@ -117,6 +117,7 @@ def test_the_names_that_can_be_pinned_are_those_that_the_rules_decide():
         te.create_prim_func([rows, topi.topk(rows, 8, -1, "values")]),
         MATRICES["retention"].func,
         workloads.paged_attention(2, 4, 64, 32, kv_heads=2),
+        *(make(4096)[0] for make in crossings.EXAMPLES.values()),
     ]
     made, rng = set(), Random(0)
     for target in ("nvidia/nvidia-h100", "cpu"):
