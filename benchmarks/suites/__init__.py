@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from benchmarks import helion_peers
-from benchmarks.suites import attention, contractions, fused, memory_bound, named
+from benchmarks.suites import attention, contractions, fused, memory_bound, named, sparse
 from benchmarks.suites.case import Case
 
 
@@ -41,6 +41,7 @@ SUITES = {
         attention.CASES, (*_TIMES, "useful TFLOP/s", "workspace, bytes", *_SEARCH), 50, ""
     ),
     "fused": Suite(fused.CASES, (*_TIMES, "kernels", "workspace, bytes", *_SEARCH), 30),
+    "sparse": Suite(sparse.CASES, ("computes", *_TIMES, "over dense", *_SEARCH), 30),
     "compilers": Suite(
         _OF_HELION | fused.CASES,
         (*_TIMES, "tuning, s", *_COMPILED, "Helion, µs", "Helion's tuning, s"),

@@ -13,7 +13,7 @@ from autosched.rules import DECISIONS, Declined, MultiLevelTiling, Sweeping
 from autosched.search.setup import make_space
 from autosched.steps import apply_steps
 from autosched.tir import ir
-from tests.support import fused, irregular, programs, streaming, windows
+from tests.support import crossings, fused, irregular, programs, streaming, windows
 from tests.support.pinning import space_of
 from tests.support.recurrences import MATRICES
 
@@ -117,6 +117,7 @@ def test_the_names_that_can_be_pinned_are_those_that_the_rules_decide():
         te.create_prim_func([rows, topi.topk(rows, 8, -1, "values")]),
         MATRICES["retention"].func,
         workloads.paged_attention(2, 4, 64, 32, kv_heads=2),
+        *(make(4096)[0] for make in crossings.EXAMPLES.values()),
     ]
     made, rng = set(), Random(0)
     for target in ("nvidia/nvidia-h100", "cpu"):
@@ -131,4 +132,12 @@ def test_the_names_that_can_be_pinned_are_those_that_the_rules_decide():
         func = accept(windows.WINDOWS["turned_result"].func)
         space = make_space(func, describe("nvidia/nvidia-h100"), None, select(None), pins)
         made |= {x.partition(".")[2] for _ in range(30) for x in space.sample(rng).decisions}
+    for func, target in [
+        (workloads.sparse_linear(64, 64, 64), "sm_80"),
+        (workloads.scaled_matmul(64, 64, 128), "sm_120"),
+    ]:
+        space = make_space(
+            accept(func), describe(target), None, select(None), {"fusion": "encoded"}
+        )
+        made |= {x.partition(".")[2] for x in space.sample(rng).decisions}
     assert made == DECISIONS

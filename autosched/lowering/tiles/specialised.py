@@ -14,6 +14,7 @@ from autosched.analysis.boxes import find_any_box, find_box
 from autosched.errors import ScheduleError
 from autosched.layout import Spread
 from autosched.lowering.tile_ir import Dot, Kernel, TileOp
+from autosched.lowering.tiles.block_pairs import BlockPair
 from autosched.lowering.tiles.bulk import BulkPort
 from autosched.lowering.tiles.emitter import Emitter, registers, zero
 from autosched.lowering.tiles.feeds import Feed, with_widest_copy
@@ -28,6 +29,7 @@ from autosched.lowering.tiles.source import TileSource
 from autosched.lowering.tiles.storage import Arena
 from autosched.lowering.tiles.stored_tiles import StoredTiles
 from autosched.lowering.tiles.stores import BulkStore, store_direct, store_staged
+from autosched.lowering.tiles.tensor_memory import Allotment, MemoryProduct
 from autosched.lowering.tiles.thread_copies import thread_copy
 from autosched.steps import marks
 from autosched.tir import ir
@@ -49,23 +51,41 @@ class Specialised(SpecialisedBlock):
         fits = is_symbolic(self.tiles) or 0 < self.blocks <= self.tiles
         if loop.stages < 2 or not fits or not whole_clusters:
             raise ScheduleError("Roles need two stages, and a grid of whole clusters of tiles.")
-        self.ring = Ring(emitter, self.roles, arena, loop.stages, loop.var, self.cluster)
+        intrinsic, dots = kernel.intrinsic, loop.dots
+        self.sharing = self.cluster // intrinsic.blocks
+        """The blocks that fill each other's tiles."""
+        self.ring = Ring(emitter, self.roles, arena, loop.stages, loop.var, self.sharing)
         self.order = Barriers(emitter, self.roles, arena, self.sets)
+        self.pair = None
+        if intrinsic.blocks > 1:
+            is_pair = self.cluster == 2 and self.dot.groups[1] == 1 and not work.hoists
+            if not (is_pair and self._same_in_cluster(self.dot.operands[1])):
+                raise ScheduleError(f"{intrinsic.name} needs clusters of two that share their b.")
+            self.pair = BlockPair(emitter, self.roles, arena, loop.stages, self.block)
+            dots = list(map(self.pair.own_half, dots))
+        if intrinsic.memory:
+            groups = self.group, self.sets * self.set_groups
+            self.allotment = Allotment(emitter, intrinsic, arena, groups, self.lane)
+        self.is_unattended = bool(intrinsic.memory) and not intrinsic.a.bytes
+        """Whether one thread runs the K loop, and never waits for its instructions."""
+        self._reads_ahead = loop.prefetch and any(each.is_picked for each in intrinsic.inputs)
         self._loaded = emitter.variable("trips", 1 << 28)
         """If K loops differ in length, the iterations of the block's tiles before this one."""
-        self.ring.feeds += (self._connect(*each) for each in operands_of(loop.dots))
+        self.ring.feeds += (self._connect(*each) for each in operands_of(dots))
 
     def emit(self) -> ir.Stmt:
         warps = self.set_groups * self.group_warps
         alone = self.emitter.hardware.lanes if self.kernel.work.skips else 1
         producer = self.producer([self.ring], self._each_tile(0, 1, self._produce), alone)
-        setup = self.ring.init(self.producer_threads, warps), self.order.init(warps)
+        releases = self.set_groups if self.is_unattended else warps
+        setup = [self.ring.init(self.producer_threads, releases), self.order.init(warps)]
+        setup += [self.pair.init(self.set_groups)] if self.pair else []
         return self.launch(self.arena, setup, producer, self._consumer())
 
-    def _connect(self, dot: Dot, axis: int) -> Feed:
+    def _connect(self, dot: Dot, number: int) -> Feed:
         emitter, engine = self.emitter, self.roles.bulk
         port, move, spread, is_bulk = connect_operand(
-            emitter, dot, axis, self.arena, self.producer_threads, self.ring.slots, self.lane
+            emitter, dot, number, self.arena, self.producer_threads, self.ring.slots, self.lane
         )
         if not is_bulk:
             source = TileSource(emitter, move, port.tile, self.kernel.loop.var)
@@ -73,7 +93,7 @@ class Specialised(SpecialisedBlock):
         guard, load = peel_zero_guards(move.body.value)
         if not isinstance(load, TensorLoad):
             raise ScheduleError(f"Block {move.name} computes, which {engine.name} cannot.")
-        share = self.cluster if self._same_in_cluster(move) else 1
+        share = self.sharing if number < 2 and self._same_in_cluster(move) else 1
         if self.kernel.work.hoists:
             box, guard = find_any_box(load, guard, move.axes)
             guard = conditions_of(self.kernel).binding(guard)
@@ -152,12 +172,23 @@ class Specialised(SpecialisedBlock):
         )
         first, lag = self._position(turn), int(product.runs_ahead)
 
+        def read_ahead(iteration: ir.Expr) -> list[ir.Stmt]:
+            turn = Turn((first + iteration) % ring.slots, iteration)
+            landed = ring.wait(first + iteration, iteration)
+            # The second wait passes at once. Its loop keeps ptxas from putting the arithmetic off.
+            return [landed, product.read_ahead(turn), landed]
+
         def one_iteration(iteration: ir.Expr, steps: int = dot.steps) -> ir.Stmt:
             position = first + iteration
+            started = product.start_tile(Turn(position % ring.slots, iteration), steps, iterations)
+            if self._reads_ahead:
+                following = tirx.min(iteration + 1, ir.cast("int32", iterations - 1))
+                issuing = [started, *read_ahead(following)]
+            else:
+                issuing = [ring.wait(position, iteration), started]
             return ir.sequence(
                 [
-                    ring.wait(position, iteration),
-                    product.start_tile(Turn(position % ring.slots, iteration), steps, iterations),
+                    *issuing,
                     product.wait(lag),
                     emitter.when(
                         emitter.simplify(iteration >= lag), ring.release(position - lag, self.lane)
@@ -169,20 +200,52 @@ class Specialised(SpecialisedBlock):
         last = emitter.when(
             bool(lag) and self._sums_any, ring.release(first + iterations - 1, self.lane)
         )
+        started = [product.clear(), product.hold()]
+        started += read_ahead(ir.cast("int32", 0)) if self._reads_ahead else []
+        started += [self._each_iteration(one_iteration), issued]
+        finished = [] if self.allotment else [product.wait(0), product.hold(), last]
+        return ir.sequence([*started, *finished])
+
+    def _consume_unattended(
+        self, turn: ir.Expr, product: MemoryProduct, issued: ir.Stmt
+    ) -> ir.Stmt:
+        """The instructions release each slot, and the group waits only for the last of them."""
+        when, ring, first = self.emitter.when, self.ring, self._position(turn)
+        leads = self.pair.leads if self.pair else True
+
+        def one_iteration(iteration: ir.Expr, steps: int = self.dot.steps) -> ir.Stmt:
+            position = first + iteration
+            at = Turn(position % ring.slots, iteration)
+            body = [product.read(at, step, bank=step) for step in range(steps)]
+            released = product.memory.commit(ring.emptied(position), self.cluster)
+            issuing = ir.sequence([*body, product.issue_steps(at, steps, [released])])
+            issuing = self.pair.together(position, self.lane, issuing) if self.pair else issuing
+            return ir.sequence([ring.wait(position, iteration), issuing])
+
+        loop = self._each_iteration(one_iteration), when(leads, product.elected([product.signal()]))
+        issuing = product.in_first_warp(ir.sequence(loop))
+        return ir.sequence([product.clear(), issuing, issued, product.wait(0)])
+
+    def _each_iteration(self, body: Callable[..., ir.Stmt]) -> ir.Stmt:
+        """`body` takes the iteration, and its steps if it is a short last one."""
+        dot, iterations = self.dot, self.kernel.loop.iterations
         is_short = dot.last_steps < dot.steps
-        loop = [emitter.rolled("trip", iterations - 1 if is_short else iterations, one_iteration)]
+        loop = [self.emitter.rolled("trip", iterations - 1 if is_short else iterations, body)]
         if is_short:
-            loop.append(one_iteration(ir.cast("int32", iterations - 1), dot.last_steps))
-        return ir.sequence(
-            [product.clear(), product.hold(), *loop, issued, product.wait(0), product.hold(), last]
-        )
+            loop.append(body(ir.cast("int32", iterations - 1), dot.last_steps))
+        return ir.sequence(loop)
 
     def _consumer(self) -> list[ir.Stmt]:
         emitter, dot, kernel, store = self.emitter, self.dot, self.kernel, self.kernel.store
         own_set, member = self.group // self.set_groups, self.group % self.set_groups
         place = member % dot.groups[0], member // dot.groups[0]
         ports = [feed.port for feed in self.ring.feeds]
-        product = Product(emitter, kernel.loop.dots, ports, place, self.lane, dot.steps)
+        given = emitter, kernel.loop.dots, ports, place
+        product = (
+            MemoryProduct(*given, self.allotment, zeroed=kernel.loop.count is not None)
+            if self.allotment
+            else Product(*given, self.lane, dot.steps, self._reads_ahead)
+        )
         reductions = Reductions(product, kernel.epilogue, self.lane)
         notes, groups, bulk = (
             store.marks if store else {},
@@ -215,7 +278,10 @@ class Specialised(SpecialisedBlock):
             leads = self.lane % emitter.hardware.lanes < 1
             issued = emitter.when(leads, self.roles.arrive(self.order.at(turn)))
             wait, issued = (emitter.when(self.sets > 1, each) for each in (wait, issued))
-            summed = self._consume(turn, product, issued)
+            if self.is_unattended and isinstance(product, MemoryProduct):
+                summed = self._consume_unattended(turn, product, issued)
+            else:
+                summed = self._consume(turn, product, issued)
             last = ir.cast("int32", kernel.loop.iterations - 1)
             free = emitter.when(over_ring and self._sums_any, self.ring.released(last))
             return ir.sequence([wait, summed, reductions.emit(), free, stored(turn)])
