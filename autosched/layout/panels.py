@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from math import gcd, prod
 from typing import Any
 
+LONGEST_TURNED = 16
 LONGEST_STRIDE = 4
 """Elements that lie further apart are loaded one by one, not shuffled out of whole vectors."""
 
@@ -58,5 +59,5 @@ class Panels:
 
 def turned_side(rows: int, columns: int) -> int:
     """Of the squares in which a CPU's shuffles transpose such a patch, or 0 if they do not."""
-    side = gcd(rows, columns, 16)
+    side = gcd(rows, columns, LONGEST_TURNED)
     return side if side >= 4 else 0

@@ -142,6 +142,11 @@ class StageContext:
     def result_layout(self) -> ResultLayout | None:
         return find_result_layout(self.fusion.group) if self.fusion else None
 
+    def is_stored_turned(self, flipped: bool) -> bool:
+        """Whether the result's memory runs down the rows of its tiles."""
+        layout = self.result_layout
+        return layout is not None and layout.along_rows != flipped and layout.interleave == 1
+
     @cached_property
     def result_box_dimensions(self) -> int:
         if self.fusion and self.fusion.group.guarded and self.fusion.sparsity:

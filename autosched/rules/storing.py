@@ -5,6 +5,7 @@ from autosched.intrinsics import Opaque
 from autosched.intrinsics.reading import conflicts, place_tile, plan_reading
 from autosched.layout import Spread
 from autosched.layout.banks import LINE_BYTES
+from autosched.layout.panels import turned_side
 from autosched.layout.results import ResultPanel
 from autosched.rules.draft import Draft
 from autosched.rules.tiles import Tiling
@@ -37,11 +38,7 @@ def store_tile(draft: Draft, tiling: Tiling, is_quick: bool) -> None:
     usage.stored_bytes = elements * size
     widest = min(hardware.vector_bytes // size, tiling.b.strip & -tiling.b.strip)
     if not hardware.is_gpu:
-        draft.annotate(out, {marks.VECTOR: widest})
-        usage.math_cycles += elements / widest * (1 + draft.context.epilogue_operations())
-        layout = draft.context.result_layout
-        if layout and (layout.along_rows != tiling.flipped or layout.interleave > 1):
-            usage.math_cycles += elements * _SINGLE_STORE_CYCLES
+        _store_in_vectors(draft, tiling, out, widest)
         return
 
     rows, lanes = tiling.intrinsic.shape[0], tiling.intrinsic.lanes
@@ -89,6 +86,17 @@ def store_tile(draft: Draft, tiling: Tiling, is_quick: bool) -> None:
     usage.move_cycles += cycles
     usage.notes["drain_cycles"] += cycles
     draft.annotate(out, notes)
+
+
+def _store_in_vectors(draft: Draft, tiling: Tiling, out: str, widest: int) -> None:
+    """On a CPU, sums whose rows are not the result's are transposed first."""
+    layout, elements = draft.context.result_layout, tiling.shape[0] * tiling.shape[1]
+    is_turned = draft.context.is_stored_turned(tiling.flipped)
+    side = turned_side(tiling.shape[0], tiling.b.strip) if is_turned else 0
+    draft.annotate(out, {marks.VECTOR: widest} | ({marks.ALONG: marks.ROWS} if side else {}))
+    cycles = (side.bit_length() + 1 + draft.context.epilogue_operations()) / (side or widest)
+    is_single = not side and layout and (is_turned or layout.interleave > 1)
+    draft.usage.math_cycles += elements * (cycles + _SINGLE_STORE_CYCLES * bool(is_single))
 
 
 def _scattering_cycles(draft: Draft, tiling: Tiling, way: str, widest: int) -> float:

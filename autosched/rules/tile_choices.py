@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from math import gcd
 
 from autosched.analysis import Contraction
 from autosched.analysis.fusion import Fusion
@@ -9,6 +10,7 @@ from autosched.hardware import Hardware
 from autosched.intrinsics import Described, Intrinsic, Operand
 from autosched.intrinsics.reading import as_stored, plan_reading
 from autosched.layout import Layout
+from autosched.layout.panels import LONGEST_TURNED
 from autosched.rules.draft import Draft
 from autosched.rules.tiles import OperandTile, blocks_in_memory, registers_for, sum_registers
 from autosched.tir import dtypes
@@ -17,6 +19,7 @@ _REPEATS = (1, 2, 3, 4, 5, 6, 8, 12, 14, 16)
 _ROUND = (4, 8, 16, 32)
 _PARTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 _SHARES = (1, 2, 3, 4, 6, 8, 12, 16, 32)
+_FEW_GROUPS = (8, 16)
 _MOST_SCALES = 4
 _MAX_THREADS = 512
 _LONGEST_SIDE = 2048
@@ -129,11 +132,14 @@ def choose_groups(
     needed = [-(-atoms[n] // repeats[n]) for n in range(2)]
     if not draft.hardware.is_gpu:
         most = [_LONGEST_SIDE // (repeats[n] * intrinsic.shape[n]) for n in range(2)]
-        rows, columns = (
-            draft.choose(name, _even_shares(needed[n], most[n], draft.hardware.cores))
-            for n, name in enumerate(("group_rows", "group_columns"))
-        )
-        return rows, columns
+        shares = (_even_shares(needed[n], most[n], draft.hardware.cores) for n in range(2))
+        down, across = shares
+        if needed[1] == 1:  # Rows that are packed for one use may as well stay in the cache.
+            down = sorted({*down, *(n for n in _FEW_GROUPS if n < down[0])})
+        if draft.context.is_stored_turned(fusion.is_flipped):
+            unit = LONGEST_TURNED // gcd(LONGEST_TURNED, repeats[0] * intrinsic.shape[0])
+            down = sorted({-(-n // unit) * unit for n in down})
+        return draft.choose("group_rows", down), draft.choose("group_columns", across)
 
     def most_groups() -> int:
         registers = registers_needed(fusion, intrinsic, repeats, draft.hardware)

@@ -19,6 +19,7 @@ from autosched.lowering.tiles.panels import PanelPort
 from autosched.lowering.tiles.prefetch import prefetch_panel, prefetch_results
 from autosched.lowering.tiles.product import Product, Turn
 from autosched.lowering.tiles.storage import Arena
+from autosched.steps import marks
 from autosched.tir import dtypes, ir
 from autosched.tir.symbolic import sampled
 
@@ -54,7 +55,7 @@ class Microkernel:
         """Steps within which every address moves evenly."""
         self._shape = height, width = dot.strip(0), dot.strip(1)
         size, (rows, columns) = dtypes.size(c.dtype), dot.groups
-        slots = 1 if loop.extent == 1 else rows * columns
+        slots = rows * columns if loop.extent != 1 else rows if is_turned(kernel) else 1
         self.tile = arena.reserve(c.dtype, TileMemory(height, width, size, width), slots)
         reading = plan_reading(c, False, 1, emitter.hardware.vector_bytes)
         self._resting = FragmentPort(emitter, c, reading, self.tile, 0)
@@ -170,6 +171,11 @@ class Microkernel:
             return sums.store(total - bias)
 
         return product.each_sum(subtract)
+
+
+def is_turned(kernel: Kernel) -> bool:
+    """Whether its results are stored a column of groups at a time."""
+    return kernel.store is not None and kernel.store.marks.get(marks.ALONG) == marks.ROWS
 
 
 def set_up(kernel: Kernel, block: ir.Stmt) -> ir.Stmt:

@@ -1,5 +1,7 @@
 """A block on one thread, which runs its iterations one after another."""
 
+from functools import partial
+
 from tvm import tirx
 
 from autosched.analysis.masks import may_hold
@@ -7,13 +9,14 @@ from autosched.errors import ScheduleError
 from autosched.lowering.tile_ir import Dot, Kernel
 from autosched.lowering.tiles.emitter import Emitter
 from autosched.lowering.tiles.epilogue import Epilogue
-from autosched.lowering.tiles.microkernel import Microkernel, permitted, set_up
+from autosched.lowering.tiles.microkernel import Microkernel, is_turned, permitted, set_up
 from autosched.lowering.tiles.operands import Port, connect_operand
 from autosched.lowering.tiles.panels import PanelPort, connect_panels
 from autosched.lowering.tiles.product import operands_of
 from autosched.lowering.tiles.skipping import conditions_of
 from autosched.lowering.tiles.source import TileSource, fill_alone
 from autosched.lowering.tiles.storage import Arena
+from autosched.lowering.tiles.turned_stores import store_turned
 from autosched.tir import ir
 
 
@@ -47,25 +50,35 @@ def _one_iteration(emitter: Emitter, kernel: Kernel, arena: Arena) -> ir.Stmt:
         for dot in dots
     ]
     resting = {dot.sums: each.tile for dot, each in zip(dots, products, strict=True)}
-    epilogue = Epilogue(emitter, store, store.width, list(resting))
     (rows, columns), height, width = dots[0].groups, dots[0].strip(0), dots[0].strip(1)
 
-    def one_group(row: ir.Expr, column: ir.Expr) -> ir.Stmt:
-        slot, corner = column * rows + row, (row * height, column * width)
+    def store_group(slot: ir.Expr, corner: tuple[ir.Expr, ir.Expr]) -> ir.Stmt:
+        def store_run(n: ir.Expr, run: ir.Expr) -> ir.Stmt:
+            return epilogue.run_from(resting, slot, (n, run * store.width), corner)
 
-        def store_row(n: ir.Expr) -> ir.Stmt:
-            return emitter.loop(
-                "run",
-                width // store.width,
-                lambda run: epilogue.run_from(resting, slot, (n, run * store.width), corner),
-            )
+        epilogue, runs = Epilogue(emitter, store, store.width, list(resting)), width // store.width
+        return emitter.rolled(
+            "row", height, lambda n: emitter.loop("run", runs, partial(store_run, n))
+        )
 
-        stored = emitter.when(products[0].is_last, emitter.rolled("row", height, store_row))
-        return ir.sequence([*(each.multiply(row, column, slot) for each in products), stored])
+    def one_column(column: ir.Expr) -> ir.Stmt:
+        first, is_last = 0 if kernel.loop.extent == 1 else column * rows, products[0].is_last
 
-    groups = emitter.loop(
-        "column", columns, lambda j: emitter.loop("row", rows, lambda i: one_group(i, j))
-    )
+        def one_group(row: ir.Expr) -> ir.Stmt:
+            body = [each.multiply(row, column, first + row) for each in products]
+            if not is_turned(kernel):
+                body.append(
+                    emitter.when(is_last, store_group(first + row, (row * height, column * width)))
+                )
+            return ir.sequence(body)
+
+        body = [emitter.loop("row", rows, one_group)]
+        if is_turned(kernel):
+            stored = store_turned(emitter, store, dots[0], resting, first, column * width)
+            body.append(emitter.when(is_last, stored))
+        return ir.sequence(body)
+
+    groups = emitter.loop("column", columns, one_column)
     return ir.sequence([*copies, *(each.find_biases() for each in products), groups])
 
 
