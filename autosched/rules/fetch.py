@@ -20,6 +20,8 @@ from autosched.steps import marks
 from autosched.tir import dtypes
 
 _THROUGH_REGISTERS = "registers"
+_ADDRESSES = 8
+"""Of rows, that a CPU's registers can hold."""
 _MAX_STAGES = 6
 _MAX_PASSES = 32
 """Copies are unrolled, and more of them than this take long to compile."""
@@ -58,13 +60,17 @@ class CooperativeFetch:
 
 def _plan_turns(draft: Draft, tiling: Tiling) -> None:
     """On a CPU a block's one thread fills its tiles, in the widest vectors."""
+    is_unpacked = False
     for tile in (tiling.a, tiling.b):
         if tile.panels is None:
             unbroken = tile.strip if tile.transposed else tile.shape[1]
             vector = draft.hardware.vector_bytes // dtypes.size(tile.operand.dtype)
-            draft.choose(f"copy_{tile.role}", [_THROUGH_REGISTERS])
+            ways = [_THROUGH_REGISTERS] + [marks.UNPACKED] * _has_long_runs(draft, tiling, tile)
+            way = draft.choose(f"copy_{tile.role}", ways)
             width = draft.choose(f"vector_{tile.role}", [min(vector, unbroken & -unbroken)])
             notes: dict[str, int | str] = {marks.VECTOR: width}
+            if way == marks.UNPACKED:
+                notes[marks.COPY], is_unpacked = way, True
         else:
             notes = {marks.INTERLEAVE: tile.panels.interleave}
         for block in () if tile.in_place else tile.blocks:
@@ -72,7 +78,16 @@ def _plan_turns(draft: Draft, tiling: Tiling) -> None:
     prefetches = tiling.b.panels is not None and draft.choose("prefetch", [False, True], [True])
     if prefetches:
         draft.annotate(tiling.depth_loop, {marks.PREFETCH: 1})
-    tally_block(draft, tiling, prefetches)
+    tally_block(draft, tiling, prefetches, is_unpacked)
+
+
+def _has_long_runs(draft: Draft, tiling: Tiling, tile: OperandTile) -> bool:
+    """Whether a's elements could be broadcast from where they lie."""
+    factor, contraction = tile.factor, tiling.fusion.contraction
+    is_single = tile.role == "a" and tile.operand.fragment.values == 1 and tile.strip <= _ADDRESSES
+    is_as_stored = factor.plain and factor.dtype == tile.operand.dtype and factor.depth_major
+    inner = draft.stage.axes[contraction.depth[-1]].extent if contraction.depth else 1
+    return is_single and is_as_stored and not tile.transposed and inner % 16 == 0
 
 
 class _Copy(NamedTuple):

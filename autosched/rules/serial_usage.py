@@ -14,12 +14,13 @@ _USABLE = 0.6
 """Of the second-level cache, for what must stay there while other things go past."""
 _SUM_LATENCY = 5
 _TURN_CYCLES = 40
+_COPY_CYCLES, _ADDRESS_CYCLES = 3, 1 / 24
 _TURNING_CYCLES = 6
 """For each vector of a window that is transposed as it is packed."""
 _LOOP_CYCLES = 0.5
 
 
-def tally_block(draft: Draft, tiling: Tiling, prefetches: bool) -> None:
+def tally_block(draft: Draft, tiling: Tiling, prefetches: bool, is_unpacked: bool) -> None:
     """A core waits for all but its prefetches, so nearly everything adds to `math_cycles`."""
     hardware, usage, intrinsic = draft.hardware, draft.usage, tiling.intrinsic
     a, b, iterations = tiling.a, tiling.b, tiling.depth_loop.extent
@@ -29,6 +30,9 @@ def tally_block(draft: Draft, tiling: Tiling, prefetches: bool) -> None:
     products = len(tiling.fusion.contractions)
     turns = products * (tiling.group_count + intrinsic.biased * tiling.groups[0] / b.repeats)
     loads = sum(len(x.blocks) * _load_cycles(x, hardware, prefetches) for x in (a, b))
+    if is_unpacked:  # Each column of groups finds the addresses again.
+        loads -= len(a.blocks) * _COPY_CYCLES * _bytes(a) / hardware.vector_bytes
+        turn += a.strip * a.shape[1] * _ADDRESS_CYCLES
     cycles = turns * turn + loads
 
     resting = products * sums * (tiling.group_count if iterations > 1 else 1)
@@ -71,7 +75,7 @@ def _load_cycles(tile: OperandTile, hardware: Hardware, prefetches: bool) -> flo
     elements = tile.shape[0] * tile.shape[1]
     in_vectors = tile.panels is not None or tile.transposed != tile.factor.depth_major
     vectors = _bytes(tile) / hardware.vector_bytes
-    work = 3 * vectors if in_vectors and tile.factor.plain else elements
+    work = _COPY_CYCLES * vectors if in_vectors and tile.factor.plain else elements
     is_turned = tile.panels is not None and tile.panels.atom > 1 and tile.factor.depth_major
     work += _TURNING_CYCLES * vectors * (is_turned and not tile.factor.compact)
     return _source_bytes(tile) / hardware.bytes_per_cycle + work

@@ -19,7 +19,6 @@ _REPEATS = (1, 2, 3, 4, 5, 6, 8, 12, 14, 16)
 _ROUND = (4, 8, 16, 32)
 _PARTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 _SHARES = (1, 2, 3, 4, 6, 8, 12, 16, 32)
-_FEW_GROUPS = (8, 16)
 _MOST_SCALES = 4
 _MAX_THREADS = 512
 _LONGEST_SIDE = 2048
@@ -134,8 +133,6 @@ def choose_groups(
         most = [_LONGEST_SIDE // (repeats[n] * intrinsic.shape[n]) for n in range(2)]
         shares = (_even_shares(needed[n], most[n], draft.hardware.cores) for n in range(2))
         down, across = shares
-        if needed[1] == 1:  # Rows that are packed for one use may as well stay in the cache.
-            down = sorted({*down, *(n for n in _FEW_GROUPS if n < down[0])})
         if draft.context.is_stored_turned(fusion.is_flipped):
             unit = LONGEST_TURNED // gcd(LONGEST_TURNED, repeats[0] * intrinsic.shape[0])
             down = sorted({-(-n // unit) * unit for n in down})

@@ -51,6 +51,8 @@ expression is evaluated as fragments are read. On a store with ALONG: whether th
 fast memory, and a loop evaluates the epilogue."""
 STAGED = "autosched.staged"
 """On the block that stores the sums: whether they pass through fast memory to be regrouped."""
+UNPACKED = "none"
+"""As a CPU's COPY: that the operand is read where it lies, if its rows are made of long runs."""
 ALONG, ROWS, COLUMNS = "autosched.along", "rows", "columns"
 """On a staged store: that finished results pass through instead, and which way their runs go."""
 SEGMENT = "autosched.segment"

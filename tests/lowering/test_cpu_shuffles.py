@@ -66,3 +66,17 @@ def test_later_passes_fetch_the_next_row_of_a_large_input():
     kernel(given, out := np.empty_like(given))
     np.testing.assert_allclose(out, special.softmax(given, 1), rtol=1e-5)
     assert "llvm.prefetch" in kernel.source
+
+
+@pytest.mark.parametrize(("copy", "seed"), [("none", 0), ("none", 1), ("registers", 2)])
+def test_a_convolution_reads_its_windows_in_place_and_stores_channels_first(copy, seed):
+    x, w = te.placeholder((2, 9, 10, 32), name="X"), te.placeholder((3, 3, 32, 20), name="W")
+    y = topi.transpose(topi.nn.conv2d_nhwc(x, w, 1, 1, 1), (0, 3, 1, 2))
+    func, pins = te.create_prim_func([x, w, y]), {"swap": False, "repeat_rows": 4, "copy_a": copy}
+    kernel = autosched.compile(*autosched.sample(func, "cpu", 1, seed, **pins), "cpu")
+    rng = np.random.default_rng(0)
+    given, weights = (rng.standard_normal(list(map(int, each.shape)), "f") for each in (x, w))
+    given[0, 0, -1] = np.nan  # It lies just before the padding of the next row.
+    kernel(given, weights, out := np.empty((2, 20, 9, 10), "f"))
+    windows = sliding_window_view(np.pad(given, [(0, 0), (1, 1), (1, 1), (0, 0)]), (3, 3), (1, 2))
+    np.testing.assert_allclose(out, np.einsum("nhwcij,ijcf->nfhw", windows, weights), atol=1e-4)

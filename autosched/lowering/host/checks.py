@@ -11,8 +11,8 @@ from autosched.runtime.binary import ALIGNMENT, Parameter
 from autosched.tir import ir
 from autosched.tir.symbolic import evaluate
 
-_ADDRESS = "autosched_address"
-"""Stands for a pointer's integer value while passes run that cannot reinterpret a pointer."""
+_ADDRESS, _POINTER = "autosched_address", "autosched_pointer"
+"""They stand for conversions while passes run that cannot reinterpret a pointer."""
 _DEVICE = "autosched_device"
 _MOST_PAIRS_SPELLED_OUT = 128
 
@@ -30,7 +30,7 @@ def argument_checks(
     read: list[_Span] = []
     for param, about in zip(params, described, strict=True):
         if not (about.is_scalar or about.is_empty):
-            start = tirx.call_extern("uint64", _ADDRESS, param.data)
+            start = address_in(param.data)
             span = _Span(about.name, start, start + ir.cast("uint64", evaluate(about.bytes, sizes)))
             (written if about.written else read).append(span)
             low_bits = start & tirx.const(ALIGNMENT - 1, "uint64")
@@ -46,6 +46,15 @@ def argument_checks(
         yield from (_apart(one, other) for other in spans[number + 1 :])
 
 
+def address_in(pointer: ir.Expr) -> ir.Expr:
+    return tirx.call_extern("uint64", _ADDRESS, pointer)
+
+
+def pointer_to(buffer: ir.Buffer, address: ir.Expr) -> ir.Expr:
+    arguments = [StringImm(_POINTER), address]
+    return Call("tirx.call_extern", arguments, ret_ty=tirx.buffer_data_pointer_type(buffer))
+
+
 def device_number() -> ir.Expr:
     """Of the arguments' device. It has a variable only once they have been unpacked."""
     return tirx.call_extern("int32", _DEVICE)
@@ -59,6 +68,8 @@ def resolve_addresses(func: tirx.PrimFunc) -> tirx.PrimFunc:
         name = call.args[0].value if call.args and isinstance(call.args[0], StringImm) else None
         if name == _ADDRESS:
             return tirx.reinterpret("uint64", call.args[1])
+        if name == _POINTER:
+            return Call("tirx.reinterpret", [call.args[1]], ret_ty=call.ty)
         return device if name == _DEVICE else call
 
     return func.with_body(ir.rewrite(func.body, Call, resolve))

@@ -19,6 +19,7 @@ from autosched.lowering.tiles.panels import PanelPort
 from autosched.lowering.tiles.prefetch import prefetch_panel, prefetch_results
 from autosched.lowering.tiles.product import Product, Turn
 from autosched.lowering.tiles.storage import Arena
+from autosched.lowering.tiles.unpacked import UnpackedPort
 from autosched.steps import marks
 from autosched.tir import dtypes, ir
 from autosched.tir.symbolic import sampled
@@ -32,7 +33,7 @@ class Microkernel:
         emitter: Emitter,
         kernel: Kernel,
         dot: Dot,
-        ports: Sequence[Port | PanelPort],
+        ports: Sequence[Port | PanelPort | UnpackedPort],
         arena: Arena,
     ) -> None:
         assert kernel.store is not None
@@ -51,6 +52,7 @@ class Microkernel:
         self._prefetches = loop.prefetch
 
         periods = [p.panels.period for p in self._ports if isinstance(p, PanelPort)]
+        periods += (p.period for p in self._ports if isinstance(p, UnpackedPort))
         self._period = lcm(dot.unroll, *(n // dot.intrinsic.shape[2] for n in periods))
         """Steps within which every address moves evenly."""
         self._shape = height, width = dot.strip(0), dot.strip(1)
@@ -134,6 +136,8 @@ class Microkernel:
                 return emitter.unrolled("step", unroll, lambda step: one_step(turn, first + step))
 
             steps = emitter.rolled("steps", self._period // unroll, some_steps)
+            if isinstance(a := self._ports[0], UnpackedPort):
+                steps = ir.sequence([a.find(product.corner[0], part), steps])
             return ir.sequence([ahead(part, parts), steps]) if ahead else steps
 
         return emitter.rolled("period", parts, one_period)

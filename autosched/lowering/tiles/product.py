@@ -14,6 +14,7 @@ from autosched.lowering.tiles.decoding import DecodingPort
 from autosched.lowering.tiles.emitter import Emitter, registers
 from autosched.lowering.tiles.operands import InRegisters, Port
 from autosched.lowering.tiles.panels import PanelPort
+from autosched.lowering.tiles.unpacked import UnpackedPort
 from autosched.tir import ir
 
 
@@ -25,7 +26,7 @@ class Turn(NamedTuple):
 
 
 class _Held(NamedTuple):
-    port: Port | PanelPort | InRegisters
+    port: Port | PanelPort | UnpackedPort | InRegisters
     buffer: ir.Buffer
     """The registers for its fragments."""
 
@@ -45,7 +46,7 @@ class Product:
         self,
         emitter: Emitter,
         dots: Sequence[Dot],
-        ports: Sequence[Port | PanelPort | InRegisters],
+        ports: Sequence[Port | PanelPort | UnpackedPort | InRegisters],
         group: tuple[ir.Expr, ir.Expr],
         lane: ir.Expr = 0,
         banks: int = 1,

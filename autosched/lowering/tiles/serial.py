@@ -17,6 +17,7 @@ from autosched.lowering.tiles.skipping import conditions_of
 from autosched.lowering.tiles.source import TileSource, fill_alone
 from autosched.lowering.tiles.storage import Arena
 from autosched.lowering.tiles.turned_stores import store_turned
+from autosched.lowering.tiles.unpacked import UnpackedPort, connect_unpacked
 from autosched.tir import ir
 
 
@@ -84,7 +85,9 @@ def _one_iteration(emitter: Emitter, kernel: Kernel, arena: Arena) -> ir.Stmt:
 
 def _connect(
     emitter: Emitter, dot: Dot, axis: int, arena: Arena
-) -> tuple[Port | PanelPort, ir.Stmt]:
+) -> tuple[Port | PanelPort | UnpackedPort, ir.Stmt]:
+    if axis == 0 and (unpacked := connect_unpacked(emitter, dot, arena)):
+        return unpacked
     if (connected := connect_panels(emitter, dot, axis, arena)) is not None:
         return connected
     port, move, *_ = connect_operand(emitter, dot, axis, arena, 1, 1, 0)
