@@ -52,9 +52,9 @@ def test_masked_tiles_are_skipped_unless_a_log_sum_exp_is_as_low_as_they(monkeyp
 
     # The first query then gives every later key a weight of one.
     arrays = example.arguments()
-    arrays[5][0, 0] = LOWEST
+    arrays[4][0, 0, 0] = LOWEST
     emulate(schedule, arrays)
-    np.testing.assert_allclose(arrays[-1][0, -1], arrays[4][0, 0], atol=0.3)
+    np.testing.assert_allclose(arrays[-1][0, 0, -1], arrays[5][0, 0, 0], atol=0.3)
 
 
 @pytest.mark.slow

@@ -3,51 +3,64 @@
 import numpy as np
 from scipy import special
 from tvm import te, tirx, topi
+from tvm.ir import Call
 
-from benchmarks.functions.gradients import AttentionGradient
+from autosched import workloads
+from autosched.tir import ir
 from tests.support.chains import LOWEST, Chained
 from tests.support.programs import FLOAT, HALF
 
 
+def _masked_before_exp(node):
+    if not ir.is_choice(node):
+        return node
+    seen, (power,) = node.args[0], node.args[1].args
+    return tirx.exp(tirx.if_then_else(seen, power.a, tirx.min_value(FLOAT)) - power.b)
+
+
 class Gradient:
-    def __init__(self, *sizes, **options):
-        self.kind = AttentionGradient(*sizes, HALF, **options)
-        self.func = self.kind.func()
+    """Attention's, with masked scores at the lowest float32, as much training code has them."""
+
+    def __init__(self, heads, queries, keys, size, causal=True, **options):
+        func = workloads.attention_backward(1, heads, queries, keys, size, causal=causal, **options)
+        self.func = func.with_body(ir.rewrite(func.body, Call, _masked_before_exp))
+        self._heads, self._causal, self._options = heads, causal, options
+        self._order = (1, 0, 2) if options.get("layout") == "bshd" else (0, 1, 2)
 
     def arguments(self):
         """With the output and the log-sum-exp of a true forward pass."""
-        kind, rng = self.kind, np.random.default_rng(0)
-        shapes = (tuple(map(int, each.shape)) for each in self.func.params)
-        q, k, v, y, dy, _, *results = (rng.standard_normal(x).astype(HALF) for x in shapes)
+        rng, shapes = np.random.default_rng(0), map(ir.shape_of, self.func.params)
+        q, k, v, y, _, dy, *results = (rng.standard_normal(x).astype(HALF) for x in shapes)
         scores = self._scores(self._by_head(q), self._by_head(k))[0]
-        y[...] = (special.softmax(scores, -1) @ self._by_head(v)).transpose(kind.stored(0, 1, 2))
-        return [q, k, v, y, dy, special.logsumexp(scores, -1).astype(FLOAT), *results]
+        y[...] = (special.softmax(scores, -1) @ self._by_head(v)).transpose(self._order)
+        return [q, k, v, y, special.logsumexp(scores, -1).astype(FLOAT)[None], dy, *results]
 
     def check(self, run, arrays=None):
-        kind, arrays = self.kind, arrays or self.arguments()
-        q, k, v, y, dy = map(self._by_head, arrays[:5])
+        arrays, shared = arrays or self.arguments(), self._options.get("kv_heads", self._heads)
+        q, k, v, y, dy = map(self._by_head, (*arrays[:4], arrays[5]))
         scores, slope = self._scores(q, k)
-        p = np.exp(scores - arrays[5][..., None])
+        p = np.exp(scores - arrays[4][0, ..., None])
         ds = p * (dy @ v.mT - (y * dy).sum(-1, keepdims=True)) * slope
-        shared = (x.reshape(-1, kind.sharing, *x.shape[1:]).sum(1) for x in (ds.mT @ q, p.mT @ dy))
+        summed = (x.reshape(shared, -1, *x.shape[1:]).sum(1) for x in (ds.mT @ q, p.mT @ dy))
         run(*arrays)
-        for got, want in zip(arrays[6:], (ds @ k, *shared), strict=True):
-            want, floor = want.transpose(kind.stored(0, 1, 2)), 4e-3 * np.sqrt(np.mean(want**2))
-            np.testing.assert_allclose(got.astype("float64"), want, rtol=4e-3, atol=floor)
+        for got, want in zip(arrays[6:], (ds @ k, *summed), strict=True):
+            want, floor = want.transpose(self._order), 4e-3 * np.sqrt(np.mean(want**2))
+            np.testing.assert_allclose(got[0].astype("float64"), want, rtol=4e-3, atol=floor)
 
     def _by_head(self, x):
-        x = x.astype("float64").transpose(self.kind.stored(0, 1, 2))
-        return x.repeat(self.kind.heads // len(x), 0)
+        x = x[0].astype("float64").transpose(self._order)
+        return x.repeat(self._heads // len(x), 0)
 
     def _scores(self, q, k):
         """And their derivative by the products."""
-        kind, slope = self.kind, self.kind.size**-0.5
+        slope = q.shape[-1] ** -0.5
         scores = q @ k.mT * slope
-        if cap := kind.softcap:
+        if cap := self._options.get("softcap"):
             scores, slope = cap * np.tanh(scores / cap), slope / np.cosh(scores / cap) ** 2
-        for seen in kind.sees(*np.indices(scores.shape[1:])):
-            scores = np.where(seen, scores, LOWEST)
-        return scores, slope
+        (queries, keys), (query, key) = scores.shape[1:], np.indices(scores.shape[1:])
+        back = query + keys - queries - key
+        is_near = abs(back) <= self._options.get("window", np.inf)
+        return np.where(is_near & ((back >= 0) | (not self._causal)), scores, LOWEST), slope
 
 
 def of_products(depths, weigh, answer, rows=70, keys=170):
@@ -86,8 +99,8 @@ def of_products(depths, weigh, answer, rows=70, keys=170):
 GRADIENTS = {
     "causal": Gradient(2, 150, 150, 32),
     "capped_window": Gradient(1, 100, 170, 40, window=40, softcap=2.0),
-    "dense": Gradient(2, 70, 50, 64, causal=False, tokens_first=True),
-    "grouped": Gradient(4, 80, 80, 32, sharing=2),
+    "dense": Gradient(2, 70, 50, 64, causal=False, layout="bshd"),
+    "grouped": Gradient(4, 80, 80, 32, kv_heads=2),
 }
 OF_PRODUCTS = {
     "gated": of_products(
