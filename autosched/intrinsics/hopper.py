@@ -63,8 +63,9 @@ def _hold(fragment: Fragment) -> ir.Stmt:
 def _describe(window: Window) -> tuple[ir.Stmt, ir.Expr]:
     handle = Var("tensor_map", PointerType(tirx.TensorMapType()))
     rank, memory = len(window.extents), window.memory
+    dtype = window.dtype or f"uint{8 * memory.element_bytes}"
     encode = tirx.call_packed(
-        "runtime.cuTensorMapEncodeTiled", handle, f"uint{8 * memory.element_bytes}", rank,
+        "runtime.cuTensorMapEncodeTiled", handle, dtype, rank,
         window.pointer, *window.extents, *(ir.cast("int64", each) for each in window.strides),
         memory.panel, window.rows, *[1] * (rank - 2), *[1] * rank,
         0, memory.swizzle.bits, _L2_PROMOTION_128_BYTES, 0,
@@ -97,13 +98,15 @@ def _load(
     return instruction(f"tma_load_{rank}d_to_{blocks}", text, arguments)
 
 
-def _store(handle: ir.Expr, coordinates: Sequence[ir.Expr], source: ir.Expr) -> ir.Stmt:
+def _store(
+    handle: ir.Expr, coordinates: Sequence[ir.Expr], source: ir.Expr, adds: bool = False
+) -> ir.Stmt:
     rank, (place, arguments) = len(coordinates), _place(handle, coordinates)
-    text = (
-        f"cp.async.bulk.tensor.{rank}d.global.shared::cta.tile.bulk_group {place}, [${rank + 1}]; "
-        "cp.async.bulk.commit_group;"
+    name = f"cp{'.reduce' * adds}.async.bulk.tensor.{rank}d.global.shared::cta{'.add' * adds}"
+    text = f"{name}.tile.bulk_group {place}, [${rank + 1}]; cp.async.bulk.commit_group;"
+    return instruction(
+        f"tma_{'add' if adds else 'store'}_{rank}d", text, [*arguments, shared_address(source)]
     )
-    return instruction(f"tma_store_{rank}d", text, [*arguments, shared_address(source)])
 
 
 def _on_barrier(name: str, text: str, barrier: ir.Expr, *values: ir.Expr) -> ir.Stmt:
@@ -147,6 +150,7 @@ TMA = BulkCopy(
     store=_store,
     wait_for_stores=lambda n: instruction(f"tma_wait_{n}", f"cp.async.bulk.wait_group.read {n};"),
     plain_alignment=128,
+    add=partial(_store, adds=True),
 )
 
 WGMMA = Asynchrony(

@@ -23,6 +23,8 @@ class Window(NamedTuple):
     memory: TileMemory
     """The piece is one panel wide."""
     rows: int
+    dtype: str = ""
+    """Only where the engine adds elements does it matter what they are."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,8 @@ class BulkCopy:
     """Until no more than so many are still reading their source."""
     plain_alignment: int = 0
     """If it can also fill a tile that is just row after row: the bytes that it is aligned to."""
+    add: Callable[[ir.Expr, Sequence[ir.Expr], ir.Expr], ir.Stmt] | None = None
+    """As `store`, but it adds each float32 atomically, and flushes denormals."""
 
     def fills_plain(self, memory: TileMemory) -> bool:
         """Whether the tile is such a one, and a single piece."""

@@ -76,9 +76,8 @@ class Cases:
     def __init__(self, _: None, job: Job, given: Given) -> None:
         hardware = job.hardware
         self.device = CudaDevice(hardware) if hardware.is_gpu else Host()
-        leeway = Leeway(
-            job.allowed.approximate, flushes_bfloat16=not hardware.is_gpu, quick=hardware.is_gpu
-        )
+        flushes = job.allowed.nondeterministic or not hardware.is_gpu
+        leeway = Leeway(job.allowed.approximate, flushes_bfloat16=flushes, quick=hardware.is_gpu)
         self.reference = Reference(job.func, self.device, job.seed, leeway, given)
         self.names = [str(param.name) for param in job.func.params]
         self._answers: Mapping[int, Any] = {}

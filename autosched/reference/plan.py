@@ -22,7 +22,8 @@ class Leeway(NamedTuple):
 
     tf32: bool = False
     flushes_bfloat16: bool = False
-    """A CPU's matrix instructions read bfloat16 denormals as zero."""
+    """A CPU's matrix instructions read bfloat16 denormals as zero, and a GPU's reduce-add flushes
+    the denormal sums that only such factors can give."""
     rounds_freely: bool = False
     """A user's reference need not round where the function does."""
     quick: bool = True

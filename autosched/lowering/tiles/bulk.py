@@ -11,6 +11,7 @@ from autosched.intrinsics.roles import BulkCopy, Window
 from autosched.lowering.tile_ir import TileOp
 from autosched.lowering.tiles.emitter import Emitter, registers
 from autosched.lowering.tiles.storage import Tile
+from autosched.steps import marks
 from autosched.tir import ir
 
 
@@ -50,6 +51,7 @@ class BulkPort:
             [each.stride * memory.element_bytes for each in box.dimensions[1:]],
             memory,
             self._rows,
+            ir.element_type(box.buffer) if marks.ADDS in move.marks else "",
         )
         describe, self.handle = engine.describe(window)
         emitter.on_host.append(describe)
@@ -87,9 +89,9 @@ class BulkPort:
 
     def store(self, slot: ir.Expr, row: ir.Expr, column: ir.Expr) -> ir.Stmt:
         """The whole of a one-panel tile, to a place in the move's."""
-        return self.engine.store(
-            self.handle, self._coordinates(row, column), self._pointer(slot, 0, 0)
-        )
+        put = self.engine.add if marks.ADDS in self.move.marks else self.engine.store
+        assert put is not None
+        return put(self.handle, self._coordinates(row, column), self._pointer(slot, 0, 0))
 
     def _coordinates(self, row: ir.Expr, column: ir.Expr) -> list[ir.Expr]:
         values = self.move.at(row, column)

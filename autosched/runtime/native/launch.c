@@ -172,14 +172,17 @@ PACKED(autosched_launch) {
   return 0;
 }
 
-// The arguments of TVM's runtime.cuTensorMapEncodeTiled, for elements that are named "uintN".
+// The arguments of TVM's runtime.cuTensorMapEncodeTiled, for elements that are "uintN" or "float32".
 PACKED(autosched_encode_tensor_map) {
   const char* dtype = arguments[1].v_c_str;
-  int bits = strncmp(dtype, "uint", 4) ? 0 : atoi(dtype + 4), rank = arguments[2].v_int64;
+  bool is_float = !strcmp(dtype, "float32");
+  int bits = is_float ? 32 : strncmp(dtype, "uint", 4) ? 0 : atoi(dtype + 4);
+  int rank = arguments[2].v_int64;
   if (bits < 8 || bits > 64 || rank < 1 || rank > MOST_RANK || count != 4 * rank + 7) {
     return autosched_fail("A library has no tensor map of %d dimensions of %s.", rank, dtype);
   }
-  CUtensorMapDataType type = bits == 8    ? CU_TENSOR_MAP_DATA_TYPE_UINT8
+  CUtensorMapDataType type = is_float     ? CU_TENSOR_MAP_DATA_TYPE_FLOAT32
+                             : bits == 8  ? CU_TENSOR_MAP_DATA_TYPE_UINT8
                              : bits == 16 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
                              : bits == 32 ? CU_TENSOR_MAP_DATA_TYPE_UINT32
                                           : CU_TENSOR_MAP_DATA_TYPE_UINT64;

@@ -90,7 +90,7 @@ def encode_tensor_map(
     is_plain = swizzle == 16 and row_bytes % 16 == 0
     require(is_plain or row_bytes == swizzle, "the box is not as wide as its swizzle")
     tensor_map.update(size=size, at=pointer, extents=extents, strides=[size, *strides], box=box)
-    tensor_map["swizzle"] = swizzle
+    tensor_map.update(swizzle=swizzle, dtype=dtype)
 
 
 def box_bytes(
@@ -125,12 +125,25 @@ def tma_load(blocks: str, warp: Warp, tensor_map: TensorMap, *rest: Array) -> No
         warp.block.background.append(partial(land, memory, barrier_at(warp, pointer, block)))
 
 
-def tma_store(warp: Warp, tensor_map: TensorMap, *rest: Array) -> None:
+def flushed(values: Array) -> Array:
+    is_float = values.dtype.kind == "f"
+    return (
+        np.where(abs(values) < np.finfo(values.dtype).tiny, values * 0, values)
+        if is_float
+        else values
+    )
+
+
+def tma_store(operation: str, warp: Warp, tensor_map: TensorMap, *rest: Array) -> None:
     *corner, shared = rest
     here, there, inside = box_bytes(warp, tensor_map, corner, shared)
 
     def land() -> None:
-        tensor_map["at"].memory[there] = shared.memory[here[inside]]
+        memory, new = tensor_map["at"].memory, shared.memory[here[inside]]
+        if operation == "add":
+            old, new = (flushed(x.view(tensor_map["dtype"])) for x in (memory[there], new))
+            new = flushed(old + new).view("uint8")
+        memory[there] = new
 
     warp.stores[-1].append(land)
     warp.stores.append([])
@@ -254,7 +267,7 @@ INSTRUCTIONS: Models = {
     r"mbarrier_wait": wait,
     r"cp_async_signal": signal_after_copies,
     r"tma_load_\dd_to_(\d)": tma_load,
-    r"tma_store_\dd": tma_store,
+    r"tma_(store|add)_\dd": tma_store,
     r"tma_wait_(\d)": lambda allowed, warp: complete(warp.stores, allowed),
     r"wgmma_mma_async(?:_sp)?_sync_aligned_m64n(\d+)k(\d+)_(\w+?)_(\w+?)_(\w+?)_t(\d+)(_fresh)?": (
         wgmma
