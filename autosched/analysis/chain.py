@@ -47,6 +47,28 @@ class First(NamedTuple):
     b: Input
 
 
+class Partner(NamedTuple):
+    """Another chain with the same first products, in the axes of the one whose kernel it shares."""
+
+    alone: "Chain"
+    weight: ir.Expr
+    c: Input
+    holder: int | None
+    """The first product that has loaded `c` already."""
+    crosses: bool
+    """Whether it sums over the rows, and so has a total for each key."""
+    store: ir.Stmt
+    guard: ir.Expr
+
+    @property
+    def column(self) -> Axis:
+        return self.alone.column
+
+    @property
+    def total(self) -> Var:
+        return self.alone.online.sums[-1].var
+
+
 @dataclass(frozen=True)
 class Chain:
     """total[batch, row, column] = the sum over keys of weight(scores) * c[column, key]"""
@@ -65,6 +87,10 @@ class Chain:
     guard: ir.Expr
     row_stores: tuple[ir.Stmt, ...] = ()
     """Of further results with one value a row, in terms of the row's reductions."""
+    partners: tuple[Partner, ...] = ()
+    """Their stages are among its own."""
+    place: Stage | None = None
+    """Where its kernel runs, if it has partners."""
 
     @property
     def scores(self) -> int:
@@ -78,12 +104,23 @@ class Chain:
 
     @property
     def results(self) -> list[ir.Buffer]:
-        return [store.buffer for store in (self.store, *self.row_stores)]
+        further = (partner.store for partner in self.partners)
+        return [store.buffer for store in (self.store, *self.row_stores, *further)]
+
+    @property
+    def weights(self) -> list[ir.Expr]:
+        """Its own, and each partner's."""
+        return [self.online.sums[-1].term, *(partner.weight for partner in self.partners)]
+
+    @property
+    def crossing(self) -> Partner | None:
+        return next((partner for partner in self.partners if partner.crosses), None)
 
     @cached_property
     def masks(self) -> list[tuple[ir.Expr, bool]]:
         if (shift := self.online.shift) is None:
-            return find_masks([each.term for each in self.online.sums], underflows=True)
+            terms = [each.term for each in self.online.sums[:-1]]
+            return find_masks([*terms, *self.weights], underflows=True)
         return find_masks([shift.value], shift.rate) if self.online.all_rescaled else []
 
     @cached_property
@@ -106,6 +143,7 @@ class Chain:
         """Whether the work on each score may."""
         shift = self.online.shift
         work = [each.term for each in self.online.sums] + ([shift.value] if shift else [])
+        work += self.weights[1:]
         slow = (each for each in ir.find(work, (Call, tirx.Div)) if not ir.is_choice(each))
         return any(dtypes.is_float(ir.dtype_of(each)) for each in slow)
 

@@ -11,6 +11,7 @@ from autosched.errors import AutoschedError
 from autosched.hardware import Hardware
 from autosched.intrinsics import Intrinsic
 from autosched.lowering import compile_plain, compile_variant, link
+from autosched.rules.forms import UNTUNED
 from autosched.runtime.binary import Binary
 from autosched.search.setup import default_trace, make_space
 from autosched.tir.symbolic import LARGEST, evaluate
@@ -53,5 +54,7 @@ def _default_variant(
     func: tirx.PrimFunc, at: dict[str, int], hardware: Hardware, intrinsics: Mapping[str, Intrinsic]
 ) -> Binary:
     exact = tuple(each for each in intrinsics.values() if not each.approximate)
-    space = make_space(specialise(func, at), hardware, None, exact, {"quick_math": False})
+    space = make_space(
+        specialise(func, at), hardware, None, exact, {**UNTUNED, "quick_math": False}
+    )
     return compile_variant(func, default_trace(space).steps, at, hardware, intrinsics)

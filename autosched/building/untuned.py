@@ -12,6 +12,7 @@ from autosched.errors import ScheduleError
 from autosched.hardware import Hardware
 from autosched.intrinsics import Intrinsic
 from autosched.intrinsics.catalog import trusted
+from autosched.rules.forms import UNTUNED
 from autosched.runtime.binary import Binary
 from autosched.search.setup import make_search, make_space
 from autosched.search.transfer import Library
@@ -40,7 +41,7 @@ class Guesser(NamedTuple):
     def _proposals(self, func: tirx.PrimFunc, rounds: int, effort: float = 1) -> Iterator[Trace]:
         """A later round is asked for only if all before it were refused."""
         intrinsics = trusted(self.intrinsics, self.hardware)
-        space = make_space(func, self.hardware, None, intrinsics, None, self.library.allowed)
+        space = make_space(func, self.hardware, None, intrinsics, UNTUNED, self.library.allowed)
         search = make_search(space, 0, self.library.experience(space), effort)
         search.exclude(self.library.refuted(func))
         if not (found := search.propose(GUESSES)):

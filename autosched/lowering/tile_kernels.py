@@ -8,6 +8,7 @@ from autosched.intrinsics import Intrinsic
 from autosched.layout.banks import LINE_BYTES, SWIZZLE_PERIOD_BYTES
 from autosched.lowering.chains.cooperative import lower_cooperative_chain
 from autosched.lowering.chains.frame import Frame
+from autosched.lowering.chains.merged import MergedChains
 from autosched.lowering.chains.specialised import SpecialisedChain
 from autosched.lowering.chains.vectors import vector_chain
 from autosched.lowering.tile_ir.reading import read_kernel
@@ -37,7 +38,7 @@ def lower_tiles(nest: ir.Stmt, hardware: Hardware, intrinsics: Mapping[str, Intr
     if kernel.loop.between:
         arena, frame = Arena(intrinsic.a.scope, SWIZZLE_PERIOD_BYTES), Frame(emitter, kernel)
         body = (
-            SpecialisedChain(frame, arena).emit()
+            (MergedChains if frame.is_merged else SpecialisedChain)(frame, arena).emit()
             if intrinsic.roles
             else lower_cooperative_chain(frame, arena)
         )

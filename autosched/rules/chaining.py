@@ -11,6 +11,7 @@ from autosched.hardware import Hardware
 from autosched.intrinsics import Described, Intrinsic, Operand
 from autosched.layout import Layout
 from autosched.layout.banks import SWIZZLE_PERIOD_BYTES
+from autosched.rules import merging
 from autosched.rules.draft import Draft, Infeasible
 from autosched.rules.estimate import LAUNCH_CYCLES, ResourceEstimate
 from autosched.rules.protocol import Declined
@@ -55,6 +56,8 @@ class Chaining:
             chain = shared if heads else chain
             plan = replace(_choose_tiles(draft, chain, first, second), heads=heads)
             draft.usage = usage = _tally(chain, plan, first, second, draft.hardware)
+            if chain.partners:
+                plan = _with_partners(draft, chain, plan, first)
             if first.roles:
                 plan = _choose_roles(draft, chain, plan, first, second)
             else:
@@ -78,6 +81,8 @@ def fitting_pairs(
     types = [(ir.dtype_of(x.a.value), ir.dtype_of(x.b.value)) for x in chain.firsts]
     c, widths = ir.dtype_of(chain.c.value), [x.depth.extent for x in chain.firsts]
     pairs: dict[str, tuple[Intrinsic, Intrinsic]] = {}
+    if chain.partners and (is_wide(chain) or any(is_wide(x.alone) for x in chain.partners)):
+        return pairs
     if is_wide(chain):
         is_worthwhile = hardware.is_gpu and bool(chain.online.shift or chain.masks)
         # The least that a block holds: 16 rows, and two stages of 16 keys.
@@ -113,7 +118,8 @@ def fitting_pairs(
             whole = second.shape[2] % first.shape[1] == 0
             as_wide = dtypes.size(first.b.dtype) == dtypes.size(second.b.dtype)
             in_place = not first.roles or isinstance(first.a.fragment, Described)
-            if alike and whole and as_wide and in_place:
+            has_room = not chain.partners or merging.suits(chain, first, second, hardware)
+            if alike and whole and as_wide and in_place and has_room:
                 pairs.setdefault(first.name, (first, second))
     return pairs
 
@@ -124,7 +130,7 @@ def is_wide(chain: Chain) -> bool:
 
 def _sharing_keys(chain: Chain) -> tuple[int, Chain]:
     """The heads that can fill a tile's spare rows, or 0; and the chain in which they do."""
-    heads = heads_sharing_keys(chain) if chain.row.extent < _FEW_ROWS else 1
+    heads = heads_sharing_keys(chain) if chain.row.extent < _FEW_ROWS and not chain.partners else 1
     shared = with_heads_as_rows(chain, heads) if heads > 1 else None
     return (heads, shared) if shared else (0, chain)
 
@@ -153,16 +159,20 @@ def _choose_tiles(draft: Draft, chain: Chain, first: Intrinsic, second: Intrinsi
         for n in _KEYS
         if n % unit == 0 and n // first.shape[1] in (first.widths or [n // first.shape[1]])
     ]
+    sizes = [n for n in sizes if merging.can_share(chain, first, groups, n)]
     sizes = [n for n in sizes if n == sizes[0] or n < 2 * chain.key.extent]
     keys = draft.choose("keys", sizes, [64, 128])
-    widths = (n * second.shape[1] for n in second.widths or range(1, _WIDEST + 1))
-    widths = (n << halves for n in widths if n % unit == 0)
-    columns = next(n for n in widths if n >= chain.column.extent)
+
+    def covering(extent: int) -> int:
+        widths = (n * second.shape[1] for n in second.widths or range(1, _WIDEST + 1))
+        return next(n << halves for n in widths if n % unit == 0 and n << halves >= extent)
+
+    columns = covering(chain.column.extent)
     blocks = chain.batch.extent * -(-atoms // (groups * repeats))
     # With one tile a batch, the longest would keep its core busy long after the others.
     is_uneven = blocks == chain.batch.extent and _known(draft, _has_lengths, chain)
     most = min((8 << is_uneven) * draft.hardware.cores // blocks, chain.key.extent // keys // 2)
-    is_idle = is_uneven or blocks < 2 * draft.hardware.cores
+    is_idle = (is_uneven or blocks < 2 * draft.hardware.cores) and not chain.partners
     parts = draft.choose(
         "split_k",
         [n for n in (1, 2, 3, 4, 6, 8, 12, 16, 32, 64) if n == 1 or (is_idle and n <= most)],
@@ -184,7 +194,11 @@ def _choose_tiles(draft: Draft, chain: Chain, first: Intrinsic, second: Intrinsi
         store="direct",
         parts=parts,
         halves=halves,
-        height=first.shape[0] if first.memory else 0,
+        height=first.shape[0] if first.memory or chain.partners else 0,
+        further_columns=[
+            merging.crossing_columns(chain, first) if x.crosses else covering(x.column.extent)
+            for x in chain.partners
+        ],
         values_in_keys=holder is not None and columns <= [depth, *further][holder],
         band=draft.choose(
             "band", bands if chain.masks and blocks > chain.batch.extent else [1], [8, 16]
@@ -210,7 +224,7 @@ def _tally(
         tile_bytes=rows * depth * size,
         math_cycles=rows * keys * width / first.rate,
         move_cycles=reads * plan.groups * (plan.repeats if first.roles else 1) / 128,
-        loaded_bytes=keys // plan.keys * _stage_bytes(plan, first) + rows * depth * size,
+        loaded_bytes=keys // plan.keys * _stage_bytes(chain, plan, first) + rows * depth * size,
         stored_bytes=rows * plan.columns * size,
         side_cycles=LAUNCH_CYCLES * (plan.parts > 1),
         notes={
@@ -220,8 +234,18 @@ def _tally(
     )
 
 
+def _with_partners(draft: Draft, chain: Chain, plan: ChainPlan, first: Intrinsic) -> ChainPlan:
+    """In a causal gradient the rows are the keys, and the first of those take longest."""
+    merging.tally(draft.usage, chain, plan, first, draft.hardware)
+    is_uneven = bool(chain.masks) and draft.usage.blocks > chain.batch.extent
+    ascending = draft.choose("ascending", [False, True] if is_uneven else [False], [True])
+    draft.usage.slowdown *= 1.1 if is_uneven and not ascending else 1
+    partners = [draft.context.handles[x.alone.second.name] for x in chain.partners]
+    return replace(plan, partners=partners, ascending=ascending)
+
+
 def _choose_pipeline(draft: Draft, chain: Chain, plan: ChainPlan, first: Intrinsic) -> ChainPlan:
-    usage, stage_bytes = draft.usage, _stage_bytes(plan, first)
+    usage, stage_bytes = draft.usage, _stage_bytes(chain, plan, first)
     most = (draft.hardware.tile_bytes - usage.tile_bytes) // stage_bytes
     stages = draft.choose("stages", [n for n in (2, 3, 4) if n <= most])
     usage.tile_bytes += stages * stage_bytes
@@ -235,13 +259,13 @@ def _choose_roles(
     draft: Draft, chain: Chain, plan: ChainPlan, first: Intrinsic, second: Intrinsic
 ) -> ChainPlan:
     assert first.roles is not None
-    usage, hardware, stage_bytes = draft.usage, draft.hardware, _stage_bytes(plan, first)
+    usage, hardware, stage_bytes = draft.usage, draft.hardware, _stage_bytes(chain, plan, first)
     bulk = draft.choose(first.roles.bulk.name, [True, False], [True])
     # Exact division is a subroutine, across which no instruction stays in the background.
-    overlap = draft.choose(
-        "overlap", [False, True] if plan.quick or not chain.divides else [False], [True]
-    )
-    ping_pong = draft.choose("ping_pong", [False, True] if overlap and plan.groups > 1 else [False])
+    may_overlap = (plan.quick or not chain.divides) and not chain.partners
+    overlap = draft.choose("overlap", [False, True] if may_overlap else [False], [True])
+    may_alternate = (overlap or bool(chain.partners)) and plan.groups > 1
+    ping_pong = draft.choose("ping_pong", [False, True] if may_alternate else [False])
     usage.threads += first.lanes
     # The last tile's weights stay while the next one's scores are masked.
     usage.registers += (overlap and not first.memory) * (
@@ -268,14 +292,20 @@ def _choose_roles(
     is_uneven = persistent and bool(chain.masks)
     on_demand = draft.choose("on_demand", [False, True] if is_uneven else [False], [True])
     usage.math_cycles *= 1.15 if is_uneven and not on_demand else 1
-    ways = ["direct"] if plan.parts > 1 else ["direct", "staged"]
-    is_box = (
-        bulk and plan.parts == 1 and 0 < chain.box_dimensions <= first.roles.bulk.max_dimensions
-    )
+    ways = ["direct"] if plan.parts > 1 or chain.partners else ["direct", "staged"]
+    stored = chain, *(x.alone for x in chain.partners if not x.crosses)
+    is_box = bulk and plan.parts == 1
+    is_box = is_box and all(0 < x.box_dimensions <= first.roles.bulk.max_dimensions for x in stored)
     ways += [first.roles.bulk.name] * is_box
     store = draft.choose("store", ways, ways[-1:])
-    row_bytes = {"direct": 0, "staged": 4 * _strip(plan)}.get(store, 2 * 128)
-    usage.tile_bytes += row_bytes * first.shape[0] * (plan.groups << plan.halves)
+    if chain.partners:
+        counts = [2, 3, 4] if chain.crossing else [2] * (store != "direct")
+        plan = replace(plan, slots=draft.choose("store_slots", counts) if counts else 0)
+        inputs = _known(draft, merging.inputs_by_key, chain)
+        usage.tile_bytes += merging.staging_bytes(plan, first, inputs)
+    else:
+        row_bytes = {"direct": 0, "staged": 4 * _strip(plan)}.get(store, 2 * 128)
+        usage.tile_bytes += row_bytes * first.shape[0] * (plan.groups << plan.halves)
     # The barriers come first, and each kind of tile starts on a new period of the swizzle.
     is_tight = (plan.halves or chain.row.extent < _FEW_ROWS) and store != "staged"
     usage.tile_bytes += (1 if is_tight and plan.keys % 32 == 0 else 4) * SWIZZLE_PERIOD_BYTES
@@ -334,8 +364,8 @@ def _decoding_slowdown(draft: Draft, chain: Chain, plan: ChainPlan, first: Intri
     )
 
 
-def _stage_bytes(plan: ChainPlan, first: Intrinsic) -> int:
-    values = 0 if plan.values_in_keys else plan.columns
+def _stage_bytes(chain: Chain, plan: ChainPlan, first: Intrinsic) -> int:
+    values = (0 if plan.values_in_keys else plan.columns) + merging.streamed_columns(chain, plan)
     return plan.keys * (sum(plan.depths) + values) * dtypes.size(first.b.dtype)
 
 

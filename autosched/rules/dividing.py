@@ -13,6 +13,7 @@ from autosched.analysis.followers import find_followers
 from autosched.analysis.fusion import Fusion, Reach, contraction_for, grow_fusion
 from autosched.analysis.independence import find_independence, outer_loops
 from autosched.analysis.indexed import IndexedGroup, find_indexed
+from autosched.analysis.merging import merge_all
 from autosched.analysis.sweep import Sweep
 from autosched.analysis.sweep_growth import grow
 from autosched.hardware import Hardware
@@ -24,6 +25,7 @@ from autosched.rules.tile_choices import widest_strip
 from autosched.rules.tiling import is_worth_tiling
 from autosched.steps.replay import turned_handle
 from autosched.tir import ir
+from autosched.tir.relaxations import Relaxations
 
 _FEW_KEYS = 8
 
@@ -43,6 +45,8 @@ class Policy(NamedTuple):
     """Scatters and sorts."""
     encoded: Callable[[Stage], Contraction | None] = lambda _: None
     """A stage as a product that an instruction decodes."""
+    takes_merged: Callable[[Chain], bool] | None = None
+    """A chain with partners."""
 
 
 class KernelStages(NamedTuple):
@@ -78,7 +82,8 @@ def find_kernels(program: Program, stages: Sequence[Stage], policy: Policy) -> l
             claim(KernelStages(list(fusion.group.members), fusion))
         return left
 
-    for chain in _chains(program, stages, policy.takes_chain) if policy.takes_chain else ():
+    chains = list(_chains(program, stages, policy.takes_chain)) if policy.takes_chain else []
+    for chain in merge_all(program, chains, policy.takes_merged) if policy.takes_merged else chains:
         claim(KernelStages(list(chain.stages), chain=chain))
     for stage in (each for each in stages if each in free and program.recurrence(each)):
         claim(KernelStages([stage, *find_followers(program, stage, free)]))
@@ -133,16 +138,22 @@ def divide(
     reach: Reach,
     apart: bool = False,
     encoded: Mapping[str, Contraction] | None = None,
+    merges: Relaxations | None = None,
 ) -> list[list[StageContext]]:
     """Each list has a stage and those that may be fused with it, in order. No draft absorbs a
     stage of another list. With `apart`, the chains that may be are left as two products.
-    The `encoded` products are by their stages' names."""
+    The `encoded` products are by their stages' names. With `merges`, chains share kernels as far as
+    those relaxations let them."""
     intrinsics = tuple(each for each in intrinsics if each.requires <= hardware.features)
 
     def takes_chain(chain: Chain) -> bool:
         return not (apart and may_be_apart(chain, hardware)) and bool(
             fitting_pairs(chain, hardware, intrinsics)
         )
+
+    def takes_merged(chain: Chain) -> bool:
+        has_atomics = merges is not None and merges.nondeterministic
+        return (has_atomics or not chain.crossing) and takes_chain(chain)
 
     policy = Policy(
         reach,
@@ -152,6 +163,7 @@ def divide(
         [x for x in program.stages if handles.get(x.name, "").endswith(turned_handle(""))],
         takes_indexed=hardware.kind == "cuda",
         encoded=lambda stage: (encoded or {}).get(stage.name),
+        takes_merged=None if merges is None else takes_merged,
     )
 
     def contexts(kernel: KernelStages) -> Iterator[StageContext]:

@@ -1,7 +1,7 @@
 """The forms in which a function can be computed: where it is cut into kernels, and how its sums
 are regrouped first. Which one runs is a decision of the search."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from math import prod
 from typing import NamedTuple
@@ -29,6 +29,7 @@ from autosched.rules.encodings import decodable
 from autosched.steps import Step
 from autosched.steps.replay import origin_of, parts_handle
 from autosched.tir import ir
+from autosched.tir.relaxations import STRICT, Relaxations
 
 DECISION, AS_WRITTEN, APART, ENCODED = "fusion", "none", "apart", "encoded"
 _SEGMENTS, _SEGMENT_STEP = (64, 128, 256), 16
@@ -47,6 +48,11 @@ NAMES: tuple[str, ...] = (
     *_KINDS,
 )
 NAMES += tuple(f"{kind}_{n}" for kind in _KINDS.values() for n in _SEGMENTS)
+UNTUNED = {DECISION: NAMES}
+"""The pins of a schedule that is not measured. The prior has seen none of the later forms."""
+MERGED = {"merged": STRICT, "merged_atomic": Relaxations(nondeterministic=True)}
+"""The forms in which chains share a kernel, and what each needs."""
+NAMES += tuple(MERGED)
 
 Rewritten = Callable[[list[Step]], tuple[Program, dict[str, str]]]
 """The function after some steps, and the handle of each of its blocks by name."""
@@ -118,8 +124,12 @@ class _Divider(NamedTuple):
 
 
 def find_parts(
-    rewritten: Rewritten, hardware: Hardware, intrinsics: tuple[Intrinsic, ...]
+    rewritten: Rewritten,
+    hardware: Hardware,
+    intrinsics: tuple[Intrinsic, ...],
+    merged: Collection[str] = (),
 ) -> list[Part]:
+    """Of the forms in which chains share a kernel, only those named are looked for."""
     divider, program = _Divider(rewritten, hardware, intrinsics), rewritten([])[0]
     divisions = {AS_WRITTEN: (written := divider.divided([], Reach.MAPS))}
     if any(
@@ -136,6 +146,8 @@ def find_parts(
     if encoded := {x.name: found for x in program.stages if (found := decodable(x, present))}:
         kernels = divide(*rewritten([]), hardware, intrinsics, Reach.MAPS, encoded=encoded)
         divisions[ENCODED] = _Division([], kernels)
+    if hardware.is_gpu:
+        divisions |= _merged_divisions(divisions.get("recomputed", written), divider, merged)
     parts = [_forms(divisions, stages) for stages in _connected(divisions)]
     return sorted(parts, key=lambda part: program.position[part[AS_WRITTEN].contexts[0].stage])
 
@@ -171,6 +183,20 @@ def _fused_divisions(written: _Division, divider: _Divider) -> Iterator[tuple[st
         yield kind, (whole := divider.divided(start, Reach.REDUCTIONS))
         for length, split in _splittings(whole, divider):
             yield f"{_KINDS[kind]}_{length}", divider.divided(split, Reach.REDUCTIONS)
+
+
+def _merged_divisions(
+    alone: _Division, divider: _Divider, names: Collection[str]
+) -> Iterator[tuple[str, _Division]]:
+    """What each chain would compute again for itself is computed once after all."""
+    if sum(bool(first.chain) for first, *_ in alone.kernels) < 2:
+        return
+    reach = Reach.REDUCTIONS if alone.steps else Reach.MAPS
+    for name in names:
+        given = *divider.rewritten(alone.steps), divider.hardware, divider.intrinsics, reach
+        kernels = divide(*given, merges=MERGED[name])
+        if any(first.chain and first.chain.partners for first, *_ in kernels):
+            yield name, _Division(alone.steps, kernels)
 
 
 def _splits(division: _Division) -> Iterator[Step]:
@@ -358,6 +384,10 @@ def _forms(divisions: dict[str, _Division], stages: set[str]) -> Part:
             part |= {name: Form(own, contexts)} if is_worthwhile else {}
         elif name == ENCODED:
             is_worthwhile = any(x.fusion and x.fusion.contraction.is_encoded for x in contexts)
+            part |= {name: Form(own, contexts)} if is_worthwhile else {}
+        elif name in MERGED:
+            chains = (x.chain for x in contexts if x.chain and x.chain.partners)
+            is_worthwhile = any(x.crossing or not MERGED[name].nondeterministic for x in chains)
             part |= {name: Form(own, contexts)} if is_worthwhile else {}
         elif name == AS_WRITTEN or (is_worthwhile and (own, fused) not in seen):
             part[name] = Form(own, contexts)

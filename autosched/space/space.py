@@ -57,7 +57,9 @@ class Space:
                 self._prelude += [["inline_stages", inlined]] * bool(inlined)
                 self.program = Program(apply_steps(func, self._prelude).mod["main"])
         self._versions = {fingerprint([]): (self.program, handles)}
-        parts = find_parts(self._rewritten, hardware, intrinsics)
+        pinned = pins.allowed(f".{forms.DECISION}") or forms.NAMES
+        merged = [x for x, needs in forms.MERGED.items() if x in pinned and allowed.covers(needs)]
+        parts = find_parts(self._rewritten, hardware, intrinsics, merged)
         self._parts = {part[AS_WRITTEN].contexts[0].handle: part for part in parts}
         if unknown := pins.names - DECISIONS:
             rng = Random(0)

@@ -11,19 +11,22 @@ from typing import Any
 from tvm import s_tir, tirx
 from tvm.ir import TensorLoad, Var
 
-from autosched.analysis import Axis
-from autosched.analysis.chain import Chain, Input, find_chain
+from autosched.analysis import Axis, Program, Stage
+from autosched.analysis.chain import Chain, Input, Partner, find_chain
+from autosched.analysis.merging import merged
 from autosched.analysis.online import WIDE, Shift, row_values, shifted_exponential
 from autosched.analysis.sharing import keys_holding_values, with_heads_as_rows
 from autosched.errors import ScheduleError
 from autosched.steps import marks
-from autosched.steps.chain_parts import Parts
+from autosched.steps.chain_parts import Parts, SharedSums
 from autosched.steps.editing import Edit, block_over, loop, scope, whole_region
 from autosched.tir import ir
 from autosched.tir.symbolic import divisor, is_symbolic
 
 _WARPGROUP_FAMILY = "nvidia.wgmma."
+_LEFT_OUT: tuple[str, ...]
 _LEFT_OUT = ("on_cpu", "further_depths", "heads", "paged", "halves", "values_in_keys", "height")
+_LEFT_OUT += ("partners", "further_columns", "slots", "ascending")
 _ZERO = tirx.const(0, WIDE)
 
 
@@ -72,6 +75,14 @@ class ChainPlan:
     """Whether the values are read from a tile of keys, whose first columns they are."""
     height: int = 0
     """The rows of the intrinsics' tile. Without it they are guessed from the first one's name."""
+    partners: Sequence[str] = ()
+    """The second contractions of the chains that share its first products."""
+    further_columns: Sequence[int] = ()
+    """Of each of those."""
+    slots: int = 0
+    """With partners, a group's panels that bulk stores leave from."""
+    ascending: bool = False
+    """Whether the first tiles of rows run first."""
 
     @property
     def depths(self) -> list[int]:
@@ -93,9 +104,9 @@ def fuse_chain(edit: Edit, name: str, others: Sequence[str], **how: Any) -> dict
     results and counter."""
     program, plan = edit.program, ChainPlan(**how)
     among = set(map(program.stage, [name, *others]))
-    chain = find_chain(program, program.stage(name), among, len(plan.depths))
-    if not isinstance(chain, Chain):
-        raise ScheduleError(f"block {name} ends no chain: {chain}")
+    chain, *partners = (_chain_ending(program, x, among, plan) for x in (name, *plan.partners))
+    if partners:
+        chain = _with_partners(program, chain, partners, plan)
     if set(chain.stages) != among or len(chain.firsts) != len(plan.depths):
         raise ScheduleError(f"the chain of block {name} has other stages than the given ones")
     if min(plan.groups, plan.repeats, plan.keys, plan.parts, plan.band) < 1:
@@ -110,14 +121,16 @@ def fuse_chain(edit: Edit, name: str, others: Sequence[str], **how: Any) -> dict
         if plan.heads < 0 or (shared := with_heads_as_rows(chain, plan.heads)) is None:
             raise ScheduleError(f"the keys of block {name} are not shared by {plan.heads} heads")
         chain = shared
-    axes = chain.column, *(first.depth for first in chain.firsts)
-    if any(n < axis.extent for n, axis in zip((plan.columns, *plan.depths), axes, strict=True)):
+    axes = chain.column, *(x.column for x in chain.partners), *(x.depth for x in chain.firsts)
+    lengths = plan.columns, *plan.further_columns, *plan.depths
+    if any(n < axis.extent for n, axis in zip(lengths, axes, strict=True)):
         raise ScheduleError("a chain's tiles must cover its depth and its columns")
     inner = {x for stage in chain.stages for x in stage.writes} - set(chain.results)
     edit.allocated = [buffer for buffer in edit.allocated if buffer not in inner]
     parts = Parts(chain, plan.parts, plan.columns) if plan.parts > 1 else None
     made = {"chain": edit.new_name(f"{name}_chain")}
-    nests = [scope(made["chain"], _Tiling(edit, chain, plan).nest(parts), [], {marks.TILES: 1})]
+    tiling = _Tiling(edit, chain, plan)
+    nests = [scope(made["chain"], tiling.nest(parts), [], {marks.TILES: 1})]
     if parts:
         made["finish"] = edit.new_name(f"{name}_finish")
         edit.allocated.append(parts.buffer)
@@ -126,16 +139,45 @@ def fuse_chain(edit: Edit, name: str, others: Sequence[str], **how: Any) -> dict
         edit.allocated.append(counter := ir.new_buffer(f"{name}_counter", [1], "int32"))
         writes = [*nests[0].block.writes, whole_region(counter)]
         nests[0] = s_tir.SBlockRealize([], True, ir.with_fields(nests[0].block, writes=writes))
+    if sums := tiling.shared_sums:
+        made |= {role: edit.new_name(f"{name}_{role}") for role in ("clear", "finish")}
+        edit.allocated.append(sums.buffer)
+        nests = [sums.clear(made["clear"]), *nests, sums.finish(made["finish"])]
     for stage in chain.stages:
-        edit.replace(stage, nests if stage is chain.stages[-1] else [])
+        edit.replace(stage, nests if stage is (chain.place or chain.stages[-1]) else [])
     return made
 
 
-def tile_places(tile: Var, parts: int, row_tiles: int, band: int) -> list[ir.Expr]:
-    """A tile's batch, part and tile of rows. The last rows come first, since under a causal mask
-    they take longest."""
-    piece = tile // (band * row_tiles) * band + tile % band
-    return [piece // parts, piece % parts, row_tiles - 1 - tile // band % row_tiles]
+def _chain_ending(program: Program, name: str, among: set[Stage], plan: ChainPlan) -> Chain:
+    chain = find_chain(program, program.stage(name), among, len(plan.depths))
+    if not isinstance(chain, Chain):
+        raise ScheduleError(f"block {name} ends no chain: {chain}")
+    return chain
+
+
+def _with_partners(program: Program, main: Chain, others: list[Chain], plan: ChainPlan) -> Chain:
+    if plan.on_cpu or plan.parts > 1 or plan.heads or plan.halves or plan.height < 1:
+        raise ScheduleError(
+            "a chain with partners is a GPU's, with all keys and columns in a block"
+        )
+    if (chain := merged(program, main, others)) is None:
+        raise ScheduleError(f"the given chains cannot share the kernel of block {main.second.name}")
+    return chain
+
+
+def crossing_groups(keys: int, height: int, groups: int) -> tuple[int, int] | None:
+    """Into how many shares the groups cut a crossing product's keys, and its columns."""
+    down = gcd(keys // height, groups)
+    return None if keys % height else (down, groups // down)
+
+
+def tile_places(
+    tile: Var, parts: int, row_tiles: int, band: int, ascending: bool = False
+) -> list[ir.Expr]:
+    """A tile's batch, part and tile of rows. Unless they are `ascending`, the last rows come first,
+    since under a causal mask they take longest."""
+    piece, turn = tile // (band * row_tiles) * band + tile % band, tile // band % row_tiles
+    return [piece // parts, piece % parts, turn if ascending else row_tiles - 1 - turn]
 
 
 def share_of(part: Axis, iterations: int) -> tuple[ir.Expr, ir.Expr]:
@@ -162,6 +204,10 @@ class _Tiling:
             chain.key.var: (self._iteration * plan.keys, plan.keys),
             **{x.depth.var: (0, n) for x, n in zip(chain.firsts, plan.depths, strict=True)},
             chain.column.var: (0, plan.columns),
+            **{
+                x.column.var: (0, n)
+                for x, n in zip(chain.partners, plan.further_columns, strict=True)
+            },
             self._single.var: (0, 1),
         }
         self._tiles: dict[ir.Buffer, tuple[Axis, Axis]] = {}
@@ -169,6 +215,11 @@ class _Tiling:
         self._sums = [self._tile("row_sum", chain.row, self._single) for _ in sums]
         self._totals = self._tile("totals", chain.row, chain.column)
         self._top = self._tile("top", chain.row, self._single) if chain.online.shift else None
+        self._further = [
+            (x, self._tile("totals", chain.key if x.crosses else chain.row, x.column))
+            for x in chain.partners
+        ]
+        self.shared_sums = chain.crossing and SharedSums(chain, chain.crossing)
 
     def nest(self, parts: Parts | None) -> ir.Stmt:
         chain, plan, shift = self._chain, self._plan, self._chain.online.shift
@@ -182,6 +233,18 @@ class _Tiling:
             firsts.append(self._dot(name, plan.first, sums, a, b, first.depth))
         weights, between = self._weigh(scores)
         second = self._dot(chain.second.name, plan.second, self._totals, weights, c, chain.key)
+        seconds, made = [second], [(chain.weights[0], weights)]
+        for partner, totals in self._further:
+            own = next((x for term, x in made if ir.same(term, partner.weight)), None)
+            if own is None:
+                own = self._tile("weights", chain.row, chain.key, chain.weight_type)
+                between.append(self._map("weigh", own, ir.substitute(partner.weight, scores)))
+                made.append((partner.weight, own))
+            tiles = [tile for tile, _ in (lefts if partner.crosses else rights)]
+            values, load = self._partners_values(partner, tiles)
+            load_c += load
+            seconds += self._partners_product(partner, totals, own, values)
+        along = [(partner, totals) for partner, totals in self._further if not partner.crosses]
         notes = {
             marks.STAGES: plan.stages,
             marks.QUICK: int(plan.quick),
@@ -192,19 +255,22 @@ class _Tiling:
             self._iteration,
             *share_of(self._places[1], -(-chain.key.extent // plan.keys)),
             tirx.ForKind.SERIAL,
-            ir.sequence([*(load for _, load in rights), *load_c, *firsts, *between, second]),
+            ir.sequence([*(load for _, load in rights), *load_c, *firsts, *between, *seconds]),
             annotations=notes,
         )
         starts = [self._map("start", each, _ZERO) for each in (self._totals, *self._sums)]
         starts += [self._map("start", self._top, shift.start)] if shift else []
+        starts += (self._map("start", totals, _ZERO) for _, totals in along)
         ends = self._store_parts(parts) if parts else self._store_results()
+        ends += (self._store(ir.substitute(x.store, {x.total: y}), x) for x, y in along)
         return self._over_tiles(ir.sequence([*(load for _, load in lefts), *starts, stream, *ends]))
 
     def _over_tiles(self, body: ir.Stmt) -> ir.Stmt:
         plan, tile = self._plan, Var("tile", "int32")
         batches, parts, row_tiles = (axis.extent for axis in self._places)
         band = gcd(plan.band, divisor(batches * parts)) if is_symbolic(batches) else plan.band
-        places = zip(self._places, tile_places(tile, parts, row_tiles, band), strict=True)
+        values = tile_places(tile, parts, row_tiles, band, plan.ascending)
+        places = zip(self._places, values, strict=True)
         inside = scope(self._name("tile"), body, list(self._tiles), {}, list(places))
         notes = {
             marks.BAND: band,
@@ -229,6 +295,35 @@ class _Tiling:
             raise ScheduleError("a chain's values are not the first columns of its keys")
         return ir.substitute(keys[n], {chain.firsts[n].depth.var: chain.column.var}), []
 
+    def _partners_values(
+        self, partner: Partner, tiles: Sequence[TensorLoad]
+    ) -> tuple[TensorLoad, list[ir.Stmt]]:
+        n, column = partner.holder, partner.column
+        if n is not None and self._spans[column.var][1] <= self._plan.depths[n]:
+            return ir.substitute(tiles[n], {self._chain.firsts[n].depth.var: column.var}), []
+        if partner.crosses:
+            raise ScheduleError("a product that crosses is wider than the tile that it reads")
+        tile, load = self._load("c", partner.c, (column, self._chain.key))
+        return tile, [load]
+
+    def _partners_product(
+        self, partner: Partner, totals: TensorLoad, weights: TensorLoad, values: TensorLoad
+    ) -> list[ir.Stmt]:
+        """One that crosses reads both operands from shared memory, as the first products do."""
+        chain, plan, name = self._chain, self._plan, partner.alone.second.name
+        if not (partner.crosses and self.shared_sums):
+            return [self._dot(name, plan.second, totals, weights, values, chain.key)]
+        if (shares := crossing_groups(plan.keys, plan.height, plan.groups)) is None:
+            raise ScheduleError("a product that crosses needs whole tiles of keys")
+        repeats = plan.keys // plan.height // shares[0]
+        notes = {marks.GROUPS: shares[0], marks.REPEATS: repeats, marks.COLUMN_GROUPS: shares[1]}
+        dot = self._dot(name, plan.first, totals, weights, values, chain.row, notes)
+        way = {marks.ADDS: 1, marks.SLOTS: plan.slots}
+        axes = self._tiles[totals.source]
+        added = self._block(self._name("add"), axes, self.shared_sums.add(totals), way)
+        # A block's own init would run only in the first tile of rows.
+        return [self._map("start", totals, _ZERO), dot, added]
+
     def _load(self, name: str, given: Input, axes: tuple[Axis, Axis]) -> tuple[TensorLoad, ir.Stmt]:
         value, transposed = given
         rows, columns = axes[::-1] if transposed else axes
@@ -240,11 +335,20 @@ class _Tiling:
         )
 
     def _dot(
-        self, name: str, intrinsic: str, sums: TensorLoad, a: TensorLoad, b: TensorLoad, along: Axis
+        self,
+        name: str,
+        intrinsic: str,
+        sums: TensorLoad,
+        a: TensorLoad,
+        b: TensorLoad,
+        along: Axis,
+        shares: dict[str, int] | None = None,
     ) -> ir.Stmt:
         plan, axes = self._plan, [*self._tiles[sums.source], along._replace(reduction=True)]
         notes = {marks.INTRINSIC: intrinsic, marks.GROUPS: plan.groups, marks.REPEATS: plan.repeats}
-        init = None if sums.same_as(self._totals) else _put(sums, _ZERO)
+        is_first = along is not self._chain.key and along is not self._chain.row
+        init = _put(sums, _ZERO) if is_first else None
+        notes |= shares or {}
         notes |= {marks.COLUMN_GROUPS: 2} if plan.halves and init is None else {}
         update = _put(sums, sums + ir.cast(WIDE, a) * ir.cast(WIDE, b))
         return self._block(name, axes, update, notes, init)
@@ -299,13 +403,14 @@ class _Tiling:
         *by_row, totals = parts.stores(self._places[1].var, self._top, [*self._sums, self._totals])
         return [*map(self._row_store, by_row), self._store(totals)]
 
-    def _store(self, store: ir.Stmt) -> ir.Stmt:
-        chain, way = self._chain, self._plan.store
+    def _store(self, store: ir.Stmt, partner: Partner | None = None) -> ir.Stmt:
+        own, way, slots = partner or self._chain, self._plan.store, self._plan.slots
         notes = {"direct": {}, "staged": {marks.STAGED: 1}}.get(way, {marks.COPY: way})
-        body = (
-            store if ir.is_constant(chain.guard, 1) else tirx.IfThenElse(chain.guard, store, None)
+        held = {marks.SLOTS: slots} if slots else {}
+        body = store if ir.is_constant(own.guard, 1) else tirx.IfThenElse(own.guard, store, None)
+        return self._block(
+            self._name("out"), [self._chain.row, own.column], body, {**notes, **held}
         )
-        return self._block(self._name("out"), [chain.row, chain.column], body, notes)
 
     def _row_store(self, store: ir.Stmt) -> ir.Stmt:
         axes, notes = [self._chain.row, self._single], {marks.SEGMENT: self._plan.columns}

@@ -209,6 +209,7 @@ class _Replay:
             self._restart(self.func)
 
     def fuse_chain(self, block: str, others: list[str], how: dict[str, Any]) -> None:
+        how = how | {"partners": [self.names[x] for x in how.get("partners", ())]}
         made = fuse_chain(self.edit, self.names[block], [self.names[x] for x in others], **how)
         self.names |= {f"{block}.{role}": name for role, name in made.items()}
 

@@ -34,6 +34,24 @@ def test_chains_of_several_products_match_float64(name, family):
     example.check(programs.on_tvm_tensors(autosched.compile(schedule, "cuda"), tvm.cuda(0)))
 
 
+@pytest.mark.parametrize(
+    ("name", "fusion", "pins"),
+    [
+        ("causal", "merged", {}),
+        ("causal", "merged_atomic", {"ping_pong": True}),
+        ("dense", "merged_atomic", {"group_rows": 1}),
+    ],
+)
+def test_merged_chains_match_float64(name, fusion, pins):
+    example = GRADIENTS[name]
+    (schedule,) = autosched.sample(
+        example.func, "cuda", 1, deterministic=False, fusion=fusion, **pins
+    )
+    kernel = autosched.compile(schedule, "cuda")
+    assert ("cp.reduce.async.bulk" in kernel.source) == (fusion == "merged_atomic")
+    example.check(programs.on_tvm_tensors(kernel, tvm.cuda(0)))
+
+
 @pytest.mark.parametrize("name", BACKWARD)
 def test_a_backward_pass_is_the_slope_of_its_forward_pass(name):
     example = BACKWARD[name]()

@@ -17,6 +17,7 @@ from autosched.intrinsics.catalog import select
 from autosched.search.setup import make_space
 from autosched.steps import apply_steps
 from autosched.tir import ir
+from autosched.tir.relaxations import STRICT
 from tests.support import chains, programs
 from tests.support.emulator import counted_wgmmas, emulate
 
@@ -24,10 +25,10 @@ H100, WGMMA, MMA = "nvidia/nvidia-h100", "nvidia.wgmma", "nvidia.mma"
 TILE = {"repeat_rows": 1, "group_rows": 1, "keys": 64, "split_k": 1}
 
 
-def schedule_of(func, family=WGMMA, cores=2, **pins):
+def schedule_of(func, family=WGMMA, cores=2, allowed=STRICT, **pins):
     """With few cores, small functions already need persistent blocks."""
     hardware, pins = replace(describe(H100), cores=cores), {"fusion": "none"} | pins
-    space = make_space(accept(func), hardware, None, select([family]), pins)
+    space = make_space(accept(func), hardware, None, select([family]), pins, allowed)
     return apply_steps(space.func, space.sample(Random(0)).steps)
 
 

@@ -132,6 +132,11 @@ def test_the_names_that_can_be_pinned_are_those_that_the_rules_decide():
         func = accept(windows.WINDOWS["turned_result"].func)
         space = make_space(func, describe("nvidia/nvidia-h100"), None, select(None), pins)
         made |= {x.partition(".")[2] for _ in range(30) for x in space.sample(rng).decisions}
+    gradient = accept(workloads.attention_backward(1, 1, 256, 256, 32, causal=True))
+    space = make_space(
+        gradient, describe("nvidia/nvidia-h100"), None, select(None), {"fusion": "merged"}
+    )
+    made |= {x.partition(".")[2] for x in space.sample(rng).decisions}
     for func, target in [
         (workloads.sparse_linear(64, 64, 64), "sm_80"),
         (workloads.scaled_matmul(64, 64, 128), "sm_120"),

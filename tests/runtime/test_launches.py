@@ -25,7 +25,9 @@ def traces(tmp_path_factory):
     return json.loads(subprocess.check_output(command, env=settings, timeout=300))
 
 
-@pytest.mark.parametrize("kind", ["static", "workspace", "dispatching", "cluster", "scalars"])
+@pytest.mark.parametrize(
+    "kind", ["static", "workspace", "dispatching", "cluster", "reduce-add", "scalars"]
+)
 def test_the_launches_are_the_same_and_the_current_device_stays(kind, traces):
     by_tvm, exported = traces[kind]
     assert exported == by_tvm

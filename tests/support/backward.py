@@ -40,7 +40,7 @@ class Backward:
         return (sums[0] - sums[1]) / (2 * _STEP)
 
     def schedule(self, target, **pins):
-        (schedule,) = autosched.sample(self.func, target, 1, fusion="recomputed", **pins)
+        (schedule,) = autosched.sample(self.func, target, 1, **{"fusion": "recomputed"} | pins)
         return schedule
 
 

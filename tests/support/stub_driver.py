@@ -18,6 +18,7 @@ from cuda.bindings import driver
 from tvm import te
 
 import autosched
+from autosched import workloads
 from autosched.lowering.host.sequence import Slice, Temporary, join_launches
 from autosched.runtime.binary import Parameter
 from autosched.runtime.device_code import read_device_code
@@ -112,6 +113,9 @@ def kernels():
     pins = {"intrinsics": ["nvidia.wgmma.shared"], "cluster": 2}
     (schedule,) = autosched.sample(programs.matmul(512, 512, 64).func, H100, 1, **pins)
     yield "cluster", autosched.compile(schedule, H100)
+    gradient = workloads.attention_backward(1, 1, 64, 64, 16)
+    (schedule,) = autosched.sample(gradient, H100, 1, deterministic=False, fusion="merged_atomic")
+    yield "reduce-add", autosched.compile(schedule, H100)
     x, scalars = (
         te.placeholder((256,)),
         [te.var(y, y) for y in ("float32", "float64", "int32", "int64")],

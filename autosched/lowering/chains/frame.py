@@ -1,11 +1,13 @@
 """A kernel's operations in terms of one batch, one row and one key, and the masks among them."""
 
 from dataclasses import replace
+from functools import reduce
 from typing import Any, NamedTuple
 
 from tvm import tirx
 from tvm.ir import TensorLoad, Var
 
+from autosched.analysis import Axis
 from autosched.analysis.masks import find_masks, find_provisos, may_hold
 from autosched.analysis.scalars import Scalars
 from autosched.lowering.tile_ir import Kernel, Load, Map, Reduce, Store, TileOp
@@ -37,7 +39,9 @@ class Frame:
         self._tile, self.tiles, _ = (
             self.work.bound_loop() if emitter.hardware.is_gpu else self.work.loops[0]
         )
-        first, *further, second = kernel.loop.dots
+        (first, *further), (second, *_) = kernel.loop.firsts, kernel.loop.seconds
+        self.is_merged = len(kernel.loop.dots) > len(kernel.loop.firsts) + 1
+        """Whether several products take weights from its scores."""
         self.rows, self.keys = first.extent(0), first.extent(1)
         keys = [dot.operands[1].name for dot in (first, *further)]
         values = second.operands[1].name
@@ -48,36 +52,46 @@ class Frame:
         self.row, self.key = second.operands[0].axes[1:]
         self.score, self.total = Var("score", "float32"), Var("total", "float32")
         self.scores = [self.score, *(Var("further", "float32") for _ in further)]
-        """Of each first product. The very first one's registers also take every map's result."""
-        sums = (dot.sums for dot in kernel.loop.dots)
+        """Of each first product. Unless chains are merged, the very first one's registers also take
+        every map's result."""
+        self.weights: dict[ir.Buffer, Var] = {}
+        """Of each map with a value for each score, the registers that take it."""
+        sums = (dot.sums for dot in (first, *further, second))
         self._held = dict(zip(sums, [*self.scores, self.total], strict=True))
         self.by_row: list[Var] = []
         """The tiles with one value for each row."""
         self.before = [self._step(op) for op in kernel.prologue if isinstance(op, Map)]
         self.between = list(map(self._step, kernel.loop.between))
-        self.after = [self._step(op) for op in kernel.epilogue if op is not kernel.store]
+        self.after = [self._step(op) for op in kernel.epilogue if not _is_wide_store(op)]
         rates = (x.marks[marks.RATE] for x in kernel.loop.between if marks.RATE in x.marks)
         self.rate = next(rates, None)
         self.has_maximum = any(step.fold is tirx.Max for step in self.between)
         self.masks, self.provisos = self._find_masks()
 
         def in_batch(op: TileOp) -> TileOp:
-            if not isinstance(op, Load) and op is not kernel.store:
+            if not isinstance(op, Load) and not _is_wide_store(op):
                 return op
             body = self.in_batch(ir.substitute(op.body, {op.axes[0].var: self.batch.var}))
             origin = self.batch.var, *op.origin[1:]
             return replace(op, axes=(self.batch, *op.axes[1:]), origin=origin, body=body)
 
         kernel = kernel.with_ops(in_batch)
-        self.dots, self.store = kernel.loop.dots, _with_widest_runs(kernel.store)
+        loop = kernel.loop
+        self.firsts, self.seconds, self.crossings = loop.firsts, loop.seconds, loop.crossings
+        self.dots = [*self.firsts, *self.seconds]
+        self.stores = list(map(_with_widest_runs, kernel.stores))
+        self.store = self.stores[0]
+        self.additions = [op for op in loop.body if isinstance(op, Store)]
+        """One for each product that crosses."""
 
     def _step(self, op: Map | Reduce | Store) -> Step:
         if isinstance(op, Map) and op.body.buffer not in self._held:
-            is_wide = op.columns > 1
-            self._held[op.body.buffer] = (
-                self.score if is_wide else Var(op.body.buffer.name, "float32")
+            is_wide, own = op.columns > 1, Var(op.body.buffer.name, "float32")
+            self._held[op.body.buffer] = held = (
+                self.score if is_wide and not self.is_merged else own
             )
-            self.by_row += [] if is_wide else [self._held[op.body.buffer]]
+            self.by_row += [] if is_wide else [held]
+            self.weights |= {op.body.buffer: held} if is_wide else {}
         batch, row, column = (axis.var for axis in op.axes)
         key = op.within.var if isinstance(op, Reduce) else column
         own = {batch: self.batch.var, row: self.row.var, key: self.key.var}
@@ -92,7 +106,8 @@ class Frame:
     def _find_masks(self) -> tuple[list[tuple[ir.Expr, bool]], list[ir.Expr]]:
         """The conditions without which a score adds nothing to any sum, and what a block must test
         before it relies on that. Only a GPU's blocks make such tests."""
-        on_scores = [x.value for x in self.between if x.fold or self.score.same_as(x.target)]
+        wide = set(self.weights.values())
+        on_scores = [x.value for x in self.between if x.fold or x.target in wide]
         if self.has_maximum:
             return [] if self.rate is None else find_masks(on_scores[:1], self.rate), []
         if not self.emitter.hardware.is_gpu:
@@ -123,11 +138,25 @@ class Frame:
 
     def stores_in(self, first: ir.Expr, count: int) -> ir.Expr:
         """Whether so many rows, from a place in the block's tile, may have anything to store."""
-        _, row, column = self.store.axes
-        (ends,), whole = self.row_box(first, count).values(), (0, column.extent - 1)
-        box = {row.var: ends, column.var: tuple(ir.cast("int32", each) for each in whole)}
-        may = may_hold(guard_and_stores(self.store.body)[0], box)
+        (ends,) = self.row_box(first, count).values()
+
+        def may_store(store: TileOp) -> ir.Expr:
+            _, row, column = store.axes
+            box = {row.var: ends, column.var: _ends_of(column)}
+            return may_hold(guard_and_stores(store.body)[0], box)
+
+        may = reduce(tirx.Or, map(may_store, self.stores))
         return self.emitter.condition(ir.every([self.top + first < self.row.extent, may]))
+
+    @property
+    def has_work(self) -> ir.Expr:
+        """Whether the block's tile may. Rows that store nothing still add to what crosses them."""
+        stores = self.stores_in(0, self.rows)
+        if not self.crossings:
+            return stores
+        box = self.row_box(0, self.rows) | {self.key.var: _ends_of(self.key)}
+        adds = ir.every([] if self.provisos else [may_hold(self.live, box)])
+        return self.emitter.condition(tirx.Or(stores, adds))
 
     @property
     def live(self) -> ir.Expr:
@@ -137,8 +166,15 @@ class Frame:
         )
 
 
-def _with_widest_runs(op: TileOp | None) -> TileOp:
-    assert op is not None
+def _is_wide_store(op: TileOp) -> bool:
+    return isinstance(op, Store) and op.segment == 1
+
+
+def _ends_of(axis: Axis) -> tuple[ir.Expr, ir.Expr]:
+    return ir.cast("int32", 0), ir.cast("int32", axis.extent - 1)
+
+
+def _with_widest_runs(op: TileOp) -> TileOp:
     (store,) = guard_and_stores(op.body)[1]
     widest = min(16 // dtypes.size(ir.element_type(store.buffer)), op.columns & -op.columns)
     return replace(op, marks={**op.marks, marks.VECTOR: widest})

@@ -1,6 +1,7 @@
 """The maps and reductions around the dots, on their accumulators where the lanes hold them."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import groupby
 from math import inf
 
@@ -8,9 +9,13 @@ from tvm import tirx
 from tvm.ir import Call, TensorLoad
 
 from autosched.analysis.online import WIDE, bare
+from autosched.intrinsics import Fragment
 from autosched.layout import Layout
 from autosched.lowering.chains.frame import Frame, Step
+from autosched.lowering.chains.key_inputs import KeyInputs
 from autosched.lowering.chains.scores import Scores
+from autosched.lowering.tile_ir import Dot
+from autosched.lowering.tiles.emitter import registers
 from autosched.lowering.tiles.product import Product
 from autosched.tir import ir
 from autosched.tir.effects import call_name
@@ -20,15 +25,22 @@ class Middle:
     """A lane's sums of a row cover only the elements that it holds, until the loop has ended."""
 
     def __init__(
-        self, frame: Frame, firsts: Sequence[Product], second: Product, lane: ir.Expr
+        self,
+        frame: Frame,
+        firsts: Sequence[Product],
+        seconds: Sequence[Product],
+        lane: ir.Expr,
+        by_key: KeyInputs | None = None,
     ) -> None:
         self._frame, self._emitter = frame, frame.emitter
-        self._first, self._second = firsts[0], second
-        self._scores = Scores(frame, firsts, lane)
+        self._first, self._second, self._seconds = firsts[0], seconds[0], seconds
+        self._scores = Scores(frame, firsts, lane, by_key)
         self._layout, self._by_row = self._scores.layout, self._scores.by_row
+        (count,), apart = ir.shape_of(firsts[0].sums(0, 0).buffer), frame.weights.values()
+        self._weights = {x: registers(x.name, count, WIDE) for x in apart if frame.is_merged}
 
     def allocate(self) -> ir.Stmt:
-        return ir.sequence(map(tirx.AllocBuffer, self._by_row.values()))
+        return ir.sequence(map(tirx.AllocBuffer, [*self._by_row.values(), *self._weights.values()]))
 
     def start(self) -> ir.Stmt:
         return self._on_rows(self._frame.before)
@@ -50,18 +62,31 @@ class Middle:
         """The totals, after the maximum has grown."""
         return self._on_totals(self._frame.between)
 
+    def weights(self, dot: Dot, row: ir.Expr, column: ir.Expr) -> Fragment:
+        """A later product's, before they are rounded, as a fragment of the scores has them."""
+        scores, var = (
+            self._first.sums(row, column),
+            self._frame.weights[dot.operands[0].body.buffer],
+        )
+        return replace(scores, buffer=self._weights.get(var, scores.buffer))
+
     def hand_over(self) -> ir.Stmt:
-        """The weights become the second product's operand: each lane holds the same elements."""
-        first, second = self._first.dot.intrinsic, self._second.dot.intrinsic
+        """The weights become the second products' operands: each lane holds the same elements."""
+        return ir.sequence(map(self._hand_to, self._seconds))
+
+    def _hand_to(self, product: Product) -> ir.Stmt:
+        first, second = self._first.dot.intrinsic, product.dot.intrinsic
         wanted = second.a.fragment
         assert isinstance(wanted, Layout)
 
         def one_fragment(i: ir.Expr, step: ir.Expr) -> ir.Stmt:
-            into, body = self._second.operand(0, i, step), []
+            into, body = product.operand(0, i, step), []
             for value in range(wanted.values):
                 row, depth = wanted(0, value)
                 number, column = divmod(depth, first.shape[1])
-                held = self._first.sums(i, step * (second.shape[2] // first.shape[1]) + number)
+                held = self.weights(
+                    product.dot, i, step * (second.shape[2] // first.shape[1]) + number
+                )
                 body.append(
                     into.store(
                         ir.cast(second.a.dtype, held[self._layout.holder((row, column))[1]]), value
@@ -69,7 +94,7 @@ class Middle:
                 )
             return ir.sequence(body)
 
-        unrolled, steps = self._emitter.unrolled, self._second.dot.steps
+        unrolled, steps = self._emitter.unrolled, product.dot.steps
         return unrolled(
             "i",
             self._first.dot.repeats[0],
@@ -123,6 +148,7 @@ class Middle:
         """One pass over the scores. What follows a map in it takes that map's value as it is."""
         frame, narrow = self._frame, self._second.dot.intrinsic.a.dtype
         count = next((n + 1 for n, step in enumerate(steps) if step.fold is None), len(steps))
+        count = len(steps) if frame.is_merged else count
         # The weights are rounded as they are handed over.
         values = [
             x.value if isinstance(x, tirx.Cast) and ir.dtype_of(x) == narrow else x
@@ -131,8 +157,11 @@ class Middle:
 
         def use(score: ir.Expr, slot: ir.Expr, got: list[ir.Expr]) -> list[ir.Stmt]:
             known, got = self._scores.in_row(slot), got[:count] + [score] * (len(steps) - count)
+            known |= {var: held[score.indices[0]] for var, held in self._weights.items()}
             return [
-                _put(score, x) if fold is None else _put(known[target], fold(known[target], x))
+                _put(known.get(target, score), x)
+                if fold is None
+                else _put(known[target], fold(known[target], x))
                 for (target, _, fold), x in zip(steps, got, strict=True)
             ]
 

@@ -1,6 +1,7 @@
 """A chain's operands: their tiles, and the quickest copies that can fill them."""
 
 from dataclasses import replace
+from math import gcd
 from typing import NamedTuple
 
 from tvm import tirx
@@ -29,15 +30,20 @@ class Feeds(NamedTuple):
     b: list[Feed]
     """One for each first product."""
     c: list[Feed]
-    """None, if the values lie in a tile of keys."""
+    """One for each second product whose values do not lie in a tile of keys."""
 
 
 def connect_feeds(frame: Frame, arena: Arena, copier: tuple[Var, int], lane: ir.Expr) -> Feeds:
-    *firsts, second = frame.dots
-    sides = (firsts, 0), (firsts, 1), ([second] if frame.keys_with_values is None else [], 1)
     return Feeds(
-        *([_connect(frame, x, axis, arena, copier, lane) for x in dots] for dots, axis in sides)
+        *([_connect(frame, x, n, arena, copier, lane) for x in dots] for dots, n in _sides(frame))
     )
+
+
+def _sides(frame: Frame) -> list[tuple[list[Dot], int]]:
+    """For each kind of feed, the dots that have one, and which of their operands it is."""
+    keys = {dot.operands[1].name for dot in frame.firsts}
+    loading = [dot for dot in frame.seconds if dot.operands[1].name not in keys]
+    return [(frame.firsts, 0), (frame.firsts, 1), (loading, 1)]
 
 
 def _connect(
@@ -47,8 +53,8 @@ def _connect(
     emitter = frame.emitter
     move = with_widest_copy(emitter, frame.dots[0].intrinsic, dot.operands[axis])
     may_be_bulk = dot.operands[axis].marks[marks.BULK]
-    may_be_paged, second = marks.PAGED in dot.operands[axis].marks, frame.dots[-1]
-    strip = second.strip(1) if move.name == second.operands[1].name else None
+    may_be_paged, later = marks.PAGED in dot.operands[axis].marks, frame.seconds + frame.crossings
+    strip = gcd(*(x.strip(1) for x in later if x.operands[1].name == move.name)) or None
     dot, slots = replace(dot, operands=(move, move)), frame.loop.stages if axis else 1
     port, _, spread, _ = connect_operand(emitter, dot, axis, arena, copier[1], slots, lane, strip)
     feed, roles, (guard, load) = Feed(port), dot.intrinsic.roles, peel_zero_guards(move.body.value)
@@ -66,23 +72,29 @@ def _connect(
     return feed._replace(copy=thread_copy(source, spread, copier[0], dot.intrinsic))
 
 
-def make_products(frame: Frame, feeds: Feeds, group: ir.Expr) -> tuple[list[Product], Product]:
-    *firsts, second = frame.dots
-    emitter, (down, across), left = frame.emitter, second.groups, tirx.const(0, "int32")
+def make_products(
+    frame: Frame, feeds: Feeds, group: ir.Expr
+) -> tuple[list[Product], list[Product]]:
+    """The first ones, and the second ones."""
+    emitter, (down, across), left = frame.emitter, frame.seconds[0].groups, tirx.const(0, "int32")
     place = (group % down, group // down) if across > 1 else (group, left)
-    ports = InRegisters(second.intrinsic.a), _values(frame, feeds)
+
+    def second(dot: Dot) -> Product:
+        ports = InRegisters(dot.intrinsic.a), values_port(frame, feeds, dot)
+        return Product(emitter, [dot], ports, place, banks=dot.steps)
+
     return (
         [
             Product(emitter, [dot], (a.port, b.port), (place[0], left), banks=dot.steps)
-            for dot, a, b in zip(firsts, feeds.a, feeds.b, strict=True)
+            for dot, a, b in zip(frame.firsts, feeds.a, feeds.b, strict=True)
         ],
-        Product(emitter, [second], ports, place, banks=second.steps),
+        list(map(second, frame.seconds)),
     )
 
 
 def make_memory_products(
     frame: Frame, feeds: Feeds, allotment: Allotment
-) -> tuple[list[Product], Product]:
+) -> tuple[list[Product], list[Product]]:
     """Unless the next scores are summed meanwhile, the weights take the place of their own."""
     *firsts, second = frame.dots
     emitter, place = frame.emitter, (allotment.group, tirx.const(0, "int32"))
@@ -90,16 +102,22 @@ def make_memory_products(
         MemoryProduct(emitter, [dot], (a.port, b.port), place, allotment, zeroed=False)
         for dot, a, b in zip(firsts, feeds.a, feeds.b, strict=True)
     ]
-    ports = InRegisters(second.intrinsic.a), _values(frame, feeds)
+    ports = InRegisters(second.intrinsic.a), values_port(frame, feeds, second)
     weights = None if frame.loop.overlap else scores[0].addresses[0]
-    return [*scores], MemoryProduct(emitter, [second], ports, place, allotment, True, weights)
+    return [*scores], [MemoryProduct(emitter, [second], ports, place, allotment, True, weights)]
 
 
-def _values(frame: Frame, feeds: Feeds) -> Port:
-    if frame.keys_with_values is None:
-        return feeds.c[0].port
-    second, keys = frame.dots[-1], feeds.b[frame.keys_with_values].port
-    assert isinstance(keys, FragmentPort)
-    operand, vector_bytes = second.intrinsic.b, frame.emitter.hardware.vector_bytes
-    reading = plan_reading(operand, second.transposed[1], second.repeats[1], vector_bytes)
-    return replace(keys, operand=operand, reading=reading)
+def values_port(frame: Frame, feeds: Feeds, dot: Dot) -> Port:
+    """Of a later product, which may read a first one's tile in its own way."""
+    owner, port = next(
+        (each, feed.port)
+        for (dots, n), own in zip(_sides(frame), feeds, strict=True)
+        for each, feed in zip(dots, own, strict=True)
+        if each.operands[n].name == dot.operands[1].name
+    )
+    if owner is dot:
+        return port
+    assert isinstance(port, FragmentPort)
+    operand, vector_bytes = dot.intrinsic.b, frame.emitter.hardware.vector_bytes
+    reading = plan_reading(operand, dot.transposed[1], dot.repeats[1], vector_bytes)
+    return replace(port, operand=operand, reading=reading)

@@ -10,6 +10,7 @@ from tvm.ir import Call, Var
 from autosched.analysis.masks import assuming, must_hold
 from autosched.analysis.online import WIDE
 from autosched.lowering.chains.frame import Frame
+from autosched.lowering.chains.key_inputs import KeyInputs
 from autosched.lowering.chains.quick import Pair, with_quick_functions
 from autosched.lowering.chains.side_inputs import SideInputs
 from autosched.lowering.tiles.emitter import registers
@@ -22,12 +23,16 @@ Use = Callable[[ir.Expr, ir.Expr, list[ir.Expr]], list[ir.Stmt]]
 
 
 class Scores:
-    def __init__(self, frame: Frame, firsts: Sequence[Product], lane: ir.Expr) -> None:
+    def __init__(
+        self, frame: Frame, firsts: Sequence[Product], lane: ir.Expr, by_key: KeyInputs | None
+    ) -> None:
         self._frame, self._emitter, self._first = frame, frame.emitter, firsts[0]
         self._products = dict(zip(frame.scores, firsts, strict=True))
         self.rows = LaneRows(frame.emitter, self._first.dot, lane)
         self.layout = layout = self.rows.layout
-        self._lane = lane
+        self._lane, self._by_key = lane, by_key
+        self._cuts_rows = bool(frame.crossings) and frame.row.extent % frame.rows != 0
+        """Whether there are rows past the edge, and their weights would be summed."""
         self._runs = [run.values for run in layout.runs(layout.run_length(2))]
         self.by_row = {var: registers(var.name, self.rows.slots, WIDE) for var in frame.by_row}
 
@@ -53,6 +58,11 @@ class Scores:
         box = rows | frame.key_box(frame.iteration)
         whole = [] if ir.same(unmasked, list(exprs)) else [must_hold(frame.live, box)]
         exprs, unmasked = ([ir.cast(WIDE, x) for x in each] for each in (exprs, unmasked))
+        if self._by_key:
+            exprs, unmasked = map(self._by_key.named, (exprs, unmasked))
+        if self._cuts_rows:
+            end = frame.top + self._first.corner[0] + self._first.dot.strip(0)
+            whole.append(end <= frame.row.extent)
         edge = None
         if key.extent % frame.keys != 0 and padding is not None:
             whole.append(frame.iteration < frame.iterations - 1)
@@ -94,7 +104,12 @@ class Scores:
             ]
             number = (i * self._first.dot.repeats[1] + j) * len(self._runs) + n
             row = self._row(i, layout(lane, values[0])[0])
-            return body(number, self.rows.slot(i, values[0]), row, places)
+            if not self._by_key:
+                return body(number, self.rows.slot(i, values[0]), row, places)
+            column = j * self._first.dot.intrinsic.shape[1] + layout(lane, values[0])[1]
+            fetched, inputs = self._by_key.fetch(column, len(values))
+            places = [x | y for x, y in zip(places, inputs, strict=True)]
+            return ir.sequence([fetched, body(number, self.rows.slot(i, values[0]), row, places)])
 
         return self._first.each_sum(
             lambda i, j: ir.sequence(one_run(i, j, *each) for each in enumerate(self._runs))
@@ -135,6 +150,9 @@ class Scores:
             if edge is not None:
                 inside = (place[key.var] < key.extent for place in places for _ in exprs)
                 values = [tirx.Select(*pair, edge) for pair in zip(inside, values, strict=True)]
+            if inputs is None and self._cuts_rows:
+                zero = tirx.const(0, WIDE)
+                values = [tirx.Select(row < self._frame.row.extent, x, zero) for x in values]
             used = (
                 use(place[score], slot, values[n * len(exprs) :][: len(exprs)])
                 for n, place in enumerate(places)

@@ -53,15 +53,19 @@ class SpecialisedChain(SpecialisedBlock):
         """If the second group gets its weights from the first."""
         self.values = self.rings[2 if frame.keys_with_values is None else 1]
         copier = self.copier, self.producer_threads
-        feeds = connect_feeds(frame, arena, copier, self.lane)
+        self.feeds = feeds = connect_feeds(frame, arena, copier, self.lane)
         for ring, own in zip(self.rings, feeds, strict=True):
             ring.feeds += own
-        self.firsts, self.second = (
+        self.firsts, self.seconds = (
             make_memory_products(frame, feeds, self.allotment)
             if self.allotment
             else make_products(frame, feeds, self.group)
         )
-        self.middle = Middle(frame, self.firsts, self.second, self.lane)
+        self.second, self.middle = (
+            self.seconds[0],
+            Middle(frame, self.firsts, self.seconds, self.lane),
+        )
+        self.setup = [self.relay.init()] if self.relay else []
         if self.relay:
             self.relay.make_room(self.middle.for_totals(), self.middle.carried())
         self.loaded = (
@@ -79,7 +83,7 @@ class SpecialisedChain(SpecialisedBlock):
             for ring, groups in zip(self.rings, readers, strict=True)
             if ring.feeds
         ]
-        setup += [self.relay.init()] if self.relay else []
+        setup += self.setup
         copying = warps if any(ring.copies for ring in self.rings) else 1
         setup += [self.queue.init(copying + self.groups * warps)] if self.queue else []
         kernel = self.launch(
@@ -96,9 +100,7 @@ class SpecialisedChain(SpecialisedBlock):
             more = tirx.min(span.count, 1), span.count
             after = (tirx.BufferStore(counts, self.loaded[n] + x, [n]) for n, x in enumerate(more))
             work = ir.sequence([*span.find(), *before, *body(), *after])
-            return ir.sequence(
-                [*frame.enter(tile), emitter.when(frame.stores_in(0, frame.rows), work)]
-            )
+            return ir.sequence([*frame.enter(tile), emitter.when(frame.has_work, work)])
 
         if self.queue is None:
             loop = self.each_turn(0, 1, lambda _, tile: one_tile(tile))

@@ -39,7 +39,8 @@ def read_chained(
         list(map(reader.read, each))
         for each in (nests[: streams[0]], tirx.stmt_list(along.body), nests[streams[0] + 1 :])
     )
-    loop = replace(read_loop(along, reader.iterations, body), part=places[1])
+    expect(bool(reader.iterations), name, "a product that sums over its iterations")
+    loop = replace(read_loop(along, reader.iterations[0], _with_fresh_dots(body)), part=places[1])
     shares = ir.same([along.min, along.extent], list(share_of(places[1], loop.extent)))
     expect(shares and bool(loop.dots), name, "an even share of its products' iterations")
     stored = {store.buffer for store in ir.find(tile, tirx.BufferStore)}
@@ -66,7 +67,8 @@ class _Reader:
         self._outer = {axis.var: axis.extent for axis in places}
         self._iteration, self._intrinsics, self._on_cpu = iteration, intrinsics, on_cpu
         self._defined: dict[ir.Buffer, Load | Map] = {}
-        self.iterations = 0
+        self.iterations: list[int] = []
+        """Along the axis of each dot that has no init."""
 
     def read(self, nest: ir.Stmt) -> Any:
         loops, realize = peel_loops(nest)
@@ -90,7 +92,7 @@ class _Reader:
         whole = op.columns % (across * columns) == along.length % depth == 0
         expect(whole, op.name, f"whole tiles of {intrinsic.name}")
         if not afresh:
-            self.iterations = -(-along.axis.extent // along.length)
+            self.iterations.append(-(-along.axis.extent // along.length))
         return Dot(
             intrinsic,
             op.body.buffer,
@@ -111,11 +113,23 @@ def _clears(op: TileOp) -> bool:
     return ir.is_constant(op.body.value, 0)
 
 
+def _with_fresh_dots(body: list[Any]) -> list[Any]:
+    """A dot whose sums are cleared in each iteration does that itself."""
+    sums = {op.sums for op in body if isinstance(op, Dot)}
+    clearing = [x for x in body if isinstance(x, Map) and x.body.buffer in sums and _clears(x)]
+    fresh = {op.body.buffer for op in clearing}
+    kept = (op for op in body if not any(op is each for each in clearing))
+    return [replace(x, afresh=True) if isinstance(x, Dot) and x.sums in fresh else x for x in kept]
+
+
 def _with_rows(kernel: Kernel, rows: int, band: int) -> Kernel:
     """Tiled anew, if the schedule took a plug-in's intrinsic to have other rows than it has."""
     store, work = kernel.store, kernel.work
     if store is None or store.rows == rows:
         return kernel
+    expect(
+        len(kernel.loop.dots) == len(kernel.loop.firsts) + 1, kernel.name, "its intrinsic's rows"
+    )
     (batch, _), (part, _), (row_tile, _) = work.entering
     row_tile = row_tile._replace(extent=-(-store.axes[1].extent // rows))
     corner = row_tile.var * rows

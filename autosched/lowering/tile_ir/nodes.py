@@ -142,7 +142,7 @@ class Loop:
 
     var: Var
     extent: int
-    body: tuple[Load | Dot | Map | Reduce, ...]
+    body: tuple[Load | Dot | Map | Reduce | Store, ...]
     stages: int = 1
     """How many tiles of each load are held at once."""
     prefetch: bool = False
@@ -164,6 +164,21 @@ class Loop:
     @property
     def dots(self) -> list[Dot]:
         return [op for op in self.body if isinstance(op, Dot)]
+
+    @property
+    def firsts(self) -> list[Dot]:
+        """Of a chain: the dots that give its scores."""
+        return [x for x in self.dots if x.afresh and isinstance(x.operands[0], Load)]
+
+    @property
+    def seconds(self) -> list[Dot]:
+        """Those that sum its weights along their rows, over all iterations."""
+        return [x for x in self.dots if not x.afresh]
+
+    @property
+    def crossings(self) -> list[Dot]:
+        """Those that sum an iteration's weights down their rows, for a store to add up."""
+        return [x for x in self.dots if x.afresh and isinstance(x.operands[0], Map)]
 
     @property
     def between(self) -> list[Map | Reduce]:
@@ -232,9 +247,13 @@ class Kernel:
         return self.loop.dots[0].intrinsic
 
     @property
+    def stores(self) -> list[Store]:
+        """Those with an element for each of an accumulator's. Only a chain has several."""
+        return [x for x in self.epilogue if isinstance(x, Store) and x.segment == 1]
+
+    @property
     def store(self) -> Store | None:
-        """The one with an element for each of the accumulators', if there is one."""
-        return next((x for x in self.epilogue if isinstance(x, Store) and x.segment == 1), None)
+        return next(iter(self.stores), None)
 
     def with_ops(
         self, change: Callable[[Any], Any], change_dot: Callable[[Dot], Dot] = lambda dot: dot

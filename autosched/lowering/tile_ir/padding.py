@@ -5,7 +5,7 @@ from dataclasses import replace
 from tvm import tirx
 
 from autosched.analysis import Axis
-from autosched.lowering.tile_ir.nodes import Kernel, Load, TileOp
+from autosched.lowering.tile_ir.nodes import Kernel, Load, Store, TileOp
 from autosched.tir import ir
 
 
@@ -20,7 +20,7 @@ def padded(kernel: Kernel) -> Kernel:
     def whole(op: TileOp) -> TileOp:
         if isinstance(op, Load):
             return _padded_load(op, dtypes.get(op.name, ir.element_type(op.body.buffer)))
-        return _padded_store(op) if op is kernel.store else op
+        return _padded_store(op) if isinstance(op, Store) and op.segment == 1 else op
 
     return kernel.with_ops(whole)
 

@@ -59,13 +59,13 @@ def _verify_carried(kernel: Kernel) -> None:
     """Of a loop with work between its dots. Its tiles take turns in one accumulator's registers,
     and each lane has only its own share of a sum until the loop ends."""
     loop, ops = kernel.loop, [*kernel.prologue, *kernel.loop.body, *kernel.epilogue]
-    *firsts, last = loop.dots
-    body = [op for op in loop.body if not isinstance(op, Load)]
-    is_chain = bool(firsts) and body[-1] is last and not last.afresh
-    is_chain &= all(x is y and x.afresh for x, y in zip(firsts, body, strict=False))
-    expect(
-        is_chain and isinstance(last.operands[0], Map), kernel.name, "one dot that feeds another"
-    )
+    firsts, later = loop.firsts, [*loop.seconds, *loop.crossings]
+    body = [op for op in loop.body if not isinstance(op, Load | Store)]
+    is_chain = bool(firsts and loop.seconds) and all(isinstance(x.operands[0], Map) for x in later)
+    is_chain &= all(x is y for x, y in zip([*firsts, *loop.between, *later], body, strict=True))
+    expect(is_chain, kernel.name, "one dot that feeds another")
+    last = later[0]
+    _verify_partners(kernel, later)
     shapes = {(dot.intrinsic.name, dot.groups, dot.repeats) for dot in firsts}
     expect(len(shapes) == 1, kernel.name, "one layout for all its scores")
     for before, each in pairwise(body):
@@ -93,13 +93,34 @@ def _verify_carried(kernel: Kernel) -> None:
                 load.indices[2].same_as(along) or ir.is_constant(load.indices[2], 0)
             )
             expect(own, op.name, f"reads of {load.source.name} at its own element only")
-        if any(op is each for each in loop.body):
+        if any(op is each for each in body):
             others = {load.source for load in reads} - {op.body.buffer}
             expect(not others & sums, op.name, "the end of the loop before it reads a sum")
-        if isinstance(op, Map) and op.columns > 1 and not op.body.buffer.same_as(last.sums):
+        takes_turns = len(later) == 1 and isinstance(op, Map) and op.columns > 1
+        if takes_turns and not op.body.buffer.same_as(last.sums):
             live, latest = live - {latest}, op.body.buffer
         if isinstance(op, Map):
             live.add(op.body.buffer)
+
+
+def _verify_partners(kernel: Kernel, later: list[Dot]) -> None:
+    """Several `later` dots have only their weights before them, and each a store of its own."""
+    loop, name = kernel.loop, kernel.name
+    additions = [op for op in loop.body if isinstance(op, Store)]
+    stores, sums = [*kernel.stores, *additions], {dot.sums for dot in later}
+    counts = len(kernel.stores), len(additions)
+    is_each = counts == (len(loop.seconds), len(loop.crossings)) and len(additions) < 2
+    expect(is_each and all(x is loop.body[-1] for x in additions), name, "a store for each product")
+    if len(later) == 1:
+        return
+    weights = {dot.operands[0].body.buffer for dot in later}
+    is_plain = {op.body.buffer for op in loop.between} == weights
+    is_plain &= weights.isdisjoint(x.source for op in loop.between for x in ir.loads(op.body))
+    is_plain &= len(kernel.epilogue) == len(kernel.stores)
+    expect(is_plain, name, "weights that come straight from the scores, as several products need")
+    for dot, store in zip(later, stores, strict=True):
+        expect(ir.variables(store.body) & sums <= {dot.sums}, store.name, "its own product's sums")
+    expect(all(marks.ADDS in op.marks for op in additions), name, "an addition in its loop")
 
 
 def _verify_dot(name: str, dot: Dot, defined: list[TileOp]) -> None:
