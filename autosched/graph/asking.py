@@ -17,7 +17,7 @@ from autosched.hardware import Hardware
 from autosched.intrinsics.catalog import permitted, select
 from autosched.rules import Inline
 from autosched.rules.chaining import fitting_pairs
-from autosched.rules.dividing import Policy, find_kernels, saves_little
+from autosched.rules.dividing import KernelStages, Policy, find_kernels, saves_little
 from autosched.rules.forms import AS_WRITTEN
 from autosched.search.setup import make_space
 from autosched.steps.inlining import inline_stages
@@ -60,6 +60,10 @@ class FusionOracle:
 
     def is_one_chain(self, nodes: Sequence[Node]) -> bool:
         return self._ask(self._chained, nodes) == [True]
+
+    def merges_chains(self, nodes: Sequence[Node]) -> bool:
+        """Whether all of theirs can be one kernel, perhaps by atomics."""
+        return self._ask(self._merged, nodes)
 
     def keeps_products_on_chip(self, nodes: Sequence[Node]) -> bool:
         """In some form, which need not be as they are written."""
@@ -105,9 +109,11 @@ class FusionOracle:
 
     def _chained(self, func: tirx.PrimFunc) -> list[bool]:
         """For each of its kernels, whether it is a chain."""
-        inlined = [stage.name for stage in Inline().inlined(Program(func))]
-        program = Program(inline_stages(func, inlined))
-        return [bool(x.chain) for x in find_kernels(program, program.stages, self._policy)]
+        return [bool(each.chain) for each in _kernels(func, self._policy)]
+
+    def _merged(self, func: tirx.PrimFunc) -> bool:
+        kernels = _kernels(func, self._policy._replace(takes_merged=self._takes_chain))
+        return [bool(each.chain.partners) for each in kernels if each.chain] == [True]
 
     def _has_fused_form(self, func: tirx.PrimFunc) -> bool:
         try:
@@ -116,6 +122,12 @@ class FusionOracle:
             return False
         on_chip = [{x for x, form in part.items() if form.stores_only_results} for part in parts]
         return all(on_chip) and any(names != {AS_WRITTEN} for names in on_chip)
+
+
+def _kernels(func: tirx.PrimFunc, policy: Policy) -> list[KernelStages]:
+    inlined = [stage.name for stage in Inline().inlined(Program(func))]
+    program = Program(inline_stages(func, inlined))
+    return find_kernels(program, program.stages, policy)
 
 
 def _formula(node: Node) -> Hashable:

@@ -124,5 +124,35 @@ def _are_alike(*groups: list[Node]) -> bool:
     return len(sizes) == 1 and any(x.size in sizes and x.size >= _LARGE for x in shared)
 
 
+def join_chains(groups: list[list[Node]], oracle: FusionOracle) -> list[list[Node]]:
+    """Chains that compute the same scores, as attention's gradients do, if atomics let them be one
+    kernel. What reads the earlier ones then waits for the last."""
+
+    def scores(group: list[Node]) -> int:
+        sizes = [node.size for node in group if node.is_product]
+        return max(sizes) if len(sizes) > 1 else 0
+
+    groups, n = list(groups), 0
+    while n < len(groups):
+        size, inputs = scores(groups[n]), _inputs(groups[n])
+        alike = [x for x in groups[n:] if size == scores(x) > 0 and len(inputs & _inputs(x)) > 1]
+        if len(alike) < 2:
+            n += 1
+            continue
+        end = groups.index(alike[-1]) + 1
+        joined = list(dict.fromkeys(node for each in alike for node in each))
+        early, late, waiting = list[list[Node]](), list[list[Node]](), set(joined)
+        for group in (each for each in groups[n:end] if each not in alike):
+            waits = not waiting.isdisjoint(_inputs(group))
+            (late if waits else early).append(group)
+            waiting.update(group if waits else ())
+        is_free = all(waiting.isdisjoint(_inputs(each)) for each in alike)
+        if is_free and oracle.merges_chains(joined):
+            groups[n:end] = [*early, joined, *late]
+        else:
+            n += 1
+    return groups
+
+
 def _inputs(nodes: list[Node]) -> set[Node]:
     return {source for node in nodes for source in node.sources.values()}.difference(nodes)

@@ -14,7 +14,7 @@ from autosched.graph.folding import evaluate
 from autosched.graph.gathering import gather_small_maps
 from autosched.graph.grouping import group_nodes
 from autosched.graph.lookups import absorb_gathers
-from autosched.graph.merging import merge_groups, share_reads
+from autosched.graph.merging import join_chains, merge_groups, share_reads
 from autosched.graph.nodes import Graph, Node, Value
 from autosched.graph.recomputing import recompute_maps
 from autosched.graph.rows import split_by_rows
@@ -72,9 +72,11 @@ def make_plan(
     hardware: Hardware,
     fresh: bool = False,
     replaced: Mapping[int, Value] | None = None,
+    atomics: bool = False,
 ) -> LaunchPlan:
     """With `fresh`, each output has memory of its own, which a kernel writes. `replaced` gives, by
-    an output's number, an input that it may be written over."""
+    an output's number, an input that it may be written over. With `atomics`, its kernels will be
+    allowed `deterministic=False`."""
     outputs: list[View] = []
     for value in values:
         node = graph.owner(graph.dense(value).expr)
@@ -90,7 +92,7 @@ def make_plan(
         needed.update(node.sources.values() if node in needed else ())
     computed = [x for x in graph.nodes if x in needed and x.origin is None and not x.is_fixed]
     with symbolic.guessing():  # Any division is correct.
-        plan = LaunchPlan(_launches(computed, results, hardware), outputs)
+        plan = LaunchPlan(_launches(computed, results, hardware, atomics), outputs)
     for n, given in (replaced or {}).items():
         _write_over(plan, outputs[n].node, graph.owner(given.expr))
     if hardware.is_gpu:
@@ -98,7 +100,9 @@ def make_plan(
     return plan
 
 
-def _launches(computed: list[Node], results: set[Node], hardware: Hardware) -> list[Launch]:
+def _launches(
+    computed: list[Node], results: set[Node], hardware: Hardware, atomics: bool
+) -> list[Launch]:
     computed = absorb_gathers(computed, results) if hardware.is_gpu else computed
     computed = split_by_rows(absorb_parts(absorb_maps(computed, results), results))
     gathered = gather_small_maps(computed)
@@ -107,6 +111,7 @@ def _launches(computed: list[Node], results: set[Node], hardware: Hardware) -> l
     oracle = FusionOracle(rest, results, hardware)
     groups = recompute_maps(merge_groups(group_nodes(rest, oracle), oracle), oracle)
     groups = share_reads(groups, oracle)
+    groups = join_chains(groups, oracle) if atomics and hardware.is_gpu else groups
     stored = set(results)
     for group in (*gathered, *groups):
         stored.update(x for node in group for x in node.sources.values() if x not in group)

@@ -49,6 +49,7 @@ def plan_region(
     fresh: bool = False,
     replaced: Mapping[int, Var] | None = None,
     checks: Sequence[Check] = (),
+    atomics: bool = False,
 ) -> LaunchPlan:
     """Its outputs are the wanted variables, with tuples flattened, and then the checks' flags.
     `replaced` gives, by an output's number, the input whose memory it may take."""
@@ -66,7 +67,9 @@ def plan_region(
     if hardware.is_gpu and (turned := turned_early(known.graph.nodes)):
         known, values, flags = translated(turned)
     inputs = {n: known[var] for n, var in (replaced or {}).items()}
-    plan = make_plan(known.graph, [*values, *(x for x, _ in flags)], hardware, fresh, inputs)
+    plan = make_plan(
+        known.graph, [*values, *(x for x, _ in flags)], hardware, fresh, inputs, atomics
+    )
     pairs = zip(plan.outputs[len(values) :], flags, strict=True)
     plan.faults.update({view.node: faults for view, (_, faults) in pairs})
     return plan

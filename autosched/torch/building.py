@@ -41,6 +41,7 @@ class RegionBuilder:
         allowed = Relaxations(
             options.tf32 is not False, not is_deterministic(options.deterministic)
         )
+        self._atomics = allowed.nondeterministic
         self._kernels = Kernels(str(operators.device), options.log, settings, allowed)
         self._planned: dict[int, tuple[Region, PlannedRegion, list[str]]] = {}
         """Each with the name of each launch's kernel."""
@@ -58,7 +59,9 @@ class RegionBuilder:
         for number, region in counted(regions.items(), "regions fused"):
             try:
                 with without_collection():
-                    plan = planned(region, fixed, self._operators, inputs, hardware, on_missing)
+                    plan = planned(
+                        region, fixed, self._operators, inputs, hardware, on_missing, self._atomics
+                    )
                     self._planned[number] = region, plan, self._add(plan)
             except Exception as error:  # Whatever our fault, PyTorch can still run the region.
                 failures.append((region.nodes, error))

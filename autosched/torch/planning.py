@@ -46,17 +46,18 @@ def planned(
     names: Mapping[fx.Node, str],
     hardware: Hardware,
     on_missing: Callable[[], object],
+    atomics: bool,
 ) -> PlannedRegion:
     """`on_missing` is called before it is fused anew."""
     sizes = [(name, *each[1:]) for name, each in symbolic.model_sizes().items()]
     setting = torch.__version__, tf32_switches(), [each.name for each in select(None)], sizes
-    key = [hardware, repr([setting, _spelt_out(region, weights, operators, names)])]
+    key = [hardware, repr([setting, atomics, _spelt_out(region, weights, operators, names)])]
     if (found := from_cache(key)) is not None:
         for condition in found.conditions:
             symbolic.require(condition >= 0, "its plan is for other sizes")
         return found
     on_missing()
-    call = RegionCall(region, weights, operators)
+    call = RegionCall(region, weights, operators, atomics)
     made = _planned(region, call, names)
     if not call.folds_inputs:
         to_cache(key, made)

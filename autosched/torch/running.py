@@ -33,7 +33,13 @@ def on_pytorchs_threads(kernel: Kernel) -> Kernel:
 class RegionCall:
     """Tensors come and go in the order in which they lie in memory, such as channels last."""
 
-    def __init__(self, region: Region, weights: Collection[fx.Node], operators: Operators) -> None:
+    def __init__(
+        self,
+        region: Region,
+        weights: Collection[fx.Node],
+        operators: Operators,
+        atomics: bool = False,
+    ) -> None:
         """What comes of the `weights` alone is worked out ahead of time."""
         self.__name__ = "autosched_region"
         examples = list(map(region.example_of, region.outputs))
@@ -49,7 +55,7 @@ class RegionCall:
         }
         hardware, checks = describe(str(self.device)), operators.importer.checks or ()
         self.plan = plan_region(
-            bindings, wanted, legalizer, hardware, fixed, True, replaced, checks
+            bindings, wanted, legalizer, hardware, fixed, True, replaced, checks, atomics
         )
         self._places = {var: n for n, var in enumerate(params)}
         read = [x.node for launch in self.plan.launches for x in launch.inputs]

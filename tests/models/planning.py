@@ -28,14 +28,14 @@ class _NotYet(Exception):
 class PlannedGraph:
     """Nothing is compiled until it is called."""
 
-    def __init__(self, module, operators=None):
+    def __init__(self, module, operators=None, atomics=False):
         self._module, self._joined, graph = module, None, module.graph
         spell_out_positions(graph)
         operators = operators or Operators(torch.device("cpu"))
         self._division = Division(graph, (), operators)
         with mock.patch.object(running, "describe", lambda _: describe(H100)):
             regions = self._division.regions.items()
-            self._calls = {n: running.RegionCall(x, (), operators) for n, x in regions}
+            self._calls = {n: running.RegionCall(x, (), operators, atomics) for n, x in regions}
         self.calls = list(self._calls.values())
         self.launches = [x for call in self.calls for x in call.plan.launches]
         self.taken_ops = {x.target for each in self._division.regions.values() for x in each.nodes}

@@ -15,10 +15,12 @@ from autosched.garbage import without_collection  # noqa: E402
 from autosched.relax import kernels  # noqa: E402
 from autosched.torch import backend, build, custom_op, explain, logits, tune  # noqa: E402
 from autosched.torch import training as steps  # noqa: E402
+from benchmarks.checks.programs import first_fault  # noqa: E402
 from tests.models import training  # noqa: E402
-from tests.models.planning import QUICKLY  # noqa: E402
+from tests.models.planning import H100, QUICKLY  # noqa: E402
 from tests.models.training import ATTENTIONS, LOSSES, PlannedStep  # noqa: E402
 from tests.support.checking import unscheduled  # noqa: E402
+from tests.support.emulator import emulate  # noqa: E402
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:The log")]
 
@@ -122,6 +124,20 @@ def test_dropout_stays_inside_attentions_chains(dtype):
     )
     for got, want in zip(ours, exact, strict=True):
         assert (got - want).norm() < torch.finfo(dtype).eps * want.norm()
+
+
+@pytest.mark.slow
+def test_with_atomics_attentions_three_gradients_can_be_one_kernel():
+    def attention(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v.tanh(), is_causal=True)
+
+    step = PlannedStep(attention, atomics=True)
+    with step.on_a_gpu():
+        training.assert_as_exact_as_eager(step, attention, training.attention_inputs(1, torch.half))
+    func = max(step.passes[1].launches, key=lambda launch: len(launch.nodes)).func
+    (schedule,) = autosched.sample(func, H100, 1, deterministic=False, fusion="merged_atomic")
+    assert schedule.mod.script().count('_chain"') == 1
+    assert first_fault(func, 0, lambda *arrays: emulate(schedule, arrays)) is None
 
 
 def saved_elements(call, *inputs):

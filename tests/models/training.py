@@ -19,11 +19,12 @@ TOKENS, HEAD = 80, 16
 class PlannedStep:
     """A call runs both passes as plain loops on the CPU."""
 
-    def __init__(self, function):
+    def __init__(self, function, atomics=False):
+        self._atomics = atomics
         self.passes, self._call = [], aot_function(function, self._keep, partition_fn=partition)
 
     def _keep(self, module, _):
-        self.passes.append(planned := PlannedGraph(module))
+        self.passes.append(planned := PlannedGraph(module, atomics=self._atomics))
         return make_boxed_func(planned)
 
     def __call__(self, *inputs):
