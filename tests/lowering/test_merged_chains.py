@@ -150,4 +150,5 @@ def test_heads_of_128_fit_the_registers_and_need_memory_only_for_one_gradient():
     source = autosched.compile(schedule, H100).source
     assert compile_cuda(source, "sm_90a").spilled == 0
     sizes = map(ir.bytes_of, schedule.mod["main"].body.block.alloc_buffers)
-    assert sum(sizes) == 32 * 2048 * (128 + 1) * 4
+    sums, delta, counter = 32 * 2048 * 128, 32 * 2048, 1
+    assert sum(sizes) == 4 * (sums + delta + counter)

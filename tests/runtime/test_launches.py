@@ -26,7 +26,7 @@ def traces(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "kind", ["static", "workspace", "dispatching", "cluster", "reduce-add", "scalars"]
+    "kind", ["static", "workspace", "dispatching", "cluster", "reduce_add", "scalars"]
 )
 def test_the_launches_are_the_same_and_the_current_device_stays(kind, traces):
     by_tvm, exported = traces[kind]

@@ -115,7 +115,7 @@ def kernels():
     yield "cluster", autosched.compile(schedule, H100)
     gradient = workloads.attention_backward(1, 1, 64, 64, 16)
     (schedule,) = autosched.sample(gradient, H100, 1, deterministic=False, fusion="merged_atomic")
-    yield "reduce-add", autosched.compile(schedule, H100)
+    yield "reduce_add", autosched.compile(schedule, H100)
     x, scalars = (
         te.placeholder((256,)),
         [te.var(y, y) for y in ("float32", "float64", "int32", "int64")],
