@@ -50,8 +50,8 @@ def test_it_tunes_once_and_then_replays(built, log):
 def test_folded_weights_follow_the_modules_own(built, log, monkeypatch):
     folds, fold = [], LaunchPlan.fold
     monkeypatch.setattr(LaunchPlan, "fold", lambda *given: (folds.append(1), fold(*given))[1])
-    one, other = (networks.randomised(networks.unit(4, 8, 3), torch.bfloat16) for _ in range(2))
-    x = torch.randn(2, 4, 5, 5).bfloat16().to(memory_format=torch.channels_last)
+    one, other = (networks.randomised(networks.unit(8, 8, 3), torch.bfloat16) for _ in range(2))
+    x = torch.randn(2, 8, 5, 5).bfloat16().to(memory_format=torch.channels_last)
     call = compiled(lambda model, x: model(x), log, frozen=True)
     for model in (one, other, one):
         networks.assert_close(call(model, x), model, [x])
@@ -118,7 +118,7 @@ def test_the_gains_of_many_batch_norms_share_a_launch(built, log):
     units = [networks.unit(272, 272, 1) for _ in range(5)]  # Too wide for chains.
     model, x = networks.randomised(torch.nn.Sequential(*units)), torch.randn(2, 272, 3, 3)
     networks.assert_close(compiled(model, log)(x), model, [x])
-    assert sum(each.calls for each in built[0]) == len(units) + 2, "and one that turns the input"
+    assert sum(each.calls for each in built[0]) == len(units) + 1
 
 
 def operators_run_by(call, *inputs):
