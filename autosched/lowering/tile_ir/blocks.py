@@ -52,6 +52,7 @@ def read_work(loops: Sequence[ir.Stmt]) -> Work:
         producer_registers=int(notes.get(marks.PRODUCER_REGISTERS, 0)),
         hoists=bool(int(notes.get(marks.HOIST, 0))),
         skips=bool(int(notes.get(marks.SKIP, 0))),
+        parts=int(notes.get(marks.PARTS, 1)),
     )
 
 

@@ -206,6 +206,8 @@ class Work:
     """The tiles of rows that run together, if the places are `entering`."""
     known: tuple[tuple[Var, ir.Expr], ...] = ()
     """What the lowering works out from those places."""
+    parts: int = 1
+    """The blocks of a cluster that share each tile's K loop."""
 
     def enter(self) -> list[ir.Stmt]:
         """What comes first in a tile."""
