@@ -5,12 +5,14 @@ from collections.abc import Mapping
 from autosched.errors import ScheduleError
 from autosched.hardware import Hardware
 from autosched.intrinsics import Intrinsic
+from autosched.intrinsics.roles import roles_on
 from autosched.layout.banks import LINE_BYTES, SWIZZLE_PERIOD_BYTES
 from autosched.lowering.chains.cooperative import lower_cooperative_chain
 from autosched.lowering.chains.frame import Frame
 from autosched.lowering.chains.specialised import SpecialisedChain
 from autosched.lowering.chains.vectors import vector_chain
 from autosched.lowering.tile_ir.reading import read_kernel
+from autosched.lowering.tiles.cluster_sums import in_parts
 from autosched.lowering.tiles.cooperative import lower_cooperative
 from autosched.lowering.tiles.emitter import Emitter
 from autosched.lowering.tiles.serial import lower_serial
@@ -23,6 +25,7 @@ from autosched.tir import ir
 def lower_tiles(nest: ir.Stmt, hardware: Hardware, intrinsics: Mapping[str, Intrinsic]) -> ir.Stmt:
     """A tile program as plain statements over flat buffers."""
     kernel, emitter = read_kernel(nest, intrinsics), Emitter(hardware)
+    kernel = in_parts(kernel) if kernel.work.parts > 1 else kernel
     intrinsic, work = kernel.intrinsic, kernel.work
     for used in (dot.intrinsic for dot in kernel.loop.dots):
         if missing := used.requires - hardware.features:
@@ -44,8 +47,10 @@ def lower_tiles(nest: ir.Stmt, hardware: Hardware, intrinsics: Mapping[str, Intr
     elif intrinsic.roles is not None:
         arena = Arena(intrinsic.a.scope, SWIZZLE_PERIOD_BYTES)
         body = Specialised(emitter, kernel, arena).emit()
+    elif hardware.is_gpu:
+        arena = Arena(intrinsic.a.scope, LINE_BYTES)
+        body = lower_cooperative(emitter, kernel, arena, roles_on(hardware, intrinsics.values()))
     else:
-        arena = Arena(intrinsic.a.scope, LINE_BYTES if hardware.is_gpu else 64)
-        body = (lower_cooperative if hardware.is_gpu else lower_serial)(emitter, kernel, arena)
+        body = lower_serial(emitter, kernel, arena := Arena(intrinsic.a.scope, 64))
     arena.check(hardware)
     return ir.sequence([*emitter.declarations(), body])

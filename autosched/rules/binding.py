@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from autosched.rules.cluster_k import usable_cores
 from autosched.rules.draft import Draft
 from autosched.rules.loops import independent_loops
 from autosched.rules.protocol import Declined
@@ -43,11 +44,13 @@ def _bind_tiles(draft: Draft, tiling: Tiling) -> None:
     blocks = draft.fuse(*tiling.block_loops)
     tiling.block_loops = [blocks]
     draft.bind(blocks, "blockIdx.x")
+    if tiling.cluster_parts > 1:
+        draft.annotate(blocks, {marks.PARTS: tiling.cluster_parts})
     for loop, axis in zip(tiling.group_loops, ("threadIdx.y", "threadIdx.z"), strict=True):
         draft.bind(loop, axis)
     if tiling.specialisation is not None or not draft.hardware.caps_registers:
         return
     # Left alone, the compiler spends registers that a second block on the core could have had.
-    wanted = -(-draft.usage.blocks // draft.hardware.cores)
+    wanted = -(-draft.usage.blocks // usable_cores(tiling, draft.hardware))
     most = min(draft.usage.resident(draft.hardware), wanted)
     draft.annotate(blocks, {marks.RESIDENT: draft.choose("resident", sorted({1, most}))})

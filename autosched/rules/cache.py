@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from autosched.analysis.group import REDUCTION
 from autosched.layout.banks import LINE_BYTES
+from autosched.rules.cluster_k import passed_bytes
 from autosched.rules.draft import Draft
 from autosched.rules.protocol import Declined
 from autosched.rules.quickening import choose_quick_math
@@ -26,7 +27,7 @@ class CacheRead:
                 if tile.operand.scope != "global":
                     draft.record("set_scope", block, tile.operand.scope)
             size = len(tile.blocks) * tile.shape[0] * tile.shape[1] * tile.loaded_bytes_each
-            draft.usage.loaded_bytes += size * tiling.depth_loop.extent
+            draft.usage.loaded_bytes += size * tiling.iterations
         tiling.unplaced.discard("operands")
         return None
 
@@ -43,6 +44,7 @@ class CacheWrite:
             _reduce_tile(draft, draft.tiling)
             if group.stored_whole or not group.segments:
                 store_tile(draft, draft.tiling, is_quick)
+            draft.usage.tile_bytes = max(draft.usage.tile_bytes, passed_bytes(draft.tiling))
             draft.tiling.unplaced.discard("sums")
             if draft.tiling.specialisation is None:
                 skip_empty_work(draft, draft.tiling)

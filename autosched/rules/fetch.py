@@ -108,7 +108,7 @@ def _plan_copy(draft: Draft, tiling: Tiling, tile: OperandTile) -> int:
     _reserve_registers(draft, tiling, tile, copy)
     reads = fragments * _read_cycles(draft, tiling, tile, loads) * on_read
     writes = _write_cycles(draft, tile, copy, on_write)
-    tiles = tiling.depth_loop.extent * len(tile.blocks)
+    tiles = tiling.iterations * len(tile.blocks)
     usage.move_cycles += (reads + writes) * tiles
     if not tiling.intrinsic.pools_inputs:
         usage.math_cycles += _lost_cycles(draft, tiling, tile, copy, fragments * loads) * tiles
@@ -278,7 +278,7 @@ def _write_cycles(draft: Draft, tile: OperandTile, copy: _Copy, conflicts: int) 
 def _plan_pipeline(draft: Draft, tiling: Tiling, stage_bytes: int) -> int:
     """Returns the number of stages."""
     hardware, usage = draft.hardware, draft.usage
-    iterations, steps = tiling.depth_loop.extent, tiling.step_loop.extent
+    iterations, steps = tiling.iterations, tiling.step_loop.extent
     most = min(_MAX_STAGES, iterations, hardware.tile_bytes // stage_bytes)
     stages = draft.choose("stages", range(1 if iterations <= 4 or most == 1 else 2, most + 1))
 

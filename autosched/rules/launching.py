@@ -43,7 +43,8 @@ def _heads(draft: Draft, buffer: ir.Buffer, share: float) -> tuple[int, int]:
         if tiling is not None:
             rows, columns, _ = tiling.fusion.contraction.shape
             along_depth = (tiling.a if rows > columns else tiling.b).factor.depth_major
-            pieces = (prod(ir.shape_of(buffer)[:-1]) if along_depth else 1) * tiling.parts
+            pieces = prod(ir.shape_of(buffer)[:-1]) if along_depth else 1
+            pieces *= tiling.parts * tiling.cluster_parts
         elif draft.context.chain:
             pieces = usage.blocks
     return pieces, int(ir.bytes_of(buffer) * share) // pieces // LINE_BYTES * LINE_BYTES

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from math import gcd
 
 from autosched.layout.banks import SWIZZLE_PERIOD_BYTES
+from autosched.rules.cluster_k import usable_cores
 from autosched.rules.draft import Draft, Infeasible
 from autosched.rules.estimate import LATENCY_CYCLES
 from autosched.rules.protocol import Declined
@@ -34,7 +35,7 @@ class WarpSpecialisation:
         may_alternate = tiling.group_count <= 2 and usage.blocks > draft.hardware.cores
         if not tiling.blocks_in_memory(teams=1):
             raise Infeasible("its tiles do not fit in tensor memory")
-        may_alternate &= tiling.blocks_in_memory(teams=2) > 0
+        may_alternate &= tiling.blocks_in_memory(teams=2) > 0 and tiling.cluster_parts == 1
         teams = 1 + draft.choose("ping_pong", [False, True] if may_alternate else [False])
         bulk = draft.choose(tiling.intrinsic.roles.bulk.name, [True, False], [True])
         all_windows = bulk and tiling.a.factor.box_dimensions and tiling.b.factor.box_dimensions
@@ -61,11 +62,12 @@ class RingPipeline:
         sparsity = tiling.fusion.sparsity
         if sparsity and sparsity.has_edges and split.bulk:
             split.producer_registers += _EDGE_REGISTERS
-        wanted = min(-(-usage.blocks // hardware.cores), tiling.blocks_in_memory(split.teams))
+        wanted = -(-usage.blocks // usable_cores(tiling, hardware))
+        wanted = min(wanted, tiling.blocks_in_memory(split.teams))
         fitting = [n for n in (1, 2, 3) if n <= wanted and _kept(draft, tiling, n) is not None]
         resident = draft.choose("resident", fitting)
         slots = hardware.cores * resident
-        turns = [False, True] if usage.blocks > slots else [False]
+        turns = [False, True] if usage.blocks > slots and tiling.cluster_parts == 1 else [False]
         must_stay = split.teams > 1 or (sparsity and sparsity.stored)
         persistent = draft.choose("persistent", [True] if must_stay else turns, [True])
         cluster = _choose_cluster(draft, tiling, split)
@@ -84,7 +86,7 @@ class RingPipeline:
         usage.tile_bytes += len(tiling.further) * SWIZZLE_PERIOD_BYTES
         usage.tile_bytes += store_bytes if grid < usage.blocks else 0
         room = hardware.tile_bytes_each(resident)
-        iterations = tiling.depth_loop.extent
+        iterations = tiling.iterations
         most = min(
             (room - usage.tile_bytes) // split.stage_bytes,
             iterations * -(-usage.blocks // grid) + 1,
@@ -105,7 +107,7 @@ class RingPipeline:
         )
         notes: dict[str, int | str] = {
             marks.RESIDENT: resident,
-            marks.GRID: grid,
+            marks.GRID: grid // tiling.cluster_parts,
             marks.CLUSTER: cluster,
             marks.TEAMS: split.teams,
             marks.PRODUCERS: split.producers,
@@ -125,7 +127,7 @@ def _tally_stalls(
 ) -> None:
     """What keeps the matrix cores waiting, roughly."""
     assert tiling.specialisation is not None
-    usage, iterations, intrinsic = draft.usage, tiling.depth_loop.extent, tiling.intrinsic
+    usage, iterations, intrinsic = draft.usage, tiling.iterations, tiling.intrinsic
     by_threads = len(tiling.inputs) - len(tiling.specialisation.bulk)
     usage.math_cycles += iterations * _ITERATION_CYCLES * (1 + by_threads)
     in_registers = any(each.operand.bytes for each in intrinsic.inputs)
@@ -180,6 +182,7 @@ def _choose_cluster(draft: Draft, tiling: Tiling, split: Specialisation) -> int:
         shared, neighbours = tiling.b, tiling.tiles[0]
     shares = (
         not tiling.interleaved
+        and tiling.cluster_parts == 1
         and shared.role in split.bulk
         and split.roles.bulk.piece_rows(shared.shape[0], 2)
     )
@@ -191,5 +194,5 @@ def _choose_cluster(draft: Draft, tiling: Tiling, split: Specialisation) -> int:
     size = (
         len(shared.blocks) * shared.shape[0] * shared.shape[1] * dtypes.size(shared.operand.dtype)
     )
-    draft.usage.loaded_bytes -= size * tiling.depth_loop.extent * (1 - 1 / cluster)
+    draft.usage.loaded_bytes -= size * tiling.iterations * (1 - 1 / cluster)
     return cluster

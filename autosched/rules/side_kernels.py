@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass
 from math import prod
 
+from autosched.rules.cluster_k import tally_cluster_k
 from autosched.rules.draft import Draft, Loop
 from autosched.rules.estimate import LAUNCH_CYCLES, streaming_cycles
 from autosched.rules.protocol import Declined
@@ -26,6 +27,8 @@ class SideKernels:
                 outer, inner = (depth, own) if tile.transposed else (own, depth)
                 for load in tile.blocks:
                     _pack(draft, tile, load, [contraction.batches, outer, packed_row(inner)])
+        if tiling.cluster_parts > 1:
+            tally_cluster_k(draft, tiling)
         if tiling.parts > 1:
             loops = draft.turn_to(f"{draft.block}.finish", [contraction.batches, rows, columns])
             _tally(draft, [loop.extent for loop in loops], bytes_each=4 * (tiling.parts + 1))

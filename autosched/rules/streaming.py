@@ -52,7 +52,7 @@ def _tally_tiles(draft: Draft, tiling: Tiling) -> None:
     usage.slowdown *= 1 + 0.3 * max(0, 0.75 - usage.blocks / hardware.cores)
     usage.slowdown *= 1 if tiling.specialisation else 1.2
     usage.slowdown *= 1.1 if any(_is_clustered(step) for step in draft.steps) else 1
-    if tiling.parts > 1:
+    if tiling.parts * tiling.cluster_parts > 1:
         usage.slowdown *= 1.05 if usage.blocks <= hardware.cores else 1.2
 
 

@@ -97,7 +97,9 @@ class Tiling:
     band: int
     """Neighbouring blocks that lie in one column."""
     parts: int
-    """Of the reduction, each summed by blocks of its own."""
+    """Of the reduction, each summed by blocks of its own, which a second kernel adds up."""
+    cluster_parts: int = 1
+    """Or else so many, which the blocks of a cluster add up themselves."""
     interleaved: bool = False
     """Whether neighbouring blocks lie in different batches instead."""
     further: Sequence[OperandTile] = ()
@@ -110,6 +112,11 @@ class Tiling:
     def flipped(self) -> bool:
         """Whether rows, not columns, run along the output's memory."""
         return self.fusion.is_flipped
+
+    @property
+    def iterations(self) -> int:
+        """Of one block's K loop."""
+        return self.depth_loop.extent // self.cluster_parts
 
     @property
     def inputs(self) -> list[OperandTile]:

@@ -10,6 +10,7 @@ from autosched.hardware import Hardware
 from autosched.intrinsics import Intrinsic
 from autosched.intrinsics.records import Input
 from autosched.layout import Layout
+from autosched.rules.cluster_k import choose_cluster_k
 from autosched.rules.draft import Draft
 from autosched.rules.encodings import block_of, encoding_mismatch
 from autosched.rules.estimate import ResourceEstimate
@@ -149,8 +150,9 @@ def _tile(draft: Draft, fusion: Fusion, intrinsic: Intrinsic) -> None:
     tile = [count * repeat * atom for count, repeat, atom in levels] + [steps * intrinsic.shape[2]]
     tiles = [-(-size // extent) for size, extent in zip(contraction.shape, tile, strict=True)]
     tiles[0] += -tiles[0] % intrinsic.blocks
-    parts = choose_parts(draft, fusion, contraction.batches * tiles[0] * tiles[1], tiles[2])
-    tiles[2] = -(-tiles[2] // parts) * parts
+    split = choose_parts(draft, fusion, contraction.batches * tiles[0] * tiles[1], tiles[2])
+    parts = 1 if choose_cluster_k(draft, fusion, intrinsic, split) else split
+    tiles[2] = -(-tiles[2] // split) * split
     padded = [count * extent for count, extent in zip(tiles, tile, strict=True)]
     constants = (False, False) if contraction.is_encoded else constant_factors(draft, fusion)
 
@@ -185,10 +187,10 @@ def _tile(draft: Draft, fusion: Fusion, intrinsic: Intrinsic) -> None:
         **({"encoded": {"block": block_of(intrinsic)}} if contraction.is_encoded else {}),
         **_fusing(fusion),
     }
-    batches, part = contraction.batches * parts, padded[2] // parts
+    batches, part = contraction.batches * parts, padded[2] // split
     batch, rows, columns, depth = draft.rewrite(
         ["stage_contraction", draft.block, list(draft.context.epilogue), how],
-        [(batches, False), (padded[0], False), (padded[1], False), (part, True)],
+        [(batches, False), (padded[0], False), (padded[1], False), (padded[2] // parts, True)],
     )
     for each in (a, b):
         if each.in_place and each.panels:
@@ -230,12 +232,13 @@ def _tile(draft: Draft, fusion: Fusion, intrinsic: Intrinsic) -> None:
         tiles=(tiles[0], tiles[1]),
         band=in_band.extent,
         parts=parts,
+        cluster_parts=split // parts,
         interleaved=interleaved,
         further=further,
     )
     draft.tiling.unplaced.update(["ring"] if intrinsic.roles else [])
     draft.usage = ResourceEstimate(
-        blocks=batches * tiles[0] * tiles[1],
+        blocks=contraction.batches * split * tiles[0] * tiles[1],
         threads=groups[0] * groups[1] * intrinsic.lanes if draft.hardware.is_gpu else 1,
         registers=registers_needed(fusion, intrinsic, repeats, draft.hardware),
         math_cycles=len(fusion.contractions) * tile[0] * tile[1] * part / intrinsic.rate,

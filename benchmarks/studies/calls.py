@@ -31,7 +31,8 @@ CALLS, ROUNDS = 100, 60
 
 
 def steps_for(func: tirx.PrimFunc, family: str, parts: int) -> list[Step]:
-    pins = {"split_k": parts} | ({"tma": True, "store": "tma"} if "wgmma" in family else {})
+    pins = {"split_k": parts, "cluster_k": False}
+    pins |= {"tma": True, "store": "tma"} if "wgmma" in family else {}
     return default_trace(make_space(func, describe("cuda"), None, select(family), pins)).steps
 
 

@@ -70,7 +70,7 @@ def test_the_backend_in_a_captured_graph(network, frozen, log):
 
 def test_a_custom_operator_with_workspace_in_a_captured_graph():
     func = autosched.workloads.matmul(64, 64, 4096)
-    (schedule,) = autosched.sample(func, "cuda", 1, split_k=4)
+    (schedule,) = autosched.sample(func, "cuda", 1, split_k=4, cluster_k=False)
     op = autosched.torch.custom_op("gpu_tests::product", autosched.compile(schedule, "cuda"))
     a, b = (torch.randn(shape, device="cuda").half() / 8 for shape in ((64, 4096), (4096, 64)))
     call = torch.compile(lambda a, b: op(a, b) * 2, backend="aot_eager", fullgraph=True)

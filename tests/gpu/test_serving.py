@@ -1,4 +1,4 @@
-"""Paged and wide attention, and kernels that start before the one before them ends."""
+"""Paged and wide attention, thin products, and kernels that start before the one before them ends."""
 
 import pytest
 import tvm
@@ -6,7 +6,7 @@ from tvm import te
 
 import autosched
 from tests.support import programs
-from tests.support.serving import SERVING, Paged
+from tests.support.serving import IN_CLUSTERS, SERVING, Paged
 
 pytestmark = pytest.mark.gpu
 
@@ -24,8 +24,33 @@ def test_sampled_schedules_match_float64(name, family):
     example.check(programs.on_tvm_tensors(autosched.compile(schedule, "cuda"), tvm.cuda(0)))
 
 
+def check_repeatedly(example, **pins):
+    """Also that the bits repeat."""
+    (schedule,) = autosched.sample(example.func, "cuda", 1, **pins)
+    run = programs.on_tvm_tensors(autosched.compile(schedule, "cuda"), tvm.cuda(0))
+    example.check(run)
+    results = set()
+    for _ in range(5):
+        run(*(arrays := example.arguments()))
+        results.add(arrays[-1].tobytes())
+    assert len(results) == 1
+
+
+@pytest.mark.parametrize("name", ["few_rows", "ragged_depth", "gated", "integers"])
+def test_a_cluster_adds_up_its_parts(name):
+    example, family, pins = IN_CLUSTERS[name]
+    check_repeatedly(example, intrinsics=[family], **{"cluster_k": True, "steps": 1} | pins)
+
+
 @pytest.mark.parametrize("captured", [False, True])
-@pytest.mark.parametrize("pins", [{"split_k": 4}, {"intrinsics": ["nvidia.wgmma"], "split_k": 1}])
+@pytest.mark.parametrize(
+    "pins",
+    [
+        {"split_k": 4, "cluster_k": False},
+        {"intrinsics": ["nvidia.wgmma"], "split_k": 4, "cluster_k": True},
+        {"intrinsics": ["nvidia.wgmma"], "split_k": 1},
+    ],
+)
 def test_each_kernel_sees_what_the_one_before_it_wrote(pins, captured):
     """Each product permutes the columns, with weights that the kernel before has just written."""
     torch, size = pytest.importorskip("torch"), 1024

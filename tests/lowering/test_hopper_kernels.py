@@ -70,7 +70,7 @@ def test_roles_and_clusters(pins, expected):
     [programs.linear_gelu(20, 24, 200), programs.conv2d(2, 5, 48, 24), programs.accumulate()],
 )
 def test_a_split_reduction_keeps_its_epilogue(example, family):
-    source = check(example, family, cores=132, steps=1, split_k=[2, 3])
+    source = check(example, family, cores=132, steps=1, split_k=[2, 3], cluster_k=False)
     assert "main_kernel_1" in source and "atomic" not in source
 
 

@@ -16,7 +16,7 @@ from tests.support.sized import CHAINS, CONTRACTIONS, H100, SWEEPS
 
 WGMMA = {"intrinsics": "nvidia.wgmma.shared", "cores": 2, "steps": 4}
 TILE = {"repeat_rows": 1, "repeat_columns": 4, "group_rows": 1, "group_columns": 1}
-THIN = TILE | {"repeat_columns": 2, "cores": 16, "swap": True, "split_k": 2}
+THIN = TILE | {"repeat_columns": 2, "cores": 16, "swap": True, "split_k": 2, "cluster_k": False}
 
 
 def check(example, steps, target=H100):
@@ -33,6 +33,7 @@ def check(example, steps, target=H100):
         ("all sizes", TILE | {"cluster": 2, "band": 1, "persistent": False, "store": "tma"}),
         ("all sizes", TILE | {"cores": 32, "split_k": 2, "tma": True}),
         ("decode", THIN | {"store": "tma"}),
+        ("decode", THIN | {"cluster_k": True}),
         ("one row", THIN | {"split_k": 1, "repeat_columns": 1, "store": "staged"}),
         ("batch", {"tma": True}),
         ("tokens", {"tma": True}),

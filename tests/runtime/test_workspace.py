@@ -87,7 +87,7 @@ SLOTS, SLOT_BYTES = 16, 8 << 20
 @pytest.fixture(scope="module")
 def binary():
     schedule = autosched.sample(
-        programs.matmul(16, 32, 512).func, "nvidia/nvidia-h100", 1, split_k=2
+        programs.matmul(16, 32, 512).func, "nvidia/nvidia-h100", 1, split_k=2, cluster_k=False
     )
     return autosched.compile(schedule[0], "nvidia/nvidia-h100")._binary
 

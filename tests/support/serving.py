@@ -1,10 +1,12 @@
-"""Attention as a server runs it, each with its answer in NumPy."""
+"""Attention and products as a server runs them, each with its answer in NumPy."""
 
 import numpy as np
 from scipy import special
 from tvm import te, tirx
 
 from autosched import workloads
+from autosched.intrinsics.catalog import select
+from tests.support import fused, programs
 from tests.support.chains import LOWEST, Chained, attention
 from tests.support.programs import FLOAT, HALF
 
@@ -102,3 +104,40 @@ WIDE = {
     "deep_keys": attention(1, 1, 70, 64, 400, value_size=72),
 }
 SERVING = PAGED | BY_THREADS | WIDE
+
+_SHARED, _REGISTERS = "nvidia.wgmma.shared", "nvidia.wgmma.registers"
+_MMA = {"intrinsic": [each.name for each in select("nvidia.mma")]}
+"""Only a family with roles tells the rules of clusters, so that is pinned and not selected."""
+_TILE = {"repeat_rows": 1, "repeat_columns": 2, "group_rows": 1, "group_columns": 1}
+_THIN = _TILE | {"swap": True}
+IN_CLUSTERS = {
+    "few_rows": (programs.matmul(9, 72, 128, HALF, "nt"), _SHARED, _THIN | {"split_k": 4}),
+    "ragged_depth": (
+        programs.linear_gelu(70, 32, 264),
+        _SHARED,
+        _TILE | {"split_k": 8, "group_rows": 2, "store": "tma", "tma": True},
+    ),
+    "by_threads": (
+        programs.matmul(20, 24, 72, HALF, "nn", batch=2),
+        _REGISTERS,
+        _TILE | {"split_k": 2, "swap": False, "tma": False, "store": "direct"},
+    ),
+    "gated": (fused.gated(4, 64, 128), _SHARED, {"split_k": 2, "fusion": "products", "swap": True}),
+    "block_scaled": (
+        fused.block_scaled(m=16, n=64),
+        _SHARED,
+        _TILE | {"split_k": 4, "fusion": "products"},
+    ),
+    "int4_weights": (
+        programs.int4_weights(9, 40, 512),
+        _REGISTERS,
+        _THIN | {"split_k": 2, "steps": 4, "late_a": True},
+    ),
+    "in_place": (programs.accumulate(), "nvidia", _MMA | {"split_k": 2, "store": "direct"}),
+    "integers": (
+        programs.matmul(40, 32, 288, "int8", "nt"),
+        "nvidia",
+        _MMA | _TILE | {"split_k": 4, "group_rows": 2, "store": "staged"},
+    ),
+}
+"""Each with its family of intrinsics, and pins."""

@@ -16,6 +16,7 @@ from autosched.layout import Spread
 from autosched.lowering.tile_ir import Dot, Kernel, TileOp
 from autosched.lowering.tiles.block_pairs import BlockPair
 from autosched.lowering.tiles.bulk import BulkPort
+from autosched.lowering.tiles.cluster_sums import ClusterSums
 from autosched.lowering.tiles.emitter import Emitter, registers, zero
 from autosched.lowering.tiles.feeds import Feed, with_widest_copy
 from autosched.lowering.tiles.operands import connect_operand
@@ -52,7 +53,7 @@ class Specialised(SpecialisedBlock):
         if loop.stages < 2 or not fits or not whole_clusters:
             raise ScheduleError("Roles need two stages, and a grid of whole clusters of tiles.")
         intrinsic, dots = kernel.intrinsic, loop.dots
-        self.sharing = self.cluster // intrinsic.blocks
+        self.sharing = self.cluster // intrinsic.blocks // work.parts
         """The blocks that fill each other's tiles."""
         self.ring = Ring(emitter, self.roles, arena, loop.stages, loop.var, self.sharing)
         self.order = Barriers(emitter, self.roles, arena, self.sets)
@@ -77,6 +78,8 @@ class Specialised(SpecialisedBlock):
         warps = self.set_groups * self.group_warps
         alone = self.emitter.hardware.lanes if self.kernel.work.skips else 1
         producer = self.producer([self.ring], self._each_tile(0, 1, self._produce), alone)
+        if self.kernel.work.parts > 1:
+            producer = ir.sequence([producer, self.roles.cluster_barrier()])  # The sums' own.
         releases = self.set_groups if self.is_unattended else warps
         setup = [self.ring.init(self.producer_threads, releases), self.order.init(warps)]
         setup += [self.pair.init(self.set_groups)] if self.pair else []
@@ -253,6 +256,13 @@ class Specialised(SpecialisedBlock):
             None,
         )
         over_ring = self.blocks == self.tiles and any(map(notes.get, (marks.COPY, marks.STAGED)))
+        parts, sums = kernel.work.parts, None
+        if parts > 1:
+            # Other blocks put their sums where the first one stages its results.
+            over_ring, threads = True, self._threads - self.producer_threads
+            self.arena.release(ports[0].tile)
+            thread = self.group * dot.intrinsic.lanes + self.lane
+            sums = ClusterSums(product, self.roles, self.arena, (thread, threads))
         if over_ring:
             self.arena.release(ports[0].tile)
         results = None
@@ -284,7 +294,10 @@ class Specialised(SpecialisedBlock):
                 summed = self._consume(turn, product, issued)
             last = ir.cast("int32", kernel.loop.iterations - 1)
             free = emitter.when(over_ring and self._sums_any, self.ring.released(last))
-            return ir.sequence([wait, summed, reductions.emit(), free, stored(turn)])
+            if sums is None:
+                return ir.sequence([wait, summed, reductions.emit(), free, stored(turn)])
+            epilogue = ir.sequence([reductions.emit(), stored(turn)])
+            return ir.sequence([summed, free, sums.emit(self.block, parts, epilogue)])
 
         loop = self._each_tile(own_set, self.sets, one_tile)
         if results is not None:
