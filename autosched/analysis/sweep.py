@@ -73,6 +73,11 @@ class Sweep:
         return Stage("", frozenset(), frozenset(), axes=self.axes)
 
     @property
+    def length(self) -> int:
+        """Of a row."""
+        return prod(self.axes[n].extent for n in self.columns)
+
+    @property
     def segment(self) -> int:
         return prod(self.axes[n].extent for n in self.inner)
 

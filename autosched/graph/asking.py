@@ -18,7 +18,8 @@ from autosched.intrinsics.catalog import permitted, select
 from autosched.rules import Inline
 from autosched.rules.chaining import fitting_pairs
 from autosched.rules.dividing import Policy, find_kernels, saves_little
-from autosched.rules.forms import AS_WRITTEN
+from autosched.rules.forms import AS_WRITTEN, Part
+from autosched.rules.prologue_forms import PROLOGUE, REPEATED
 from autosched.search.setup import make_space
 from autosched.steps.inlining import inline_stages
 from autosched.tir import ir
@@ -65,17 +66,22 @@ class FusionOracle:
         """In some form, which need not be as they are written."""
         return self._ask(self._has_fused_form, nodes)
 
+    def takes_prologue(self, nodes: Sequence[Node], operand: Node) -> bool:
+        """Whether, in some form, the products' kernel computes that operand too."""
+        return self._ask(self._has_prologue, nodes, rounded=[operand])
+
     def _ask(
         self,
         question: Callable[[tirx.PrimFunc], Answer],
         nodes: Sequence[Node],
         own: Collection[Node] = (),
+        rounded: Collection[Node] = (),
     ) -> Answer:
         stored = {x for x in nodes if x in self.outputs or not self.users[x] <= set(nodes)}
         stored.difference_update(own)
         key = question.__name__, self._target, self._outline(nodes, stored), self._sample
         if key not in _ANSWERS:
-            _ANSWERS[key] = at_the_sample(question, emit(nodes, stored).func)
+            _ANSWERS[key] = at_the_sample(question, emit(nodes, stored, rounded=rounded).func)
         answer: Answer = _ANSWERS[key]
         return answer
 
@@ -110,12 +116,18 @@ class FusionOracle:
         return [bool(x.chain) for x in find_kernels(program, program.stages, self._policy)]
 
     def _has_fused_form(self, func: tirx.PrimFunc) -> bool:
-        try:
-            parts = make_space(accept(func), self.hardware, None, self._intrinsics).forms()
-        except WorkloadError:  # Apart, each may still be one that we take.
-            return False
+        parts = self._parts(func)
         on_chip = [{x for x, form in part.items() if form.stores_only_results} for part in parts]
         return all(on_chip) and any(names != {AS_WRITTEN} for names in on_chip)
+
+    def _has_prologue(self, func: tirx.PrimFunc) -> bool:
+        return any(PROLOGUE in part or REPEATED in part for part in self._parts(func))
+
+    def _parts(self, func: tirx.PrimFunc) -> list[Part]:
+        try:
+            return make_space(accept(func), self.hardware, None, self._intrinsics).forms()
+        except WorkloadError:  # Apart, each may still be one that we take.
+            return []
 
 
 def _formula(node: Node) -> Hashable:

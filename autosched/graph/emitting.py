@@ -43,8 +43,14 @@ class _Nest(NamedTuple):
         return [axis for axis in self.axes if not axis.reduction]
 
 
-def emit(nodes: Sequence[Node], stored: Collection[Node], as_one_block: bool = False) -> Launch:
-    """Maps of one shape can be one block, which makes them one kernel though they share nothing."""
+def emit(
+    nodes: Sequence[Node],
+    stored: Collection[Node],
+    as_one_block: bool = False,
+    rounded: Collection[Node] = (),
+) -> Launch:
+    """Maps of one shape can be one block, which makes them one kernel though they share nothing.
+    The `rounded` maps have their own dtype within the function too."""
     nests = {node: _Nest(list(node.axes), node.value) for node in nodes}
     while _split_once(nests):
         pass
@@ -65,7 +71,8 @@ def emit(nodes: Sequence[Node], stored: Collection[Node], as_one_block: bool = F
             return ir.cast(ir.dtype_of(load), tirx.BufferLoad(inputs[view], indices))
         if shape != (actual := ir.shape_of(buffers[source])):
             indices = addresses.digits(addresses.position(indices, shape), actual)
-        return tirx.BufferLoad(buffers[source], indices)
+        own = tirx.BufferLoad(buffers[source], indices)
+        return ir.cast(ir.dtype_of(load), own) if source in rounded else own
 
     def own_first(total: ir.Expr) -> ir.Expr:
         """So that a residual makes the same kernel on either side."""
@@ -79,9 +86,11 @@ def emit(nodes: Sequence[Node], stored: Collection[Node], as_one_block: bool = F
     for node, nest in nests.items():
         value = ir.rewrite(nest.value, TensorLoad, partial(placed, node))
         value = ir.rewrite(value, tirx.Add, own_first)
+        dtype = node.dtype if node in rounded else ir.element_type(node.buffer)
+        value = ir.cast(dtype, value) if node in rounded else value
         value = addresses.tidied(addresses.without_round_trips(value), nest.axes)
         shape = _shape(nest.spatial)
-        buffers[node] = buffer = declare(node.name, shape, ir.element_type(node.buffer))
+        buffers[node] = buffer = declare(node.name, shape, dtype)
         if node.reduction and node.reduction.finds:
             extremes.append(declare("best", shape, ir.dtype_of(value)))
             body.append(_search(buffer, extremes[-1], nest.axes, value, node.reduction))
@@ -90,9 +99,9 @@ def emit(nodes: Sequence[Node], stored: Collection[Node], as_one_block: bool = F
         else:
             body.append(stage_of(buffer, nest.axes, value, node.reduction))
         if node in stored and node.dtype != ir.element_type(buffer):
-            rounded = ir.cast(node.dtype, tirx.BufferLoad(buffer, _indices(nest.spatial)))
+            result = ir.cast(node.dtype, tirx.BufferLoad(buffer, _indices(nest.spatial)))
             buffer = declare("out", shape, node.dtype)
-            body.append(stage_of(buffer, nest.spatial, rounded, None))
+            body.append(stage_of(buffer, nest.spatial, result, None))
         if node in stored:
             outputs[View(node, shape)] = buffer
     body = [_merged(body)] if as_one_block else body

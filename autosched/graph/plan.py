@@ -16,6 +16,7 @@ from autosched.graph.grouping import group_nodes
 from autosched.graph.lookups import absorb_gathers
 from autosched.graph.merging import merge_groups, share_reads
 from autosched.graph.nodes import Graph, Node, Value
+from autosched.graph.prologues import join_prologues
 from autosched.graph.recomputing import recompute_maps
 from autosched.graph.rows import split_by_rows
 from autosched.graph.sorting import emit_sort
@@ -107,17 +108,18 @@ def _launches(computed: list[Node], results: set[Node], hardware: Hardware) -> l
     oracle = FusionOracle(rest, results, hardware)
     groups = recompute_maps(merge_groups(group_nodes(rest, oracle), oracle), oracle)
     groups = share_reads(groups, oracle)
+    groups, rounded = join_prologues(groups, oracle) if hardware.is_gpu else (groups, set())
     stored = set(results)
     for group in (*gathered, *groups):
         stored.update(x for node in group for x in node.sources.values() if x not in group)
     launches = [emit(group, stored, as_one_block=True) for group in gathered]
-    return launches + [_emitted(group, stored) for group in groups]
+    return launches + [_emitted(group, stored, rounded) for group in groups]
 
 
-def _emitted(group: Sequence[Node], stored: Collection[Node]) -> Launch:
+def _emitted(group: Sequence[Node], stored: Collection[Node], rounded: Collection[Node]) -> Launch:
     if group[0].update:
         return emit_update(group[0])
-    return emit_sort(group) if group[0].sort else emit(group, stored)
+    return emit_sort(group) if group[0].sort else emit(group, stored, rounded=rounded)
 
 
 def _write_over(plan: LaunchPlan, result: Node, given: Node) -> None:

@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 
+from tvm import tirx
+
 from autosched.errors import ScheduleError
 from autosched.hardware import Hardware
 from autosched.intrinsics import Intrinsic
@@ -19,14 +21,20 @@ from autosched.lowering.tiles.serial import lower_serial
 from autosched.lowering.tiles.skipping import in_one_batch
 from autosched.lowering.tiles.specialised import Specialised
 from autosched.lowering.tiles.storage import Arena
+from autosched.steps import marks
 from autosched.tir import ir
 
 
 def lower_tiles(nest: ir.Stmt, hardware: Hardware, intrinsics: Mapping[str, Intrinsic]) -> ir.Stmt:
     """A tile program as plain statements over flat buffers."""
+    whole = None
+    if str(nest.block.annotations[marks.TILES]) == marks.PROLOGUE:
+        whole, nest = nest.block, tirx.stmt_list(nest.block.body)[-1]
     kernel, emitter = read_kernel(nest, intrinsics), Emitter(hardware)
     kernel = in_parts(kernel) if kernel.work.parts > 1 else kernel
     intrinsic, work = kernel.intrinsic, kernel.work
+    if whole is not None and (intrinsic.roles is None or kernel.loop.between):
+        raise ScheduleError(f"Only a product with roles can have a prologue, not {kernel.name}.")
     for used in (dot.intrinsic for dot in kernel.loop.dots):
         if missing := used.requires - hardware.features:
             raise ScheduleError(f"{used.name} needs {sorted(missing)}; {hardware.name} lacks it.")
@@ -46,7 +54,7 @@ def lower_tiles(nest: ir.Stmt, hardware: Hardware, intrinsics: Mapping[str, Intr
         )
     elif intrinsic.roles is not None:
         arena = Arena(intrinsic.a.scope, SWIZZLE_PERIOD_BYTES)
-        body = Specialised(emitter, kernel, arena).emit()
+        body = Specialised(emitter, kernel, arena, whole).emit()
     elif hardware.is_gpu:
         arena = Arena(intrinsic.a.scope, LINE_BYTES)
         body = lower_cooperative(emitter, kernel, arena, roles_on(hardware, intrinsics.values()))

@@ -27,7 +27,7 @@ class CacheRead:
                 if tile.operand.scope != "global":
                     draft.record("set_scope", block, tile.operand.scope)
             size = len(tile.blocks) * tile.shape[0] * tile.shape[1] * tile.loaded_bytes_each
-            draft.usage.loaded_bytes += size * tiling.iterations
+            draft.usage.loaded_bytes += 0 if tile.is_whole else size * tiling.iterations
         tiling.unplaced.discard("operands")
         return None
 

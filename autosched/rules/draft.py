@@ -15,6 +15,7 @@ from autosched.analysis.followers import with_followers
 from autosched.analysis.fusion import Fusion
 from autosched.analysis.independence import Independence, find_independence
 from autosched.analysis.indexed import IndexedGroup
+from autosched.analysis.prologues import Prologue
 from autosched.analysis.recurrence import Recurrence
 from autosched.analysis.results import ResultLayout, find_result_layout
 from autosched.analysis.streams import Walk
@@ -74,6 +75,10 @@ class StageContext:
     """If it is a recurrence: the elementwise stages that its kernel can compute too."""
     crossings: tuple[Crossing, ...] = ()
     """The reductions down the rows of its longest sweep."""
+    prologue: Prologue | None = None
+    """The sweep before it that each block of its kernel is to run."""
+    is_repeated: bool = False
+    """Whether its sweep goes on into products, and runs again for each row of their weights."""
 
     @property
     def handle(self) -> str:

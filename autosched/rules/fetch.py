@@ -85,7 +85,11 @@ class _Copy(NamedTuple):
 
 def _plan_copy(draft: Draft, tiling: Tiling, tile: OperandTile) -> int:
     """Returns the bytes of its tiles for one K iteration."""
-    copy, usage = _choose_copy(draft, tiling, tile), draft.usage
+    fragments, usage = tile.repeats * tiling.step_loop.extent * tiling.group_count, draft.usage
+    if tile.is_whole:
+        usage.move_cycles += fragments * _read_cycles(draft, tiling, tile, 1) * tiling.iterations
+        return 0
+    copy = _choose_copy(draft, tiling, tile)
     notes: dict[str, int | str] = {marks.VECTOR: copy.spread.width}
     if copy.engine != _THROUGH_REGISTERS:
         notes[marks.COPY] = copy.engine
@@ -104,7 +108,6 @@ def _plan_copy(draft: Draft, tiling: Tiling, tile: OperandTile) -> int:
     )
     usage.bank_conflicts = max(usage.bank_conflicts, on_read, on_write)
 
-    fragments = tile.repeats * tiling.step_loop.extent * tiling.group_count
     _reserve_registers(draft, tiling, tile, copy)
     reads = fragments * _read_cycles(draft, tiling, tile, loads) * on_read
     writes = _write_cycles(draft, tile, copy, on_write)

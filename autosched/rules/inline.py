@@ -8,6 +8,7 @@ from tvm.ir import Call, Expr
 
 from autosched.analysis import Program, Stage
 from autosched.analysis.costs import count_operations, is_scaling
+from autosched.analysis.prologues import MOST_ROWS
 from autosched.tir import dtypes, ir
 
 _MAX_NODES = 600
@@ -55,10 +56,25 @@ def _is_worth_inlining(program: Program, stage: Stage, cost: _Cost) -> bool:
         # A map shares a kernel with its readers anyway, and then calls each function once.
         is_copied = uses > 1 and cost.calls * uses > _MOST_CALL_COPIES
         return not (is_copied and all(_keeps_elements(program, x, stage) for x in consumers))
+    if _is_normalised_operand(program, stage):
+        return False
     if cost.follows_reduction or not cost.calls:
         return not cost.follows_reduction
     is_spare = (repeats - 1) * cost.operations <= _SPARE_OPERATIONS
     return is_spare and not any(_is_operand(program, x) for x in consumers)
+
+
+def _is_normalised_operand(program: Program, stage: Stage) -> bool:
+    """Whether it rounds a few rows for products, after some reduction. It is then better computed
+    once, with that, and copied as it is."""
+    products = [program.contraction(x) for x in program.readers[stage.store.buffer]]
+    is_thin = all(x and stage.iterations <= MOST_ROWS * x.shape[2] for x in products)
+    if not (is_thin and dtypes.is_small_float(ir.element_type(stage.store.buffer))):
+        return False
+    reached = [stage]
+    for each in reached:
+        reached += {x for buffer in each.reads for x in program.writers[buffer]}.difference(reached)
+    return any(each.reduces for each in reached)
 
 
 def _keeps_elements(program: Program, consumer: Stage, stage: Stage) -> bool:

@@ -81,9 +81,11 @@ class RingPipeline:
             batches = tiling.fusion.contraction.batches
             grid = next(n for n in range(grid, 0, -1) if gcd(n, batches) == 1)
 
+        tiling.is_persistent = grid < usage.blocks
+
         # The barriers come first, and each kind of tile starts on a new period of the swizzle.
         store_bytes, usage.tile_bytes = usage.tile_bytes, 2 * SWIZZLE_PERIOD_BYTES
-        usage.tile_bytes += len(tiling.further) * SWIZZLE_PERIOD_BYTES
+        usage.tile_bytes += len(tiling.further) * SWIZZLE_PERIOD_BYTES + tiling.whole_bytes
         usage.tile_bytes += store_bytes if grid < usage.blocks else 0
         room = hardware.tile_bytes_each(resident)
         iterations = tiling.iterations
@@ -128,7 +130,7 @@ def _tally_stalls(
     """What keeps the matrix cores waiting, roughly."""
     assert tiling.specialisation is not None
     usage, iterations, intrinsic = draft.usage, tiling.iterations, tiling.intrinsic
-    by_threads = len(tiling.inputs) - len(tiling.specialisation.bulk)
+    by_threads = len(tiling.inputs) - len(tiling.specialisation.bulk) - tiling.b.is_whole
     usage.math_cycles += iterations * _ITERATION_CYCLES * (1 + by_threads)
     in_registers = any(each.operand.bytes for each in intrinsic.inputs)
     if intrinsic.short_sums or in_registers or tiling.fusion.contraction.scale_period:

@@ -6,6 +6,7 @@ from math import prod
 from autosched.rules.cluster_k import tally_cluster_k
 from autosched.rules.draft import Draft, Loop
 from autosched.rules.estimate import LAUNCH_CYCLES, streaming_cycles
+from autosched.rules.prologue import join_prologue
 from autosched.rules.protocol import Declined
 from autosched.rules.tiles import OperandTile
 from autosched.steps.patches import Sharing
@@ -27,6 +28,8 @@ class SideKernels:
                 outer, inner = (depth, own) if tile.transposed else (own, depth)
                 for load in tile.blocks:
                     _pack(draft, tile, load, [contraction.batches, outer, packed_row(inner)])
+        if tiling.b.is_whole:
+            join_prologue(draft, tiling)
         if tiling.cluster_parts > 1:
             tally_cluster_k(draft, tiling)
         if tiling.parts > 1:

@@ -46,7 +46,9 @@ def _tally_tiles(draft: Draft, tiling: Tiling) -> None:
     if weights.late or not weights.factor.compact:
         return
     together = min(-(-usage.blocks // hardware.cores), usage.resident(hardware))
-    ahead = max(0, usage.tile_bytes - _bytes_of(tiling.a) - _bytes_of(tiling.b))
+    ahead = max(
+        0, usage.tile_bytes - _bytes_of(tiling.a) - (tiling.whole_bytes or _bytes_of(tiling.b))
+    )
     wanted = min(_BYTES_IN_FLIGHT / together, usage.loaded_bytes / 2)
     usage.slowdown *= 1 + 0.7 * max(0, 1 - ahead / wanted)
     usage.slowdown *= 1 + 0.3 * max(0, 0.75 - usage.blocks / hardware.cores)
@@ -69,6 +71,8 @@ def _streamed(context: StageContext) -> dict[int, ir.Buffer]:
     if (chain and chain.masks) or (fusion and fusion.sparsity):
         return {}
     stages = chain.stages if chain else [context.stage, *context.epilogue.values()]
+    if context.is_repeated:
+        stages = [member.stage for member in context.sweeps[-1].members]
     products = (x for x in stages if x.irregular is None and program.contraction(x))
     found = {buffer for stage in products for buffer in _read_whole(stage)}
     return {n: x for n, x in enumerate(program.func.params) if x in found}

@@ -13,6 +13,7 @@ from autosched.rules.quickening import choose_quick_math
 from autosched.rules.sweep_steps import finishing, sweep_arguments
 from autosched.rules.sweep_usage import tally_sweep, work_in_thread
 from autosched.rules.vector_sweeps import choose_vectors, in_order_of_reuse, tally_vectors
+from autosched.steps import marks
 from autosched.steps.patches import Sharing
 
 _WINDOW = 64
@@ -53,6 +54,8 @@ class Sweeping:
             stages = (member.stage for member in walk.sweep.members)
             is_quick = choose_quick_math(draft, stages, f"{draft.block}.sweep")
             draft.usage = tally_sweep(walk, sharing, stretch, draft.hardware, is_quick)
+            if draft.context.is_repeated:  # Or no weights would be under way during the first pass.
+                draft.annotate(f"{draft.block}.sweep", {marks.PREFETCH: 1})
             if crossed:
                 how |= cross(draft, walk, sharing)
         else:

@@ -45,6 +45,8 @@ class OperandTile:
     panels: Panels | None = None
     in_place: bool = False
     """Whether its panels are the whole operand's, so that no block fills them."""
+    is_whole: bool = False
+    """Whether a prologue fills the tiles of all K iterations."""
 
     @property
     def role(self) -> str:
@@ -106,6 +108,7 @@ class Tiling:
     """Of positions or scales."""
     specialisation: Specialisation | None = None
     loads_through_registers: bool = False
+    is_persistent: bool = False
     unplaced: set[str] = field(default_factory=lambda: {"operands", "sums"})
 
     @property
@@ -117,6 +120,12 @@ class Tiling:
     def iterations(self) -> int:
         """Of one block's K loop."""
         return self.depth_loop.extent // self.cluster_parts
+
+    @property
+    def whole_bytes(self) -> int:
+        """Of the tiles that a prologue fills."""
+        rows, depth = self.b.shape
+        return self.b.is_whole * self.iterations * rows * depth * dtypes.size(self.b.operand.dtype)
 
     @property
     def inputs(self) -> list[OperandTile]:

@@ -11,10 +11,11 @@ from autosched.intrinsics import Intrinsic
 from autosched.intrinsics.records import Input
 from autosched.layout import Layout
 from autosched.rules.cluster_k import choose_cluster_k
-from autosched.rules.draft import Draft
+from autosched.rules.draft import Draft, Infeasible
 from autosched.rules.encodings import block_of, encoding_mismatch
 from autosched.rules.estimate import ResourceEstimate
 from autosched.rules.packing import choose_packing, choose_panels, constant_factors
+from autosched.rules.prologue import can_follow, prologue_registers
 from autosched.rules.protocol import Declined
 from autosched.rules.tile_choices import (
     choose_groups,
@@ -60,6 +61,8 @@ class MultiLevelTiling:
         may_flip = may_flip if draft.hardware.is_gpu else bool(layout and layout.along_rows)
         if fusion.group.segments:
             draft.choose("swap", [fusion.is_flipped])
+        elif prologue := draft.context.prologue:
+            fusion = fusion.flipped if draft.choose("swap", [prologue.is_flipped]) else fusion
         elif contraction.is_encoded:
             ways = _ways_round(draft, fusion, is_few)
             fusion = fusion.flipped if draft.choose("swap", ways) else fusion
@@ -70,7 +73,7 @@ class MultiLevelTiling:
         )
         if isinstance(fitting, Declined):
             return fitting
-        is_plain = fusion.is_plain and not contraction.is_encoded
+        is_plain = fusion.is_plain and not (contraction.is_encoded or draft.context.prologue)
         untiled = [UNTILED] if min(rows, columns) < _THIN and is_plain else []
         fastest = max(fitting, key=lambda each: fitting[each].rate)
         name = draft.choose("intrinsic", [*fitting, *untiled], [fastest, *untiled])
@@ -125,6 +128,8 @@ def mismatch(fusion: Fusion, intrinsic: Intrinsic, hardware: Hardware) -> str | 
 def _fitting_intrinsics(draft: Draft, fusion: Fusion) -> dict[str, Intrinsic] | Declined:
     reasons = {x.name: mismatch(fusion, x, draft.hardware) for x in draft.context.intrinsics}
     fitting = [each for each in draft.context.intrinsics if reasons[each.name] is None]
+    if prologue := draft.context.prologue:
+        fitting = [each for each in fitting if can_follow(prologue, each)]
     if not fitting:
         return Declined("; ".join(f"{name} {reason}" for name, reason in reasons.items()))
     # The best of the confirmed ones stay, in case the hardware refutes the others.
@@ -154,6 +159,9 @@ def _tile(draft: Draft, fusion: Fusion, intrinsic: Intrinsic) -> None:
     parts = 1 if choose_cluster_k(draft, fusion, intrinsic, split) else split
     tiles[2] = -(-tiles[2] // split) * split
     padded = [count * extent for count, extent in zip(tiles, tile, strict=True)]
+    has_prologue = draft.context.prologue is not None
+    if has_prologue and (tiles[1], parts, padded[2]) != (1, 1, contraction.shape[2]):
+        raise Infeasible("a prologue needs one tile of columns, and whole tiles of K in a cluster")
     constants = (False, False) if contraction.is_encoded else constant_factors(draft, fusion)
 
     def operand_tile(given: Input, factor: Factor) -> OperandTile:
@@ -165,6 +173,8 @@ def _tile(draft: Draft, fusion: Fusion, intrinsic: Intrinsic) -> None:
         planned = OperandTile(
             given, blocks, operand, factor, False, shape, repeats[n], strip, constant=constants[n]
         )
+        if has_prologue and role == "b":
+            return replace(planned, is_whole=True)
         if in_panels := choose_panels(draft, intrinsic, planned, is_shared=tiles[1 - n] > 1):
             return in_panels
         planned = planned.in_order(choose_order(draft, intrinsic, planned))
@@ -245,6 +255,7 @@ def _tile(draft: Draft, fusion: Fusion, intrinsic: Intrinsic) -> None:
         approximate=intrinsic.approximate,
         notes={"tile_rows": tile[0], "tile_columns": tile[1], "tile_depth": tile[2]},
     )
+    draft.usage.registers = max(draft.usage.registers, prologue_registers(draft.context))
     # Each sum must wait for its last update, so too few of them leave the units idle.
     draft.usage.math_cycles *= 1 if intrinsic.roles else max(1, 4 / repeats[0] / repeats[1])
     if period := contraction.scale_period:

@@ -8,6 +8,8 @@ SWEEP = "sweep"
 """Its block also holds the fields of a `Sharing`: these two, CLUSTER, VECTOR, UNROLL and STAGED."""
 SCAN, CHUNKS = "scan", "chunks"
 """Their blocks also hold the fields of their plans, each under its own name after the PREFIX."""
+PROLOGUE = "prologue"
+"""Its block holds a sweep and then a contraction, whose thread blocks each run that sweep."""
 SIZES = "autosched.sizes"
 """On a contraction's block, if any is symbolic: the true batches, rows, columns, depth and
 parts. Its loops are those of one sample of the sizes."""
@@ -58,7 +60,8 @@ SEGMENT = "autosched.segment"
 STAGES = "autosched.stages"
 """On the loop over tiles of the reduction: how many tiles of each operand are held."""
 PREFETCH = "autosched.prefetch"
-"""On the same loop: whether fragments are read one step before they are multiplied."""
+"""On the same loop: whether fragments are read one step before they are multiplied. On a sweep's
+block: whether the loads of all its passes are started before the first."""
 QUICK = "autosched.quick"
 """On the same loop: whether its maps may use the hardware's approximations. On any block of
 another kernel: whether its functions are the quick ones."""

@@ -27,6 +27,7 @@ from autosched.steps.limits import check_padding, check_steps
 from autosched.steps.pack_panels import pack_panels
 from autosched.steps.phases import split_axes
 from autosched.steps.products import merge_sums, recompute_picks, recompute_stages, separate_slices
+from autosched.steps.prologues import join_prologue, repeat_stages
 from autosched.steps.scan import scan
 from autosched.steps.share_loops import share_loops
 from autosched.steps.split_reductions import split_reductions
@@ -235,6 +236,16 @@ class _Replay:
         made = recompute_stages(self.edit, *names)
         self._adopt({f"{x}_for{readers[0]}": name for x, name in zip(blocks, made, strict=True)})
 
+    def repeat_stages(self, blocks: list[str], readers: list[str], how: dict[str, Any]) -> None:
+        names = ([self.names[x] for x in each] for each in (blocks, readers))
+        repeat_stages(self.edit, *names, **how)
+        self._restart(self.func)
+
+    def join_prologue(self, block: str, sweep: str) -> None:
+        self._restart(self.func)
+        join_prologue(self.edit, self.names[f"{block}.tiles"], self.names[f"{sweep}.sweep"])
+        self._restart(self.func)
+
     def join_products(self, block: str, others: list[str], readers: list[str]) -> None:
         names = ([self.names[x] for x in each] for each in (others, readers))
         made = join_products(self.edit, self.names[block], *names)
@@ -288,6 +299,7 @@ VERBS: dict[str, Callable[..., None]] = {
         "stage_contraction", "sweep", "share_loops", "inline_stages", "fuse_chain", "pack_panels",
         "scatter", "select", "tvm_trace", "merge_sums", "separate_slices", "recompute_picks",
         "recompute_stages", "join_products", "split_reductions", "split_axes", "pack_channels",
-        "store_through", "scan", "chunk_recurrence", "launch_early",
+        "store_through", "scan", "chunk_recurrence", "launch_early", "repeat_stages",
+        "join_prologue",
     )
 }  # fmt: skip

@@ -1,4 +1,4 @@
-"""Paged and wide attention, thin products, and kernels that start before the one before them ends."""
+"""Paged and wide attention, thin products, and kernels that start early."""
 
 import pytest
 import tvm
@@ -6,6 +6,7 @@ from tvm import te
 
 import autosched
 from tests.support import programs
+from tests.support.normed import NORMED
 from tests.support.serving import IN_CLUSTERS, SERVING, Paged
 
 pytestmark = pytest.mark.gpu
@@ -40,6 +41,14 @@ def check_repeatedly(example, **pins):
 def test_a_cluster_adds_up_its_parts(name):
     example, family, pins = IN_CLUSTERS[name]
     check_repeatedly(example, intrinsics=[family], **{"cluster_k": True, "steps": 1} | pins)
+
+
+@pytest.mark.parametrize(
+    "name", ["one_row", "layer_norm", "gated_in_a_cluster", "joined", "swept_and_gated"]
+)
+def test_a_product_computes_the_norm_before_it(name):
+    example, pins = NORMED[name]
+    check_repeatedly(example, **pins)
 
 
 @pytest.mark.parametrize("captured", [False, True])

@@ -1,6 +1,7 @@
 """A sweep on a GPU, as passes over its columns, each after the reductions that it needs."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from math import prod
 from typing import Any
@@ -46,6 +47,23 @@ def lower_sweep(nest: ir.Stmt, hardware: Hardware, intrinsics: Mapping[str, Intr
     return ir.sequence(
         [*emitter.declarations(), launch_grid(grid, threads, body, program.sharing.cluster)]
     )
+
+
+def sweep_in_warps(emitter: Emitter, nest: ir.Stmt, thread: ir.Expr, warps: int) -> ir.Stmt:
+    """All of a sweep whose blocks are single warps, by so many warps of another kernel's block."""
+    arena, lanes = Arena("shared.dyn", LINE_BYTES), emitter.hardware.lanes
+    program = replace(read_sweep(nest), loads_early=True)
+    team = RowGroup(emitter, program.sharing, program.blocks, arena, None)
+    body, warp = _Thread(emitter, program, team, arena).emit(), thread // lanes
+    if team.threads != lanes or arena.bytes or symbolic.is_symbolic(team.blocks):
+        raise ScheduleError(f"Block {nest.block.name_hint} needs more than a warp for each patch.")
+
+    def one_turn(turn: ir.Expr) -> ir.Stmt:
+        return ir.sequence([tirx.Bind(team.block, turn * warps + warp), body])
+
+    turns = (team.blocks - warp + (warps - 1)) // warps
+    loop = emitter.counted("turn", turns, -(-team.blocks // warps), one_turn)
+    return ir.sequence([tirx.Bind(team.thread, thread % lanes), loop])
 
 
 class _Thread:
@@ -124,7 +142,9 @@ class _Thread:
             for each in (places, self.digits)
         )
         allocations = map(tirx.AllocBuffer, self.allocated)
-        patch = ir.sequence([*digits, *allocations, self.traffic.planned(body)])
+        patch = ir.sequence(
+            [*digits, *allocations, self.traffic.planned(body, program.loads_early)]
+        )
         return ir.sequence([*binds, self._in_rounds(patch), *team.leave()])
 
     def _in_rounds(self, patch: ir.Stmt) -> ir.Stmt:

@@ -34,6 +34,8 @@ class SweepProgram:
     """Each formula's axis for each group."""
     rounds: dict[Var, int]
     """The loop in which a team takes several patches, if there is one."""
+    loads_early: bool
+    """Whether a later pass's loads are in flight while the first one's totals meet."""
 
 
 def read_sweep(nest: ir.Stmt) -> SweepProgram:
@@ -96,6 +98,7 @@ def read_sweep(nest: ir.Stmt) -> SweepProgram:
         rows[: len(patch)],
         row_axes,
         rounds,
+        bool(int(notes.get(marks.PREFETCH, 0))),
     )
 
 

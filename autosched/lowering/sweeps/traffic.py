@@ -72,8 +72,9 @@ class Traffic:
         """`loops` are unrolled, and the `repeated` ones among them step far."""
         self._emitter, self._views, self._loops, self._repeated = emitter, views, loops, repeated
 
-    def planned(self, statements: list[ir.Stmt]) -> ir.Stmt:
-        """A window is loaded before the first statement that needs it, and stored after its own."""
+    def planned(self, statements: list[ir.Stmt], early: bool = False) -> ir.Stmt:
+        """A window is loaded before the first statement that needs it, and stored after its own.
+        With `early`, one whose place no statement works out is loaded before them all."""
         waiting: dict[ir.Buffer, Held] = {}
         while True:
             # Loads that steer others go first.
@@ -93,6 +94,12 @@ class Traffic:
                     fetch_for(transfer := held.transfer(loading=True))
                     body.append(transfer)
 
+        if early:
+            bound = {each.var for each in ir.find(statements, (tirx.Bind, tirx.Let))}
+            for buffer, held in list(waiting.items()):
+                place = list(held.window.bases)
+                if not ir.loads(place) and bound.isdisjoint(ir.variables(place)):
+                    body.append(waiting.pop(buffer).transfer(loading=True))
         for statement in statements:
             fetch_for(statement)
             body += self._storing(ir.rewrite(statement, TensorLoad, self._directly))

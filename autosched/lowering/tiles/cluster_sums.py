@@ -1,4 +1,4 @@
-"""Split-K within a cluster: each block runs a part of the K loop, and the first adds up their sums."""
+"""Split-K in a cluster: each block runs a part of the K loop, and the first adds up their sums."""
 
 from dataclasses import replace
 from typing import Any

@@ -21,6 +21,8 @@ class FragmentPort:
     reading: Reading | None
     tile: Tile
     lane: ir.Expr
+    is_whole: bool = False
+    """Whether it has a slot for every iteration, rather than a ring of them."""
 
     def load(self, into: Fragment, slot: ir.Expr, row: ir.Expr, column: ir.Expr) -> ir.Stmt:
         """The fragments whose corner is at a place in the tile, as many as one reading moves."""

@@ -12,6 +12,7 @@ from autosched.lowering.tile_ir import Dot
 from autosched.lowering.tiles.accumulator import Accumulator
 from autosched.lowering.tiles.decoding import DecodingPort
 from autosched.lowering.tiles.emitter import Emitter, registers
+from autosched.lowering.tiles.fragments import FragmentPort
 from autosched.lowering.tiles.operands import InRegisters, Port
 from autosched.lowering.tiles.panels import PanelPort
 from autosched.tir import ir
@@ -274,6 +275,8 @@ class Product:
                 body.append(
                     port.load(into, turn.slot, *place, {self.dot.iteration: turn.iteration})
                 )
+            elif isinstance(port, FragmentPort) and port.is_whole:
+                body.append(port.load(into, turn.iteration, *place))
             elif not isinstance(port, InRegisters):
                 body.append(port.load(into, turn.slot, *place))
         return ir.sequence(body)

@@ -5,6 +5,7 @@ one multiplies while the other stores.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from tvm import tirx
 from tvm.ir import TensorLoad
@@ -19,8 +20,10 @@ from autosched.lowering.tiles.bulk import BulkPort
 from autosched.lowering.tiles.cluster_sums import ClusterSums
 from autosched.lowering.tiles.emitter import Emitter, registers, zero
 from autosched.lowering.tiles.feeds import Feed, with_widest_copy
+from autosched.lowering.tiles.fragments import FragmentPort
 from autosched.lowering.tiles.operands import connect_operand
 from autosched.lowering.tiles.product import Product, Turn, operands_of
+from autosched.lowering.tiles.prologue import Prologue
 from autosched.lowering.tiles.reductions import Reductions
 from autosched.lowering.tiles.results import Results
 from autosched.lowering.tiles.ring import Barriers, Ring
@@ -40,7 +43,10 @@ _FEW_REGISTERS = 96
 
 
 class Specialised(SpecialisedBlock):
-    def __init__(self, emitter: Emitter, kernel: Kernel, arena: Arena) -> None:
+    def __init__(
+        self, emitter: Emitter, kernel: Kernel, arena: Arena, whole: ir.Stmt = None
+    ) -> None:
+        """`whole` is the block around the kernel and its prologue, if it has one."""
         self.emitter, self.kernel, self.arena = emitter, kernel, arena
         work, loop, self.dot = kernel.work, kernel.loop, kernel.loop.dots[0]
         self.cluster, self.sets = work.cluster, work.consumer_sets
@@ -57,6 +63,12 @@ class Specialised(SpecialisedBlock):
         """The blocks that fill each other's tiles."""
         self.ring = Ring(emitter, self.roles, arena, loop.stages, loop.var, self.sharing)
         self.order = Barriers(emitter, self.roles, arena, self.sets)
+        self.prologue = (
+            None if whole is None else Prologue(emitter, kernel, whole, self.roles, arena)
+        )
+        consumers = self._threads - self.producer_threads
+        self.consumer = self.group * intrinsic.lanes + self.lane, consumers
+        """A thread's number among those that multiply, and how many there are."""
         self.pair = None
         if intrinsic.blocks > 1:
             is_pair = self.cluster == 2 and self.dot.groups[1] == 1 and not work.hoists
@@ -83,13 +95,18 @@ class Specialised(SpecialisedBlock):
         releases = self.set_groups if self.is_unattended else warps
         setup = [self.ring.init(self.producer_threads, releases), self.order.init(warps)]
         setup += [self.pair.init(self.set_groups)] if self.pair else []
+        setup += [self.prologue.init(self.consumer[1])] if self.prologue else []
         return self.launch(self.arena, setup, producer, self._consumer())
 
     def _connect(self, dot: Dot, number: int) -> Feed:
         emitter, engine = self.emitter, self.roles.bulk
+        is_whole = self.prologue is not None and number == 1
+        slots = self.kernel.loop.extent if is_whole else self.ring.slots
         port, move, spread, is_bulk = connect_operand(
-            emitter, dot, number, self.arena, self.producer_threads, self.ring.slots, self.lane
+            emitter, dot, number, self.arena, self.producer_threads, slots, self.lane
         )
+        if is_whole and isinstance(port, FragmentPort):
+            return Feed(replace(port, is_whole=True))
         if not is_bulk:
             source = TileSource(emitter, move, port.tile, self.kernel.loop.var)
             return Feed(port, copy=thread_copy(source, spread, self.copier, dot.intrinsic))
@@ -259,10 +276,8 @@ class Specialised(SpecialisedBlock):
         parts, sums = kernel.work.parts, None
         if parts > 1:
             # Other blocks put their sums where the first one stages its results.
-            over_ring, threads = True, self._threads - self.producer_threads
             self.arena.release(ports[0].tile)
-            thread = self.group * dot.intrinsic.lanes + self.lane
-            sums = ClusterSums(product, self.roles, self.arena, (thread, threads))
+            over_ring, sums = True, ClusterSums(product, self.roles, self.arena, self.consumer)
         if over_ring:
             self.arena.release(ports[0].tile)
         results = None
@@ -300,6 +315,9 @@ class Specialised(SpecialisedBlock):
             return ir.sequence([summed, free, sums.emit(self.block, parts, epilogue)])
 
         loop = self._each_tile(own_set, self.sets, one_tile)
+        if self.prologue:
+            operand = next(x.tile for x in ports if isinstance(x, FragmentPort) and x.is_whole)
+            loop = ir.sequence([self.prologue.emit(operand, self.consumer, self.block), loop])
         if results is not None:
             return [product.allocate(), results.start(), loop, results.finish()]
         return [product.allocate(), loop, *([] if bulk is None else [bulk.finish()])]
