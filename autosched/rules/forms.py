@@ -26,6 +26,13 @@ from autosched.intrinsics import Intrinsic
 from autosched.rules.dividing import divide, may_be_apart
 from autosched.rules.draft import StageContext
 from autosched.rules.encodings import decodable
+from autosched.rules.prologue_forms import (
+    PROLOGUE,
+    REPEATED,
+    as_one_sweep,
+    find_repetitions,
+    with_prologues,
+)
 from autosched.steps import Step
 from autosched.steps.replay import origin_of, parts_handle
 from autosched.tir import ir
@@ -44,6 +51,8 @@ NAMES: tuple[str, ...] = (
     "turned",
     "products",
     "joined",
+    PROLOGUE,
+    REPEATED,
     *_KINDS,
 )
 NAMES += tuple(f"{kind}_{n}" for kind in _KINDS.values() for n in _SEGMENTS)
@@ -160,7 +169,8 @@ def _fused_divisions(written: _Division, divider: _Divider) -> Iterator[tuple[st
     # Several products would each get a copy of the operand that they share.
     steps = laid_out.steps if len(list(_products(written))) == 1 else []
     steps = extended(steps, _respellings(*divider.rewritten(steps), chained))
-    yield "products", divider.divided(steps, Reach.PRODUCTS)
+    yield "products", (products := divider.divided(steps, Reach.PRODUCTS))
+    yield from _with_earlier_sweeps(products, divider)
     if joins := extended([], _joins(*divider.rewritten([]))):
         yield "joined", divider.divided(joins, Reach.REDUCTIONS)
     starts = {"reductions": steps}
@@ -171,6 +181,20 @@ def _fused_divisions(written: _Division, divider: _Divider) -> Iterator[tuple[st
         yield kind, (whole := divider.divided(start, Reach.REDUCTIONS))
         for length, split in _splittings(whole, divider):
             yield f"{_KINDS[kind]}_{length}", divider.divided(split, Reach.REDUCTIONS)
+
+
+def _with_earlier_sweeps(products: _Division, divider: _Divider) -> Iterator[tuple[str, _Division]]:
+    yield PROLOGUE, _Division(products.steps, with_prologues(products.kernels))
+    taken = list[Step]()
+    for step in find_repetitions(products.kernels):
+        steps = divider.extended([*products.steps, *taken], [step])
+        if step in steps and as_one_sweep(divider.divided(steps, Reach.MAPS).kernels, step):
+            taken.append(step)
+    if taken:
+        steps, kernels = divider.divided([*products.steps, *taken], Reach.MAPS)
+        for step in taken:
+            kernels = as_one_sweep(kernels, step) or kernels
+        yield REPEATED, _Division(steps, kernels)
 
 
 def _splits(division: _Division) -> Iterator[Step]:
@@ -358,6 +382,9 @@ def _forms(divisions: dict[str, _Division], stages: set[str]) -> Part:
             part |= {name: Form(own, contexts)} if is_worthwhile else {}
         elif name == ENCODED:
             is_worthwhile = any(x.fusion and x.fusion.contraction.is_encoded for x in contexts)
+            part |= {name: Form(own, contexts)} if is_worthwhile else {}
+        elif name in (PROLOGUE, REPEATED):
+            is_worthwhile = any(x.prologue or x.is_repeated for x in contexts)
             part |= {name: Form(own, contexts)} if is_worthwhile else {}
         elif name == AS_WRITTEN or (is_worthwhile and (own, fused) not in seen):
             part[name] = Form(own, contexts)
