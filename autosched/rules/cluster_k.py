@@ -12,9 +12,9 @@ from autosched.rules.estimate import LATENCY_CYCLES
 from autosched.rules.tiles import Tiling
 from autosched.tir import dtypes
 
-_SIZES = (2, 4, 8)
+_SIZES = (2, 3, 4, 8)
 _USABLE_SHARE = 0.91
-"""A cluster lies within one group of cores, and those do not divide by four."""
+"""A cluster lies within one group of cores, and only pairs fill each of those."""
 _BYTES_A_CYCLE = 16
 """That a block reads from others."""
 

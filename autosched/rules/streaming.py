@@ -19,6 +19,9 @@ _BYTES_IN_FLIGHT = 128 << 10
 """For each core."""
 _BYTES_A_THREAD = 64
 """Of a sweep's weights. With more, too few loads are in flight at once."""
+_REPEATING, _REREADING = 1.05, 0.1
+"""Cautious guesses, for a sweep that repeats a norm: its threads meet twice, and for each byte of
+weights it reads some of the norm's inputs again."""
 
 
 def streamed_arguments(context: StageContext) -> dict[int, ir.Buffer]:
@@ -35,6 +38,9 @@ def tally_streaming(draft: Draft) -> None:
     if draft.tiling is None:
         each = total / (usage.blocks * usage.threads)
         usage.slowdown *= 1 + 0.1 * min(2, log2(max(1, each / _BYTES_A_THREAD)))
+        if draft.context.is_repeated:
+            again = max(0, usage.blocks * usage.loaded_bytes / total - 1)
+            usage.slowdown *= _REPEATING + _REREADING * again
     elif roles_on(draft.hardware, draft.context.intrinsics):
         _tally_tiles(draft, draft.tiling)
 

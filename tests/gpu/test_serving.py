@@ -37,7 +37,7 @@ def check_repeatedly(example, **pins):
     assert len(results) == 1
 
 
-@pytest.mark.parametrize("name", ["few_rows", "ragged_depth", "gated", "integers"])
+@pytest.mark.parametrize("name", ["few_rows", "three_parts", "ragged_depth", "gated", "integers"])
 def test_a_cluster_adds_up_its_parts(name):
     example, family, pins = IN_CLUSTERS[name]
     check_repeatedly(example, intrinsics=[family], **{"cluster_k": True, "steps": 1} | pins)

@@ -1,5 +1,7 @@
 """What a decoding step comes to on Hopper. The launches run as plain loops on the CPU."""
 
+from functools import partial
+
 import pytest
 
 torch = pytest.importorskip("torch")
@@ -68,20 +70,22 @@ def test_few_queries_read_a_caches_pages_where_they_lie(queries, copies):
     assert count(launches, lambda node: node.name == "take") == copies
 
 
-def block(x, mixed, out, gain, gate, up, down):
+def block(norm, x, mixed, out, gain, gate, up, down):
     x = x + F.linear(mixed, out)
-    y = F.rms_norm(x, gain.shape, gain, 1e-5)
+    y = norm(x, gain.shape, gain, eps=1e-5)
     return x + F.linear(F.silu(F.linear(y, gate)) * F.linear(y, up), down)
 
 
-@pytest.mark.parametrize(("rows", "expected"), [(1, 3), (16, 3), (65, 4)])
-def test_a_norm_of_few_rows_joins_its_products_and_leaves_its_residual_behind(rows, expected):
+@pytest.mark.parametrize(
+    ("norm", "rows", "expected"), [(F.rms_norm, 1, 3), (F.layer_norm, 16, 3), (F.rms_norm, 65, 4)]
+)
+def test_a_norm_of_few_rows_joins_its_products_and_leaves_its_residual_behind(norm, rows, expected):
     torch.manual_seed(0)
     shapes = [(rows, 256), (rows, 272), (256, 272), (256,), (272, 256), (272, 256), (256, 272)]
     inputs = [
         torch.randn(each).half() / (1 if n in (0, 1, 3) else 16) for n, each in enumerate(shapes)
     ]
-    planned = Planned(block, *inputs)
+    planned = Planned(partial(block, norm), *inputs)
     assert len(planned.launches) == expected
-    exact = block(*(each.double() for each in inputs))
+    exact = block(norm, *(each.double() for each in inputs))
     torch.testing.assert_close(planned(*inputs).double(), exact, rtol=5e-3, atol=1e-2)

@@ -112,6 +112,7 @@ _TILE = {"repeat_rows": 1, "repeat_columns": 2, "group_rows": 1, "group_columns"
 _THIN = _TILE | {"swap": True}
 IN_CLUSTERS = {
     "few_rows": (programs.matmul(9, 72, 128, HALF, "nt"), _SHARED, _THIN | {"split_k": 4}),
+    "three_parts": (programs.matmul(9, 72, 104, HALF, "nt"), _SHARED, _THIN | {"split_k": 3}),
     "ragged_depth": (
         programs.linear_gelu(70, 32, 264),
         _SHARED,
