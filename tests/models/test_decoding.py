@@ -81,7 +81,7 @@ def block(norm, x, mixed, out, gain, gate, up, down):
 )
 def test_a_norm_of_few_rows_joins_its_products_and_leaves_its_residual_behind(norm, rows, expected):
     torch.manual_seed(0)
-    shapes = [(rows, 256), (rows, 272), (256, 272), (256,), (272, 256), (272, 256), (256, 272)]
+    shapes = [(rows, 272), (rows, 288), (272, 288), (272,), (288, 272), (288, 272), (272, 288)]
     inputs = [
         torch.randn(each).half() / (1 if n in (0, 1, 3) else 16) for n, each in enumerate(shapes)
     ]
