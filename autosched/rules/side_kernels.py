@@ -16,7 +16,8 @@ from autosched.tir import dtypes
 
 @dataclass(frozen=True)
 class SideKernels:
-    """Bind the blocks that pack operands, or add up a split reduction, to threads. Comes last."""
+    """Bind the blocks that pack operands, or add up a split reduction, to threads; or else leave
+    such work to the tiled kernel itself. Comes last."""
 
     def apply(self, draft: Draft) -> Declined | None:
         if (tiling := draft.tiling) is None:

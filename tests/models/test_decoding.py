@@ -89,3 +89,10 @@ def test_a_norm_of_few_rows_joins_its_products_and_leaves_its_residual_behind(no
     assert len(planned.launches) == expected
     exact = block(norm, *(each.double() for each in inputs))
     torch.testing.assert_close(planned(*inputs).double(), exact, rtol=5e-3, atol=1e-2)
+
+
+@pytest.mark.parametrize("batch", [1, 8])
+def test_a_pooling_before_a_classifier_keeps_its_own_kernel(batch):
+    """Every block of the product would pool all the channels again."""
+    x, weight = torch.randn(batch, 512, 49).half(), torch.randn(300, 512).half()
+    assert len(Planned(lambda x, w: F.linear(x.mean(-1), w), x, weight).launches) == 2
