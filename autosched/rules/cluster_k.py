@@ -17,6 +17,8 @@ _USABLE_SHARE = 0.91
 """A cluster lies within one group of cores, and only pairs fill each of those."""
 _BYTES_A_CYCLE = 16
 """That a block reads from others."""
+_CAUTION = 1.04
+"""The prior has seen no such kernel, so a near tie goes to one that it has."""
 
 
 def choose_cluster_k(draft: Draft, fusion: Fusion, intrinsic: Intrinsic, parts: int) -> bool:
@@ -55,4 +57,4 @@ def tally_cluster_k(draft: Draft, tiling: Tiling) -> None:
         -(-usage.blocks // (cores * usage.resident(hardware)))
         for cores in (usable_cores(tiling, hardware), hardware.cores)
     )
-    usage.slowdown *= waves / plain_waves
+    usage.slowdown *= _CAUTION * waves / plain_waves
