@@ -19,6 +19,8 @@ from autosched.lowering.tiles.panels import PanelPort
 from autosched.lowering.tiles.prefetch import prefetch_panel, prefetch_results
 from autosched.lowering.tiles.product import Product, Turn
 from autosched.lowering.tiles.storage import Arena
+from autosched.lowering.tiles.unpacked import UnpackedPort
+from autosched.steps import marks
 from autosched.tir import dtypes, ir
 from autosched.tir.symbolic import sampled
 
@@ -31,7 +33,7 @@ class Microkernel:
         emitter: Emitter,
         kernel: Kernel,
         dot: Dot,
-        ports: Sequence[Port | PanelPort],
+        ports: Sequence[Port | PanelPort | UnpackedPort],
         arena: Arena,
     ) -> None:
         assert kernel.store is not None
@@ -50,11 +52,12 @@ class Microkernel:
         self._prefetches = loop.prefetch
 
         periods = [p.panels.period for p in self._ports if isinstance(p, PanelPort)]
+        periods += (p.period for p in self._ports if isinstance(p, UnpackedPort))
         self._period = lcm(dot.unroll, *(n // dot.intrinsic.shape[2] for n in periods))
         """Steps within which every address moves evenly."""
         self._shape = height, width = dot.strip(0), dot.strip(1)
         size, (rows, columns) = dtypes.size(c.dtype), dot.groups
-        slots = 1 if loop.extent == 1 else rows * columns
+        slots = rows * columns if loop.extent != 1 else rows if is_turned(kernel) else 1
         self.tile = arena.reserve(c.dtype, TileMemory(height, width, size, width), slots)
         reading = plan_reading(c, False, 1, emitter.hardware.vector_bytes)
         self._resting = FragmentPort(emitter, c, reading, self.tile, 0)
@@ -133,6 +136,8 @@ class Microkernel:
                 return emitter.unrolled("step", unroll, lambda step: one_step(turn, first + step))
 
             steps = emitter.rolled("steps", self._period // unroll, some_steps)
+            if isinstance(a := self._ports[0], UnpackedPort):
+                steps = ir.sequence([a.find(product.corner[0], part), steps])
             return ir.sequence([ahead(part, parts), steps]) if ahead else steps
 
         return emitter.rolled("period", parts, one_period)
@@ -170,6 +175,11 @@ class Microkernel:
             return sums.store(total - bias)
 
         return product.each_sum(subtract)
+
+
+def is_turned(kernel: Kernel) -> bool:
+    """Whether its results are stored a column of groups at a time."""
+    return kernel.store is not None and kernel.store.marks.get(marks.ALONG) == marks.ROWS
 
 
 def set_up(kernel: Kernel, block: ir.Stmt) -> ir.Stmt:
