@@ -149,8 +149,8 @@ def choose_groups(
 
     key, counts = ("groups", intrinsic.name, fusion.is_flipped, repeats), (1, 2, 3, 4, 8)
     fit = draft.context.remembered(key, most_groups)
-    across = 1 if intrinsic.blocks > 1 else needed[1]
-    columns = draft.choose("group_columns", [n for n in _up_to(counts, across) if n <= fit])
+    enough = 1 if intrinsic.blocks > 1 else needed[1]
+    columns = draft.choose("group_columns", [n for n in _up_to(counts, enough) if n <= fit])
     rows = draft.choose("group_rows", [n for n in _up_to(counts, needed[0]) if n * columns <= fit])
     return rows, columns
 
