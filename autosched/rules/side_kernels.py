@@ -3,8 +3,10 @@
 from dataclasses import asdict, dataclass
 from math import prod
 
+from autosched.rules.cluster_k import tally_cluster_k
 from autosched.rules.draft import Draft, Loop
 from autosched.rules.estimate import LAUNCH_CYCLES, streaming_cycles
+from autosched.rules.prologue import join_prologue
 from autosched.rules.protocol import Declined
 from autosched.rules.tiles import OperandTile
 from autosched.steps.patches import Sharing
@@ -14,7 +16,8 @@ from autosched.tir import dtypes
 
 @dataclass(frozen=True)
 class SideKernels:
-    """Bind the blocks that pack operands, or add up a split reduction, to threads. Comes last."""
+    """Bind the blocks that pack operands, or add up a split reduction, to threads; or else leave
+    such work to the tiled kernel itself. Comes last."""
 
     def apply(self, draft: Draft) -> Declined | None:
         if (tiling := draft.tiling) is None:
@@ -26,6 +29,10 @@ class SideKernels:
                 outer, inner = (depth, own) if tile.transposed else (own, depth)
                 for load in tile.blocks:
                     _pack(draft, tile, load, [contraction.batches, outer, packed_row(inner)])
+        if tiling.b.is_whole:
+            join_prologue(draft, tiling)
+        if tiling.cluster_parts > 1:
+            tally_cluster_k(draft, tiling)
         if tiling.parts > 1:
             loops = draft.turn_to(f"{draft.block}.finish", [contraction.batches, rows, columns])
             _tally(draft, [loop.extent for loop in loops], bytes_each=4 * (tiling.parts + 1))

@@ -19,6 +19,9 @@ _BYTES_IN_FLIGHT = 128 << 10
 """For each core."""
 _BYTES_A_THREAD = 64
 """Of a sweep's weights. With more, too few loads are in flight at once."""
+_REPEATING, _REREADING = 1.05, 0.1
+"""Cautious guesses, for a sweep that repeats a norm: its threads meet twice, and for each byte of
+weights it reads some of the norm's inputs again."""
 
 
 def streamed_arguments(context: StageContext) -> dict[int, ir.Buffer]:
@@ -35,6 +38,9 @@ def tally_streaming(draft: Draft) -> None:
     if draft.tiling is None:
         each = total / (usage.blocks * usage.threads)
         usage.slowdown *= 1 + 0.1 * min(2, log2(max(1, each / _BYTES_A_THREAD)))
+        if draft.context.is_repeated:
+            again = max(0, usage.blocks * usage.loaded_bytes / total - 1)
+            usage.slowdown *= _REPEATING + _REREADING * again
     elif roles_on(draft.hardware, draft.context.intrinsics):
         _tally_tiles(draft, draft.tiling)
 
@@ -46,13 +52,15 @@ def _tally_tiles(draft: Draft, tiling: Tiling) -> None:
     if weights.late or not weights.factor.compact:
         return
     together = min(-(-usage.blocks // hardware.cores), usage.resident(hardware))
-    ahead = max(0, usage.tile_bytes - _bytes_of(tiling.a) - _bytes_of(tiling.b))
+    ahead = max(
+        0, usage.tile_bytes - _bytes_of(tiling.a) - (tiling.whole_bytes or _bytes_of(tiling.b))
+    )
     wanted = min(_BYTES_IN_FLIGHT / together, usage.loaded_bytes / 2)
     usage.slowdown *= 1 + 0.7 * max(0, 1 - ahead / wanted)
     usage.slowdown *= 1 + 0.3 * max(0, 0.75 - usage.blocks / hardware.cores)
     usage.slowdown *= 1 if tiling.specialisation else 1.2
     usage.slowdown *= 1.1 if any(_is_clustered(step) for step in draft.steps) else 1
-    if tiling.parts > 1:
+    if tiling.parts * tiling.cluster_parts > 1:
         usage.slowdown *= 1.05 if usage.blocks <= hardware.cores else 1.2
 
 
@@ -69,6 +77,8 @@ def _streamed(context: StageContext) -> dict[int, ir.Buffer]:
     if (chain and chain.masks) or (fusion and fusion.sparsity):
         return {}
     stages = chain.stages if chain else [context.stage, *context.epilogue.values()]
+    if context.is_repeated:
+        stages = [member.stage for member in context.sweeps[-1].members]
     products = (x for x in stages if x.irregular is None and program.contraction(x))
     found = {buffer for stage in products for buffer in _read_whole(stage)}
     return {n: x for n, x in enumerate(program.func.params) if x in found}

@@ -45,6 +45,8 @@ class OperandTile:
     panels: Panels | None = None
     in_place: bool = False
     """Whether its panels are the whole operand's, so that no block fills them."""
+    is_whole: bool = False
+    """Whether a prologue fills the tiles of all K iterations."""
 
     @property
     def role(self) -> str:
@@ -97,19 +99,33 @@ class Tiling:
     band: int
     """Neighbouring blocks that lie in one column."""
     parts: int
-    """Of the reduction, each summed by blocks of its own."""
+    """Of the reduction, each summed by blocks of its own, which a second kernel adds up."""
+    cluster_parts: int = 1
+    """Or else so many, which the blocks of a cluster add up themselves."""
     interleaved: bool = False
     """Whether neighbouring blocks lie in different batches instead."""
     further: Sequence[OperandTile] = ()
     """Of positions or scales."""
     specialisation: Specialisation | None = None
     loads_through_registers: bool = False
+    is_persistent: bool = False
     unplaced: set[str] = field(default_factory=lambda: {"operands", "sums"})
 
     @property
     def flipped(self) -> bool:
         """Whether rows, not columns, run along the output's memory."""
         return self.fusion.is_flipped
+
+    @property
+    def iterations(self) -> int:
+        """Of one block's K loop."""
+        return self.depth_loop.extent // self.cluster_parts
+
+    @property
+    def whole_bytes(self) -> int:
+        """Of the tiles that a prologue fills."""
+        rows, depth = self.b.shape
+        return self.b.is_whole * self.iterations * rows * depth * dtypes.size(self.b.operand.dtype)
 
     @property
     def inputs(self) -> list[OperandTile]:

@@ -1,5 +1,7 @@
 """What a decoding step comes to on Hopper. The launches run as plain loops on the CPU."""
 
+from functools import partial
+
 import pytest
 
 torch = pytest.importorskip("torch")
@@ -66,3 +68,31 @@ def test_few_queries_read_a_caches_pages_where_they_lie(queries, copies):
     caches, table = (torch.randn(64, 16, 2, 32) for _ in range(2)), torch.randperm(64).view(2, 32)
     launches = checked(attend, torch.randn(2, 4, queries, 32), *caches, table - 5)
     assert count(launches, lambda node: node.name == "take") == copies
+
+
+def block(norm, x, mixed, out, gain, gate, up, down):
+    x = x + F.linear(mixed, out)
+    y = norm(x, gain.shape, gain, eps=1e-5)
+    return x + F.linear(F.silu(F.linear(y, gate)) * F.linear(y, up), down)
+
+
+@pytest.mark.parametrize(
+    ("norm", "rows", "expected"), [(F.rms_norm, 1, 3), (F.layer_norm, 16, 3), (F.rms_norm, 65, 4)]
+)
+def test_a_norm_of_few_rows_joins_its_products_and_leaves_its_residual_behind(norm, rows, expected):
+    torch.manual_seed(0)
+    shapes = [(rows, 272), (rows, 288), (272, 288), (272,), (288, 272), (288, 272), (272, 288)]
+    inputs = [
+        torch.randn(each).half() / (1 if n in (0, 1, 3) else 16) for n, each in enumerate(shapes)
+    ]
+    planned = Planned(partial(block, norm), *inputs)
+    assert len(planned.launches) == expected
+    exact = block(norm, *(each.double() for each in inputs))
+    torch.testing.assert_close(planned(*inputs).double(), exact, rtol=5e-3, atol=1e-2)
+
+
+@pytest.mark.parametrize("batch", [1, 8])
+def test_a_pooling_before_a_classifier_keeps_its_own_kernel(batch):
+    """Every block of the product would pool all the channels again."""
+    x, weight = torch.randn(batch, 512, 49).half(), torch.randn(300, 512).half()
+    assert len(Planned(lambda x, w: F.linear(x.mean(-1), w), x, weight).launches) == 2
