@@ -20,7 +20,7 @@ from autosched.intrinsics.catalog import by_name
 from autosched.intrinsics.records import Input
 from autosched.lowering.tile_ir import Dot, Kernel, Load, Map, Reduce, Store, TileOp
 from autosched.lowering.tile_ir.reading import is_tile_kernel, read_kernel
-from autosched.steps.chain import share_of
+from autosched.steps.chain_plan import share_of
 from autosched.tir import dtypes, ir
 
 

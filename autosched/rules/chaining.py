@@ -18,7 +18,7 @@ from autosched.rules.protocol import Declined
 from autosched.rules.roles import kept_registers
 from autosched.rules.tiles import registers_for
 from autosched.rules.vector_chains import choose_strips, fitting_vectors
-from autosched.steps.chain import ChainPlan
+from autosched.steps.chain_plan import ChainPlan
 from autosched.tir import dtypes, ir
 
 Answer = TypeVar("Answer")

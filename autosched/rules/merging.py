@@ -6,7 +6,7 @@ from autosched.hardware import Hardware
 from autosched.intrinsics import Intrinsic
 from autosched.layout.banks import LINE_BYTES, SWIZZLE_PERIOD_BYTES
 from autosched.rules.estimate import LAUNCH_CYCLES, ResourceEstimate, streaming_cycles
-from autosched.steps.chain import ChainPlan, crossing_groups
+from autosched.steps.chain_plan import ChainPlan, crossing_groups
 from autosched.tir import dtypes, ir
 
 _BESIDE_SUMS = 40

@@ -6,7 +6,7 @@ from autosched.intrinsics import Intrinsic, Opaque
 from autosched.intrinsics.reading import broadcasts
 from autosched.rules.draft import Draft
 from autosched.rules.estimate import ResourceEstimate
-from autosched.steps.chain import ChainPlan
+from autosched.steps.chain_plan import ChainPlan
 from autosched.tir import dtypes, ir
 
 _VECTOR_CYCLES_A_SCORE, _CYCLES_AN_ELEMENT = 14, 2

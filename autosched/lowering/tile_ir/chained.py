@@ -22,7 +22,7 @@ from autosched.lowering.tile_ir.nodes import Dot, Kernel, Load, Map, Reduce, Sto
 from autosched.lowering.tile_ir.padding import padded
 from autosched.lowering.tile_ir.verifying import expect
 from autosched.steps import marks
-from autosched.steps.chain import share_of, tile_places
+from autosched.steps.chain_plan import share_of, tile_places
 from autosched.tir import ir
 
 
