@@ -53,8 +53,8 @@ def _plain_fields(record: Intrinsic) -> Faults:
         yield "shape", f"must be three positive integers, not {record.shape!r}"
     if not (isinstance(record.requires, Set) and all(isinstance(x, str) for x in record.requires)):
         yield "requires", f'must be a set such as frozenset({{"sm_80"}}), not {record.requires!r}'
-    if not (isinstance(record.rate, Real) and record.rate > 0):
-        yield "rate", f"must be a positive number, not {record.rate!r}"
+    if not (isinstance(record.rate, Real) and record.rate >= 0):
+        yield "rate", f"must be a number from 0 up, not {record.rate!r}"
     if not (isinstance(record.lanes, Integral) and record.lanes > 0):
         yield "lanes", f"must be a positive integer, not {record.lanes!r}"
     if not _all_of(record.copies, AsyncCopy):

@@ -21,15 +21,17 @@ class CpuBench(Bench):
         super().__init__(cases, names, Host(), tvm.cpu())
 
     def _spoil_workspace(self, kernel: Kernel) -> None:
-        """The pool gives the same block for the same size, and its bytes become NaNs."""
+        """The pool gives its blocks of one size in turns, so all of those become NaNs."""
         size = evaluate(kernel._binary.workspace_bytes, self.sizes)
         if not 0 < size <= MOST_KEPT:
             return
         runtime, device = ctypes.CDLL(None), (tvm.cpu().dlpack_device_type(), 0)
         runtime.TVMBackendAllocWorkspace.restype = ctypes.c_void_p
-        block = runtime.TVMBackendAllocWorkspace(*device, ctypes.c_uint64(size), 1, 8)
-        ctypes.memset(block, 0xFF, size)
-        runtime.TVMBackendFreeWorkspace(*device, ctypes.c_void_p(block))
+        blocks: list[int] = []
+        while len(blocks) == len(set(blocks)):
+            blocks.append(runtime.TVMBackendAllocWorkspace(*device, ctypes.c_uint64(size), 1, 8))
+            ctypes.memset(blocks[-1], 0xFF, size)
+            runtime.TVMBackendFreeWorkspace(*device, ctypes.c_void_p(blocks[-1]))
 
     def _first_miss(self, got: int, low: int, high: int, count: int, dtype: Any) -> int | None:
         values, *ends = (self._device.read(at, [count], str(dtype)) for at in (got, low, high))

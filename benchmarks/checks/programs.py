@@ -14,7 +14,7 @@ import tvm
 
 import autosched
 from autosched.analysis import accept
-from autosched.reference import make_cases
+from autosched.reference import Leeway, make_cases
 from benchmarks.functions.generator import generate
 from benchmarks.functions.groups import generate_group
 from benchmarks.functions.scans import generate_scan
@@ -22,9 +22,9 @@ from benchmarks.functions.scans import generate_scan
 ELEMENTS = (2_000, 30_000, 400_000)
 
 
-def first_fault(func, seed: int, run) -> str | None:
+def first_fault(func, seed: int, run, leeway: Leeway | None = None) -> str | None:
     """`run` takes NumPy arrays. They are compared with the unscheduled function's results."""
-    for case in make_cases(accept(func), seed):
+    for case in make_cases(accept(func), seed, leeway):
         arrays = [argument.copy() for argument in case.arguments]
         run(*arrays)
         for position, (array, given) in enumerate(zip(arrays, case.arguments, strict=True)):

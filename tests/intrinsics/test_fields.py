@@ -12,7 +12,7 @@ SCALED, TCGEN05 = SHIPPED["nvidia.mma_scaled.nvfp4"], SHIPPED["nvidia.tcgen05.sh
 MISTAKES = [
     (MMA, {"shape": (16, 8)}, "shape must be three"),
     (MMA, {"requires": "sm_80"}, "requires must be a set"),
-    (MMA, {"rate": 0}, "rate must be"),
+    (MMA, {"rate": -1}, "rate must be"),
     (MMA, {"lanes": 64}, "a.fragment must cover"),
     (MMA, {"a": MMA.a.fragment}, "a must be an Operand, not a Layout"),
     (MMA, {"a": replace(MMA.a, dtype="half")}, "a.dtype must be named"),

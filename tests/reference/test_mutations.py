@@ -1,5 +1,7 @@
 """The check passes no wrong kernel: right ones are spoilt, and the survivors counted."""
 
+import ctypes
+
 import pytest
 from tvm import s_tir
 
@@ -31,6 +33,22 @@ def test_mutants_of_a_function_are_caught(name):
 
     assert passes(func) and len(mutants) >= 8
     assert [what for what, mutant in mutants.items() if passes(mutant)] == SURVIVORS.get(name, [])
+
+
+def test_stale_workspace_hides_no_fault_when_the_pool_has_several_blocks():
+    func = accept(EXAMPLES["depthwise"].func)
+    right, wrong = (
+        autosched.compile(s_tir.Schedule(x), "cpu")
+        for x in (func, mutants_of(func)["loop 1 ends early"])
+    )
+    bench, pool, size = checking.bench_for(func), ctypes.CDLL(None), right._binary.workspace_bytes
+    assert bench.check(right) is None
+    pool.TVMBackendAllocWorkspace.restype = ctypes.c_void_p
+    blocks = [pool.TVMBackendAllocWorkspace(1, 0, ctypes.c_uint64(size), 1, 8) for _ in range(4)]
+    for block in blocks:
+        ctypes.memset(block, 0, size)
+        pool.TVMBackendFreeWorkspace(1, 0, ctypes.c_void_p(block))
+    assert bench.check(wrong) is not None
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint8", "int32", "float16", "bfloat16", "float32"])

@@ -6,6 +6,7 @@ from tvm import tirx
 
 import autosched
 from autosched.inspection.interpreter import interpret
+from autosched.reference import Leeway
 from autosched.tir import ir
 from benchmarks.checks.programs import first_fault
 from benchmarks.functions.generator import generate
@@ -21,7 +22,7 @@ def test_a_sampled_schedule_gives_the_functions_result(target, seed):
     func = generate(seed, elements=6000 if target == "cpu" else 1000)
     (schedule,) = autosched.sample(func, target, 1, seed)
     run = autosched.compile(schedule, "cpu") if target == "cpu" else lambda *x: emulate(schedule, x)
-    assert first_fault(func, seed, run) is None
+    assert first_fault(func, seed, run, Leeway(flushes_bfloat16=target == "cpu")) is None
 
 
 @pytest.mark.parametrize("seed", range(12))

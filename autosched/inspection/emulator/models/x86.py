@@ -89,6 +89,15 @@ def _multiply_bfloat16(warp: Any, *numbers: Any) -> None:
     c.view(np.float32)[:] = _flushed(_flushed(c.view(np.float32)) + _by_words(a, b, 2))
 
 
+def _dot_bfloat16(warp: Any, total: Any, *words: Any) -> Any:
+    """The odd product is added first."""
+    halves = (np.ascontiguousarray(x).view(dtypes.as_numpy("bfloat16")) for x in words)
+    a, b = (_flushed(x.astype(np.float32)).astype(np.float64) for x in halves)
+    for first in (1, 0):
+        total = _flushed((_flushed(total) + (a * b)[..., first::2]).astype(np.float32))
+    return total
+
+
 def _flushed(values: Any) -> Any:
     return np.where(np.abs(values) < _SMALLEST_NORMAL, np.float32(0), values)
 
@@ -96,6 +105,8 @@ def _flushed(values: Any) -> Any:
 INSTRUCTIONS: dict[str, Any] = {
     r"llvm\.x86\.avx512\.vpdpbusd\.\d+": _dot_bytes,
     r"llvm\.x86\.avx2\.pmadd\.wd": _dot_words,
+    r"autosched_dpbf16ps": _dot_bfloat16,
+    r"llvm\.donothing": lambda warp: None,
     r"syscall": _system_call,
     r"llvm\.x86\.ldtilecfg": _configure,
     r"llvm\.x86\.tilerelease": _release,
