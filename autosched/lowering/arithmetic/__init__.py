@@ -29,4 +29,4 @@ def spell_out(body: ir.Stmt, hardware: Hardware, quick: QuickFunctions | None = 
         )
     body = quick.with_quick_roundings(body) if quick else body
     body = floats.for_code_generators(spell_wrapping(body, hardware), hardware)
-    return body if hardware.is_gpu else cpu_floats.spell_out(body)
+    return body if hardware.is_gpu else cpu_floats.spell_out(body, hardware)

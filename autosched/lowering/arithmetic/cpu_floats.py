@@ -5,7 +5,8 @@ from functools import partial
 from tvm import s_tir, tirx
 from tvm.ir import Call, Expr, TensorLoad, Var
 
-from autosched.lowering.arithmetic.cpu_functions import FUNCTIONS
+from autosched.hardware import Hardware
+from autosched.lowering.arithmetic.cpu_functions import functions
 from autosched.lowering.arithmetic.naming import Keep, spelled_out
 from autosched.tir import dtypes, effects, ir, shields
 
@@ -14,7 +15,7 @@ _FROM_LIBRARY = ("tan", "tanh", "sinh", "cosh", "asinh", "acosh", "atanh", "fmod
 _SUFFIXES = {"float32": "f", "float64": ""}
 _FLOAT8 = {"float8_e4m3fn": (3, 7, 0x7F), "float8_e5m2": (2, 15, 0x7C)}
 """The bits of the fraction, the exponent's bias, and the first code that is not finite."""
-_OURS = {name: shields.register(name) for name in FUNCTIONS}
+_OURS = {name: shields.register(name) for name in functions()}
 _TO_BFLOAT16 = shields.register("round_to_bfloat16")
 _CODES = {dtype: shields.register(f"code_of_{dtype}") for dtype in _FLOAT8}
 _VALUES = {dtype: shields.register(f"value_of_{dtype}") for dtype in _FLOAT8}
@@ -26,9 +27,9 @@ def respell(body: ir.Stmt) -> ir.Stmt:
     return ir.rewrite(body, Call, _from_library)
 
 
-def spell_out(body: ir.Stmt) -> ir.Stmt:
+def spell_out(body: ir.Stmt, hardware: Hardware) -> ir.Stmt:
     """What `respell` left as calls."""
-    formulas = {op: FUNCTIONS[name] for name, op in _OURS.items()}
+    formulas = {_OURS[name]: x for name, x in functions("avx512f" in hardware.features).items()}
     formulas[_TO_BFLOAT16] = _rounded_to_bfloat16
     formulas |= {op: partial(_code_of, dtype=dtype) for dtype, op in _CODES.items()}
     formulas |= {op: partial(_value_of, dtype=dtype) for dtype, op in _VALUES.items()}

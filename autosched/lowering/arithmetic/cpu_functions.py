@@ -5,6 +5,7 @@ minimax fits, with their coefficients from the lowest power up.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from math import inf, log, nan, sqrt
 
 import numpy as np
@@ -32,15 +33,21 @@ _ROUNDER = 1.5 * 2**23
 _FRACTION, _BIAS, _SIGN = 23, 127, -(2**31)
 
 
-def _exp(x: ir.Expr, keep: Keep) -> ir.Expr:
+def _exp(x: ir.Expr, keep: Keep, scale: Formula) -> ir.Expr:
     """What underflows altogether is never computed, since denormals are slow."""
     vanishes, zero = x < -104.0, ir.constant_like(x, 0)
     tame = keep(tirx.Select(vanishes, zero, _at_most(x, 89)))
-    fraction, exponent = _exp_parts(tame, keep)
-    # In two factors, so that neither is out of range when the result is a denormal or overflows.
+    return tirx.Select(vanishes, zero, scale(*_exp_parts(tame, keep), keep))
+
+
+def _by_two_factors(fraction: ir.Expr, exponent: ir.Expr, keep: Keep) -> ir.Expr:
+    """Neither is out of range when the result is a denormal or overflows."""
     half = keep(exponent >> 1)
-    result = fraction * _power_of_two(half) * _power_of_two(exponent - half)
-    return tirx.Select(vanishes, zero, result)
+    return fraction * _power_of_two(half) * _power_of_two(exponent - half)
+
+
+def _by_ldexp(fraction: ir.Expr, exponent: ir.Expr, _: Keep) -> ir.Expr:
+    return tirx.call_llvm_pure_intrin(ir.dtype_of(fraction), "llvm.ldexp", fraction, exponent)
 
 
 def _moderate_exp(x: ir.Expr, keep: Keep) -> ir.Expr:
@@ -78,8 +85,8 @@ def _log1p(x: ir.Expr, keep: Keep) -> ir.Expr:
     return tirx.Select(tirx.abs(x) < 2.0**-24, x, _log(whole, keep, lost / whole))
 
 
-def _sigmoid(x: ir.Expr, keep: Keep) -> ir.Expr:
-    return ir.constant_like(x, 1) / (_exp(keep(x * -1.0), keep) + 1.0)
+def _sigmoid(x: ir.Expr, keep: Keep, scale: Formula) -> ir.Expr:
+    return ir.constant_like(x, 1) / (_exp(keep(x * -1.0), keep, scale) + 1.0)
 
 
 def _tanh(x: ir.Expr, keep: Keep) -> ir.Expr:
@@ -96,14 +103,17 @@ def _erf(x: ir.Expr, keep: Keep) -> ir.Expr:
     return _with_sign(tirx.Select(size < 0.93, near, far), x)
 
 
-FUNCTIONS: dict[str, Formula] = {
-    "exp": _exp,
-    "log": _log,
-    "log1p": _log1p,
-    "sigmoid": _sigmoid,
-    "tanh": _tanh,
-    "erf": _erf,
-}
+def functions(has_ldexp: bool = False) -> dict[str, Formula]:
+    """They give the same bits whether or not there is an instruction for ldexp."""
+    scale = _by_ldexp if has_ldexp else _by_two_factors
+    return {
+        "exp": partial(_exp, scale=scale),
+        "log": _log,
+        "log1p": _log1p,
+        "sigmoid": partial(_sigmoid, scale=scale),
+        "tanh": _tanh,
+        "erf": _erf,
+    }
 
 
 def _polynomial(coefficients: Sequence[float], x: ir.Expr) -> ir.Expr:

@@ -2,14 +2,17 @@
 
 from collections.abc import Callable
 from itertools import product
+from typing import Any
 
 from tvm import tirx
 from tvm.ir import Var
 
 from autosched.intrinsics import Fragment, Opaque, Operand
 from autosched.intrinsics.reading import broadcasts
+from autosched.layout.panels import turned_side
 from autosched.lowering.tile_ir import Dot
 from autosched.lowering.tiles.emitter import Emitter, registers
+from autosched.lowering.tiles.shuffles import reordered
 from autosched.steps.editing import loop
 from autosched.tir import ir
 
@@ -54,10 +57,32 @@ class StripProduct:
         together = self._together
 
         def element(depth: ir.Expr, row: ir.Expr) -> ir.Stmt:
-            at = (depth // together * self._rows + row) * together + depth % together
-            return _put(into.buffer, value(depth, row), into.offset + at)
+            return _put(into.buffer, value(depth, row), into.offset + self._in_strip(depth, row))
 
         return self._interleaved(self._dot.depth // together, self._rows, together, element)
+
+    def fill_strip_by_rows(self, into: Fragment, value: Element) -> ir.Stmt:
+        """For a source that runs along the depth. A few rows are copied, and then transposed."""
+        loop, depth = self._emitter.loop, self._dot.depth
+        if not (side := turned_side(self._rows, depth // self._together)):
+            return self.fill_strip(into, value)
+        band, run = self.room("band", side * depth, self._intrinsic.b.dtype), side * self._together
+        offsets = [[self._in_strip(k, row) for k in range(run)] for row in range(side)]
+
+        def one_band(top: ir.Expr) -> ir.Stmt:
+            def copy(row: ir.Expr) -> ir.Stmt:
+                return loop(
+                    "depth", depth, lambda k: _put(band, value(k, top + row), row * depth + k)
+                )
+
+            def square(n: ir.Expr) -> ir.Stmt:
+                runs = [(n * run + row * depth, offsets[row]) for row in range(side)]
+                at = into.offset + n * run * self._rows + top * self._together
+                return ir.sequence(reordered(band, runs, into.buffer, at))
+
+            return ir.sequence([loop("row", side, copy), loop("square", depth // run, square)])
+
+        return loop("band", self._rows // side, lambda n: one_band(n * side))
 
     def multiply(self, strip: Fragment, depths: ir.Expr, result: Fragment) -> ir.Stmt:
         """A register tile is the strip's vectors, by as many of the other's columns as fit."""
@@ -96,6 +121,10 @@ class StripProduct:
             return unrolled("depth", together, lambda depth: element(n * together + depth, own))
 
         return loop("run", runs, lambda n: loop("own", length, lambda own: run(n, own)))
+
+    def _in_strip(self, depth: Any, row: Any) -> Any:
+        together = self._together
+        return (depth // together * self._rows + row) * together + depth % together
 
     def _in_other(self, own: ir.Expr, depth: ir.Expr) -> ir.Expr:
         if not self._is_turned:

@@ -14,6 +14,7 @@ from tvm.ir import TensorLoad, Var
 from autosched.analysis.masks import may_hold
 from autosched.errors import ScheduleError
 from autosched.intrinsics import Fragment
+from autosched.layout.panels import turned_side
 from autosched.lowering.chains.frame import Frame, Step
 from autosched.lowering.chains.span import Span
 from autosched.lowering.chains.strips import StripProduct
@@ -21,6 +22,7 @@ from autosched.lowering.interior import with_selects
 from autosched.lowering.tile_ir import Kernel
 from autosched.lowering.tiles.emitter import Emitter, registers
 from autosched.lowering.tiles.microkernel import permitted, set_up
+from autosched.lowering.tiles.shuffles import reordered
 from autosched.steps.editing import loop
 from autosched.tir import ir
 
@@ -80,38 +82,53 @@ class _Block:
             emitter.loop("strip", self._strips, start),
             emitter.counted("n", span.count, frame.iterations, one_iteration),
             emitter.loop("strip", self._strips, lambda strip: self._steps(frame.after, strip)),
-            self._store(),
+            emitter.loop("strip", self._strips, self._store),
         ]
         is_needed = frame.stores_in(tirx.const(0, "int32"), frame.rows)
         return ir.sequence([*frame.enter(tile), emitter.when(is_needed, ir.sequence(body))])
-
-    def _at(self, row: ir.Expr, column: ir.Expr, columns: int) -> ir.Expr:
-        """In a tile whose strips each lie column by column."""
-        return (row // self._rows * columns + column) * self._rows + row % self._rows
 
     def _rows_of(self, strip: ir.Expr) -> Fragment:
         return Fragment(self._a, strip * self._depth * self._rows)
 
     def _load_rows(self, strip: ir.Expr) -> ir.Stmt:
-        dot = self._frame.dots[0]
+        dot, first = self._frame.dots[0], self.products[0]
         op = dot.operands[0]
 
         def element(depth: ir.Expr, row: ir.Expr) -> ir.Expr:
             place = strip * self._rows + row, depth
             return ir.substitute(op.body.value, op.at(*place[:: -1 if dot.transposed[0] else 1]))
 
-        return self.products[0].fill_strip(self._rows_of(strip), element)
+        fill = first.fill_strip if dot.transposed[0] else first.fill_strip_by_rows
+        return fill(self._rows_of(strip), element)
 
-    def _store(self) -> ir.Stmt:
-        def element(row: ir.Expr, column: ir.Expr) -> ir.Stmt:
+    def _store(self, strip: ir.Expr) -> ir.Stmt:
+        """The totals lie column by column, so they are transposed, a band of rows at a time."""
+        op, loop, rows, columns = self._frame.store, self._emitter.loop, self._rows, self._columns
+        side = turned_side(rows, columns) or 1
+        self.allocated.append(band := registers("band", side * columns, "float32"))
+
+        def square(top: ir.Expr, n: ir.Expr) -> ir.Stmt:
+            start = (strip * columns + n * side) * rows + top
+            if side == 1:
+                return tirx.BufferStore(band, self._totals[start], [n])
+            runs = [(start + k * rows, range(k, side * columns, columns)) for k in range(side)]
+            return ir.sequence(reordered(self._totals, runs, band, n * side))
+
+        def element(top: ir.Expr, row: ir.Expr, column: ir.Expr) -> ir.Stmt:
             def held(load: TensorLoad) -> ir.Expr:
                 is_total = load.source.same_as(self._frame.dots[1].sums)
-                return self._totals[self._at(row, column, self._columns)] if is_total else load
+                return band[row * columns + column] if is_total else load
 
-            return ir.substitute(ir.rewrite(op.body, TensorLoad, held), op.at(row, column))
+            places = op.at(strip * rows + top + row, column)
+            return ir.substitute(ir.rewrite(op.body, TensorLoad, held), places)
 
-        op, loop = self._frame.store, self._emitter.loop
-        return loop("row", op.rows, lambda row: loop("column", op.columns, partial(element, row)))
+        def one_band(top: ir.Expr) -> ir.Stmt:
+            stores = loop(
+                "row", side, lambda n: loop("column", op.columns, partial(element, top, n))
+            )
+            return ir.sequence([loop("square", columns // side, partial(square, top)), stores])
+
+        return loop("band", rows // side, lambda n: one_band(n * side))
 
     def _keys(self) -> ir.Expr:
         """Of this iteration, without the padding."""

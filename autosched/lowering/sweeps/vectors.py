@@ -15,7 +15,7 @@ from tvm.ir import Call, TensorLoad, Var
 from autosched.analysis.folds import find_fold
 from autosched.errors import ScheduleError
 from autosched.lowering.interior import Interior, with_selects
-from autosched.lowering.sweeps.ahead import fetched_ahead, prefetch_run
+from autosched.lowering.sweeps.ahead import Wanted, fetched_ahead, prefetch_run
 from autosched.lowering.sweeps.program import SweepProgram, levels_of, read_sweep
 from autosched.lowering.sweeps.shared_calls import with_calls_shared
 from autosched.lowering.sweeps.shuffled import Turner
@@ -136,13 +136,12 @@ class _Patch:
                 body += self._pass(wide, wanted, known, next(ahead))
         return ir.sequence(body)
 
-    def _ahead(self, passes: list[list[Formula]]) -> list[list[TensorLoad]]:
-        program, last = (
-            self._program,
-            list(zip(self._origins, self._sizes.values(), strict=True))[-1:],
-        )
-        following = {origin: origin + size for origin, size in last if self._lanes >= _LONG}
-        return fetched_ahead([x for x in passes if x], program.column, program.columns, following)
+    def _ahead(self, passes: list[list[Formula]]) -> list[list[Wanted]]:
+        program, passes = self._program, [x for x in passes if x]
+        if self._lanes < _LONG or not self._origins:
+            return [[] for _ in passes]
+        last = self._origins[-1], self._sizes[program.patch[-1]]
+        return fetched_ahead(passes, program.column, program.columns, *last)
 
     def _keep(self, formula: Formula, values: list[ir.Expr], known: Known) -> list[ir.Stmt]:
         cells = [self._room(x, prod(self._sizes.values()))[self._row] for x in formula.stores]
@@ -153,7 +152,7 @@ class _Patch:
         return [*turner.statements, kept]
 
     def _pass(
-        self, formulas: list[Formula], wanted: set[ir.Buffer], known: Known, ahead: list[TensorLoad]
+        self, formulas: list[Formula], wanted: set[ir.Buffer], known: Known, ahead: list[Wanted]
     ) -> list[ir.Stmt]:
         program, lanes = self._program, self._lanes
         points, turns = prod(self._sizes.values()) * lanes, -(-program.columns // lanes)
@@ -195,7 +194,7 @@ class _Patch:
         return body
 
     def _over_columns(
-        self, steps: list[ir.Stmt], count: Any, carry: list[ir.Stmt], ahead: list[TensorLoad]
+        self, steps: list[ir.Stmt], count: Any, carry: list[ir.Stmt], ahead: list[Wanted]
     ) -> ir.Stmt:
         """Whole vectors first. What is left is a shorter one, or single columns if not known."""
         lanes, column = self._lanes, self._program.column
@@ -203,7 +202,7 @@ class _Patch:
 
         def turn(first: ir.Expr, count: int) -> ir.Stmt:
             placed = ir.substitute(steps, {column: first + self._lane})
-            asked = [unrolled(self._sizes, prefetch_run(x, column, first, count)) for x in ahead]
+            asked = [prefetch_run(x, self._sizes, column, first, count) for x in ahead]
             return ir.sequence([*asked, *(self._each_point(each, count) for each in placed)])
 
         def turns(first: ir.Expr, count: Any) -> ir.Stmt:

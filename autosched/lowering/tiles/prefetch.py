@@ -11,7 +11,8 @@ from autosched.tir import dtypes, ir
 LINE_BYTES = 64
 _MOST_LINES = 32
 """In one part. More would only queue behind each other."""
-_SECOND_LEVEL = 2
+FIRST_LEVEL, SECOND_LEVEL = 3, 2
+"""Of the caches, as LLVM counts their locality."""
 
 
 def prefetch_panel(
@@ -50,10 +51,10 @@ def prefetch_results(
     return emitter.unrolled("line", rows * across, one_line)
 
 
-def prefetch(element: ir.Expr) -> ir.Stmt:
+def prefetch(element: ir.Expr, level: int = SECOND_LEVEL) -> ir.Stmt:
     """It never faults, so the element may lie past the buffer's end."""
     to_read, of_data = 0, 1
     address = tirx.address_of(element)
     return tirx.Evaluate(
-        tirx.call_llvm_intrin("void", "llvm.prefetch", address, to_read, _SECOND_LEVEL, of_data)
+        tirx.call_llvm_intrin("void", "llvm.prefetch", address, to_read, level, of_data)
     )

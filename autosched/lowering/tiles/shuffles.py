@@ -34,6 +34,20 @@ def regroup(vectors: Sequence[Bound], bindings: list[ir.Stmt]) -> Iterator[Bound
         yield from regroup(half, bindings)
 
 
+def reordered(
+    source: ir.Buffer, runs: Sequence[tuple[ir.Expr, Sequence[int]]], target: ir.Buffer, at: ir.Expr
+) -> list[ir.Stmt]:
+    """Each run has its start in `source`, and for each element an offset from `at` in `target`."""
+    body: list[ir.Stmt] = []
+    vectors = [
+        Bound(named(tirx.BufferLoad(source, [tirx.Ramp(start, 1, len(offsets))]), body), offsets)
+        for start, offsets in runs
+    ]
+    for value, offsets in regroup(vectors, body):
+        body.append(tirx.BufferStore(target, value, [tirx.Ramp(at + offsets[0], 1, len(offsets))]))
+    return body
+
+
 def named(value: ir.Expr, bindings: list[ir.Stmt]) -> Var:
     bindings.append(tirx.Bind(var := Var("vector", ir.dtype_of(value)), value))
     return var

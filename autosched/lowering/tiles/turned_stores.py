@@ -10,7 +10,7 @@ from autosched.layout.panels import turned_side
 from autosched.lowering.tile_ir import Dot, Store
 from autosched.lowering.tiles.emitter import Emitter, registers
 from autosched.lowering.tiles.epilogue import Epilogue
-from autosched.lowering.tiles.shuffles import Bound, named, regroup
+from autosched.lowering.tiles.shuffles import reordered
 from autosched.lowering.tiles.storage import Tile
 from autosched.tir import ir
 
@@ -38,10 +38,8 @@ def store_turned(
             tile, rows = resting[sums], []
             for n in range(side):
                 at = tile.offset(first + (top + n) // height, (top + n) % height, column)
-                run = tirx.BufferLoad(tile.buffer, emitter.span(emitter.simplify(at), side))
-                rows.append(Bound(named(run, body), range(n, side * side, side)))
-            for value, offsets in regroup(rows, body):
-                body.append(tirx.BufferStore(square, value, emitter.span(offsets[0], side)))
+                rows.append((emitter.simplify(at), range(n, side * side, side)))
+            body += reordered(tile.buffer, rows, square, 0)
 
         def one_run(n: ir.Expr) -> ir.Stmt:
             def fetch(sums: ir.Buffer, held: ir.Buffer) -> ir.Stmt:
