@@ -7,6 +7,8 @@ from typing import Any
 LONGEST_TURNED = 16
 LONGEST_STRIDE = 4
 """Elements that lie further apart are loaded one by one, not shuffled out of whole vectors."""
+SHORTEST_RUN, LONGEST_RUN = 12, 256
+"""Elements of an operand that are broadcast through one address, from where they lie."""
 
 
 @dataclass(frozen=True)

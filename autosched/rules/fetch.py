@@ -13,8 +13,8 @@ from autosched.layout.banks import LINE_BYTES
 from autosched.rules.draft import Draft, Infeasible
 from autosched.rules.estimate import LATENCY_CYCLES
 from autosched.rules.protocol import Declined
-from autosched.rules.serial_usage import tally_block
-from autosched.rules.tile_choices import crowds_banks
+from autosched.rules.serial_usage import copy_width, tally_block
+from autosched.rules.tile_choices import crowds_banks, odd_run
 from autosched.rules.tiles import OperandTile, Tiling, registers_for
 from autosched.steps import marks
 from autosched.tir import dtypes
@@ -60,17 +60,16 @@ class CooperativeFetch:
 
 def _plan_turns(draft: Draft, tiling: Tiling) -> None:
     """On a CPU a block's one thread fills its tiles, in the widest vectors."""
-    is_unpacked = False
     for tile in (tiling.a, tiling.b):
         if tile.panels is None:
-            unbroken = tile.strip if tile.transposed else tile.shape[1]
-            vector = draft.hardware.vector_bytes // dtypes.size(tile.operand.dtype)
-            ways = [_THROUGH_REGISTERS] + [marks.UNPACKED] * _has_long_runs(draft, tiling, tile)
-            way = draft.choose(f"copy_{tile.role}", ways)
-            width = draft.choose(f"vector_{tile.role}", [min(vector, unbroken & -unbroken)])
+            run = _run_in_place(draft, tiling, tile)
+            way = draft.choose(
+                f"copy_{tile.role}", [_THROUGH_REGISTERS] + [marks.UNPACKED] * bool(run)
+            )
+            width = draft.choose(f"vector_{tile.role}", [copy_width(tile, draft.hardware)])
             notes: dict[str, int | str] = {marks.VECTOR: width}
             if way == marks.UNPACKED:
-                notes[marks.COPY], is_unpacked = way, True
+                notes[marks.COPY], tiling.unpacked_run = way, run
         else:
             notes = {marks.INTERLEAVE: tile.panels.interleave}
         for block in () if tile.in_place else tile.blocks:
@@ -78,16 +77,18 @@ def _plan_turns(draft: Draft, tiling: Tiling) -> None:
     prefetches = tiling.b.panels is not None and draft.choose("prefetch", [False, True], [True])
     if prefetches:
         draft.annotate(tiling.depth_loop, {marks.PREFETCH: 1})
-    tally_block(draft, tiling, prefetches, is_unpacked)
+    tally_block(draft, tiling, prefetches)
 
 
-def _has_long_runs(draft: Draft, tiling: Tiling, tile: OperandTile) -> bool:
-    """Whether a's elements could be broadcast from where they lie."""
+def _run_in_place(draft: Draft, tiling: Tiling, tile: OperandTile) -> int:
+    """The length of a's runs, if their elements could be broadcast from where they lie."""
     factor, contraction = tile.factor, tiling.fusion.contraction
     is_single = tile.role == "a" and tile.operand.fragment.values == 1 and tile.strip <= _ADDRESSES
     is_as_stored = factor.plain and factor.dtype == tile.operand.dtype and factor.depth_major
     inner = draft.stage.axes[contraction.depth[-1]].extent if contraction.depth else 1
-    return is_single and is_as_stored and not tile.transposed and inner % 16 == 0
+    run = odd_run(draft, tiling.fusion, tiling.intrinsic) or 16
+    is_whole = inner % run == 0 and (run == 16 or tile.shape[1] % run == 0)
+    return run if is_single and is_as_stored and not tile.transposed and is_whole else 0
 
 
 class _Copy(NamedTuple):

@@ -1,7 +1,7 @@
 """Rules that change how one loop runs: in parallel, as a vector, or unrolled."""
 
 from dataclasses import dataclass
-from math import prod
+from math import gcd, prod
 
 from autosched.rules.draft import Draft, Loop
 from autosched.rules.protocol import Declined
@@ -87,7 +87,8 @@ class Unroll:
                 return Declined("a tile's steps are always unrolled on a GPU")
             steps = draft.tiling.step_loop
             most = _UNROLLED_CYCLES / step_cycles(draft.tiling, draft.hardware)
-            factors = [1, *(n for n in (2, 4, 8) if steps.extent % n == 0 and n <= most)]
+            period = gcd(steps.extent, draft.tiling.unpacked_run)
+            factors = [1, *(n for n in (2, 4, 8) if period % n == 0 and n <= most)]
             draft.annotate(steps, {marks.UNROLL: (factor := draft.choose("unroll", factors))})
             tally_loop(draft, draft.tiling, factor)
             return None

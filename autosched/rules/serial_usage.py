@@ -20,7 +20,7 @@ _TURNING_CYCLES = 6
 _LOOP_CYCLES = 0.5
 
 
-def tally_block(draft: Draft, tiling: Tiling, prefetches: bool, is_unpacked: bool) -> None:
+def tally_block(draft: Draft, tiling: Tiling, prefetches: bool) -> None:
     """A core waits for all but its prefetches, so nearly everything adds to `math_cycles`."""
     hardware, usage, intrinsic = draft.hardware, draft.usage, tiling.intrinsic
     a, b, iterations = tiling.a, tiling.b, tiling.depth_loop.extent
@@ -29,9 +29,8 @@ def tally_block(draft: Draft, tiling: Tiling, prefetches: bool, is_unpacked: boo
     turn += 2 * sums / _RESTING_BYTES_PER_CYCLE
     products = len(tiling.fusion.contractions)
     turns = products * (tiling.group_count + intrinsic.biased * tiling.groups[0] / b.repeats)
-    loads = sum(len(x.blocks) * _load_cycles(x, hardware, prefetches) for x in (a, b))
-    if is_unpacked:  # Each column of groups finds the addresses again.
-        loads -= len(a.blocks) * _COPY_CYCLES * _bytes(a) / hardware.vector_bytes
+    loads = sum(len(x.blocks) * _load_cycles(draft, tiling, x, prefetches) for x in (a, b))
+    if tiling.unpacked_run:  # Each column of groups finds the addresses again.
         turn += a.strip * a.shape[1] * _ADDRESS_CYCLES
     cycles = turns * turn + loads
 
@@ -68,13 +67,26 @@ def step_cycles(tiling: Tiling, hardware: Hardware) -> float:
     return 0.8 * max(units) + 0.2 * sum(units)
 
 
-def _load_cycles(tile: OperandTile, hardware: Hardware, prefetches: bool) -> float:
+def copy_width(tile: OperandTile, hardware: Hardware) -> int:
+    """For a tile that is not in panels."""
+    unbroken = tile.strip if tile.transposed else tile.shape[1]
+    return min(hardware.vector_bytes // dtypes.size(tile.operand.dtype), unbroken & -unbroken)
+
+
+def _load_cycles(draft: Draft, tiling: Tiling, tile: OperandTile, prefetches: bool) -> float:
+    hardware, depth = draft.hardware, tiling.fusion.contraction.depth
+    if tile is tiling.a and tiling.unpacked_run:
+        return _source_bytes(tile) / hardware.bytes_per_cycle
     if tile.in_place:
         hidden = 0.4 if prefetches and tile.role == "b" else 0.25
         return (1 - hidden) * _bytes(tile) / hardware.bytes_per_cycle
     elements = tile.shape[0] * tile.shape[1]
     in_vectors = tile.panels is not None or tile.transposed != tile.factor.depth_major
     vectors = _bytes(tile) / hardware.vector_bytes
+    if tile.panels is None:
+        vectors = elements / (width := copy_width(tile, hardware))
+        is_window = len(depth) > 1 and not (tile.factor.compact or tile.transposed)
+        in_vectors &= not (is_window and draft.stage.axes[depth[-1]].extent % width)
     work = _COPY_CYCLES * vectors if in_vectors and tile.factor.plain else elements
     is_turned = tile.panels is not None and tile.panels.atom > 1 and tile.factor.depth_major
     work += _TURNING_CYCLES * vectors * (is_turned and not tile.factor.compact)

@@ -10,7 +10,7 @@ from autosched.hardware import Hardware
 from autosched.intrinsics import Described, Intrinsic, Operand
 from autosched.intrinsics.reading import as_stored, plan_reading
 from autosched.layout import Layout
-from autosched.layout.panels import LONGEST_TURNED
+from autosched.layout.panels import LONGEST_RUN, LONGEST_TURNED, SHORTEST_RUN
 from autosched.rules.draft import Draft
 from autosched.rules.tiles import OperandTile, blocks_in_memory, registers_for, sum_registers
 from autosched.tir import dtypes
@@ -173,7 +173,20 @@ def choose_steps(draft: Draft, fusion: Fusion, intrinsic: Intrinsic, atoms: int)
     unit = max(1, draft.hardware.vector_bytes // step_bytes, *periods)
     shares = _even_shares(-(-atoms // unit), max(1, 4096 // step_bytes // unit))
     long_enough = [share for share in shares if share * unit * step_bytes >= 256]
-    return draft.choose("steps", [share * unit for share in long_enough or shares[-1:]])
+    counts = [share * unit for share in long_enough or shares[-1:]]
+    if run := odd_run(draft, fusion, intrinsic):
+        runs = _even_shares(atoms // run, max(1, 4096 // step_bytes // run))
+        counts = sorted({*counts, *(n * run for n in runs if n * run >= min(atoms, 64))})
+    return draft.choose("steps", counts)
+
+
+def odd_run(draft: Draft, fusion: Fusion, intrinsic: Intrinsic) -> int:
+    """The innermost axis of a window that a CPU could read in place, if it is no whole vectors."""
+    contraction = fusion.contraction
+    if len(contraction.depth) < 2 or contraction.a.compact or intrinsic.shape[2] > 1:
+        return 0
+    run = draft.stage.axes[contraction.depth[-1]].extent
+    return run if SHORTEST_RUN <= run <= LONGEST_RUN and run % 16 else 0
 
 
 def _suits_scales(fusion: Fusion, intrinsic: Intrinsic, depth: int) -> bool:

@@ -108,6 +108,8 @@ class Tiling:
     """Of positions or scales."""
     specialisation: Specialisation | None = None
     loads_through_registers: bool = False
+    unpacked_run: int = 0
+    """On a CPU that reads a where it lies, what the length of its runs is a multiple of."""
     is_persistent: bool = False
     unplaced: set[str] = field(default_factory=lambda: {"operands", "sums"})
 

@@ -26,6 +26,8 @@ _INTEGER, _DLTENSOR = 1, 7
 _CPU, _CUDA = 1, 2
 """DLPack's for a device."""
 _WORD = 8
+_ADDRESSES = "addresses"
+"""Beside what each launch has packed, under its number: where all of that lies."""
 _CALL = ctypes.CFUNCTYPE(
     ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int32, ctypes.c_void_p
 )(("TVMFFIFunctionCall", tvm_ffi.LIB))
@@ -79,7 +81,7 @@ class Launcher:
 
     def _run(self, table: "_Table", memories: Memories, packed: Any) -> None:
         after = self.after
-        for n, call in enumerate(table.calls):
+        for n, call in enumerate(table.calls_with(packed)):
             # A kernel that refuses its arguments has done nothing, and Python then says why.
             if call is None or _CALL(*call):
                 self._by_views(n, table.numbers, memories, packed)
@@ -123,16 +125,19 @@ class _Table:
         self._data: list[tuple[int, int, int]] = []
         """Each word that points into a memory, that memory, and the place of the start."""
         self._described: dict[Operand, int] = {}
-        firsts = list(map(self._add_arguments, launcher.arguments))
+        self._packed: dict[int, list[int]] = {}
+        """For each launch that packs its constants, the words that point to what it has made."""
+        spans = list(map(self._add_launch, range(len(launcher.arguments))))
+        self._packed_words = np.array(list(chain(*self._packed.values())), "intp")
         self._array = np.array(self._words, "int64")
         base = self._array.ctypes.data
         self._array[self._inner] = base + self._array[self._inner] * _WORD
         self._count_words, self._count_places = np.array(self._counts, "intp").reshape(-1, 2).T
         self._data_words, self._memories, self._start_places = np.array(self._data, "intp").T
         self._entries = list(map(_native_entry, launcher.kernels))
-        self.calls = [
-            entry and (entry.__chandle__(), base + first * _WORD, len(given), base)
-            for entry, first, given in zip(self._entries, firsts, launcher.arguments, strict=True)
+        self._calls = [
+            entry and (entry.__chandle__(), base + first * _WORD, count, base)
+            for entry, (first, count) in zip(self._entries, spans, strict=True)
         ]
 
     def fill(self, addresses: Any, sizes: Any) -> None:
@@ -143,33 +148,55 @@ class _Table:
             self._starts, self._sizes = numbers[self._start_places], sizes
         self._array[self._data_words] = addresses[self._memories] + self._starts
 
-    def _add_arguments(self, given: Arguments) -> int:
-        tensors = [self._add_tensor(x) if isinstance(x, Operand) else None for x in given]
+    def calls_with(self, packed: Any) -> Sequence[Any]:
+        """None for a launch that needs Python, as one does to pack its constants."""
+        if not self._packed:
+            return self._calls
+        if (addresses := packed.get(_ADDRESSES)) is None:
+            if not self._packed.keys() <= packed.keys():
+                return [None if n in self._packed else x for n, x in enumerate(self._calls)]
+            made = [each.data_ptr() for n in self._packed for each in packed[n].tensors]
+            addresses = packed[_ADDRESSES] = np.array(made, "int64")
+        self._array[self._packed_words] = addresses
+        return self._calls
+
+    def _add_launch(self, n: int) -> tuple[int, int]:
+        """The first word of its arguments, and their number."""
+        given, kernel = self._launcher.arguments[n], self._launcher.kernels[n]
+        tensors = [(x, self._add_tensor(x) if isinstance(x, Operand) else None) for x in given]
+        if isinstance(kernel, PreparedKernel):
+            self._packed[n] = [
+                self._describe(x.shape, x.dtype, self._words.append) for x in kernel._made
+            ]
+            tensors[kernel._given : kernel._given] = [(0, at) for at in self._packed[n]]
         first = len(self._words)
-        for each, tensor in zip(given, tensors, strict=True):
+        for each, tensor in tensors:
             if tensor is None:
                 self._words.append(_INTEGER)
                 self._add_number(each)
             else:
                 self._words.append(_DLTENSOR)
                 self._add_pointer(tensor)
-        return first
+        return first, len(tensors)
 
     def _add_tensor(self, operand: Operand) -> int:
-        """Its shape, and then a DLTensor without strides."""
         if operand not in self._described:
-            shape, device = len(self._words), self._launcher.device
-            for extent in operand.shape:
-                self._add_number(extent)
-            self._described[operand] = at = len(self._words)
+            at = self._describe(operand.shape, operand.dtype, self._add_number)
+            self._described[operand] = at
             self._data.append((at, operand.memory, self._launcher.places[operand.start]))
-            kind = tvm_ffi.dtype(operand.dtype)
-            dtype = kind.type_code | kind.bits << 8 | kind.lanes << 16
-            where = _CPU if device.type == "cpu" else _CUDA | device.index << 32
-            self._words += [0, where, len(operand.shape) | dtype << 32]
-            self._add_pointer(shape)
-            self._words += [0, 0]
         return self._described[operand]
+
+    def _describe(self, shape: Sequence[int], dtype: str, add: Callable[[int], None]) -> int:
+        """The shape, and then a DLTensor without strides, whose first word is for its data."""
+        extents, device, kind = len(self._words), self._launcher.device, tvm_ffi.dtype(dtype)
+        for extent in shape:
+            add(extent)
+        at, code = len(self._words), kind.type_code | kind.bits << 8 | kind.lanes << 16
+        where = _CPU if device.type == "cpu" else _CUDA | device.index << 32
+        self._words += [0, where, len(shape) | code << 32]
+        self._add_pointer(extents)
+        self._words += [0, 0]
+        return at
 
     def _add_pointer(self, word: int) -> None:
         self._inner.append(len(self._words))
@@ -181,8 +208,8 @@ class _Table:
 
 
 def _native_entry(kernel: Any) -> Any:
-    """None if there is Python around it, as there is to pack constants."""
-    if type(kernel) is not Kernel:
+    """None if there is Python around it."""
+    if type(kernel) not in (Kernel, PreparedKernel):
         return None
     if kernel._entry is None:
         kernel._load()

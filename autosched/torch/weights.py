@@ -53,9 +53,9 @@ class FoldedWeights:
     def __call__(self, tensors: Sequence[Any], sizes: Sequence[int]) -> Held:
         weights = [tensors[n] for n in self.weights]
         state = [(x.data_ptr(), 0 if x.is_inference() else x._version) for x in weights]
-        if self._folded.get(weights[0], [None])[0] != state:
-            self._folded[weights[0]] = state, (self._fold(tensors, sizes), {})
-        held: Held = self._folded[weights[0]][1]
+        if (kept := self._folded.get(weights[0], [None]))[0] != state:
+            kept = self._folded[weights[0]] = state, (self._fold(tensors, sizes), {})
+        held: Held = kept[1]
         return held
 
     def _fold(self, tensors: Sequence[Any], sizes: Sequence[int]) -> list[torch.Tensor]:

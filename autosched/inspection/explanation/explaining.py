@@ -98,8 +98,6 @@ def _rule_reason(rule: str, given: str, context: StageContext) -> str:
         return "no intrinsic fits"
     if rule != Chaining.__name__ or context.chain is not None:
         return given
-    if not context.hardware.is_gpu:
-        return "chains are fused only on a GPU"
     chain = find_chain(context.program, context.stage)
     if isinstance(chain, Chain):
         return "it ends a chain, but no pair of intrinsics suits that one's dtypes and widths"

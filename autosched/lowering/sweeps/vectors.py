@@ -15,12 +15,13 @@ from tvm.ir import Call, TensorLoad, Var
 from autosched.analysis.folds import find_fold
 from autosched.errors import ScheduleError
 from autosched.lowering.interior import Interior, with_selects
-from autosched.lowering.sweeps.ahead import Wanted, fetched_ahead, prefetch_run
+from autosched.lowering.sweeps.ahead import Wanted, across_rows, along_rows, prefetch_run
 from autosched.lowering.sweeps.program import SweepProgram, levels_of, read_sweep
 from autosched.lowering.sweeps.shared_calls import with_calls_shared
 from autosched.lowering.sweeps.shuffled import Turner
 from autosched.lowering.sweeps.traffic import position, unrolled
-from autosched.lowering.tiles.emitter import registers
+from autosched.lowering.sweeps.views import with_digits_merged
+from autosched.lowering.tiles.emitter import LONG_VECTOR, registers, vector_pieces
 from autosched.lowering.tiles.totals import Totals
 from autosched.steps.editing import loop
 from autosched.steps.patches import Formula
@@ -29,7 +30,7 @@ from autosched.tir import ir, symbolic
 Known = dict[ir.Buffer, ir.Expr]
 _RUN = 64
 """Terms after which a long sum is carried into float64."""
-_MOST_TAPS = _LONG = 16
+_MOST_TAPS = 16
 _LONGEST_KEPT = 1 << 16
 """Columns of a function's values that may wait in the cache for a later pass."""
 
@@ -108,7 +109,7 @@ class _Patch:
             choices = (x.args[0] for x in ir.find(values, Call) if ir.is_choice(x))
             self._is_rolled = any(vector in ir.variables(each) for each in choices)
             body = tirx.IfThenElse(is_inside, body, self._passes(plain))
-        return ir.sequence([*map(tirx.Bind, self._origins, origins), body])
+        return ir.sequence([*map(tirx.Bind, self._origins, origins), with_digits_merged(body)])
 
     def _at_origins(self, formula: Formula) -> Formula:
         program = self._program
@@ -138,10 +139,12 @@ class _Patch:
 
     def _ahead(self, passes: list[list[Formula]]) -> list[list[Wanted]]:
         program, passes = self._program, [x for x in passes if x]
-        if self._lanes < _LONG or not self._origins:
-            return [[] for _ in passes]
-        last = self._origins[-1], self._sizes[program.patch[-1]]
-        return fetched_ahead(passes, program.column, program.columns, *last)
+        columns = program.column, program.columns
+        if self._origins and self._lanes >= LONG_VECTOR:
+            return along_rows(passes, *columns, self._origins[-1], self._sizes[program.patch[-1]])
+        if self._sizes.get(self._vector, 0) >= LONG_VECTOR:
+            return across_rows(passes, *columns, self._vector)
+        return [[] for _ in passes]
 
     def _keep(self, formula: Formula, values: list[ir.Expr], known: Known) -> list[ir.Stmt]:
         cells = [self._room(x, prod(self._sizes.values()))[self._row] for x in formula.stores]
@@ -201,8 +204,12 @@ class _Patch:
         whole, left = count // lanes, count % lanes
 
         def turn(first: ir.Expr, count: int) -> ir.Stmt:
-            placed = ir.substitute(steps, {column: first + self._lane})
-            asked = [prefetch_run(x, self._sizes, column, first, count) for x in ahead]
+            at, sizes = {column: first + self._lane}, self._sizes | {self._lane: count}
+            placed = ir.substitute(steps, at)
+            asked = [
+                prefetch_run(Wanted(ir.substitute(element, at), level), sizes, self._vector)
+                for element, level in ahead
+            ]
             return ir.sequence([*asked, *(self._each_point(each, count) for each in placed)])
 
         def turns(first: ir.Expr, count: Any) -> ir.Stmt:
@@ -311,15 +318,13 @@ class _Patch:
 
 
 def _in_vectors(body: ir.Stmt, lane: Var, count: int) -> ir.Stmt:
-    """LLVM takes a long vector apart lane by lane, unless its length is a power of two."""
-    pieces, first = [], 0
-    while left := count - first:
-        length, own = left if left < _LONG else 1 << left.bit_length() - 1, Var("lane", "int32")
+    pieces = []
+    for lanes in vector_pieces(count):
+        first, length, own = lanes.start, len(lanes), Var("lane", "int32")
         piece = ir.substitute(body, {lane: first + own if length > 1 else first})
         pieces.append(
             tirx.For(own, 0, length, tirx.ForKind.VECTORIZED, piece) if length > 1 else piece
         )
-        first += length
     return ir.sequence(pieces)
 
 

@@ -79,6 +79,25 @@ class Views:
         return ir.every(map(self._emitter.simplify, _bounds(view, indices)))
 
 
+def with_digits_merged(body: ir.Stmt) -> ir.Stmt:
+    """For plain loops, in which TVM would take a position's digits apart in every lane."""
+
+    def merged(node: Any) -> Any:
+        is_load = isinstance(node, TensorLoad)
+        buffer = node.source if is_load else node.buffer
+        shape = ir.shape_of(buffer)
+        if len(shape) < 2:
+            return node
+        sizes, indices = _merged(shape, node.indices)
+        if len(sizes) >= sum(size != 1 for size in shape):
+            return node
+        offset = ir.flat_offset(ir.new_buffer("merged", sizes, "uint8"), indices)
+        at = [*[ir.constant_like(offset, 0)] * (len(shape) - 1), offset]
+        return tirx.BufferLoad(buffer, at) if is_load else tirx.BufferStore(buffer, node.value, at)
+
+    return ir.rewrite(body, (TensorLoad, tirx.BufferStore), merged)
+
+
 def _bounds(buffer: ir.Buffer, indices: Sequence[ir.Expr]) -> list[ir.Expr]:
     bounds = []
     for index, size in zip(indices, ir.shape_of(buffer), strict=True):

@@ -1,6 +1,6 @@
 """Building one kernel's statements, with the range of every variable known."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from math import prod
 from typing import Any
 
@@ -11,6 +11,8 @@ from autosched.analysis.masks import Box, must_hold
 from autosched.hardware import Hardware
 from autosched.tir import dtypes, ir
 from autosched.tir.symbolic import Size, is_symbolic
+
+LONG_VECTOR = 16
 
 
 class Emitter:
@@ -46,7 +48,12 @@ class Emitter:
 
     def vectorized(self, name: str, extent: int, body: Callable[[Any], ir.Stmt]) -> ir.Stmt:
         """For a CPU."""
-        return self._loop(name, extent, body, tirx.ForKind.VECTORIZED)
+
+        def piece(lanes: range) -> ir.Stmt:
+            kind = tirx.ForKind.VECTORIZED
+            return self._loop(name, len(lanes), lambda n: body(n + lanes.start), kind)
+
+        return ir.sequence(map(piece, vector_pieces(extent)))
 
     def rolled(self, name: str, extent: int, body: Callable[[Any], ir.Stmt]) -> ir.Stmt:
         """A loop that the compiler may not unroll. Its extent may be a known variable."""
@@ -166,6 +173,14 @@ class Emitter:
         var = self.variable(name, extent)
         (self._unrolled if kind == tirx.ForKind.UNROLLED else self._iterating).add(var)
         return tirx.For(var, 0, extent, kind, body(var), annotations=notes)
+
+
+def vector_pieces(count: int) -> Iterator[range]:
+    """LLVM takes a long vector apart lane by lane, unless its length is a power of two."""
+    first = 0
+    while left := count - first:
+        length = left if left < LONG_VECTOR else 1 << left.bit_length() - 1
+        yield range(first, first := first + length)
 
 
 def registers(name: str, count: int, dtype: str) -> ir.Buffer:

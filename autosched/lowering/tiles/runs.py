@@ -33,8 +33,10 @@ class Stretch(NamedTuple):
 class RunCode:
     """A move's body in terms of runs. Accesses that are consecutive in a run become vectors."""
 
-    def __init__(self, emitter: Emitter, move: TileOp, width: int, *tiles: ir.Buffer) -> None:
-        if width.bit_count() != 1 or move.columns % width:
+    def __init__(
+        self, emitter: Emitter, move: TileOp, width: int, *tiles: ir.Buffer, in_vectors: bool = True
+    ) -> None:
+        if move.columns % width or (in_vectors and width.bit_count() != 1):
             raise ScheduleError(f"Block {move.name} cannot be cut into vectors of {width}.")
         self.emitter, self.width, self._move = emitter, width, move
         for axis in move.axes:

@@ -8,15 +8,14 @@ from tvm.ir import TensorLoad
 from autosched.analysis.access import peel_zero_guards
 from autosched.intrinsics import Fragment, Operand
 from autosched.layout import TileMemory
+from autosched.layout.panels import LONGEST_RUN, SHORTEST_RUN
 from autosched.lowering.host.checks import address_in, pointer_to
-from autosched.lowering.tile_ir import Dot
+from autosched.lowering.tile_ir import Dot, TileOp
 from autosched.lowering.tiles.emitter import Emitter, registers
 from autosched.lowering.tiles.runs import RunCode
 from autosched.lowering.tiles.storage import Arena
 from autosched.steps import marks
 from autosched.tir import dtypes, ir
-
-_PERIODS = (256, 128, 64, 32, 16)
 
 
 @dataclass(frozen=True)
@@ -58,10 +57,10 @@ def connect_unpacked(
     """None, unless it is marked so and each of its rows is made of runs in memory."""
     move, operand = dot.operands[0], dot.intrinsic.a
     is_asked = move.marks.get(marks.COPY) == marks.UNPACKED and not dot.transposed[0]
-    for period in _PERIODS if is_asked and operand.fragment.values == 1 else ():
+    for period in _periods(move) if is_asked and operand.fragment.values == 1 else ():
         if move.columns % period or period % max(dot.unroll, dot.intrinsic.b.interleave):
             continue
-        code = RunCode(emitter, move, period, move.body.buffer)
+        code = RunCode(emitter, move, period, move.body.buffer, in_vectors=False)
         guard, load = peel_zero_guards(code.body.value)
         if not isinstance(load, TensorLoad) or ir.loads([guard, list(load.indices)]):
             return None
@@ -78,3 +77,10 @@ def connect_unpacked(
         port = UnpackedPort(operand, period, code, guard, first, zeros, addresses)
         return port, tirx.Evaluate(clear)
     return None
+
+
+def _periods(move: TileOp) -> list[int]:
+    """The lengths that its runs may have: whole vectors, or else the innermost axis of a window."""
+    inner = {ir.as_extent(digit.b) for digit in ir.find(move.body, tirx.FloorMod)}
+    others = (n for n in inner if isinstance(n, int) and SHORTEST_RUN <= n <= LONGEST_RUN)
+    return [*(LONGEST_RUN >> n for n in range(5)), *sorted(others, reverse=True)]
