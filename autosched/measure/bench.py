@@ -56,6 +56,8 @@ class Bench(ABC):
             n: view_at(self._live[n], array.shape, str(array.dtype), place)
             for n, array in arrays.items()
         }
+        # A bench that replaces another may time finalists before it has checked any.
+        self._restore(0, list(self._live))
 
     def check(self, kernel: Kernel, every_case: bool = True) -> str | None:
         """Run the cases from fresh arguments, and describe the first thing that is wrong."""

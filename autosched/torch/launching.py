@@ -32,6 +32,9 @@ _CALL = ctypes.CFUNCTYPE(
     ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int32, ctypes.c_void_p
 )(("TVMFFIFunctionCall", tvm_ffi.LIB))
 
+_loaded_on_gpus: set[Kernel] = set()
+"""A kernel that is freed unloads its code, which a captured CUDA graph may still launch."""
+
 Memories = Sequence[torch.Tensor]
 
 
@@ -65,7 +68,7 @@ class Launcher:
         self._own: Any = None
         """Each thread's table, from the first call on."""
 
-    def __call__(self, memories: Memories, addresses: Any, sizes: Any, packed: Any) -> None:
+    def __call__(self, memories: Memories, addresses: list[int], sizes: Any, packed: Any) -> None:
         """`packed` keeps what kernels have made of their constant arguments."""
         self._own = self._own or threading.local()
         table = getattr(self._own, "table", None)
@@ -116,6 +119,7 @@ class _Table:
         self.run = cuda.keeping_device(launcher._run) if launcher.device.type != "cpu" else None
         self.numbers: Sequence[int] = ()
         self._sizes: Any = None
+        self._addresses: list[int] = []
         self._words: list[int] = [0, 0]
         """The first two are for a kernel's result."""
         self._inner: list[int] = []
@@ -135,18 +139,24 @@ class _Table:
         self._count_words, self._count_places = np.array(self._counts, "intp").reshape(-1, 2).T
         self._data_words, self._memories, self._start_places = np.array(self._data, "intp").T
         self._entries = list(map(_native_entry, launcher.kernels))
+        if self.run is not None:
+            _loaded_on_gpus.update(launcher.kernels)
         self._calls = [
             entry and (entry.__chandle__(), base + first * _WORD, count, base)
             for entry, (first, count) in zip(self._entries, spans, strict=True)
         ]
 
-    def fill(self, addresses: Any, sizes: Any) -> None:
+    def fill(self, addresses: list[int], sizes: Any) -> None:
+        """PyTorch's allocators often give the same memory as for the last call."""
         if sizes != self._sizes:
             self.numbers = self._launcher.numbers(sizes)
             numbers = np.array(self.numbers, "int64")
             self._array[self._count_words] = numbers[self._count_places]
             self._starts, self._sizes = numbers[self._start_places], sizes
-        self._array[self._data_words] = addresses[self._memories] + self._starts
+        elif addresses == self._addresses:
+            return
+        self._array[self._data_words] = np.array(addresses, "int64")[self._memories] + self._starts
+        self._addresses = addresses
 
     def calls_with(self, packed: Any) -> Sequence[Any]:
         """None for a launch that needs Python, as one does to pack its constants."""

@@ -5,7 +5,6 @@ from functools import partial
 from math import gcd
 from typing import Any
 
-import numpy as np
 import torch
 
 from autosched.graph import LaunchPlan, Node, View
@@ -81,7 +80,7 @@ class Runner:
         others += [take_scratch(scratch, device)] if scratch else []
         memories += others
         addresses += map(_ADDRESS_OF, others)
-        self.launcher(memories, np.array(addresses, "int64"), sizes, packed)
+        self.launcher(memories, addresses, sizes, packed)
         return [
             memories[n] if dtype is not None else _laid_out(memories[n], *layout)
             for n, layout, dtype in zip(self._results, layouts, self._dtypes, strict=False)
