@@ -23,6 +23,8 @@ _LINE_BYTES, _SHORT_ROW = 64, 256
 _MOST_TAPS, _MOST_SINGLES = 16, 512
 _FOLLOWED = 8
 """Places in memory that a core can fetch ahead of."""
+_PAGE_BYTES, _PAGES, _PAGE_WALKS = 4096, 128, 1.15
+"""A patch that walks down more pages than this leaves none in the TLB for the next one."""
 
 
 def choose_vectors(draft: Draft, walk: Walk) -> tuple[Sharing, int]:
@@ -57,12 +59,14 @@ def choose_vectors(draft: Draft, walk: Walk) -> tuple[Sharing, int]:
         < _WORTH_THREADS
     ):
         return replace(sharing, teams=_teams(counts, 1)), 0
-    wanted = _BLOCKS_A_CORE * hardware.cores
-    if walk.sweep.may_be_split and prod(counts) < wanted:
+    wanted, splits = _BLOCKS_A_CORE * hardware.cores, []
+    if prod(counts) < wanted:
         most = min(2 * wanted // prod(counts), walk.length // (16 * width))
-        parts = draft.choose("split_k", [1 << n for n in range(max(1, most.bit_length()))])
-        if parts > 1:
-            return sharing, -(-walk.length // (parts * width)) * width
+        splits = [1 << n for n in range(max(1, most.bit_length()))]
+    elif walk.length >= 8 * _PAGES and width == 1 and any(map(_crosses_pages, walk.streams)):
+        splits = [1, walk.length // _PAGES]
+    if walk.sweep.may_be_split and splits and (parts := draft.choose("split_k", splits)) > 1:
+        return sharing, -(-walk.length // (parts * width)) * width
     return replace(sharing, teams=_teams(counts, wanted)), 0
 
 
@@ -150,6 +154,7 @@ def tally_vectors(
     for stream in walk.streams:
         moved = stream.bytes / blocks * _waste(stream, sharing, length)
         moved *= _scattering(stream, sharing) if stream.bytes > hardware.tile_bytes else 1
+        moved *= _PAGE_WALKS if length > 2 * _PAGES and _crosses_pages(stream) else 1
         usage.stored_bytes += moved * stream.stored
         usage.loaded_bytes += moved * (not stream.stored)
     return usage
@@ -162,7 +167,7 @@ def _accesses(stream: Stream, sharing: Sharing, one: int) -> float:
     stride, lanes = stream.strides[along], sizes[along]
     others = prod(size for n, size in enumerate(sizes) if n != along and stream.strides[n])
     vectors, closest = lanes // one + (lanes % one).bit_count(), stream.closest
-    each: float = 1 if stride == 0 else vectors if stride == 1 else 2 * lanes
+    each: float = 1 if stride == 0 else vectors if stride <= 1 else 2 * lanes
     if 1 < stride <= LONGEST_STRIDE and not stream.stored:
         each = 2 * stride * vectors
     elif stride > 1 and closest is not None and sharing.width == 1 and not stream.stored:
@@ -199,6 +204,10 @@ def _scattering(stream: Stream, sharing: Sharing) -> float:
         size for n, (size, x) in sizes if n != stream.closest and x * stream.size > _LINE_BYTES
     )
     return min(4, max(1, places * min(2, max(stream.taps, default=1)) / _FOLLOWED))
+
+
+def _crosses_pages(stream: Stream) -> bool:
+    return stream.strides[-1] * stream.size >= _PAGE_BYTES and stream.closest is not None
 
 
 def _waste(stream: Stream, sharing: Sharing, length: int) -> float:

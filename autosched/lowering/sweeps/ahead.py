@@ -82,6 +82,9 @@ def _streams(accesses: Sequence[TensorLoad], inner: Var, outer: Var) -> list[Ten
     for each in accesses:
         is_large = symbolic.sampled(ir.bytes_of(each.source)) >= _LEAST_BYTES
         is_dense = len(each.indices) > 1 and inner in ir.variables(each.indices[-1])
+        is_dense = is_dense and not any(
+            inner in ir.variables(x) for x in ir.find(each.indices[-1], tirx.FloorDiv)
+        )
         moves = outer in ir.variables(each) and not ir.loads(each.indices)
         if is_large and is_dense and moves and not any(ir.same(each, x) for x in kept):
             kept.append(each)

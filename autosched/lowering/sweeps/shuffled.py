@@ -17,11 +17,12 @@ def with_dense_loads(body: ir.Stmt) -> ir.Stmt:
 
     def dense(load: TensorLoad) -> ir.Expr:
         *others, ramp = load.indices or [None]
-        if not (isinstance(ramp, tirx.Ramp) and isinstance(ramp.stride, tirx.IntImm)):
+        if ramp is None or not _held_as(load) == ir.element_of(load) != "bool":
             return load
+        if not (isinstance(ramp, tirx.Ramp) and isinstance(ramp.stride, tirx.IntImm)):
+            return _repeated(load)
         stride, lanes = ramp.stride.value, int(ramp.lanes)
-        is_plain = _held_as(load) == ir.element_of(load) != "bool"
-        if not (is_plain and 1 < stride <= min(LONGEST_STRIDE, lanes)):
+        if not 1 < stride <= min(LONGEST_STRIDE, lanes):
             return load
         # The last vector moves back, so that nothing past the last lane is read.
         one, back = ir.constant_like(ramp.base, 1), stride - 1
@@ -31,6 +32,31 @@ def with_dense_loads(body: ir.Stmt) -> ir.Stmt:
         return tirx.Shuffle([tirx.BufferLoad(load.source, [*others, x]) for x in runs], picked)
 
     return ir.rewrite(body, TensorLoad, dense)
+
+
+def _repeated(load: TensorLoad) -> ir.Expr:
+    """Where neighbouring lanes share an element, as packed weights do."""
+    *others, index = load.indices
+    terms = ir.operands(index, tirx.Add)
+    moving = [x for x in terms if not isinstance(x, tirx.Broadcast)]
+    if len(moving) != 1 or not isinstance(moving[0], tirx.FloorDiv):
+        return load
+    ramp, share = moving[0].a, getattr(moving[0].b, "value", None)
+    if not (isinstance(ramp, tirx.Ramp) and ir.is_constant(ramp.stride, 1)):
+        return load
+    if not (
+        isinstance(ramp.base, tirx.IntImm) and isinstance(share, tirx.IntImm) and share.value > 0
+    ):
+        return load
+    places = [(ramp.base.value + n) // share.value for n in range(int(ramp.lanes))]
+    if (count := places[-1] - places[0] + 1) == 1:
+        return load
+    first = ir.constant_like(ramp.base, places[0])
+    start = sum((x.value for x in terms if isinstance(x, tirx.Broadcast)), first)
+    run = tirx.BufferLoad(load.source, [*others, tirx.Ramp(start, ramp.stride, count)])
+    # TVM lets no shuffle be longer than its sources.
+    unused = tirx.Broadcast(tirx.const(0, ir.element_of(load)), len(places))
+    return tirx.Shuffle([run, unused], [n - places[0] for n in places])
 
 
 class Turner:
