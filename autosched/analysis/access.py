@@ -91,16 +91,20 @@ class Runs:
         return None if self.step in ir.variables(simple) else simple
 
     def throughout(self, guard: ir.Expr) -> ir.Expr | None:
-        """Whether a guard holds for a whole run, if only symbolic edges can cut one short."""
-        tests = []
-        for each in ir.conjuncts(guard):
-            is_edge = isinstance(each, tirx.LT) and symbolic.is_symbolic(ir.as_extent(each.b))
-            if is_edge and self.start(each.a) is not None:
-                each = ir.substitute(each, {self.step: self.width - 1})
-            if (test := self.uniform(each)) is None:
+        """Whether a guard holds for a whole run, though an edge may cut one short."""
+
+        def whole(test: ir.Expr) -> ir.Expr | None:
+            if (uniform := self.uniform(test)) is not None:
+                return uniform
+            is_order = isinstance(test, tirx.LT | tirx.LE | tirx.GT | tirx.GE)
+            if not (is_order and "int" in ir.dtype_of(test.a)):
                 return None
-            tests.append(test)
-        return ir.every(tests)
+            if all(self.start(x) is None for x in (test.a - test.b, test.b - test.a)):
+                return None
+            return ir.every(ir.substitute(test, {self.step: n}) for n in (0, self.width - 1))
+
+        tests = list(map(whole, ir.conjuncts(guard)))
+        return None if any(each is None for each in tests) else ir.every(tests)
 
     def simplified(self, expr: ir.Expr) -> ir.Expr:
         kinds = tirx.FloorDiv, tirx.FloorMod, tirx.LT

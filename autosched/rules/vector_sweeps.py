@@ -130,6 +130,7 @@ def tally_vectors(
     # Totals wait for their last addition, and go through memory if registers are short.
     in_turn = max(vectors * walk.operations[1] / 2 + walk.passes, _ADD_CYCLES * totals)
     held = vectors * totals + sum(_kept(x, walk, sharing) for x in walk.streams)
+    held += vectors * any(_unshared(x, sharing) < 1 for x in walk.streams)  # For the next tap.
     in_turn += max(0, held - hardware.registers + 4)
     # Each place of a window along the rows has masks of its own for the padding.
     sliding = [

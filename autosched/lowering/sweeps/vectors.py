@@ -5,7 +5,7 @@ The vectors lie along the columns, with totals for each lane, or else along the 
 
 from collections.abc import Mapping, Sequence
 from functools import partial
-from math import prod
+from math import gcd, prod
 from typing import Any
 
 import tvm
@@ -201,7 +201,6 @@ class _Patch:
     ) -> ir.Stmt:
         """Whole vectors first. What is left is a shorter one, or single columns if not known."""
         lanes, column = self._lanes, self._program.column
-        whole, left = count // lanes, count % lanes
 
         def turn(first: ir.Expr, count: int) -> ir.Stmt:
             at, sizes = {column: first + self._lane}, self._sizes | {self._lane: count}
@@ -215,21 +214,31 @@ class _Patch:
         def turns(first: ir.Expr, count: Any) -> ir.Stmt:
             outer, inner = Var("turn", "int32"), Var("tap", "int32")
             taps = _taps(steps, column, count) if isinstance(count, int) and lanes == 1 else 1
-            body = turn((first + outer * taps + inner) * lanes, lanes)
+            body = turn(first + (outer * taps + inner) * lanes, lanes)
             return loop(outer, count // taps, unrolled({inner: taps}, body))
 
-        if not carry:
-            body = [turns(0, whole)]
-        else:
-            run = Var("run", "int32")
-            in_run = turns(run * _RUN, tirx.min(ir.cast("int32", whole) - run * _RUN, _RUN))
-            carried = ir.sequence([in_run, self._each_point(ir.sequence(carry), lanes)])
-            body = [loop(run, (whole + _RUN - 1) // _RUN, carried)]
-        if isinstance(left, int):
-            body += [turn(whole * lanes, left)] if left else []
-        else:
-            body.append(loop(var := Var("left", "int32"), left, turn(whole * lanes + var, 1)))
-        return ir.sequence([*body, self._each_point(ir.sequence(carry), lanes)])
+        def stretch(start: Any, count: Any) -> ir.Stmt:
+            whole, left = count // lanes, count % lanes
+            if not carry:
+                body = [turns(start, whole)]
+            else:
+                run = Var("run", "int32")
+                most = tirx.min(ir.cast("int32", whole) - run * _RUN, _RUN)
+                in_run = turns(start + run * (_RUN * lanes), most)
+                carried = ir.sequence([in_run, self._each_point(ir.sequence(carry), lanes)])
+                body = [loop(run, (whole + _RUN - 1) // _RUN, carried)]
+            rest, var = start + whole * lanes, Var("left", "int32")
+            if isinstance(left, int):
+                body += [turn(rest, left)] if left else []
+            else:
+                body.append(loop(var, left, turn(rest + var, 1)))
+            return ir.sequence([*body, self._each_point(ir.sequence(carry), lanes)])
+
+        if inner := _uneven_axis(steps, column, count, lanes):
+            return loop(
+                outer := Var("outer", "int32"), count // inner, stretch(outer * inner, inner)
+            )
+        return stretch(0, count)
 
     def _count(self, formula: Formula) -> Any:
         """The last stretch of a split row may be short."""
@@ -333,6 +342,20 @@ def _taps(steps: list[ir.Stmt], column: Var, count: int) -> int:
     rows = (x.b for x in ir.find(steps, tirx.FloorMod) if column in ir.variables(x.a))
     lengths = [count, *(x.value for x in rows if isinstance(x, tirx.IntImm))]
     return max((n for n in lengths if 0 < n <= _MOST_TAPS and count % n == 0), default=1)
+
+
+def _uneven_axis(steps: list[ir.Stmt], column: Var, count: Any, lanes: int) -> int:
+    """The extent of the innermost columns, if vectors would straddle its ends and so gather."""
+    digits = ir.find(with_digits_merged(ir.sequence(steps)), (tirx.FloorDiv, tirx.FloorMod))
+    extents = [
+        ir.as_extent(x.b) if x.a.same_as(column) else None
+        for x in digits
+        if column in ir.variables(x.a)
+    ]
+    if not (extents and all(isinstance(n, int) for n in (count, *extents))):
+        return 0
+    inner = gcd(count, *extents)
+    return inner if inner % lanes and 2 * inner > lanes else 0
 
 
 def _read(expr: ir.Expr, known: Mapping[ir.Buffer, ir.Expr]) -> ir.Expr:

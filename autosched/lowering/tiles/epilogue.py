@@ -67,8 +67,8 @@ class Epilogue:
         if condition is None:
             assert put is None
             body = self._one_by_one(place, stores)
-            has_vectors = symbolic.active() and not emitter.hardware.is_gpu
-            if has_vectors and (whole := code.runs.throughout(self._condition)) is not None:
+            whole = None if emitter.hardware.is_gpu else code.runs.throughout(self._condition)
+            if whole is not None:
                 body = emitter.when(place(whole), self._at_once(place, stores, None), body)
             return ir.sequence([*fetched, body])
         reads = [x for x in ir.loads([s.value for s in stores]) if x.source.scope() != "local"]
@@ -122,7 +122,8 @@ class Epilogue:
             body = (tirx.BufferStore(s.buffer, here(s.value), [here(s.indices[0])]) for s in stores)
             return self.emitter.when(here(self._condition), ir.sequence(body))
 
-        return self.emitter.unrolled("step", self.width, one_step)
+        each = self.emitter.unrolled if self.emitter.hardware.is_gpu else self.emitter.rolled
+        return each("step", self.width, one_step)
 
     def _at_once(
         self, place: Place, stores: list[ir.Stmt], put: Registers | None, guard: ir.Expr = None

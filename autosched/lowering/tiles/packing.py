@@ -52,10 +52,9 @@ class Packer:
         self._rows = gcd(self._rows, self.band)
         self._code = RunCode(emitter, move, width, move.body.buffer)
         condition, self._value = peel_zero_guards(self._code.body.value)
-        ends = [self._throughout(each) for each in ir.conjuncts(condition)]
-        if any(each is None for each in ends):
-            ends, self._value = [], self._code.body.value
-        self._inside = ir.every(ends)
+        self._inside = self._code.runs.throughout(condition)
+        if self._inside is None:
+            self._inside, self._value = ir.every([]), self._code.body.value
 
     def tile(self) -> ir.Stmt:
         return self._emitter.loop("band", self._move.rows // self.band, self.one_band)
@@ -69,19 +68,6 @@ class Packer:
             return loop("patch", self.band // rows, lambda n: self._patch(first + n * rows, run))
 
         return loop("run", self._move.columns // self._code.width, down)
-
-    def _throughout(self, guard: ir.Expr) -> ir.Expr | None:
-        """A condition under which a guard holds for a whole run."""
-        runs = self._code.runs
-        if (uniform := runs.uniform(guard)) is not None:
-            return uniform
-        if not isinstance(guard, tirx.LT | tirx.LE | tirx.GT | tirx.GE):
-            return None
-        if "int" not in ir.dtype_of(guard.a):
-            return None
-        if all(runs.start(x) is None for x in (guard.a - guard.b, guard.b - guard.a)):
-            return None
-        return ir.every(ir.substitute(guard, {runs.step: n}) for n in (0, runs.width - 1))
 
     def _patch(self, row: ir.Expr, run: ir.Expr) -> ir.Stmt:
         emitter, code = self._emitter, self._code

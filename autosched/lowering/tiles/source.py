@@ -12,7 +12,7 @@ from autosched.lowering.tile_ir import TileOp
 from autosched.lowering.tiles.emitter import Emitter, registers, zero
 from autosched.lowering.tiles.runs import Place, RunCode
 from autosched.lowering.tiles.storage import Tile
-from autosched.tir import ir, symbolic
+from autosched.tir import ir
 
 
 class TileSource:
@@ -29,7 +29,7 @@ class TileSource:
         """On a CPU, the runs that no edge cuts short are still moved as vectors."""
         if self.condition is None:
             if not emitter.hardware.is_gpu:
-                whole = self.code.runs.throughout(condition) if symbolic.active() else None
+                whole = self.code.runs.throughout(condition)
                 self._inner = None if whole is None else Guarded(whole, self.value)
             self.condition, self.value = ir.every([]), self.code.body.value
 
