@@ -10,6 +10,7 @@ from tvm.script import tirx as T
 from tvm.target import Target
 
 import autosched
+from autosched.hardware import describe
 from autosched.inspection.interpreter import interpret
 from tests.support import chains, fused, streaming
 
@@ -44,6 +45,40 @@ def test_a_function_is_vectorised_and_right_for_floats_of_every_size(name):
         assert (abs(got - exact) <= 2.5 * np.spacing(abs(rounded)).astype(float))[is_finite].all()
     np.testing.assert_array_equal(got[~is_finite], rounded[~is_finite])
     np.testing.assert_array_equal(np.signbit(got[is_finite]), np.signbit(rounded[is_finite]))
+
+
+@pytest.mark.skipif("avx512f" not in describe("cpu").features, reason="needs AVX-512")
+def test_exp_has_the_same_bits_with_and_without_an_instruction_that_scales():
+    x = np.linspace(-110, 95, 1 << 16, dtype="float32")
+    given, results = te.placeholder(x.shape), np.empty((2, x.size), "float32")
+    func = te.create_prim_func([given, topi.exp(given)])
+    for processor, out in zip(["haswell", "skylake-avx512"], results, strict=True):
+        target = Target({"kind": "llvm", "mtriple": "x86_64-linux-gnu", "mcpu": processor})
+        kernel = autosched.compile(*autosched.sample(func, target, 1, patch_0=16), target)
+        kernel(x, out)
+        assert ("ldexp" in kernel.source) == (processor != "haswell")
+    np.testing.assert_array_equal(*results)
+
+
+@pytest.mark.parametrize("shape", [(3, 5, 14, 14), (70, 2, 5, 5), (2, 3, 35, 33), (4, 3, 2, 3)])
+def test_a_sum_over_axes_that_hold_no_whole_vectors_takes_each_term_once(shape):
+    x = te.placeholder(shape)
+    kernel = compiled(te.create_prim_func([x, topi.sum(x, (0, 2, 3))]), width=16, split_k=1)
+    given = np.random.default_rng(0).integers(-999, 999, shape).astype("float32")
+    kernel(given, out := np.empty(shape[1], "float32"))
+    np.testing.assert_array_equal(out, given.sum((0, 2, 3)))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_an_epilogue_stops_at_an_odd_edge(seed):
+    a, b = te.placeholder((37, 45)), te.placeholder((45, 83))
+    func = te.create_prim_func([a, b, topi.tanh(topi.matmul(a, b))])
+    kernel = autosched.compile(*autosched.sample(func, "cpu", 1, seed, swap=False), "cpu")
+    rng = np.random.default_rng(0)
+    left, right = (rng.standard_normal(each, "f") / 4 for each in [(37, 45), (45, 83)])
+    kernel(left, right, (out := np.full((38, 83), 7, "float32"))[:37])
+    np.testing.assert_allclose(out[:37], np.tanh(left.astype("d") @ right), atol=1e-6)
+    np.testing.assert_array_equal(out[37], 7)
 
 
 @pytest.mark.parametrize("width", [1, 8])
@@ -100,6 +135,12 @@ def test_keys_that_a_mask_hides_from_a_whole_strip_are_not_read():
     v[..., 48:, :] = np.nan
     compiled(func, fusion="none", repeat_rows=1, keys=16)(q, k, v, out)
     np.testing.assert_allclose(out[..., :48, :], 1, rtol=1e-6)
+
+
+@pytest.mark.parametrize("vectors", [3, 5])
+def test_a_strip_of_queries_may_be_any_number_of_vectors(vectors):
+    example = chains.attention(1, 2, 197, 50, 24)
+    example.check(compiled(example.func, fusion="none", repeat_rows=vectors))
 
 
 def test_the_sum_of_a_long_row_of_weights_does_not_drift():

@@ -147,5 +147,6 @@ def check_timed_runs_start_afresh(target):
     given = np.full(4, 10, "int32")
     bench = checking.bench_for(_increment, target, [given])
     kernel = checking.unscheduled(_increment, target)
+    assert bench._tensors[0].numpy().tolist() == [10] * 4  # A finalist may be timed unchecked.
     assert bench.check(kernel) is None and len(bench.time(kernel, 5)) == 5
     assert bench._tensors[0].numpy().tolist() == [11] * 4 and given.tolist() == [10] * 4
