@@ -22,11 +22,32 @@ FUNCTIONS = {
     "sigmoid": special.expit,
     "tanh": np.tanh,
     "erf": special.erf,
+    "sin": np.sin,
+    "cos": np.cos,
+    "tan": np.tan,
+    "atan": np.arctan,
+    "exp2": np.exp2,
+    "exp10": special.exp10,
+    "log2": np.log2,
+    "log10": np.log10,
 }
+SPECIAL = np.array(
+    [0, 1e-45, 0.5, 1, 1 + 2**-23, 1.5, 2, 3, 127, 150, 2**24 - 1, 3e38, np.inf], "f"
+)
+SPECIAL = np.concatenate([SPECIAL, -SPECIAL, np.full(1, np.nan, "f")])
 
 
 def compiled(func, **pins):
     return autosched.compile(autosched.sample(func, "cpu", 1, **pins)[0], "cpu")
+
+
+def assert_within(units, got, function, *operands):
+    with np.errstate(all="ignore"):
+        exact = function(*(each.astype("float64") for each in operands))
+        is_finite = np.isfinite(rounded := exact.astype("float32"))
+        assert (abs(got - exact) <= units * np.spacing(abs(rounded)).astype(float))[is_finite].all()
+    np.testing.assert_array_equal(got[~is_finite], rounded[~is_finite])
+    np.testing.assert_array_equal(np.signbit(got[is_finite]), np.signbit(rounded[is_finite]))
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
@@ -39,12 +60,23 @@ def test_a_function_is_vectorised_and_right_for_floats_of_every_size(name):
     kernel = compiled(te.create_prim_func([given, result]), patch_0=8)
     kernel(x, got)
     assert "llvm.exp" not in kernel.source and f"@{name}f" not in kernel.source
-    with np.errstate(all="ignore"):
-        exact = FUNCTIONS[name](x.astype("float64"))
-        is_finite = np.isfinite(rounded := exact.astype("float32"))
-        assert (abs(got - exact) <= 2.5 * np.spacing(abs(rounded)).astype(float))[is_finite].all()
-    np.testing.assert_array_equal(got[~is_finite], rounded[~is_finite])
-    np.testing.assert_array_equal(np.signbit(got[is_finite]), np.signbit(rounded[is_finite]))
+    assert_within(2.5, got, FUNCTIONS[name], x)
+
+
+@pytest.mark.parametrize("exponent", [None, 0, 2, 3, -2, 15, 0.5, -0.5, 1.7, 33])
+def test_a_power_is_vectorised_and_keeps_the_special_cases_of_c(exponent):
+    rng = np.random.default_rng(0)
+    x, y = (each.ravel() for each in np.meshgrid(SPECIAL, SPECIAL))
+    x = np.append(x, more := rng.standard_cauchy(1 << 14).astype("f"))
+    y = np.append(y, (rng.uniform(-160, 140, more.size) / np.log2(abs(more))).round(1).astype("f"))
+    y = y if exponent is None else np.full_like(y, exponent)
+    a, b, got = te.placeholder(x.shape), te.placeholder(x.shape), np.empty_like(x)
+    known = exponent is not None and tirx.const(exponent, "float32")
+    result = te.compute(x.shape, lambda i: tirx.power(a[i], b[i] if exponent is None else known))
+    kernel = compiled(te.create_prim_func([a, b, result]), patch_0=8)
+    kernel(x, y, got)
+    assert "llvm.pow" not in kernel.source
+    assert_within(0.7, got, np.power, x, y)
 
 
 @pytest.mark.skipif("avx512f" not in describe("cpu").features, reason="needs AVX-512")

@@ -36,7 +36,7 @@ _FRACTION, _BIAS, _SIGN = 23, 127, -(2**31)
 def _exp(x: ir.Expr, keep: Keep, scale: Formula) -> ir.Expr:
     """What underflows altogether is never computed, since denormals are slow."""
     vanishes, zero = x < -104.0, ir.constant_like(x, 0)
-    tame = keep(tirx.Select(vanishes, zero, _at_most(x, 89)))
+    tame = keep(tirx.Select(vanishes, zero, at_most(x, 89)))
     return tirx.Select(vanishes, zero, scale(*_exp_parts(tame, keep), keep))
 
 
@@ -60,23 +60,32 @@ def _exp_parts(x: ir.Expr, keep: Keep) -> tuple[ir.Expr, ir.Expr]:
     rounded = keep(x * (1 / log(2)) + _ROUNDER)
     whole = keep(rounded - _ROUNDER)
     rest = keep(whole * -_LOG_2_LOW + (whole * -_LOG_2_HIGH + x))
-    fraction = rest * rest * _polynomial(_EXP, rest) + rest + 1.0
+    fraction = rest * rest * polynomial(_EXP, rest) + rest + 1.0
     return fraction, keep(_bits(rounded) - _bits_of(_ROUNDER))
 
 
-def _log(x: ir.Expr, keep: Keep, correction: ir.Expr = None) -> ir.Expr:
+def log_parts(x: ir.Expr, keep: Keep) -> tuple[ir.Expr, ir.Expr]:
+    """An e and a g with x = 2^e (1 + g), and 1 + g between the roots of a half and of two."""
     is_denormal, least = x < 2.0**-126, _bits_of(sqrt(0.5))
     bits = keep(_bits(tirx.Select(is_denormal, x * 2.0**_FRACTION, x)) - least)
     exponent = ir.cast(ir.dtype_of(x), bits >> _FRACTION)
     exponent = keep(tirx.Select(is_denormal, exponent - float(_FRACTION), exponent))
-    gap = keep(_float((bits & 2**_FRACTION - 1) + least) - 1.0)
+    return exponent, keep(_float((bits & 2**_FRACTION - 1) + least) - 1.0)
+
+
+def where_positive(x: ir.Expr, logarithm: ir.Expr) -> ir.Expr:
+    """And where x is not positive and finite, what every logarithm is there."""
+    below = tirx.Select(x < 0.0, ir.constant_like(x, nan), ir.constant_like(x, -inf))
+    return tirx.Select(x <= 0.0, below, tirx.Select(x < inf, logarithm, x))
+
+
+def _log(x: ir.Expr, keep: Keep, correction: ir.Expr = None) -> ir.Expr:
+    exponent, gap = log_parts(x, keep)
     s, half_square = keep(gap / (gap + 2.0)), keep(gap * gap * 0.5)
     square, low = keep(s * s), exponent * _LOG_2_LOW
     low = low if correction is None else low + correction
-    small = s * (square * _polynomial(_LOG, square) + half_square) + low
-    finite = exponent * _LOG_2_HIGH + (gap - (half_square - small))
-    below = tirx.Select(x < 0.0, ir.constant_like(x, nan), ir.constant_like(x, -inf))
-    return tirx.Select(x <= 0.0, below, tirx.Select(x < inf, finite, x))
+    small = s * (square * polynomial(_LOG, square) + half_square) + low
+    return where_positive(x, exponent * _LOG_2_HIGH + (gap - (half_square - small)))
 
 
 def _log1p(x: ir.Expr, keep: Keep) -> ir.Expr:
@@ -91,16 +100,16 @@ def _sigmoid(x: ir.Expr, keep: Keep, scale: Formula) -> ir.Expr:
 
 def _tanh(x: ir.Expr, keep: Keep) -> ir.Expr:
     size, square = keep(tirx.abs(x)), keep(x * x)
-    near = size * square * _polynomial(_TANH, square) + size
-    far = 1.0 - 2.0 / (_moderate_exp(_at_most(size, 10) * 2.0, keep) + 1.0)
-    return _with_sign(tirx.Select(size < 0.55, near, far), x)
+    near = size * square * polynomial(_TANH, square) + size
+    far = 1.0 - 2.0 / (_moderate_exp(at_most(size, 10) * 2.0, keep) + 1.0)
+    return with_sign(tirx.Select(size < 0.55, near, far), x)
 
 
 def _erf(x: ir.Expr, keep: Keep) -> ir.Expr:
     size = keep(tirx.abs(x))
-    near = size * _polynomial(_ERF, keep(x * x)) + size
-    far = 1.0 - _moderate_exp(_polynomial(_ERFC, keep(_at_most(size, 4) - 0.9)), keep)
-    return _with_sign(tirx.Select(size < 0.93, near, far), x)
+    near = size * polynomial(_ERF, keep(x * x)) + size
+    far = 1.0 - _moderate_exp(polynomial(_ERFC, keep(at_most(size, 4) - 0.9)), keep)
+    return with_sign(tirx.Select(size < 0.93, near, far), x)
 
 
 def functions(has_ldexp: bool = False) -> dict[str, Formula]:
@@ -116,19 +125,19 @@ def functions(has_ldexp: bool = False) -> dict[str, Formula]:
     }
 
 
-def _polynomial(coefficients: Sequence[float], x: ir.Expr) -> ir.Expr:
+def polynomial(coefficients: Sequence[float], x: ir.Expr) -> ir.Expr:
     total = ir.constant_like(x, coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
-        total = total * x + coefficient
+        total = total * x + ir.constant_like(x, coefficient)
     return total
 
 
-def _at_most(x: ir.Expr, limit: float) -> ir.Expr:
+def at_most(x: ir.Expr, limit: float) -> ir.Expr:
     """A NaN stays one."""
-    return tirx.Select(x > float(limit), ir.constant_like(x, limit), x)
+    return tirx.Select(x > (most := ir.constant_like(x, limit)), most, x)
 
 
-def _with_sign(size: ir.Expr, of: ir.Expr) -> ir.Expr:
+def with_sign(size: ir.Expr, of: ir.Expr) -> ir.Expr:
     return _float(_bits(size) | _bits(of) & _SIGN)
 
 
