@@ -347,7 +347,7 @@ def _taps(steps: list[ir.Stmt], column: Var, count: int) -> int:
 def _uneven_axis(steps: list[ir.Stmt], column: Var, count: Any, lanes: int) -> int:
     """The extent of the innermost columns, if vectors would straddle its ends and so gather."""
     digits = ir.find(with_digits_merged(ir.sequence(steps)), (tirx.FloorDiv, tirx.FloorMod))
-    extents = [
+    extents: list[Any] = [
         ir.as_extent(x.b) if x.a.same_as(column) else None
         for x in digits
         if column in ir.variables(x.a)
