@@ -91,7 +91,7 @@ class Runs:
         return None if self.step in ir.variables(simple) else simple
 
     def throughout(self, guard: ir.Expr) -> ir.Expr | None:
-        """Whether a guard holds for a whole run, though an edge may cut one short."""
+        """When a guard holds for a whole run. A bound on an index is tested at the run's ends."""
 
         def whole(test: ir.Expr) -> ir.Expr | None:
             if (uniform := self.uniform(test)) is not None:

@@ -7,18 +7,18 @@ from tvm.ir import Call, Expr, TensorLoad, Var
 
 from autosched.hardware import Hardware
 from autosched.lowering.arithmetic.cpu_functions import functions
-from autosched.lowering.arithmetic.cpu_wide_functions import FUNCTIONS, WHOLE_POWERS
+from autosched.lowering.arithmetic.cpu_wide_functions import WHOLE_POWERS, WIDE_FUNCTIONS
 from autosched.lowering.arithmetic.naming import Keep, spelled_out
 from autosched.tir import dtypes, effects, ir, shields
 
 _FROM_LIBRARY = ("tan", "tanh", "sinh", "cosh", "asinh", "acosh", "atanh", "fmod")
 """TVM lacks these, or spells them out in ways that cancel and overflow."""
-_LLVMS_POWERS = (-1, 0.5, 1, 2)
-"""It makes one rounded operation of each."""
+_EXACT_POWERS = (-1, 0.5, 1, 2)
+"""LLVM turns each into at most one correctly rounded operation."""
 _SUFFIXES = {"float32": "f", "float64": ""}
 _FLOAT8 = {"float8_e4m3fn": (3, 7, 0x7F), "float8_e5m2": (2, 15, 0x7C)}
 """The bits of the fraction, the exponent's bias, and the first code that is not finite."""
-_OURS = {name: shields.register(name) for name in functions() | FUNCTIONS}
+_OURS = {name: shields.register(name) for name in functions() | WIDE_FUNCTIONS}
 _TO_BFLOAT16 = shields.register("round_to_bfloat16")
 _CODES = {dtype: shields.register(f"code_of_{dtype}") for dtype in _FLOAT8}
 _VALUES = {dtype: shields.register(f"value_of_{dtype}") for dtype in _FLOAT8}
@@ -32,7 +32,7 @@ def respell(body: ir.Stmt) -> ir.Stmt:
 
 def spell_out(body: ir.Stmt, hardware: Hardware) -> ir.Stmt:
     """What `respell` left as calls."""
-    ours = functions("avx512f" in hardware.features) | FUNCTIONS
+    ours = functions("avx512f" in hardware.features) | WIDE_FUNCTIONS
     formulas = {_OURS[name]: formula for name, formula in ours.items()}
     formulas[_TO_BFLOAT16] = _rounded_to_bfloat16
     formulas |= {op: partial(_code_of, dtype=dtype) for dtype, op in _CODES.items()}
@@ -177,13 +177,12 @@ def _from_library(call: Call) -> ir.Expr:
             Call("tirx.pow", [ir.constant_like(call, 10), *call.args], ret_ty=call.ty)
         )
     if name in _OURS and ir.element_of(call) == "float32":
-        known = call.args[1] if name == "pow" else None
-        exponent = known.value if isinstance(known, tirx.FloatImm) else None
-        if exponent in _LLVMS_POWERS:
-            return call
-        if exponent is not None and exponent in WHOLE_POWERS:
-            whole = tirx.const(int(exponent), "int32")
-            return Call(_OURS["whole_pow"], [call.args[0], whole], ret_ty=call.ty)
+        if name == "pow" and isinstance(exponent := call.args[1], tirx.FloatImm):
+            if exponent.value in _EXACT_POWERS:
+                return call
+            if exponent.value in WHOLE_POWERS:
+                whole = tirx.const(int(exponent.value), "int32")
+                return Call(_OURS["whole_pow"], [call.args[0], whole], ret_ty=call.ty)
         return Call(_OURS[name], call.args, ret_ty=call.ty)
     if name not in _FROM_LIBRARY or dtype not in _SUFFIXES:
         return call

@@ -61,20 +61,20 @@ def _exp_parts(x: ir.Expr, keep: Keep) -> tuple[ir.Expr, ir.Expr]:
     whole = keep(rounded - _ROUNDER)
     rest = keep(whole * -_LOG_2_LOW + (whole * -_LOG_2_HIGH + x))
     fraction = rest * rest * polynomial(_EXP, rest) + rest + 1.0
-    return fraction, keep(_bits(rounded) - _bits_of(_ROUNDER))
+    return fraction, keep(as_bits(rounded) - _bits_of(_ROUNDER))
 
 
 def log_parts(x: ir.Expr, keep: Keep) -> tuple[ir.Expr, ir.Expr]:
     """An e and a g with x = 2^e (1 + g), and 1 + g between the roots of a half and of two."""
     is_denormal, least = x < 2.0**-126, _bits_of(sqrt(0.5))
-    bits = keep(_bits(tirx.Select(is_denormal, x * 2.0**_FRACTION, x)) - least)
+    bits = keep(as_bits(tirx.Select(is_denormal, x * 2.0**_FRACTION, x)) - least)
     exponent = ir.cast(ir.dtype_of(x), bits >> _FRACTION)
     exponent = keep(tirx.Select(is_denormal, exponent - float(_FRACTION), exponent))
-    return exponent, keep(_float((bits & 2**_FRACTION - 1) + least) - 1.0)
+    return exponent, keep(as_float((bits & 2**_FRACTION - 1) + least) - 1.0)
 
 
-def where_positive(x: ir.Expr, logarithm: ir.Expr) -> ir.Expr:
-    """And where x is not positive and finite, what every logarithm is there."""
+def with_special_logs(x: ir.Expr, logarithm: ir.Expr) -> ir.Expr:
+    """The logarithm of x, mended for zeros, negative numbers, infinity and NaN."""
     below = tirx.Select(x < 0.0, ir.constant_like(x, nan), ir.constant_like(x, -inf))
     return tirx.Select(x <= 0.0, below, tirx.Select(x < inf, logarithm, x))
 
@@ -85,7 +85,7 @@ def _log(x: ir.Expr, keep: Keep, correction: ir.Expr = None) -> ir.Expr:
     square, low = keep(s * s), exponent * _LOG_2_LOW
     low = low if correction is None else low + correction
     small = s * (square * polynomial(_LOG, square) + half_square) + low
-    return where_positive(x, exponent * _LOG_2_HIGH + (gap - (half_square - small)))
+    return with_special_logs(x, exponent * _LOG_2_HIGH + (gap - (half_square - small)))
 
 
 def _log1p(x: ir.Expr, keep: Keep) -> ir.Expr:
@@ -138,19 +138,19 @@ def at_most(x: ir.Expr, limit: float) -> ir.Expr:
 
 
 def with_sign(size: ir.Expr, of: ir.Expr) -> ir.Expr:
-    return _float(_bits(size) | _bits(of) & _SIGN)
+    return as_float(as_bits(size) | as_bits(of) & _SIGN)
 
 
 def _power_of_two(exponent: ir.Expr) -> ir.Expr:
-    return _float(exponent + _BIAS << _FRACTION)
+    return as_float(exponent + _BIAS << _FRACTION)
 
 
-def _bits(x: ir.Expr) -> ir.Expr:
-    return tirx.reinterpret(ir.with_element(x, "int32"), x)
+def as_bits(x: ir.Expr) -> ir.Expr:
+    return tirx.reinterpret(ir.dtype_of(x).replace("float", "int"), x)
 
 
-def _float(bits: ir.Expr) -> ir.Expr:
-    return tirx.reinterpret(ir.with_element(bits, "float32"), bits)
+def as_float(bits: ir.Expr) -> ir.Expr:
+    return tirx.reinterpret(ir.dtype_of(bits).replace("int", "float"), bits)
 
 
 def _bits_of(number: float) -> int:

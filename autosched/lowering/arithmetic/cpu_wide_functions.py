@@ -9,11 +9,13 @@ from math import inf, log10, nan, pi
 from tvm import tirx
 
 from autosched.lowering.arithmetic.cpu_functions import (
+    as_bits,
+    as_float,
     at_most,
     log_parts,
     polynomial,
-    where_positive,
     with_sign,
+    with_special_logs,
 )
 from autosched.lowering.arithmetic.naming import Formula, Keep
 from autosched.tir import ir
@@ -41,21 +43,21 @@ WHOLE_POWERS = range(-15, 16)
 """The constant exponents that are multiplied out."""
 
 
-def _wave(x: ir.Expr, keep: Keep, lag: float) -> ir.Expr:
-    """sin(x + π lag), in float64."""
+def _sine(x: ir.Expr, keep: Keep, phase: float) -> ir.Expr:
+    """sin(x + π phase), in float64."""
     wide = keep(_wide(x))
     number = partial(ir.constant_like, wide)
     half_turns = keep(wide * number(_OVER_PI_HIGH))
-    rounded = keep((half_turns + number(lag) if lag else half_turns) + number(_ROUNDER))
+    rounded = keep((half_turns + number(phase) if phase else half_turns) + number(_ROUNDER))
     whole = rounded - number(_ROUNDER)
-    rest = keep(wide * number(_OVER_PI_LOW) + (half_turns - (whole - number(lag))))
-    return _float(_bits(rest * polynomial(_SIN, keep(rest * rest))) ^ _bits(rounded) << 63)
+    rest = keep(wide * number(_OVER_PI_LOW) + (half_turns - (whole - number(phase))))
+    return as_float(as_bits(rest * polynomial(_SIN, keep(rest * rest))) ^ as_bits(rounded) << 63)
 
 
-def _of_angle(x: ir.Expr, keep: Keep, name: str) -> ir.Expr:
-    """A huge angle needs hundreds of π's bits, so the C library has it, in a branch."""
-    sine, cosine = (partial(_wave, x, keep, lag) for lag in (0.0, 0.5))
-    ours = keep(_narrow(sine() / cosine() if name == "tan" else (sine, cosine)[name == "cos"]()))
+def _trigonometric(x: ir.Expr, keep: Keep, name: str) -> ir.Expr:
+    """Reducing a huge angle takes hundreds of bits of π, so a branch gives it to the C library."""
+    wide = _sine(x, keep, 0.5 if name == "cos" else 0.0)
+    ours = keep(_narrow(wide / _sine(x, keep, 0.5) if name == "tan" else wide))
     is_huge = tirx.abs(x) > _LARGEST_ANGLE
     mended = tirx.Select(
         is_huge, tirx.call_llvm_pure_intrin(ir.dtype_of(x), f"llvm.{name}", x), ours
@@ -67,10 +69,10 @@ def _of_angle(x: ir.Expr, keep: Keep, name: str) -> ir.Expr:
 
 def _atan(x: ir.Expr, keep: Keep) -> ir.Expr:
     size = keep(_wide(tirx.abs(x)))
-    is_steep, number = tirx.abs(x) > 1.0, partial(ir.constant_like, size)
-    slope = keep(tirx.Select(is_steep, number(1) / size, size))
-    angle = keep(slope * polynomial(_ATAN, keep(slope * slope)))
-    return with_sign(_narrow(tirx.Select(is_steep, number(pi / 2) - angle, angle)), x)
+    is_large, number = tirx.abs(x) > 1.0, partial(ir.constant_like, size)
+    reduced = keep(tirx.Select(is_large, number(1) / size, size))
+    angle = keep(reduced * polynomial(_ATAN, keep(reduced * reduced)))
+    return with_sign(_narrow(tirx.Select(is_large, number(pi / 2) - angle, angle)), x)
 
 
 def _wide_log2(x: ir.Expr, keep: Keep) -> ir.Expr:
@@ -79,19 +81,19 @@ def _wide_log2(x: ir.Expr, keep: Keep) -> ir.Expr:
     return keep(gap) * polynomial(_LOG2, keep(gap)) + exponent
 
 
-def _log(x: ir.Expr, keep: Keep, of_two: float) -> ir.Expr:
+def _log(x: ir.Expr, keep: Keep, log_of_two: float) -> ir.Expr:
     wide = _wide_log2(x, keep)
-    return where_positive(x, _narrow(wide * ir.constant_like(wide, of_two)))
+    return with_special_logs(x, _narrow(wide * ir.constant_like(wide, log_of_two)))
 
 
 def _exp2(x: ir.Expr, keep: Keep) -> ir.Expr:
-    """Of either width. What underflows altogether is never computed, since that is slow."""
+    """Takes float32 or float64. What underflows altogether is not computed, since that is slow."""
     number = partial(ir.constant_like, wide := keep(_wide(x)))
     vanishes = wide < number(-151)
     tame = keep(tirx.Select(vanishes, number(0), at_most(wide, 129)))
     rounded = keep(tame + number(_ROUNDER + 1023))
     rest = keep(tame - (rounded - number(_ROUNDER + 1023)))
-    result = (rest * polynomial(_EXP2, rest) + number(1)) * _float(_bits(rounded) << _FRACTION)
+    result = (rest * polynomial(_EXP2, rest) + number(1)) * as_float(as_bits(rounded) << _FRACTION)
     return _narrow(tirx.Select(vanishes, number(0), result))
 
 
@@ -99,14 +101,14 @@ def _power(x: ir.Expr, y: ir.Expr, keep: Keep) -> ir.Expr:
     """With C's special cases."""
     size, number = keep(tirx.abs(x)), partial(ir.constant_like, x)
     is_finite = tirx.And(size > 0.0, size < inf)
-    logarithm = tirx.Select(is_finite, _wide_log2(size, keep), _wide(where_positive(size, size)))
+    logarithm = tirx.Select(is_finite, _wide_log2(size, keep), _wide(with_special_logs(size, size)))
     result = keep(_exp2(logarithm * _wide(y), keep))
     is_whole, is_even = tirx.EQ(tirx.floor(y), y), tirx.EQ(tirx.floor(y * 0.5) * 2.0, y)
     is_one = tirx.Or(tirx.EQ(x, number(1)), tirx.And(tirx.EQ(size, number(1)), is_even))
     signed = tirx.Select(is_even, result, with_sign(result, x))
-    rooted = tirx.Select(tirx.And(is_finite, x < 0.0), number(nan), result)
+    fractional = tirx.Select(tirx.And(is_finite, x < 0.0), number(nan), result)
     is_one = tirx.Or(is_one, tirx.EQ(y, number(0)))
-    return tirx.Select(is_one, number(1), tirx.Select(is_whole, signed, rooted))
+    return tirx.Select(is_one, number(1), tirx.Select(is_whole, signed, fractional))
 
 
 def _whole_power(x: ir.Expr, n: ir.Expr, keep: Keep) -> ir.Expr:
@@ -119,12 +121,12 @@ def _whole_power(x: ir.Expr, n: ir.Expr, keep: Keep) -> ir.Expr:
     return _narrow(tirx.Select(n < 0, one / keep(result), keep(result)))
 
 
-FUNCTIONS: dict[str, Formula] = {
-    **{name: partial(_of_angle, name=name) for name in ("sin", "cos", "tan")},
+WIDE_FUNCTIONS: dict[str, Formula] = {
+    **{name: partial(_trigonometric, name=name) for name in ("sin", "cos", "tan")},
     "atan": _atan,
     "exp2": _exp2,
-    "log2": partial(_log, of_two=1),
-    "log10": partial(_log, of_two=log10(2)),
+    "log2": partial(_log, log_of_two=1),
+    "log10": partial(_log, log_of_two=log10(2)),
     "pow": _power,
     "whole_pow": _whole_power,
 }
@@ -136,11 +138,3 @@ def _wide(x: ir.Expr) -> ir.Expr:
 
 def _narrow(x: ir.Expr) -> ir.Expr:
     return ir.cast(ir.with_element(x, "float32"), x)
-
-
-def _bits(x: ir.Expr) -> ir.Expr:
-    return tirx.reinterpret(ir.with_element(x, "int64"), x)
-
-
-def _float(bits: ir.Expr) -> ir.Expr:
-    return tirx.reinterpret(ir.with_element(bits, "float64"), bits)

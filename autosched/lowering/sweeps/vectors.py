@@ -235,9 +235,8 @@ class _Patch:
             return ir.sequence([*body, self._each_point(ir.sequence(carry), lanes)])
 
         if inner := _uneven_axis(steps, column, count, lanes):
-            return loop(
-                outer := Var("outer", "int32"), count // inner, stretch(outer * inner, inner)
-            )
+            outer = Var("outer", "int32")
+            return loop(outer, count // inner, stretch(outer * inner, inner))
         return stretch(0, count)
 
     def _count(self, formula: Formula) -> Any:
@@ -345,7 +344,7 @@ def _taps(steps: list[ir.Stmt], column: Var, count: int) -> int:
 
 
 def _uneven_axis(steps: list[ir.Stmt], column: Var, count: Any, lanes: int) -> int:
-    """The extent of the innermost columns, if vectors would straddle its ends and so gather."""
+    """The innermost reduced axis's extent, if vectors across its ends would gather; else 0."""
     digits = ir.find(with_digits_merged(ir.sequence(steps)), (tirx.FloorDiv, tirx.FloorMod))
     extents: list[Any] = [
         ir.as_extent(x.b) if x.a.same_as(column) else None
