@@ -31,6 +31,7 @@ FUNCTIONS = {
     "log2": np.log2,
     "log10": np.log10,
 }
+UNITS = {"exp": 1.1, "log": 1.1, "log1p": 1.1, "erf": 1.1, "tanh": 1.5, "sigmoid": 2.5}
 SPECIAL = np.array(
     [0, 1e-45, 0.5, 1, 1 + 2**-23, 1.5, 2, 3, 127, 150, 2**24 - 1, 3e38, np.inf], "f"
 )
@@ -61,6 +62,8 @@ def test_a_function_is_vectorised_and_right_for_floats_of_every_size(name):
     kernel(x, got)
     assert "llvm.exp" not in kernel.source and f"@{name}f" not in kernel.source
     assert_within(2.5, got, FUNCTIONS[name], x)
+    ours = abs(x) <= (2**20 if name in ("sin", "cos", "tan") else np.inf)
+    assert_within(UNITS.get(name, 0.7), got[ours], FUNCTIONS[name], x[ours])
 
 
 @pytest.mark.parametrize("exponent", [None, 0, 2, 3, -2, 15, 0.5, -0.5, 1.7, 33])
