@@ -190,9 +190,9 @@ class _Reader:
         for name, mask in _SCALES.items() if table is not None else ():
             meant = np.repeat(dtypes.values_by_code(name)[codes & mask, None], block, 1)
             if same_values(table, meant):
-                code, element = _viewed("uint8", words.load), Var("scale", "uint8")
+                code, element = tirx.reinterpret("uint8", words.load), Var("scale", "uint8")
                 code = code if mask == 0xFF else code & tirx.const(mask, "uint8")
-                decoded = words.at(_viewed(dtype, element), self._depth.var)
+                decoded = words.at(tirx.reinterpret(dtype, element), self._depth.var)
                 return element, Side(Stored(code, name, Fraction(block)), None, decoded)
         return None
 
@@ -272,10 +272,6 @@ def _steered(factor: ir.Expr) -> list[TensorLoad]:
 def _narrowed(index: ir.Expr) -> ir.Expr:
     is_widened = isinstance(index, tirx.Cast) and ir.dtype_of(index.value) == "int32"
     return index.value if is_widened else index
-
-
-def _viewed(dtype: str, value: ir.Expr) -> ir.Expr:
-    return value if ir.dtype_of(value) == dtype else tirx.reinterpret(dtype, value)
 
 
 def _times(value: ir.Expr, scale: ir.Expr) -> ir.Expr:

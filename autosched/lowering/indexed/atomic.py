@@ -7,7 +7,7 @@ from tvm import tirx
 from autosched.intrinsics.records import block_barrier
 from autosched.lowering.cuda import atomics
 from autosched.lowering.indexed.updates import Start, Updates
-from autosched.lowering.indexed.writer import Array, Cell, Lanes, Writer, bits_as, count
+from autosched.lowering.indexed.writer import Array, Cell, Lanes, Writer, count
 from autosched.steps.indexed import Scattering
 from autosched.steps.passes import atomic_threads
 from autosched.tir import dtypes, ir, symbolic
@@ -33,14 +33,14 @@ def in_fixed_point(code: Writer, updates: Updates, start: Start | None, how: Sca
     """A sum of floats as one of 64-bit integers, which is the same in any order. A first pass
     finds each element's largest term, and so its scale."""
     term = ir.cast("float32", updates.term)
-    size = bits_as("uint32", term) & tirx.const(2**31 - 1, "uint32")
+    size = tirx.reinterpret("uint32", term) & tirx.const(2**31 - 1, "uint32")
     largest = _in_scratch(code, "largest", replace(updates, kind=tirx.Max, term=size), how)
     headroom = symbolic.most(updates.count).bit_length()
 
     def scale(top: ir.Expr, sign: int) -> ir.Expr:
         exponent = ir.cast("int64", top >> tirx.const(_FRACTION, "uint32"))
         power = (62 - headroom + 126 - exponent) * sign + 1023
-        return bits_as("float64", power << tirx.const(52, "int64"))
+        return tirx.reinterpret("float64", power << tirx.const(52, "int64"))
 
     def word(value: ir.Expr) -> ir.Expr:
         return ir.cast("uint64", value)

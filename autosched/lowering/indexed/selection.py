@@ -11,7 +11,7 @@ from autosched.lowering.indexed.items import Item, Packing
 from autosched.lowering.indexed.marking import with_wrapping_marked
 from autosched.lowering.indexed.runs import Rows
 from autosched.lowering.indexed.sorting import sort_rows
-from autosched.lowering.indexed.writer import Cell, Writer, bits_as, count
+from autosched.lowering.indexed.writer import Cell, Writer, count
 from autosched.steps.indexed import Sorting
 from autosched.steps.passes import key_type
 from autosched.tir import dtypes, ir
@@ -65,7 +65,7 @@ class _Keys:
     def encoded(self, value: ir.Expr) -> ir.Expr:
         code, sign = self._code, self._sign
         value = code.let("value", ir.cast(self._via, value))
-        bits = code.let("bits", ir.cast(self._word, bits_as(self._own, value)))
+        bits = code.let("bits", ir.cast(self._word, tirx.reinterpret(self._own, value)))
         if dtypes.is_float(self._via):
             infinity = int(np.array(np.inf, dtypes.as_numpy(self._via)).view(self._own))
             size = code.let("size", bits & self._constant(2 ** (self.bits - 1) - 1))
@@ -85,7 +85,7 @@ class _Keys:
             bits = tirx.Select(key < sign, (sign - key) | sign, key - sign)
         elif self._via.startswith("int"):
             bits = key ^ sign
-        value = bits_as(self._dtype, code.let("bits", ir.cast(self._own, bits)))
+        value = tirx.reinterpret(self._dtype, code.let("bits", ir.cast(self._own, bits)))
         if not dtypes.is_float(self._via):
             return value
         found = Cell(code, "value", value)

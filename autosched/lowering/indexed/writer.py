@@ -224,7 +224,3 @@ class Writer(Statements):
 
 def count(number: int | symbolic.Size) -> ir.Expr:
     return ir.cast("int32", number)
-
-
-def bits_as(dtype: str, value: ir.Expr) -> ir.Expr:
-    return value if ir.dtype_of(value) == dtype else tirx.reinterpret(dtype, value)

@@ -5,7 +5,7 @@ The vectors lie along the columns, with totals for each lane, or else along the 
 
 from collections.abc import Mapping, Sequence
 from functools import partial
-from math import gcd, prod
+from math import prod
 from typing import Any
 
 import tvm
@@ -16,6 +16,7 @@ from autosched.analysis.folds import find_fold
 from autosched.errors import ScheduleError
 from autosched.lowering.interior import Interior, with_selects
 from autosched.lowering.sweeps.ahead import Wanted, across_rows, along_rows, prefetch_run
+from autosched.lowering.sweeps.columns import ColumnLoops
 from autosched.lowering.sweeps.program import SweepProgram, levels_of, read_sweep
 from autosched.lowering.sweeps.shared_calls import with_calls_shared
 from autosched.lowering.sweeps.shuffled import Turner
@@ -28,9 +29,6 @@ from autosched.steps.patches import Formula
 from autosched.tir import ir, symbolic
 
 Known = dict[ir.Buffer, ir.Expr]
-_RUN = 64
-"""Terms after which a long sum is carried into float64."""
-_MOST_TAPS = 16
 _LONGEST_KEPT = 1 << 16
 """Columns of a function's values that may wait in the cache for a later pass."""
 
@@ -199,7 +197,6 @@ class _Patch:
     def _over_columns(
         self, steps: list[ir.Stmt], count: Any, carry: list[ir.Stmt], ahead: list[Wanted]
     ) -> ir.Stmt:
-        """Whole vectors first. What is left is a shorter one, or single columns if not known."""
         lanes, column = self._lanes, self._program.column
 
         def turn(first: ir.Expr, count: int) -> ir.Stmt:
@@ -211,33 +208,8 @@ class _Patch:
             ]
             return ir.sequence([*asked, *(self._each_point(each, count) for each in placed)])
 
-        def turns(first: ir.Expr, count: Any) -> ir.Stmt:
-            outer, inner = Var("turn", "int32"), Var("tap", "int32")
-            taps = _taps(steps, column, count) if isinstance(count, int) and lanes == 1 else 1
-            body = turn(first + (outer * taps + inner) * lanes, lanes)
-            return loop(outer, count // taps, unrolled({inner: taps}, body))
-
-        def stretch(start: Any, count: Any) -> ir.Stmt:
-            whole, left = count // lanes, count % lanes
-            if not carry:
-                body = [turns(start, whole)]
-            else:
-                run = Var("run", "int32")
-                most = tirx.min(ir.cast("int32", whole) - run * _RUN, _RUN)
-                in_run = turns(start + run * (_RUN * lanes), most)
-                carried = ir.sequence([in_run, self._each_point(ir.sequence(carry), lanes)])
-                body = [loop(run, (whole + _RUN - 1) // _RUN, carried)]
-            rest, var = start + whole * lanes, Var("left", "int32")
-            if isinstance(left, int):
-                body += [turn(rest, left)] if left else []
-            else:
-                body.append(loop(var, left, turn(rest + var, 1)))
-            return ir.sequence([*body, self._each_point(ir.sequence(carry), lanes)])
-
-        if inner := _uneven_axis(steps, column, count, lanes):
-            outer = Var("outer", "int32")
-            return loop(outer, count // inner, stretch(outer * inner, inner))
-        return stretch(0, count)
+        carried = self._each_point(ir.sequence(carry), lanes) if carry else None
+        return ColumnLoops(steps, column, lanes, turn, carried).over(count)
 
     def _count(self, formula: Formula) -> Any:
         """The last stretch of a split row may be short."""
@@ -334,27 +306,6 @@ def _in_vectors(body: ir.Stmt, lane: Var, count: int) -> ir.Stmt:
             tirx.For(own, 0, length, tirx.ForKind.VECTORIZED, piece) if length > 1 else piece
         )
     return ir.sequence(pieces)
-
-
-def _taps(steps: list[ir.Stmt], column: Var, count: int) -> int:
-    """The columns to unroll: all of a few, or else a row of a window, whose indices then fold."""
-    rows = (x.b for x in ir.find(steps, tirx.FloorMod) if column in ir.variables(x.a))
-    lengths = [count, *(x.value for x in rows if isinstance(x, tirx.IntImm))]
-    return max((n for n in lengths if 0 < n <= _MOST_TAPS and count % n == 0), default=1)
-
-
-def _uneven_axis(steps: list[ir.Stmt], column: Var, count: Any, lanes: int) -> int:
-    """The innermost reduced axis's extent, if vectors across its ends would gather; else 0."""
-    digits = ir.find(with_digits_merged(ir.sequence(steps)), (tirx.FloorDiv, tirx.FloorMod))
-    extents: list[Any] = [
-        ir.as_extent(x.b) if x.a.same_as(column) else None
-        for x in digits
-        if column in ir.variables(x.a)
-    ]
-    if not (extents and all(isinstance(n, int) for n in (count, *extents))):
-        return 0
-    inner = gcd(count, *extents)
-    return inner if inner % lanes and 2 * inner > lanes else 0
 
 
 def _read(expr: ir.Expr, known: Mapping[ir.Buffer, ir.Expr]) -> ir.Expr:

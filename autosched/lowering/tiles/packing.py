@@ -151,6 +151,4 @@ def _casts_in_vectors(source: str, dtype: str) -> bool:
 
 
 def retyped(value: ir.Expr, dtype: str) -> ir.Expr:
-    lanes = value.ty.dtype.lanes
-    wanted = dtype if lanes == 1 else f"{dtype}x{lanes}"
-    return value if ir.dtype_of(value) == wanted else tirx.reinterpret(wanted, value)
+    return tirx.reinterpret(ir.with_element(value, dtype), value)
