@@ -37,6 +37,8 @@ class Infeasible(Exception):
 
 
 class Chooser(Protocol):
+    decisions: dict[str, Any]
+
     def __call__(
         self, name: str, options: Sequence[Option], likely: Sequence[Option]
     ) -> Option: ...
@@ -195,6 +197,11 @@ class Draft:
         if not options:
             raise Infeasible(f"no value of {name} fits")
         return self._chooser(f"{self.block}.{name}", options, likely)
+
+    def switch(self, name: str) -> bool:
+        """One that an earlier rule, which then declined, may have decided already."""
+        decided = self._chooser.decisions.get(f"{self.block}.{name}")
+        return self.choose(name, [False, True]) if decided is None else bool(decided)
 
     def unless_pinned(self, name: str) -> bool:
         """A switch that the search leaves on."""

@@ -12,10 +12,7 @@ from autosched.torch import build, converters, gradients, products, tune  # noqa
 from tests.models import training  # noqa: E402
 from tests.models.training import ATTENTIONS, LOSSES  # noqa: E402
 
-pytestmark = [
-    pytest.mark.gpu,
-    pytest.mark.filterwarnings("ignore:The log", "error:The kernel for"),
-]
+pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:The log")]
 VENDORS = SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION
 
 

@@ -103,7 +103,8 @@ PROGRAMS = {
     ),
     "gaps": (lambda x, y: x * y, lambda n: [randn(n, n + 9)[:, 2 : n + 5], randn(n + 3, n).T]),
     "in_place": (assign, lambda n: [torch.ones(2, 32, 3), randn(2, n, 3), n + 1]),
-    "images": (block(), lambda n: [randn(n, 8, 4 * n + 9, 3 * n + 14)]),
+    # PyTorch 2.11 itself guards on the remainder of a pooled side.
+    "images": (block(), lambda n: [randn(n, 8, 4 * n + 9, 8 * n + 14)]),
     "repeats": (nn.InstanceNorm1d(3, affine=True), lambda n: [randn(n, 3, n + 2)]),
     "doubled": (
         lambda x: F.interpolate(x, scale_factor=2).relu(),

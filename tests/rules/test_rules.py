@@ -1,6 +1,7 @@
 from dataclasses import dataclass
 from random import Random
 
+import numpy as np
 import pytest
 from tvm import s_tir, te, topi
 
@@ -146,3 +147,15 @@ def test_the_names_that_can_be_pinned_are_those_that_the_rules_decide():
         )
         made |= {x.partition(".")[2] for x in space.sample(rng).decisions}
     assert made == DECISIONS
+
+
+@pytest.mark.parametrize("swap", [False, True])
+def test_a_thin_product_that_both_tiling_and_a_sweep_could_turn(swap):
+    x, w = te.placeholder((4, 48, 5), "float32"), te.placeholder((5, 2, 4), "float32")
+    k = te.reduce_axis((0, 4))
+    y = te.compute((5, 48, 2), lambda g, i, j: te.sum(x[k, i, g] * w[g, j, k], k))
+    func = te.create_prim_func([x, w, te.compute((5, 2, 48), lambda g, j, i: y[g, i, j])])
+    a, b = (np.random.default_rng(0).random(each, "float32") for each in ((4, 48, 5), (5, 2, 4)))
+    for schedule in autosched.sample(func, "cpu", 3, intrinsic="none", swap=swap):
+        autosched.compile(schedule, "cpu")(a, b, out := np.empty((5, 2, 48), "float32"))
+        np.testing.assert_allclose(out, np.einsum("kig,gjk->gji", a, b), rtol=1e-5)
