@@ -1,5 +1,6 @@
 """Running the rules over a function, with given or random decisions."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from copy import copy
 from random import Random
@@ -22,6 +23,8 @@ from autosched.steps.replay import replay_steps
 from autosched.tir.relaxations import STRICT, Relaxations
 
 _ATTEMPTS = 2000
+_PATIENCE = 3
+"""A form that has failed so often in a row gets single attempts, while there are others."""
 _INCOMPLETE = (
     "MultiLevelTiling must be followed by CacheRead and CacheWrite, and for an asynchronous "
     "intrinsic by WarpSpecialisation, CooperativeFetch and RingPipeline."
@@ -61,6 +64,7 @@ class Space:
         merged = [x for x, needs in forms.MERGED.items() if x in pinned and allowed.covers(needs)]
         parts = find_parts(self._rewritten, hardware, intrinsics, merged)
         self._parts = {part[AS_WRITTEN].contexts[0].handle: part for part in parts}
+        self._failures = Counter[tuple[str, str]]()
         if unknown := pins.names - DECISIONS:
             rng = Random(0)
             made = {name for _ in range(100) for name in self._decisions_made(rng)}
@@ -164,8 +168,10 @@ class Space:
         while True:
             form = Decider(wishes, rng, Pins({}))(decision, untried, untried[1:])
             untried.remove(form)
-            trace = self._draft_form(part[form], wishes, rng, attempts)
+            is_hopeless = untried and self._failures[name, form] >= _PATIENCE
+            trace = self._draft_form(part[form], wishes, rng, 1 if is_hopeless else attempts)
             if isinstance(trace, Trace):
+                del self._failures[name, form]
                 decisions, every = (
                     {decision: form} | trace.decisions,
                     {decision: options} | trace.options,
@@ -173,6 +179,7 @@ class Space:
                 return Trace(decisions, every, trace.steps, trace.usages)
             if attempts == 1 or not untried:
                 return trace
+            self._failures[name, form] += 1
 
     def _draft_form(self, form: Form, wishes: Decisions, rng: Random, attempts: int) -> Trace | str:
         trace = Trace({}, {}, list(form.steps), {})

@@ -159,3 +159,22 @@ def test_a_thin_product_that_both_tiling_and_a_sweep_could_turn(swap):
     for schedule in autosched.sample(func, "cpu", 3, intrinsic="none", swap=swap):
         autosched.compile(schedule, "cpu")(a, b, out := np.empty((5, 2, 48), "float32"))
         np.testing.assert_allclose(out, np.einsum("kig,gjk->gji", a, b), rtol=1e-5)
+
+
+def test_a_form_without_schedules_is_not_drawn_at_length_for_every_sample():
+    class Counting:
+        drafts = 0
+
+        def apply(self, draft):
+            self.drafts += 1
+            return Declined("it only counts")
+
+    x, w = te.placeholder((512, 128), "float32"), te.placeholder((353, 128), "float32")
+    k = te.reduce_axis((0, 128))
+    logits = te.compute((512, 353), lambda i, j: te.sum(x[i, k] * w[j, k], k))
+    func = te.create_prim_func([x, w, topi.max(logits, 1)])
+    rules = [counting := Counting(), *autosched.default_rules()]
+    pins, rng = {"split_k": 2}, Random(0)  # Reductions in an epilogue need whole sums.
+    space = make_space(accept(func), describe(A100), rules, select(None), pins)
+    forms = {space.sample(rng).decisions["0.fusion"] for _ in range(200)}
+    assert forms < space.forms()[0].keys() and counting.drafts < 40_000
