@@ -81,6 +81,7 @@ def check_killed_workers_cost_no_trial(target, log):
     run, victims, turns = LocalMeasurer.run, [], iter(range(100))
 
     def after_killing(self, binary):
+        self.wake().result()  # On a GPU, a runner needs the device to get ready.
         with self.pool.device:
             turn, doomed, pool = next(turns), [], self.pool
             if turn == 1:
