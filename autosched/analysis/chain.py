@@ -236,7 +236,7 @@ def _chain(
     analyzer = ir.analyzer_over({axis.var: axis.extent for axis in fused})
 
     def placed(root: Any) -> Any:
-        return ir.narrow_indices(ir.substitute(root, values), analyzer)
+        return ir.narrow_indices(ir.without_round_trips(ir.substitute(root, values)), analyzer)
 
     def operand(value: ir.Expr, own: list[Axis], summed: list[Axis]) -> Input:
         axes = Stage(

@@ -134,10 +134,21 @@ class Group:
 
     @cached_property
     def box_dimensions(self) -> int:
-        """Of the one array that whole tiles are stored to, if it is a box; or 0."""
-        if len(self.stored_whole) != 1 or self.edges or self.guarded:
+        """The most of any array that whole tiles are stored to, if all are boxes; or 0. Several
+        leave one after another, so none of them may be an input."""
+        stored, position = self.stored_whole, self.program.position
+        is_reread = len(stored) > 1 and any(
+            x.store.buffer in y.reads
+            for x in stored
+            for y in self.members
+            if position[y] < position[x] or (y is x and x.in_place)
+        )
+        if self.edges or self.guarded or is_reread:
             return 0
-        (stage,) = self.stored_whole
+        each = list(map(self._box_dimensions_of, stored))
+        return max(each, default=0) if all(each) else 0
+
+    def _box_dimensions_of(self, stage: Stage) -> int:
         store = ir.substitute(stage.store, self.members[stage].axes)
         if not is_whole_vectors(self.columns, store.buffer):
             return 0

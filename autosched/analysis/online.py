@@ -109,27 +109,30 @@ def with_scale_in_rate(online: Online) -> Online:
 
 
 def _unscaled(shift: Shift) -> Shift:
-    value, masked = shift.value, ir.is_choice(shift.value)
-    scaled, fills = (
-        (value.args[1], [value.args[2], shift.start]) if masked else (value, [shift.start])
-    )
-    if not (
-        isinstance(scaled, tirx.Mul)
-        and isinstance(scaled.b, tirx.FloatImm)
-        and ir.dtype_of(scaled) == WIDE
-    ):
-        return shift
-    rate = shift.rate * scaled.b.value
-    if not all(
+    value, scale, fills = _without_scale(shift.value)
+    rate, fills = shift.rate * scale, [*fills, shift.start]
+    if scale == 1 or not all(
         isinstance(x, tirx.FloatImm) and x.value * min(rate, shift.rate) <= HOPELESS for x in fills
     ):
         return shift
     is_fill = reduce(tirx.Or, (tirx.EQ(shift.top, ir.cast(WIDE, each)) for each in fills))
-    return shift._replace(
-        written=tirx.Select(is_fill, shift.top, shift.top * scaled.b),
-        value=tirx.if_then_else(value.args[0], scaled.a, fills[0]) if masked else scaled.a,
-        rate=rate,
-    )
+    written = tirx.Select(is_fill, shift.top, shift.top * tirx.const(scale, WIDE))
+    return shift._replace(written=written, value=value, rate=rate)
+
+
+def _without_scale(value: ir.Expr) -> tuple[ir.Expr, float, list[ir.Expr]]:
+    """Also that constant factor, and what the masks around it put in the scores' place."""
+    if parts := ir.choice_parts(value):
+        kept = 2 if isinstance(parts[1], tirx.FloatImm) else 1
+        parts[kept], scale, fills = _without_scale(parts[kept])
+        choice = tirx.if_then_else if ir.is_choice(value) else tirx.Select
+        return choice(*parts), scale, [*fills, parts[3 - kept]]
+    if isinstance(value, tirx.Mul | tirx.Div) and ir.dtype_of(value) == WIDE:
+        is_product = isinstance(value, tirx.Mul)
+        for rest, factor in [(value.a, value.b), (value.b, value.a)][: 1 + is_product]:
+            if isinstance(factor, tirx.FloatImm) and 0 < factor.value < inf:
+                return rest, factor.value if is_product else 1 / factor.value, []
+    return value, 1, []
 
 
 def shifted_exponential(shift: Shift, value: ir.Expr, top: ir.Expr) -> ir.Expr:

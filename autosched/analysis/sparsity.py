@@ -113,8 +113,8 @@ def find_sparsity(
     summed = fused.share(conditions.summed, 1 if stored else terms_left)
     if not (group.guarded or summed or is_looked_up):
         return None
-    place = fused.placed(tirx.BufferLoad(stores[0].buffer, stores[0].indices))
-    result = fused.box_dimensions(peel_zero_guards(place), row, column)
+    places = (fused.placed(tirx.BufferLoad(each.buffer, each.indices)) for each in stores)
+    result = min(fused.box_dimensions(peel_zero_guards(x), row, column) for x in places)
     cut = ir.variables(list(filter(fused.is_loaded, conditions.stored)))
     jagged = row.var in cut, column.var in cut
     return Sparsity(stored, summed, jagged, (boxes[0], boxes[1], result), has_edges)

@@ -151,7 +151,7 @@ def tidied(value: ir.Expr, axes: Sequence[Axis]) -> ir.Expr:
                 return simplified(node)
             # PyTorch counts in 64 bits, and only in 32 do the rules see that a walk is linear.
             for _ in range(2):
-                node = simplified(without_round_trips(ir.narrow_indices(node, analyzer)))
+                node = simplified(ir.without_round_trips(ir.narrow_indices(node, analyzer)))
             return node
         if isinstance(node, _COMPARISONS):
             # Relax's `where` asks whether its condition, as a number, is above zero.
@@ -207,19 +207,6 @@ def _behind(test: ir.Expr) -> ir.Expr | None:
         return None
     first, second = ((x.value == test.b.value) == isinstance(test, tirx.EQ) for x in sides)
     return None if first == second else condition if first else tirx.Not(condition)
-
-
-def without_round_trips(value: ir.Expr) -> ir.Expr:
-    """Without the casts to a wider dtype and back."""
-
-    def shortened(cast: ir.Expr) -> ir.Expr:
-        inner = cast.value
-        is_back = isinstance(inner, tirx.Cast) and ir.dtype_of(inner.value) == ir.dtype_of(cast)
-        return (
-            inner.value if is_back and dtypes.holds(ir.dtype_of(inner), ir.dtype_of(cast)) else cast
-        )
-
-    return ir.rewrite(value, tirx.Cast, shortened)
 
 
 def _is_exact_cast(cast: ir.Expr) -> bool:

@@ -88,7 +88,7 @@ def emit(
         value = ir.rewrite(value, tirx.Add, own_first)
         dtype = node.dtype if node in rounded else ir.element_type(node.buffer)
         value = ir.cast(dtype, value) if node in rounded else value
-        value = addresses.tidied(addresses.without_round_trips(value), nest.axes)
+        value = addresses.tidied(ir.without_round_trips(value), nest.axes)
         shape = _shape(nest.spatial)
         buffers[node] = buffer = declare(node.name, shape, dtype)
         if node.reduction and node.reduction.finds:

@@ -101,9 +101,7 @@ def emit_update(node: Node, in_place: bool = False) -> Launch:
         return ir.cast(ir.dtype_of(load), tirx.BufferLoad(inputs[view], list(load.indices) or [0]))
 
     def stored(value: ir.Expr) -> ir.Expr:
-        return addresses.without_round_trips(
-            ir.cast(node.dtype, ir.rewrite(value, TensorLoad, placed))
-        )
+        return ir.without_round_trips(ir.cast(node.dtype, ir.rewrite(value, TensorLoad, placed)))
 
     body = [] if in_place else [stage_of(result, start.axes, stored(start.expr), None)]
     value, places = stored(node.value), list(ir.rewrite(list(places), TensorLoad, placed))

@@ -32,10 +32,10 @@ def store_tile(draft: Draft, tiling: Tiling, is_quick: bool) -> None:
         len(tiling.fusion.contractions),
     )
     draft.record("reverse_compute_at", out, tiling.block_loops[-1].number)
-    last = next(reversed(group.stored_whole), draft.stage)
-    size = dtypes.size(sums.dtype if tiling.parts > 1 else ir.element_type(last.store.buffer))
-    elements = tiling.shape[0] * tiling.shape[1]
-    usage.stored_bytes = elements * size
+    types = [ir.element_type(x.store.buffer) for x in group.stored_whole or [draft.stage]]
+    sizes = list(map(dtypes.size, [sums.dtype] if tiling.parts > 1 else types))
+    size, elements = sizes[-1], tiling.shape[0] * tiling.shape[1]
+    usage.stored_bytes = elements * sum(sizes)
     widest = min(hardware.vector_bytes // size, tiling.b.strip & -tiling.b.strip)
     if not hardware.is_gpu:
         _store_in_vectors(draft, tiling, out, widest)
@@ -44,14 +44,14 @@ def store_tile(draft: Draft, tiling: Tiling, is_quick: bool) -> None:
     rows, lanes = tiling.intrinsic.shape[0], tiling.intrinsic.lanes
     groups = tiling.group_count * (tiling.specialisation.teams if tiling.specialisation else 1)
     bulk = tiling.bulk_for(_result_dimensions(draft, tiling))
-    panel = bulk.panel(rows, tiling.b.strip, size) if bulk else None
+    panels = [bulk.panel(rows, tiling.b.strip, each) for each in sizes] if bulk else []
     # Before scattered stores, the assembler tends to serialise asynchronous instructions.
     must_stage = isinstance(sums.fragment, Opaque) or (
         tiling.flipped and tiling.specialisation is not None
     )
     ways = ["staged"] if must_stage else ["direct", "staged"]
     ways = [way for way in ways if way != "staged" or not group.stores_need_totals]
-    ways += [bulk.name] if bulk and panel else []
+    ways += [bulk.name] if bulk and all(panels) else []
     layout = _through_panels(draft, tiling)
     ways += ["panels"] * bool(layout)
     way = draft.choose("store", ways, ways[-1:])
@@ -60,23 +60,22 @@ def store_tile(draft: Draft, tiling: Tiling, is_quick: bool) -> None:
     if way == "direct":
         assert reading is not None
         # Each row that a store touches is a request of its own.
-        cycles = elements / reading.access.shape[1] * max(1, 4 // size)
+        cycles = elements / reading.access.shape[1] * sum(max(1, 4 // each) for each in sizes)
     elif way == "staged":
         spread = Spread(rows, tiling.b.strip, widest, lanes)
         memory = place_tile(sums, reading, spread)
         # Without roles, the operands' tiles are free by then.
         usage.tile_bytes = max(usage.tile_bytes, products * groups * memory.bytes)
         passes = products * sum(conflicts(sums, reading, spread, memory))
-        cycles = elements * (passes * dtypes.size(sums.dtype) + size) / LINE_BYTES
+        cycles = elements * (passes * dtypes.size(sums.dtype) + sum(sizes)) / LINE_BYTES
     elif way == "panels":
         assert layout is not None
         notes, cycles = _plan_panels(draft, tiling, layout, size, groups)
     else:
-        assert panel is not None
         slots = draft.choose("store_slots", [2, 3, 4])
         notes |= {marks.COPY: way, marks.SLOTS: slots}
-        usage.tile_bytes += groups * slots * panel.bytes
-        cycles = 2 * elements * size / LINE_BYTES
+        usage.tile_bytes += groups * slots * max(each.bytes for each in panels if each)
+        cycles = 2 * elements * sum(sizes) / LINE_BYTES
     cycles += elements * _scattering_cycles(draft, tiling, way, widest)
     if layout:
         usage.notes |= {"result_run": layout.run * size, "result_turned": layout.along_rows}

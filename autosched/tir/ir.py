@@ -75,6 +75,18 @@ def cast(dtype: str, expr: Expr) -> Expr:
     return expr if dtype_of(expr) == dtype else expr.astype(dtype)
 
 
+def without_round_trips(root: Any) -> Any:
+    """Without the casts to a wider dtype and back."""
+
+    def shortened(outer: Expr) -> Expr:
+        inner = outer.value
+        is_back = isinstance(inner, tirx.Cast) and dtype_of(inner.value) == dtype_of(outer)
+        is_exact = is_back and dtypes.holds(element_of(inner), element_of(outer))
+        return inner.value if is_exact else outer
+
+    return rewrite(root, tirx.Cast, shortened)
+
+
 def is_constant(expr: Expr, value: float) -> bool:
     return isinstance(expr, tirx.IntImm | tirx.FloatImm) and expr.value == value
 

@@ -21,3 +21,12 @@ EXAMPLES = fused.FUSED | fused.SEGMENTED | fused.WITH_STATISTICS | LARGER
 def test_sampled_schedules_match_numpy(name):
     for schedule in fused_schedules(EXAMPLES[name].func, "cuda", 3):
         check_on_gpu(EXAMPLES[name], schedule)
+
+
+SEVERAL = fused.SEVERAL_RESULTS | {"many_tiles": fused.gated_and_saved(2100, 2056, 192, "float32")}
+
+
+@pytest.mark.parametrize("name", SEVERAL)
+def test_several_results_leave_by_tma(name):
+    for schedule in fused_schedules(SEVERAL[name].func, "cuda", 2, store="tma", split_k=1):
+        check_on_gpu(SEVERAL[name], schedule)

@@ -5,7 +5,8 @@ from functools import partial
 
 import numpy as np
 import pytest
-from tvm import s_tir, te, topi
+from scipy.special import softmax
+from tvm import s_tir, te, tirx, topi
 
 import autosched
 from autosched import workloads
@@ -61,6 +62,39 @@ def test_results_of_several_shapes_come_from_one_kernel(name):
     for schedule in fused_schedules(example.func, H100, 2):
         assert kernels_of(schedule) == 1
         example.check(lambda *arrays, schedule=schedule: emulate(schedule, arrays))
+
+
+@pytest.mark.parametrize("name", fused.SEVERAL_RESULTS)
+def test_several_results_leave_by_tma(name):
+    example = fused.SEVERAL_RESULTS[name]
+    for schedule in fused_schedules(example.func, H100, 2, store="tma", split_k=1):
+        assert kernels_of(schedule) == 1
+        example.check(lambda *arrays, schedule=schedule: emulate(schedule, arrays))
+
+
+SPELLINGS = {
+    "select": lambda seen, x, fill: tirx.Select(seen, x * 0.25, fill),
+    "hidden_first": lambda seen, x, fill: tirx.Select(tirx.Not(seen), fill, 0.25 * x),
+    "divided": lambda seen, x, fill: tirx.if_then_else(seen, x / 4, fill),
+}
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_a_score_is_scaled_in_its_exponential_and_rounded_once_however_it_is_spelt(name):
+    def then(mixed, q, k, v):
+        raw, fill = fused.product(q, k), tirx.min_value("float32")
+        scores = te.compute(raw.shape, lambda i, j: SPELLINGS[name](j <= i, raw[i, j], fill))
+        weights = topi.cast(topi.cast(topi.nn.softmax(scores), "float16"), "float32")
+        return [mixed(weights, v)]
+
+    def answer(q, k, v):
+        return softmax(np.where(np.tri(len(q)), q @ k.T / 4, -np.inf), 1) @ v
+
+    example = fused.attending(3, then, answer)
+    (chain,) = (x.chain for x in space_of(example.func, H100).contexts({}).values() if x.chain)
+    assert chain.online.shift.rate == 0.25 and len(ir.find(chain.weights, tirx.Cast)) == 1
+    (schedule,) = autosched.sample(example.func, H100, 1)
+    example.check(lambda *arrays: emulate(schedule, arrays))
 
 
 @pytest.mark.parametrize("name", fused.ATTENDING)

@@ -41,6 +41,24 @@ def gated(m=70, n=72, k=96, dtype=HALF):
     return _example(inputs, [out], lambda x, g, u: x @ g.T * expit(x @ g.T) * (x @ u.T))
 
 
+def gated_and_saved(m=70, n=72, k=96, saved=HALF):
+    """As in training, where the gradient needs both factors."""
+    x, g, u = inputs = _inputs((m, k), (n, k), (n, k))
+    gate, up = product(x, g, "Gate"), product(x, u, "Up")
+    out = te.compute((m, n), lambda i, j: gate[i, j] * te.sigmoid(gate[i, j]) * up[i, j], "Gated")
+    return _example(
+        inputs,
+        [topi.cast(gate, saved), topi.cast(up, HALF), _halved(out)],
+        lambda x, g, u: (x @ g.T, x @ u.T, x @ g.T * expit(x @ g.T) * (x @ u.T)),
+    )
+
+
+def with_activation(m=70, n=96, k=96):
+    """The sums themselves are a result too."""
+    y = product(*(inputs := _inputs((m, k), (n, k))))
+    return _example(inputs, [y, _halved(topi.tanh(y))], lambda x, w: (x @ w.T, np.tanh(x @ w.T)))
+
+
 def gated_by_halves(m=40, n=48, k=64, interleaved=False):
     """One product gives both the gate and the value."""
     x, w, bias = inputs = _inputs((m, k), (2 * n, k), (2 * n,))
@@ -508,7 +526,7 @@ def attention_with_statistics(heads=2, queries=70, keys=150, size=32, causal=Tru
     return example._replace(floors=(2e-3, 0, 0))
 
 
-def _attending(count, then, answer, tokens=80, size=32):
+def attending(count, then, answer, tokens=80, size=32):
     """`then` takes a function from queries and keys to scores, one from weights and values to
     their product, and the inputs."""
     inputs = _inputs(*[(tokens, size)] * count)
@@ -563,38 +581,43 @@ def _weights(q, k):
 
 _soft = topi.nn.softmax
 ATTENDING = {
-    "sinks": _attending(
+    "sinks": attending(
         4, _with_sinks, lambda q, k, v, z: softmax(np.c_[q @ k.T, z[:, 0]], 1)[:, :-1] @ v
     ),
-    "difference": _attending(
+    "difference": attending(
         5,
         lambda mixed, q, k, a, b, v: [
             mixed(_soft(product(q, k)), v) - mixed(_soft(product(a, b, "Other")), v) * 0.5
         ],
         lambda q, k, a, b, v: (_weights(q, k) - _weights(a, b) / 2) @ v,
     ),
-    "added_scores": _attending(
+    "added_scores": attending(
         5,
         lambda mixed, q, k, a, b, v: [mixed(_soft(product(q, k) + product(a, b, "Other")), v)],
         lambda q, k, a, b, v: softmax(q @ k.T + a @ b.T, 1) @ v,
     ),
-    "two_values": _attending(
+    "two_values": attending(
         4,
         _one_softmax(lambda mixed, weights, u, v: [mixed(weights, u), mixed(weights, v)]),
         lambda q, k, u, v: (_weights(q, k) @ u, _weights(q, k) @ v),
     ),
-    "projected": _attending(
+    "projected": attending(
         5,
         _between_projections,
         lambda x, w, k, v, z: _weights(_rounded(x @ w[:32].T / 8), k) @ v @ z[:32].T / 32,
     ),
-    "weight_of_each_key": _attending(
+    "weight_of_each_key": attending(
         3,
         _one_softmax(lambda mixed, weights, v: [mixed(weights, v), topi.sum(weights, 0)]),
         lambda q, k, v: (_weights(q, k) @ v, _weights(q, k).sum(0)),
     ),
 }
 """Relatives of attention, none of which needs its scores in memory."""
+SEVERAL_RESULTS = {
+    "saved": gated_and_saved(),
+    "saved_wide": gated_and_saved(130, 136, 64, FLOAT),
+    "activation": with_activation(),
+}
 WITH_STATISTICS = {
     "causal": attention_with_statistics(),
     "one_query": attention_with_statistics(queries=1, keys=700, causal=False),

@@ -24,10 +24,10 @@ def pinned(func, target, **decisions):
     raise AssertionError(f"the space has no schedule with {decisions}")
 
 
-def fused_traces(func, target, count, seed=0):
+def fused_traces(func, target, count, seed=0, **pins):
     """Sampled ones with as few kernels as any, from each fused form in turn."""
     exact = permitted(select(None), tf32=False)
-    space, rng = make_space(accept(func), describe(target), None, exact), Random(seed)
+    space, rng = make_space(accept(func), describe(target), None, exact, pins), Random(seed)
     name, forms = next(iter(space.parts())), list(space.forms()[0])
     for n in range(count):
         wishes = {f"{name}.fusion": (forms[1:] or forms)[n % max(1, len(forms) - 1)]}
@@ -35,5 +35,6 @@ def fused_traces(func, target, count, seed=0):
         yield min(islice(filter(None, traces), 8), key=lambda each: len(each.usages))
 
 
-def fused_schedules(func, target, count):
-    return [apply_steps(accept(func), each.steps) for each in fused_traces(func, target, count)]
+def fused_schedules(func, target, count, **pins):
+    traces = fused_traces(func, target, count, **pins)
+    return [apply_steps(accept(func), each.steps) for each in traces]

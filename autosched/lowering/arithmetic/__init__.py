@@ -16,7 +16,7 @@ __all__ = [
 
 def respell(body: ir.Stmt, hardware: Hardware) -> ir.Stmt:
     """Before TVM's passes."""
-    body = floats.in_float32(body, hardware)
+    body = floats.in_float32(ir.without_round_trips(body), hardware)
     return body if hardware.is_gpu else booleans.on_integers(cpu_floats.respell(body))
 
 

@@ -66,7 +66,7 @@ class Crossing:
         move = replace(move, body=term, marks={**move.marks, marks.VECTOR: 2})
         if box is None:
             raise ScheduleError(f"Block {move.name} is not a copy that {roles.bulk.name} can do.")
-        self._store = BulkStore(self.product, move, arenas[1], (group, down * across), lane, box)
+        self._store = BulkStore(self.product, move, arenas[1], (group, down * across), lane, [box])
 
     def init(self) -> ir.Stmt:
         return self._written.init(self._threads)

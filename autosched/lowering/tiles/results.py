@@ -41,11 +41,11 @@ class Results:
         roles = product.dot.intrinsic.roles
         if roles is None or move.marks.get(marks.COPY) != roles.bulk.name:
             return
-        place = tirx.BufferLoad(stores[0].buffer, stores[0].indices)
-        box, guard = find_any_box(place, guard, move.axes)
-        self._whole = self._throughout(ir.every([guard, *self._cutting]))
-        if box is not None:
-            self._bulk = BulkStore(product, self._uncut, arena, groups, lane, box)
+        places = (tirx.BufferLoad(each.buffer, each.indices) for each in stores)
+        boxes, guards = zip(*(find_any_box(x, guard, move.axes) for x in places), strict=True)
+        self._whole = self._throughout(ir.every([*guards, *self._cutting]))
+        if all(boxes):
+            self._bulk = BulkStore(product, self._uncut, arena, groups, lane, boxes)
 
     def start(self) -> ir.Stmt:
         return ir.sequence([tirx.AllocBuffer(self._sent), zero(self._sent, 0)])

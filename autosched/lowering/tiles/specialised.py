@@ -284,7 +284,7 @@ class Specialised(SpecialisedBlock):
         if store and kernel.work.hoists:
             results = Results(product, store, self.arena, groups, self.lane)
         elif store and notes.get(marks.COPY) == self.roles.bulk.name:
-            bulk = BulkStore(product, store, self.arena, groups, self.lane, None, reductions)
+            bulk = BulkStore(product, store, self.arena, groups, self.lane, (), reductions)
 
         def stored(turn: ir.Expr) -> ir.Stmt:
             if store is None:

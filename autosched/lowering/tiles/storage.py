@@ -1,5 +1,6 @@
 """Where a block's tiles live."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tvm import tirx
@@ -44,6 +45,15 @@ class Arena:
         return Tile(
             self.view(dtype), start // dtypes.size(dtype), memory, memory.elements * (slots > 1)
         )
+
+    def reserve_shared(self, kinds: Sequence[tuple[str, TileMemory]], slots: int) -> list[Tile]:
+        """For each dtype and its layout, the same slots."""
+        largest = self.reserve(*max(kinds, key=lambda kind: kind[1].bytes), slots)
+        start, step = (n * largest.memory.element_bytes for n in (largest.start, largest.step))
+        return [
+            Tile(self.view(dtype), start // x.element_bytes, x, step // x.element_bytes)
+            for dtype, x in kinds
+        ]
 
     def view(self, dtype: str) -> ir.Buffer:
         if dtype not in self._views:

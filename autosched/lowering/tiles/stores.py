@@ -1,8 +1,10 @@
 """The ways in which a block's sums get to the epilogue, and its results to global memory."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from math import lcm
+from typing import NamedTuple
 
 from tvm import tirx
 
@@ -17,7 +19,7 @@ from autosched.lowering.tiles.fragments import FragmentPort
 from autosched.lowering.tiles.panel_stores import store_panels
 from autosched.lowering.tiles.product import Product
 from autosched.lowering.tiles.reductions import Reductions
-from autosched.lowering.tiles.storage import Arena
+from autosched.lowering.tiles.storage import Arena, Tile
 from autosched.steps import marks
 from autosched.tir import dtypes, ir
 
@@ -72,8 +74,17 @@ def store_direct(
     return product.each_sum(_InRegisters(product, move, lane, reductions).fragment)
 
 
+class _Outlet(NamedTuple):
+    """One result's way through the slots."""
+
+    tile: Tile
+    port: BulkPort
+    results: _InRegisters
+
+
 class BulkStore:
-    """Each group writes its results to fast memory, a panel at a time, for an engine to store."""
+    """Each group writes its results to fast memory, a panel at a time, for an engine to store.
+    Several results take turns in the same slots."""
 
     def __init__(
         self,
@@ -82,56 +93,75 @@ class BulkStore:
         arena: Arena,
         group: tuple[ir.Expr, int],
         lane: ir.Expr,
-        box: Box | None = None,
+        boxes: Sequence[Box | None] = (),
         reductions: Reductions | None = None,
     ) -> None:
-        """`group` is this one's number, and how many there are. A `box` replaces the move's."""
+        """`group` is this one's number, and how many there are. `boxes` replace the move's."""
         dot = product.dot
         assert dot.intrinsic.roles is not None
         self._product, self._roles, self._lane = product, dot.intrinsic.roles, lane
         self._slots = max(2, int(move.marks.get(marks.SLOTS, 2)))
         self._first_slot = group[0] * self._slots
-        guard, (store, *others) = guard_and_stores(move.body)
-        dtype, engine = ir.element_type(store.buffer), self._roles.bulk
-        memory = engine.panel(dot.intrinsic.shape[0], dot.strip(1), dtypes.size(dtype))
-        if others or memory is None:
+        (guard, stores), engine = guard_and_stores(move.body), self._roles.bulk
+        types = [ir.element_type(store.buffer) for store in stores]
+        found = (engine.panel(dot.intrinsic.shape[0], dot.strip(1), dtypes.size(x)) for x in types)
+        panels = [each for each in found if each is not None]
+        is_reread = len(stores) > 1 and any(
+            x.buffer in ir.variables(y.value) for x in stores for y in stores
+        )
+        if is_reread or len(panels) < len(stores):
             raise ScheduleError(f"Block {move.name} is not a copy that {engine.name} can do.")
-        self._tile = arena.reserve(dtype, memory, group[1] * self._slots)
-        box = box or find_box(store.buffer, store.indices, guard, move.axes)
-        self._port = BulkPort(product.emitter, engine, move, box, self._tile)
-        self._results = _InRegisters(product, move, lane, reductions)
+        tiles = arena.reserve_shared(list(zip(types, panels, strict=True)), group[1] * self._slots)
+        self._outlets = []
+        places = boxes or [find_box(x.buffer, x.indices, guard, move.axes) for x in stores]
+        for store, tile, place in zip(stores, tiles, places, strict=True):
+            own = replace(move, body=tirx.IfThenElse(guard, store, None))
+            own = own if len(stores) > 1 else move
+            port = BulkPort(product.emitter, engine, own, place, tile)
+            self._outlets.append(_Outlet(tile, port, _InRegisters(product, own, lane, reductions)))
 
     def emit(self, tiles_before: ir.Expr) -> ir.Stmt:
-        product, tile, roles = self._product, self._tile, self._roles
-        emitter, intrinsic = product.emitter, product.dot.intrinsic
-        (rows, columns), (height, width, _) = product.dot.repeats, intrinsic.shape
-        in_panel = tile.memory.panel // width
-        panels = columns // in_panel
+        """All results of a stretch of columns leave together, as they may share work."""
+        dot = self._product.dot
+        stretch = lcm(*(outlet.tile.memory.panel for outlet in self._outlets))
+        across = dot.strip(1) // stretch
+        turns = [(x, n) for x in self._outlets for n in range(0, stretch, x.tile.memory.panel)]
+        count, width = dot.repeats[0] * across, dot.intrinsic.shape[1]
 
-        def one_panel(number: ir.Expr) -> ir.Stmt:
-            i, first = number // panels, number % panels * in_panel
-            slot = self._first_slot + (tiles_before * (rows * panels) + number) % self._slots
-
-            def one_fragment(j: ir.Expr) -> ir.Stmt:
-                def put(row: ir.Expr, column: ir.Expr) -> Registers:
-                    at = tile.offset(slot, row, j * width + column)
-                    return lambda held: emitter.move(tile.buffer, at, held, 0, self._results.width)
-
-                return self._results.fragment(i, first + j, put)
-
-            corner = product.corner[0] + i * height, product.corner[1] + first * width
+        def one_stretch(number: ir.Expr) -> ir.Stmt:
+            sent = (tiles_before * count + number) * len(turns)
+            i, first = number // across, number % across * (stretch // width)
             return ir.sequence(
-                [
-                    emitter.unrolled("j", in_panel, one_fragment),
-                    roles.publish(),
-                    # So that the one barrier also says that the next slot is free.
-                    emitter.when(self._lane < 1, roles.bulk.wait_for_stores(self._slots - 2)),
-                    intrinsic.lane_barrier(),
-                    emitter.when(self._lane < 1, self._port.store(slot, *corner)),
-                ]
+                self._panel(outlet, sent + n, i, first + column // width)
+                for n, (outlet, column) in enumerate(turns)
             )
 
-        return emitter.unrolled("panel", rows * panels, one_panel)
+        return self._product.emitter.unrolled("panel", count, one_stretch)
+
+    def _panel(self, outlet: _Outlet, sent: ir.Expr, i: ir.Expr, first: ir.Expr) -> ir.Stmt:
+        """From a first fragment on, after so many panels have been `sent`."""
+        product, roles, (tile, port, results) = self._product, self._roles, outlet
+        emitter, intrinsic = product.emitter, product.dot.intrinsic
+        (height, width, _), slot = intrinsic.shape, self._first_slot + sent % self._slots
+
+        def one_fragment(j: ir.Expr) -> ir.Stmt:
+            def put(row: ir.Expr, column: ir.Expr) -> Registers:
+                at = tile.offset(slot, row, j * width + column)
+                return lambda held: emitter.move(tile.buffer, at, held, 0, results.width)
+
+            return results.fragment(i, first + j, put)
+
+        corner = product.corner[0] + i * height, product.corner[1] + first * width
+        return ir.sequence(
+            [
+                emitter.unrolled("j", tile.memory.panel // width, one_fragment),
+                roles.publish(),
+                # So that the one barrier also says that the next slot is free.
+                emitter.when(self._lane < 1, roles.bulk.wait_for_stores(self._slots - 2)),
+                intrinsic.lane_barrier(),
+                emitter.when(self._lane < 1, port.store(slot, *corner)),
+            ]
+        )
 
     def finish(self) -> ir.Stmt:
         return self._product.emitter.when(self._lane < 1, self._roles.bulk.wait_for_stores(0))
