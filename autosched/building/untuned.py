@@ -14,6 +14,7 @@ from autosched.intrinsics import Intrinsic
 from autosched.intrinsics.catalog import trusted
 from autosched.rules.forms import UNTUNED
 from autosched.runtime.binary import Binary
+from autosched.search import PartSearch
 from autosched.search.setup import make_search, make_space
 from autosched.search.transfer import Library
 from autosched.space import Trace
@@ -41,9 +42,7 @@ class Guesser(NamedTuple):
     def _proposals(self, func: tirx.PrimFunc, rounds: int, effort: float = 1) -> Iterator[Trace]:
         """A later round is asked for only if all before it were refused."""
         intrinsics = trusted(self.intrinsics, self.hardware)
-        space = make_space(func, self.hardware, None, intrinsics, UNTUNED, self.library.allowed)
-        search = make_search(space, 0, self.library.experience(space), effort)
-        search.exclude(self.library.refuted(func))
+        search = self._search(func, intrinsics, effort)
         if not (found := search.propose(GUESSES)):
             raise ScheduleError("The log says that every schedule of the function is wrong.")
         yield from found
@@ -51,6 +50,18 @@ class Guesser(NamedTuple):
             for refused in found:
                 search.observe(refused, None, None)
             yield from (found := search.propose(GUESSES))
+        # The assembler refuses an asynchronous kernel that spills, but no other.
+        plain = tuple(each for each in intrinsics if not each.roles)
+        if rounds > 1 and plain != intrinsics:
+            yield from self._search(func, plain, effort).propose(GUESSES)
+
+    def _search(
+        self, func: tirx.PrimFunc, intrinsics: tuple[Intrinsic, ...], effort: float
+    ) -> PartSearch:
+        space = make_space(func, self.hardware, None, intrinsics, UNTUNED, self.library.allowed)
+        search = make_search(space, 0, self.library.experience(space), effort)
+        search.exclude(self.library.refuted(func))
+        return search
 
     def static(self, func: tirx.PrimFunc) -> Binary:
         return self._first_that_compiles(

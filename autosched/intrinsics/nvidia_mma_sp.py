@@ -44,7 +44,6 @@ def _mma_sp(dtype: str, total: str, rate: float) -> Intrinsic:
         positions=positions(dtype),
         emit=emit,
         mnemonic=text,
-        confirmed=False,
     )
 
 

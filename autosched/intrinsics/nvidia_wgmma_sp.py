@@ -21,7 +21,6 @@ def _wgmma_sp(dtype: str, total: str, from_registers: bool) -> Intrinsic:
         positions=positions(dtype, warps=4),
         emit=partial(issue, rest),
         mnemonic=rf"wgmma.mma_async.sp.sync.aligned.m64n\d+{rest}",
-        confirmed=False,
     )
 
 

@@ -271,6 +271,9 @@ def _choose_roles(
     usage.registers += (overlap and not first.memory) * (
         plan.repeats * (plan.keys // 4 + plan.keys // 16 * bool(chain.masks))
     )
+    # Work on several scores at once leaves more partial results than a softmax does.
+    further = (len(plan.depths) - 1) * (overlap and not first.memory)
+    usage.registers += further * plan.repeats * plan.keys // 8
     counts = [1, 2] if usage.threads == 2 * first.lanes and usage.blocks > hardware.cores else [1]
     if first.memory:
         # A mask keeps indices beside the scores, and an exact function its partial results.

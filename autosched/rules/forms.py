@@ -57,8 +57,8 @@ NAMES: tuple[str, ...] = (
     *_KINDS,
 )
 NAMES += tuple(f"{kind}_{n}" for kind in _KINDS.values() for n in SEGMENTS)
-UNTUNED = {DECISION: NAMES}
-"""The pins of a schedule that is not measured. The prior has seen none of the later forms."""
+UNTUNED = {DECISION: (*NAMES, "merged")}
+"""The pins of a schedule that is not measured. The prior has seen no merged chain's additions."""
 MERGED = {"merged": STRICT, "merged_atomic": Relaxations(nondeterministic=True)}
 """The forms in which chains share a kernel, and what each needs."""
 NAMES += tuple(MERGED)

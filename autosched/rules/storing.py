@@ -74,7 +74,8 @@ def store_tile(draft: Draft, tiling: Tiling, is_quick: bool) -> None:
     else:
         slots = draft.choose("store_slots", [2, 3, 4])
         notes |= {marks.COPY: way, marks.SLOTS: slots}
-        usage.tile_bytes += groups * slots * max(each.bytes for each in panels if each)
+        alone = panels[0] if len(panels) == 1 else None
+        usage.tile_bytes += groups * slots * (alone.bytes if alone else rows * LINE_BYTES)
         cycles = 2 * elements * sum(sizes) / LINE_BYTES
     cycles += elements * _scattering_cycles(draft, tiling, way, widest)
     if layout:

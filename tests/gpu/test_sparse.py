@@ -35,6 +35,13 @@ def test_sampled_schedules_match_float64(name, family):
         example.check(kernel)
 
 
+@pytest.mark.parametrize("family", FAMILIES[1:])
+def test_float8_matches_float64(family):
+    example = encoded.sparse_linear(72, 136, 512, "float8_e4m3fn")
+    for kernel in kernels_of(example.func, f"{family}.float8_e4m3fn", 2):
+        example.check(kernel)
+
+
 def test_compressed_weights_come_in_by_tma():
     rng, out = np.random.default_rng(0), np.empty((512, 512), "float16")
     a, weights = rng.integers(-2, 3, (2, 512, 512)).astype("float16")

@@ -140,6 +140,15 @@ def test_with_atomics_attentions_three_gradients_can_be_one_kernel():
     assert first_fault(func, 0, lambda *arrays: emulate(schedule, arrays)) is None
 
 
+def test_an_untuned_gradient_with_much_work_on_each_score_fits_wgmmas_registers(log):
+    step = PlannedStep(training.without_softmax, atomics=True)
+    with step.on_a_gpu():
+        training.results_of(step, training.attention_inputs(1, torch.bfloat16, 500, 64))
+    func = max(step.passes[1].launches, key=lambda launch: len(launch.nodes)).func
+    source = autosched.build(func, H100, log=log).source
+    assert "wgmma" in source and "mma.sync" not in source
+
+
 def saved_elements(call, *inputs):
     sizes = []
     with torch.autograd.graph.saved_tensors_hooks(

@@ -1,8 +1,6 @@
 """A specialised block whose scores feed several later products."""
 
 from autosched.errors import ScheduleError
-from autosched.layout import TileMemory
-from autosched.layout.banks import LINE_BYTES
 from autosched.lowering.chains.crossing import Crossing
 from autosched.lowering.chains.frame import Frame
 from autosched.lowering.chains.key_inputs import KeyInputs
@@ -11,23 +9,9 @@ from autosched.lowering.chains.specialised import SpecialisedChain
 from autosched.lowering.tiles.feeds import Feed
 from autosched.lowering.tiles.product import Turn
 from autosched.lowering.tiles.results import Results
-from autosched.lowering.tiles.storage import Arena, Tile
+from autosched.lowering.tiles.storage import Arena, Panels
 from autosched.steps import marks
-from autosched.tir import dtypes, ir
-
-
-class _Panels(Arena):
-    """The same slots for each of the bulk stores that take turns in them."""
-
-    def __init__(self, arena: Arena, rows: int, slots: int) -> None:
-        super().__init__(arena.scope, 1)
-        self._arena, self._slot_bytes = arena, rows * LINE_BYTES
-        memory = TileMemory(rows, LINE_BYTES // 4, 4, LINE_BYTES // 4)
-        self._start = 4 * arena.reserve("float32", memory, slots).start
-
-    def reserve(self, dtype: str, memory: TileMemory, slots: int = 1) -> Tile:
-        size = dtypes.size(dtype)
-        return Tile(self._arena.view(dtype), self._start // size, memory, self._slot_bytes // size)
+from autosched.tir import ir
 
 
 class MergedChains(SpecialisedChain):
@@ -47,7 +31,7 @@ class MergedChains(SpecialisedChain):
         slots = {max(2, int(x.marks.get(marks.SLOTS, 2))) for x in bulk}
         if len(slots) > 1 or any(marks.STAGED in each.marks for each in stores):
             raise ScheduleError("Merged chains store from registers, or through one set of slots.")
-        self.panels = _Panels(arena, intrinsic.shape[0], self.groups * max(slots, default=0))
+        self.panels = Panels(arena, intrinsic.shape[0], self.groups * max(slots, default=0))
         self.crossing = None
         for dot in frame.crossings:
             arenas = arena, self.panels

@@ -1,6 +1,5 @@
 """Where a block's tiles live."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tvm import tirx
@@ -8,6 +7,7 @@ from tvm import tirx
 from autosched.errors import ScheduleError
 from autosched.hardware import Hardware
 from autosched.layout import TileMemory
+from autosched.layout.banks import LINE_BYTES
 from autosched.tir import dtypes, ir
 
 
@@ -46,15 +46,6 @@ class Arena:
             self.view(dtype), start // dtypes.size(dtype), memory, memory.elements * (slots > 1)
         )
 
-    def reserve_shared(self, kinds: Sequence[tuple[str, TileMemory]], slots: int) -> list[Tile]:
-        """For each dtype and its layout, the same slots."""
-        largest = self.reserve(*max(kinds, key=lambda kind: kind[1].bytes), slots)
-        start, step = (n * largest.memory.element_bytes for n in (largest.start, largest.step))
-        return [
-            Tile(self.view(dtype), start // x.element_bytes, x, step // x.element_bytes)
-            for dtype, x in kinds
-        ]
-
     def view(self, dtype: str) -> ir.Buffer:
         if dtype not in self._views:
             # Only a view's type matters; the arena's size is not known yet.
@@ -76,3 +67,17 @@ class Arena:
         pool = ir.new_buffer("tiles", [self.bytes], "uint8", self.scope, self._alignment)
         views = (tirx.DeclBuffer(view, data=pool.data) for view in self._views.values())
         return ir.sequence([tirx.AllocBuffer(pool), *views])
+
+
+class Panels(Arena):
+    """The same slots, of so many lines each, for all the bulk stores that take turns in them."""
+
+    def __init__(self, arena: Arena, rows: int, slots: int) -> None:
+        super().__init__(arena.scope, 1)
+        self._arena, self._slot_bytes = arena, rows * LINE_BYTES
+        memory = TileMemory(rows, LINE_BYTES // 4, 4, LINE_BYTES // 4)
+        self._start = 4 * arena.reserve("float32", memory, slots).start
+
+    def reserve(self, dtype: str, memory: TileMemory, slots: int = 1) -> Tile:
+        size = dtypes.size(dtype)
+        return Tile(self._arena.view(dtype), self._start // size, memory, self._slot_bytes // size)

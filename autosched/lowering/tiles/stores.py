@@ -19,7 +19,7 @@ from autosched.lowering.tiles.fragments import FragmentPort
 from autosched.lowering.tiles.panel_stores import store_panels
 from autosched.lowering.tiles.product import Product
 from autosched.lowering.tiles.reductions import Reductions
-from autosched.lowering.tiles.storage import Arena, Tile
+from autosched.lowering.tiles.storage import Arena, Panels, Tile
 from autosched.steps import marks
 from autosched.tir import dtypes, ir
 
@@ -111,7 +111,9 @@ class BulkStore:
         )
         if is_reread or len(panels) < len(stores):
             raise ScheduleError(f"Block {move.name} is not a copy that {engine.name} can do.")
-        tiles = arena.reserve_shared(list(zip(types, panels, strict=True)), group[1] * self._slots)
+        slots = group[1] * self._slots
+        arena = Panels(arena, dot.intrinsic.shape[0], slots) if len(stores) > 1 else arena
+        tiles = [arena.reserve(*each, slots) for each in zip(types, panels, strict=True)]
         self._outlets = []
         places = boxes or [find_box(x.buffer, x.indices, guard, move.axes) for x in stores]
         for store, tile, place in zip(stores, tiles, places, strict=True):
