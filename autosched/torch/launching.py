@@ -7,6 +7,7 @@ import ctypes
 import os
 import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
 from math import prod
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ import numpy as np
 import torch
 import tvm_ffi
 
+from autosched.hardware.cpu import usable_processors
 from autosched.runtime import cuda
 from autosched.runtime.kernel import Kernel
 from autosched.runtime.prepared import PreparedKernel
@@ -138,7 +140,7 @@ class _Table:
         self._array[self._inner] = base + self._array[self._inner] * _WORD
         self._count_words, self._count_places = np.array(self._counts, "intp").reshape(-1, 2).T
         self._data_words, self._memories, self._start_places = np.array(self._data, "intp").T
-        self._entries = list(map(_native_entry, launcher.kernels))
+        self._entries = _native_entries(launcher.kernels)
         if self.run is not None:
             _loaded_on_gpus.update(launcher.kernels)
         self._calls = [
@@ -215,6 +217,16 @@ class _Table:
     def _add_number(self, number: Any) -> None:
         self._counts.append((len(self._words), self._launcher.places[number]))
         self._words.append(0)
+
+
+def _native_entries(kernels: Sequence[Any]) -> list[Any]:
+    """LLVM compiles each kernel's host code as it loads, which takes a model seconds on one core.
+    The first sets up what they share."""
+    found = {kernel: _native_entry(kernel) for kernel in kernels[:1]}
+    if others := list(dict.fromkeys(x for x in kernels if x not in found)):
+        with ThreadPoolExecutor(usable_processors()) as pool:
+            found.update(zip(others, pool.map(_native_entry, others), strict=True))
+    return [found[kernel] for kernel in kernels]
 
 
 def _native_entry(kernel: Any) -> Any:
