@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from scipy.special import softmax
 from tvm import s_tir, te, tirx, topi
+from tvm.script import tirx as T
 
 import autosched
 from autosched import workloads
@@ -288,3 +289,34 @@ def test_a_cliff_is_said_with_its_reason(func, options, block, words):
 
 def test_a_fused_kernel_on_the_matrix_cores_has_no_cliff():
     assert not autosched.explain(fused.gated(4096, 4096, 256).func, H100).cliffs
+
+
+def test_a_result_that_replaces_what_another_reads_leaves_with_it():
+    @T.prim_func(s_tir=True)
+    def step(
+        X: T.Buffer((64, 64), "float16"),
+        W: T.Buffer((64, 64), "float16"),
+        State: T.Buffer((64, 64), "float32"),
+        Change: T.Buffer((64, 64), "float32"),
+    ):
+        Sum = T.sblock_alloc_buffer((64, 64), "float32")
+        for i, j, k in T.grid(64, 64, 64):
+            with T.sblock("Sum"):
+                m, n, r = T.axis.remap("SSR", [i, j, k])
+                with T.init():
+                    Sum[m, n] = T.float32(0)
+                Sum[m, n] += T.Cast("float32", X[m, r]) * T.Cast("float32", W[n, r])
+        for i, j in T.grid(64, 64):
+            with T.sblock("Change"):
+                m, n = T.axis.remap("SS", [i, j])
+                Change[m, n] = Sum[m, n] - State[m, n]
+        for i, j in T.grid(64, 64):
+            with T.sblock("State"):
+                m, n = T.axis.remap("SS", [i, j])
+                State[m, n] = Sum[m, n]
+
+    x, w, old = np.random.default_rng(0).integers(-3, 4, (3, 64, 64)).astype("float16")
+    for schedule in fused_schedules(step, H100, 3):
+        state, change = old.astype("float32"), np.empty((64, 64), "float32")
+        emulate(schedule, [x, w, state, change])
+        np.testing.assert_array_equal([state, change], [x @ w.T, x @ w.T - old])
