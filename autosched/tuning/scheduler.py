@@ -76,7 +76,8 @@ class TaskScheduler:
                     ended.measurer.give_up()
             if run := self._next(wanting, trials, late):
                 self._wake(run)
-                count = 1 if late or run.is_new else min(self._batch, trials - self._proposed())
+                left = max(1, trials - self._proposed())
+                count = 1 if late or run.is_new else min(self._batch, left)
                 self._guarded(run, partial(TaskSearch.propose, count=int(count)))
             elif any(x.in_flight for x in self._runs) or not all(x.can_propose for x in wanting):
                 self._learn()
@@ -101,8 +102,11 @@ class TaskScheduler:
     def _next(self, wanting: list[TaskSearch], trials: float, late: bool) -> TaskSearch | None:
         awaited = sum(run.awaited for run in self._runs)
         new = [run for run in wanting if run.is_new]
-        if self._proposed() >= trials or awaited >= self._most_awaited:
+        if awaited >= self._most_awaited:
             return None
+        if self._proposed() >= trials:
+            # An untuned build would try further too, and tuning must not do worse.
+            return next((x for x in wanting if x.has_built_nothing and not x.is_used_up), None)
         busy = sum(bool(run.in_flight) for run in self._runs)
         open_ = [
             run

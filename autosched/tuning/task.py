@@ -158,6 +158,12 @@ class TaskSearch:
                 return trial is not None
         return True
 
+    @property
+    def has_built_nothing(self) -> bool:
+        """Whether the compiler has refused all its trials, and there is nothing else to return."""
+        statuses = {trial.status for trial in self.trials}
+        return statuses == {"build_error"} and not (self.in_flight or self.ranking())
+
     def is_hopeless(self, late: bool) -> bool:
         enough = _FAILURES_BEFORE_GIVING_UP // (8 if late else 1)
         return not self.leaders and len(self._trials) >= enough

@@ -27,6 +27,12 @@ def test_each_faulty_kernel_costs_one_trial(log):
     EXAMPLE.check(autosched.build(EXAMPLE.func, "cpu", log=log))
 
 
+def test_a_search_of_few_trials_goes_on_until_one_compiles(log):
+    result = faults.tune_with_faults(EXAMPLE.func, "cpu", ["build_error"] * 3, log, 0, trials=2)
+    assert [trial.status for trial in result.trials] == ["build_error"] * 3 + ["ok"]
+    EXAMPLE.check(result.kernel)
+
+
 def test_killed_workers_cost_no_trial(log):
     faults.check_killed_workers_cost_no_trial("cpu", log)
 

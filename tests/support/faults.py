@@ -57,9 +57,9 @@ def _spin():
     return tirx.While(tirx.call_extern("int32", "getpid") > 0, tirx.Evaluate(0))
 
 
-def tune_with_faults(func, target, faults, log):
-    """Eight trials, of which the third and some after it each use a faulty intrinsic."""
-    submit, planned = TaskSearch._submit, iter([None, None, *faults])
+def tune_with_faults(func, target, faults, log, sound=2, trials=8):
+    """After so many `sound` trials, one for each fault uses a faulty intrinsic."""
+    submit, planned = TaskSearch._submit, iter([*[None] * sound, *faults])
 
     def with_fault(self, traces):
         for trace, fault in zip(traces, planned, strict=False):
@@ -69,11 +69,11 @@ def tune_with_faults(func, target, faults, log):
         submit(self, traces)
 
     # Too slow to be chosen, so that it is known to the builders and used nowhere else.
-    intrinsics = [SOUND[target], *(replace(faulty(target, each), rate=0) for each in faults)]
+    intrinsics = [SOUND[target], *(replace(faulty(target, x), rate=0) for x in sorted({*faults}))]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(TaskSearch, "_submit", with_fault)
         patch.setattr(local_measurer, "FIRST_RUN_TIMEOUT", 3)
-        return autosched.tune(func, target, trials=8, log=log, intrinsics=intrinsics)
+        return autosched.tune(func, target, trials=trials, log=log, intrinsics=intrinsics)
 
 
 def check_killed_workers_cost_no_trial(target, log):
