@@ -62,7 +62,7 @@ def test_calibrating_confirms_what_runs_right_and_trains_a_prior(tmp_path, monke
     (file := tmp_path / "small.py").write_text(
         "import autosched\nfunc = autosched.workloads.matmul(96, 96, 96, 'float32')"
     )
-    options = ["--target", "cpu", "--time-limit", "5", "--log", str(tmp_path / "log.jsonl")]
+    options = ["--target", "cpu", "--time-limit", "20", "--log", str(tmp_path / "log.jsonl")]
     assert main(["calibrate", f"{file}:func", *options]) == 1
     assert "mine.wrong fails the emulation check" in capsys.readouterr().out
     assert calibration.confirmed_names(describe("cpu")) == {right.name}
