@@ -134,8 +134,8 @@ class Group:
 
     @cached_property
     def box_dimensions(self) -> int:
-        """The most of any array that whole tiles are stored to, if all are boxes; or 0. Several
-        leave one after another, so none of them may be an input."""
+        """The highest rank of the results' boxes, or 0 unless TMA can store them all. It stores
+        them one after another, so of several results none may overwrite what the group reads."""
         stored, position = self.stored_whole, self.program.position
         is_reread = len(stored) > 1 and any(
             x.store.buffer in y.reads

@@ -121,18 +121,14 @@ def _unscaled(shift: Shift) -> Shift:
 
 
 def _without_scale(value: ir.Expr) -> tuple[ir.Expr, float, list[ir.Expr]]:
-    """Also that constant factor, and what the masks around it put in the scores' place."""
+    """The score without its constant factor, that factor, and the fill of each mask around it."""
     if parts := ir.choice_parts(value):
         kept = 2 if isinstance(parts[1], tirx.FloatImm) else 1
         parts[kept], scale, fills = _without_scale(parts[kept])
         choice = tirx.if_then_else if ir.is_choice(value) else tirx.Select
         return choice(*parts), scale, [*fills, parts[3 - kept]]
-    if isinstance(value, tirx.Mul | tirx.Div) and ir.dtype_of(value) == WIDE:
-        is_product = isinstance(value, tirx.Mul)
-        for rest, factor in [(value.a, value.b), (value.b, value.a)][: 1 + is_product]:
-            if isinstance(factor, tirx.FloatImm) and 0 < factor.value < inf:
-                return rest, factor.value if is_product else 1 / factor.value, []
-    return value, 1, []
+    rest, scale = ir.unscaled(value)
+    return (rest, scale, []) if scale > 0 and ir.dtype_of(value) == WIDE else (value, 1, [])
 
 
 def shifted_exponential(shift: Shift, value: ir.Expr, top: ir.Expr) -> ir.Expr:

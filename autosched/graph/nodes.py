@@ -356,23 +356,11 @@ class Graph:
             return False
         if not any(isinstance(part, TensorLoad) for part in parts):
             return all(ir.is_choice(part) for part in parts if isinstance(part, Call))
-        core, _ = unscaled(value)
+        core, _ = ir.unscaled(value)
         if isinstance(core, TensorLoad) and not core.same_as(value):
             # Were it to be rounded before it is scaled, it might overflow.
             return _only_moves(core) and self.owner(core).dtype == dtype
         return _only_moves(value)
-
-
-def unscaled(value: ir.Expr) -> tuple[ir.Expr, float]:
-    """As an expression times a constant."""
-    if isinstance(value, tirx.Mul) and isinstance(value.a, tirx.FloatImm):
-        value = tirx.Mul(value.b, value.a)
-    if not (isinstance(value, tirx.Mul | tirx.Div) and isinstance(value.b, tirx.FloatImm)):
-        return value, 1.0
-    if not 0 < abs(factor := float(value.b.value)) < float("inf"):
-        return value, 1.0
-    core, scale = unscaled(value.a)
-    return core, scale * factor if isinstance(value, tirx.Mul) else scale / factor
 
 
 def _only_moves(value: ir.Expr) -> bool:

@@ -8,7 +8,7 @@ from tvm.ir import TensorLoad
 
 from autosched.analysis.stage import Axis
 from autosched.graph.addresses import linear_form, strides_in
-from autosched.graph.nodes import Graph, Reduction, Value, unscaled, widened
+from autosched.graph.nodes import Graph, Reduction, Value, widened
 from autosched.tir import dtypes, ir
 
 
@@ -78,7 +78,7 @@ def attention(
 
 def _operand(graph: Graph, value: Value) -> tuple[Value, float]:
     """As a constant times a window on a buffer, which is what a copy engine can move."""
-    core, scale = unscaled(value.expr)
+    core, scale = ir.unscaled(value.expr)
     if isinstance(core, TensorLoad) and dtypes.holds(value.dtype, graph.owner(core).dtype):
         batch = {axis.var: 0 for axis in value.axes[:-2]}
         if linear_form(ir.substitute(core, batch), [x for x in value.axes[-2:] if x.extent != 1]):

@@ -271,7 +271,7 @@ def _choose_roles(
     usage.registers += (overlap and not first.memory) * (
         plan.repeats * (plan.keys // 4 + plan.keys // 16 * bool(chain.masks))
     )
-    # Work on several scores at once leaves more partial results than a softmax does.
+    # A gradient's work on several products' scores needs more temporaries than a softmax.
     further = (len(plan.depths) - 1) * (overlap and not first.memory)
     usage.registers += further * plan.repeats * plan.keys // 8
     counts = [1, 2] if usage.threads == 2 * first.lanes and usage.blocks > hardware.cores else [1]

@@ -198,8 +198,8 @@ class Draft:
             raise Infeasible(f"no value of {name} fits")
         return self._chooser(f"{self.block}.{name}", options, likely)
 
-    def switch(self, name: str) -> bool:
-        """One that an earlier rule, which then declined, may have decided already."""
+    def choose_once(self, name: str) -> bool:
+        """True or False. If an earlier rule decided it before declining, that value stands."""
         decided = self._chooser.decisions.get(f"{self.block}.{name}")
         return self.choose(name, [False, True]) if decided is None else bool(decided)
 

@@ -58,7 +58,7 @@ NAMES: tuple[str, ...] = (
 )
 NAMES += tuple(f"{kind}_{n}" for kind in _KINDS.values() for n in SEGMENTS)
 UNTUNED = {DECISION: (*NAMES, "merged")}
-"""The pins of a schedule that is not measured. The prior has seen no merged chain's additions."""
+"""The pins of a schedule that is not measured. The prior cannot price "merged_atomic"."""
 MERGED = {"merged": STRICT, "merged_atomic": Relaxations(nondeterministic=True)}
 """The forms in which chains share a kernel, and what each needs."""
 NAMES += tuple(MERGED)

@@ -35,7 +35,7 @@ class Sweeping:
         lengths = [max(walks)] if crossed else list(walks)
         walk = walks[draft.choose("fused", lengths, [max(walks)])]
         is_gpu = draft.hardware.is_gpu
-        if not is_gpu and walk.swapped and draft.switch("swap"):
+        if not is_gpu and walk.swapped and draft.choose_once("swap"):
             walk = walk.swapped
         walk = crossed or walk
         if is_gpu:
@@ -74,7 +74,7 @@ def _choose_sharing(draft: Draft, walk: Walk, is_held: bool) -> tuple[Sharing, i
         None if not walk.rows else -1,
     )
     columns_first |= walk.sweep.segment > 1
-    swaps = _has_crossing_result(walk, main) and draft.switch("swap")
+    swaps = _has_crossing_result(walk, main) and draft.choose_once("swap")
     sharing = Sharing([1] * len(walk.rows), [1], columns_first=columns_first != swaps)
     sharing = replace(sharing, width=_choose_width(draft, walk, columns_first or swaps))
     sharing = _choose_patch(draft, walk, sharing)

@@ -87,6 +87,18 @@ def without_round_trips(root: Any) -> Any:
     return rewrite(root, tirx.Cast, shortened)
 
 
+def unscaled(value: Expr) -> tuple[Expr, float]:
+    """As an expression times a constant."""
+    if isinstance(value, tirx.Mul) and isinstance(value.a, tirx.FloatImm):
+        value = tirx.Mul(value.b, value.a)
+    if not (isinstance(value, tirx.Mul | tirx.Div) and isinstance(value.b, tirx.FloatImm)):
+        return value, 1.0
+    if not 0 < abs(factor := float(value.b.value)) < float("inf"):
+        return value, 1.0
+    core, scale = unscaled(value.a)
+    return core, scale * factor if isinstance(value, tirx.Mul) else scale / factor
+
+
 def is_constant(expr: Expr, value: float) -> bool:
     return isinstance(expr, tirx.IntImm | tirx.FloatImm) and expr.value == value
 

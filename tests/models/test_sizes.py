@@ -80,6 +80,8 @@ def block():
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1)).eval()
 
 
+# PyTorch 2.11 itself compiles again when the remainder of a pooled side changes.
+WIDTH_STEP = 3 if torch.__version__ >= "2.13" else 8
 PROGRAMS = {
     "reductions": (
         lambda x: (x.softmax(1) * x.shape[1] ** -0.5 + 0.25, x.var(0), x.argmax(1)),
@@ -103,8 +105,7 @@ PROGRAMS = {
     ),
     "gaps": (lambda x, y: x * y, lambda n: [randn(n, n + 9)[:, 2 : n + 5], randn(n + 3, n).T]),
     "in_place": (assign, lambda n: [torch.ones(2, 32, 3), randn(2, n, 3), n + 1]),
-    # PyTorch 2.11 itself guards on the remainder of a pooled side.
-    "images": (block(), lambda n: [randn(n, 8, 4 * n + 9, 8 * n + 14)]),
+    "images": (block(), lambda n: [randn(n, 8, 4 * n + 9, WIDTH_STEP * n + 14)]),
     "repeats": (nn.InstanceNorm1d(3, affine=True), lambda n: [randn(n, 3, n + 2)]),
     "doubled": (
         lambda x: F.interpolate(x, scale_factor=2).relu(),

@@ -291,7 +291,7 @@ def test_a_fused_kernel_on_the_matrix_cores_has_no_cliff():
     assert not autosched.explain(fused.gated(4096, 4096, 256).func, H100).cliffs
 
 
-def test_a_result_that_replaces_what_another_reads_leaves_with_it():
+def test_a_result_is_computed_before_a_later_one_overwrites_its_input():
     @T.prim_func(s_tir=True)
     def step(
         X: T.Buffer((64, 64), "float16"),

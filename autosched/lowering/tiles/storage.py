@@ -70,7 +70,8 @@ class Arena:
 
 
 class Panels(Arena):
-    """The same slots, of so many lines each, for all the bulk stores that take turns in them."""
+    """Gives every bulk store the same slots, in which they take turns. A slot holds `rows` lines of
+    shared memory."""
 
     def __init__(self, arena: Arena, rows: int, slots: int) -> None:
         super().__init__(arena.scope, 1)

@@ -75,7 +75,7 @@ def store_direct(
 
 
 class _Outlet(NamedTuple):
-    """One result's way through the slots."""
+    """What stores one result: its view of the slots, its tensor map and its epilogue."""
 
     tile: Tile
     port: BulkPort
@@ -96,7 +96,8 @@ class BulkStore:
         boxes: Sequence[Box | None] = (),
         reductions: Reductions | None = None,
     ) -> None:
-        """`group` is this one's number, and how many there are. `boxes` replace the move's."""
+        """`group` is this one's number, and how many there are. `boxes`, one for each result,
+        are found in the move unless they are given."""
         dot = product.dot
         assert dot.intrinsic.roles is not None
         self._product, self._roles, self._lane = product, dot.intrinsic.roles, lane
@@ -118,7 +119,6 @@ class BulkStore:
         places = boxes or [find_box(x.buffer, x.indices, guard, move.axes) for x in stores]
         for store, tile, place in zip(stores, tiles, places, strict=True):
             own = replace(move, body=tirx.IfThenElse(guard, store, None))
-            own = own if len(stores) > 1 else move
             port = BulkPort(product.emitter, engine, own, place, tile)
             self._outlets.append(_Outlet(tile, port, _InRegisters(product, own, lane, reductions)))
 
@@ -141,7 +141,7 @@ class BulkStore:
         return self._product.emitter.unrolled("panel", count, one_stretch)
 
     def _panel(self, outlet: _Outlet, sent: ir.Expr, i: ir.Expr, first: ir.Expr) -> ir.Stmt:
-        """From a first fragment on, after so many panels have been `sent`."""
+        """Stores one panel, from fragment (i, first) on. `sent` counts the panels before it."""
         product, roles, (tile, port, results) = self._product, self._roles, outlet
         emitter, intrinsic = product.emitter, product.dot.intrinsic
         (height, width, _), slot = intrinsic.shape, self._first_slot + sent % self._slots
