@@ -8,7 +8,7 @@ import numpy as np
 
 from autosched.cost_model.features import Features, kernels_of
 from autosched.cost_model.prior import Prior
-from autosched.cost_model.roofline import in_sequence
+from autosched.cost_model.roofline import added_seconds, in_sequence
 from autosched.cost_model.trees import Group, Trees
 from autosched.space import Space, Trace
 
@@ -33,6 +33,7 @@ class BoostedModel:
         self._rooflines: dict[str, tuple[Hashable, float]] = {}
         """With the kinds of its kernels, among which alone rooflines are comparable."""
         self._least: dict[Hashable, float] = {}
+        self._shares: dict[str, list[float]] = {}
 
     def update(self, traces: Sequence[Trace], latencies: Sequence[float | None]) -> None:
         for seen, latency in zip(self._look_at(traces), latencies, strict=True):
@@ -48,6 +49,11 @@ class BoostedModel:
             times += self._trees.corrections(rows) if self._trees else 0
             self._scores.update(zip((trace.key for trace in new), (-times).tolist(), strict=True))
         return [self._scores[trace.key] - self._doubt(trace) for trace in traces]
+
+    def shares(self, trace: Trace) -> list[float]:
+        if trace.key not in self._shares:
+            self._look_at([trace])
+        return self._shares[trace.key]
 
     def _doubt(self, trace: Trace) -> float:
         """Evolution finds where the prior's trees excuse a poor roofline only for want of data."""
@@ -73,9 +79,8 @@ class BoostedModel:
         new = {t.key: kernels_of(t, self._space) for t in traces if t.key not in self._seen}
         each: Any = iter(np.exp(self._prior.log_seconds([k for ks in new.values() for k in ks])))
         for key, kernels in new.items():
-            estimate = float(
-                np.log(in_sequence([next(each) for _ in kernels], self._space.hardware))
-            )
+            added = added_seconds([float(next(each)) for _ in kernels], self._space.hardware)
+            estimate, self._shares[key] = log(sum(added)), [x / sum(added) for x in added]
             row = kernels[0].features | {"estimate": estimate}
             for number, kernel in enumerate(kernels[1:], 1):
                 row |= {f"{number}:{name}": value for name, value in kernel.features.items()}

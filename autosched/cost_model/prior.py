@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from autosched.cost_model.features import KernelView, kernels_of
-from autosched.cost_model.roofline import in_sequence
+from autosched.cost_model.roofline import added_seconds
 from autosched.cost_model.trees import Group, Trees
 from autosched.errors import ArgumentError
 from autosched.hardware import Hardware
@@ -18,7 +18,6 @@ from autosched.rules.scanning import CARRIED
 from autosched.space import Space, Trace
 
 FOLDER = Path(__file__).parent / "priors"
-_SLIGHT = 0.2
 _LESSON_ROUNDS = 60
 _LESSON_SETTINGS = {"max_depth": 5, "eta": 0.1, "min_child_weight": 2, "colsample_bynode": 0.5}
 
@@ -64,19 +63,15 @@ class Prior(NamedTuple):
         return Prior((*self.layers, Trees.fit(groups, _LESSON_ROUNDS, _LESSON_SETTINGS)))
 
     def group(self, space: Space, measured: Measured) -> Group | None:
-        """A candidate of several kernels does not say how its time divides. It is left out, unless
-        all but one are slight, as those that lay weights out are."""
-        kernels, times = [], []
-        for trace, seconds in measured:
-            *others, main = sorted(kernels_of(trace, space), key=lambda each: each.seconds)
-            rest = in_sequence([x.seconds for x in (*others, main)], space.hardware) - main.seconds
-            if rest <= _SLIGHT * min(main.seconds, seconds or main.seconds):
-                kernels.append(main)
-                times.append(np.log(seconds - rest) if seconds else np.nan)
+        times = np.log([seconds or np.nan for _, seconds in measured])
         if np.isfinite(times).sum() < 2:
             return None
+        candidates = [kernels_of(trace, space) for trace, _ in measured]
+        kernels = [kernel for each in candidates for kernel in each]
+        alone = iter(np.exp(self.log_seconds(kernels)))
+        added = [added_seconds([next(alone) for _ in x], space.hardware) for x in candidates]
         rows = [kernel.features for kernel in kernels]
-        return Group(rows, self.log_seconds(kernels), np.array(times))
+        return Group(rows, np.log(np.concatenate(added)), times, list(map(len, candidates)))
 
 
 @cache

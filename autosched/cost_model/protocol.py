@@ -12,3 +12,6 @@ class CostModel(Protocol):
 
     def scores(self, traces: Sequence[Trace]) -> list[float]:
         """Minus the logarithm of the seconds that each is expected to take."""
+
+    def shares(self, trace: Trace) -> list[float]:
+        """Of its time, that each of its kernels takes."""

@@ -35,9 +35,13 @@ def seconds_of(cycles: float, hardware: Hardware) -> float:
 
 def in_sequence(seconds: Sequence[float], hardware: Hardware) -> float:
     """Of kernels that one call launches, given the time of each alone."""
-    saved = _GPU_OVERLAP_SECONDS * hardware.is_gpu
-    *others, longest = sorted(seconds)
-    return longest + sum(max(each - saved, each / 4) for each in others)
+    return sum(added_seconds(seconds, hardware))
+
+
+def added_seconds(seconds: Sequence[float], hardware: Hardware) -> list[float]:
+    """What each of those kernels adds to the call."""
+    saved, longest = _GPU_OVERLAP_SECONDS * hardware.is_gpu, seconds.index(max(seconds))
+    return [x if n == longest else max(x - saved, x / 4) for n, x in enumerate(seconds)]
 
 
 def roofline(usage: ResourceEstimate, hardware: Hardware) -> Roofline:

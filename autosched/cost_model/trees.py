@@ -24,9 +24,17 @@ class Group(NamedTuple):
     """Candidates for one function."""
 
     features: Sequence[Features]
+    """A row for each kernel."""
     estimated: Any
+    """For each row, the logarithm of the seconds that it adds to its candidate."""
     measured: Any
-    """Logarithms of seconds, as `estimated` is; NaN for a failure."""
+    """For each candidate, the logarithm of its seconds; NaN for a failure."""
+    kernels: Sequence[int] | int = 1
+    """The rows of each candidate."""
+
+    @property
+    def owners(self) -> Any:
+        return np.repeat(np.arange(len(self.measured)), self.kernels)
 
 
 @dataclass(frozen=True)
@@ -36,18 +44,27 @@ class Trees:
 
     @classmethod
     def fit(cls, groups: Sequence[Group], rounds: int, settings: Mapping[str, Any]) -> "Trees":
-        """Errors count most among the fastest of a group, which is where a search must choose."""
+        """Errors count most among the fastest of a group, which is where a search must choose.
+        A candidate's error is laid on its kernels by their shares of its time."""
         import xgboost  # Slow to import, and building from a log never needs it.
 
         rows = [row for group in groups for row in group.features]
         columns = {name: n for n, name in enumerate(sorted(set().union(*rows)))}
         wanted, care = (np.concatenate(x) for x in zip(*map(_targets, groups), strict=True))
-        member = np.repeat(np.arange(len(groups)), [len(group.features) for group in groups])
+        counts = [len(group.measured) for group in groups]
+        member = np.repeat(np.arange(len(groups)), counts)
+        firsts = np.cumsum([0, *counts[:-1]])
+        owner = np.concatenate([n + x.owners for n, x in zip(firsts, groups, strict=True)])
+        estimated = np.concatenate([group.estimated for group in groups])
 
-        def objective(predicted: Any, _: Any) -> tuple[Any, Any]:
-            errors = np.clip(predicted - wanted, -1, 1)
+        def objective(corrections: Any, _: Any) -> tuple[Any, Any]:
+            seconds = np.exp(estimated + corrections)
+            totals = np.bincount(owner, seconds)
+            errors = np.clip(np.log(totals) - wanted, -1, 1)
             level = np.bincount(member, care * errors) / np.bincount(member, care)
-            return care * (errors - (1 - _CARE_FOR_LEVEL) * level[member]), care
+            errors -= (1 - _CARE_FOR_LEVEL) * level[member]
+            weights = seconds * (care / totals)[owner]
+            return weights * errors[owner], weights
 
         data = xgboost.DMatrix(_matrix(rows, columns), nthread=1)
         return cls(columns, xgboost.train(_COMMON | dict(settings), data, rounds, obj=objective))
@@ -72,11 +89,12 @@ class Trees:
 
 def _targets(group: Group) -> tuple[Any, Any]:
     best = np.nanmin(group.measured)
-    failed = np.maximum(best + _FAILURE, group.estimated)
+    estimated = np.log(np.bincount(group.owners, np.exp(group.estimated)))
+    failed = np.maximum(best + _FAILURE, estimated)
     measured = np.where(np.isnan(group.measured), failed, group.measured)
     # One that looks fast but is slow matters as much as one that is fast.
-    behind = np.minimum(measured - best, group.estimated - group.estimated.min() + _CARE_HALVES_AT)
-    return measured - group.estimated, _CARE_FOR_SLOW + 0.5 ** (behind / _CARE_HALVES_AT)
+    behind = np.minimum(measured - best, estimated - estimated.min() + _CARE_HALVES_AT)
+    return measured, _CARE_FOR_SLOW + 0.5 ** (behind / _CARE_HALVES_AT)
 
 
 def _matrix(rows: Sequence[Features], columns: Mapping[str, int]) -> Any:

@@ -1,14 +1,13 @@
 """Evolutionary search, in which a cost model stands in for most measurements."""
 
-import heapq
-from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from math import ceil
 from random import Random
 from typing import NamedTuple
 
 from autosched.cost_model import CostModel
 from autosched.garbage import without_collection
+from autosched.search.variety import varied
 from autosched.space import Decisions, Space, Trace, crossover, mutate
 
 _FIRST_SAMPLES = 600
@@ -19,8 +18,6 @@ _PARENTS = 24
 _POPULATION = 1500
 _EXPLORATION = 0.15
 _TRIALS_BEFORE_EXPLORING = 16
-_CROWDING = 0.03
-"""What a candidate's score loses for each one taken before it that cuts the work up alike."""
 
 
 class Hint(NamedTuple):
@@ -41,7 +38,7 @@ class Evolution:
         self._taken: set[str] = set()
         self._population: dict[str, Trace] = {}
         self._measured: list[tuple[float, Trace]] = []
-        self._awaited: dict[str, Hashable] = {}
+        self._awaited: dict[str, Trace] = {}
         self._hints: dict[str, Trace] = {}
         self._credits: dict[str, float] = {}
 
@@ -74,13 +71,13 @@ class Evolution:
         ranked = self._ranked()
         may_explore = count - max(1, _TRIALS_BEFORE_EXPLORING - len(self._taken))
         explored = sum(self._rng.random() < _EXPLORATION for _ in range(may_explore))
-        best = _varied(ranked, count - explored, Counter(self._awaited.values()))
+        best = varied(ranked, count - explored, self._model, self._awaited.values())
         chosen = {trace.key: trace for trace in best}
         others = [trace for _, trace in ranked if trace.key not in chosen]
         for trace in self._rng.sample(others, min(len(others), count - len(chosen))):
             chosen[trace.key] = trace
         self.exclude(chosen)
-        self._awaited |= {key: trace.shape for key, trace in chosen.items()}
+        self._awaited |= chosen
         kept = [trace for trace in others if trace.key not in chosen][:_POPULATION]
         self._population = {trace.key: trace for trace in kept}
         return list(chosen.values())
@@ -90,7 +87,7 @@ class Evolution:
         self._admit(self._hints.values())
         self._admit(self._space.sample(self._rng) for _ in range(ceil(samples * self._effort)))
         for _ in range(_GENERATIONS * (1 + is_first)):
-            parents = _varied(self._ranked(), _PARENTS, Counter())
+            parents = varied(self._ranked(), _PARENTS, self._model)
             parents += [trace for _, trace in self._measured]
             offspring = ceil(_OFFSPRING * self._effort) if parents else 0
             children = (self._child(parents) for _ in range(offspring))
@@ -114,17 +111,3 @@ class Evolution:
             for score, trace in zip(self._model.scores(traces), traces, strict=True)
         )
         return sorted(scored, key=lambda pair: -pair[0])
-
-
-def _varied(
-    ranked: list[tuple[float, Trace]], count: int, crowds: Counter[Hashable]
-) -> list[Trace]:
-    """The best, but only one of those that the model cannot tell apart, and few of one shape."""
-    by_score: dict[float, Trace] = {}
-    for score, trace in ranked:
-        by_score.setdefault(score, trace)
-    discounted = []
-    for score, trace in by_score.items():
-        discounted.append((score - _CROWDING * crowds[shape := trace.shape], trace))
-        crowds[shape] += 1
-    return [trace for _, trace in heapq.nlargest(count, discounted, key=lambda pair: pair[0])]

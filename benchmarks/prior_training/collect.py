@@ -24,10 +24,10 @@ def _weight(func) -> float:
     return 1e9 / max(Program(func).flops / _FLOPS_A_BYTE, sum(map(ir.bytes_of, func.params)))
 
 
-def _search(numbers: range, log: Path, seconds: float, seed: int, cores: list[int]) -> None:
+def _search(numbers: range, log: Path, options: dict, cores: list[int]) -> None:
     os.sched_setaffinity(0, cores)
     weighted = [(func, _weight(func)) for func in map(corpus.workload, numbers)]
-    results = autosched.tune(weighted, "cuda", log=log, seed=seed, time_limit=seconds)
+    results = autosched.tune(weighted, "cuda", log=log, **options)
     for number, result in zip(numbers, results, strict=True):
         failures = Counter(trial.error for trial in result.trials if trial.status != "ok")
         print(number, f"{result.latency * 1e6:.1f} µs, {len(result.trials)} trials", *failures)
@@ -41,6 +41,7 @@ def main() -> None:
     parser.add_argument("--together", type=int, default=8, help="searches, each of a list")
     parser.add_argument("--time-limit", type=float, default=600)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--tf32", action="store_true")
     options = parser.parse_args()
     cores, count = sorted(os.sched_getaffinity(0)), options.together
     share, numbers = max(1, len(cores) // count), range(options.first, options.last + 1)
@@ -52,8 +53,7 @@ def main() -> None:
                     _search,
                     numbers[n::count],
                     Path(folder, f"{n}.jsonl"),
-                    options.time_limit,
-                    options.seed,
+                    {"time_limit": options.time_limit, "seed": options.seed, "tf32": options.tf32},
                     (cores * 2)[n * share % len(cores) :][: share + 1],
                 )
                 for n in range(min(count, len(numbers)))

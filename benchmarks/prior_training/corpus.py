@@ -27,8 +27,12 @@ _WIDTHS = 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512
 
 def workload(number: int) -> tirx.PrimFunc:
     """From 1000 on come other layouts, groups, long epilogues and wide floats; from 2000 on fused
-    products, and more strides; from 3000 on, runs of activations."""
-    kinds = (_KINDS, _LAYOUTS, _FUSED, _ACTIVATED)[min(number // 1000, 3)]
+    products, and more strides; from 3000 on, runs of activations; from 4000 on, PyTorch's."""
+    if number >= 4000:
+        from benchmarks.prior_training import layers  # The others need no PyTorch.
+
+        return layers.workload(number)
+    kinds = (_KINDS, _LAYOUTS, _FUSED, _ACTIVATED)[number // 1000]
     return kinds[number % len(kinds)](Random(number))
 
 

@@ -11,7 +11,7 @@ from autosched.analysis import accept
 from autosched.cost_model import Prior, prior
 from autosched.cost_model.trees import Group, Trees
 from autosched.hardware import describe
-from autosched.intrinsics.catalog import select
+from autosched.intrinsics.catalog import permitted, select
 from autosched.logs import Log
 from autosched.search.setup import make_space
 from benchmarks.prior_training import data
@@ -26,17 +26,19 @@ SETTINGS = {
 }
 
 
-def groups_of(log: Log, target: str) -> dict[str, Group]:
-    """By workload. Trials that today's rules would not make are left out."""
+def groups_of(log: Log, target: str) -> dict[tuple[str, bool], Group]:
+    """By workload, and by whether it ran in tf32, beside which no exact instruction is offered.
+    Trials that today's rules would not make are left out."""
     hardware, trials, groups = describe(target), defaultdict(list), {}
     for record in log.records:
         if not record.supersedes and record.device.arch == hardware.arch:
-            trials[record.workload].append(record.trial)
-    for key, each in trials.items():
-        space = make_space(accept(log.workloads[key].function()), hardware, None, select(None))
+            trials[record.workload, record.trial.needs.approximate].append(record.trial)
+    for (key, tf32), each in trials.items():
+        func, intrinsics = accept(log.workloads[key].function()), permitted(select(None), tf32)
+        space = make_space(func, hardware, None, intrinsics)
         measured = [(trace, t.latency) for t in each if (trace := space.recall(t.decisions))]
         if group := Prior().group(space, measured):
-            groups[key] = group
+            groups[key, tf32] = group
     return groups
 
 
@@ -49,7 +51,7 @@ def main() -> None:
     groups = list(groups_of(data.read(options.logs), options.target).values())
     path = prior.FOLDER / f"{describe(options.target).arch}.ubj.gz"
     Trees.fit(groups, ROUNDS, SETTINGS | {"nthread": options.threads}).save(path)
-    count = sum(len(group.features) for group in groups)
+    count = sum(len(group.measured) for group in groups)
     print(f"{path}: {count} trials in {len(groups)} groups, {path.stat().st_size // 1024} KiB")
 
 
