@@ -8,7 +8,7 @@ from autosched.cost_model import CostModel
 from autosched.space import Trace
 
 _SAME_GRID, _SAME_DECISIONS = 0.03, 0.06
-"""What a score loses for each earlier pick with such a kernel, by the kernel's share of the time."""
+"""What a score loses for each earlier pick with such a kernel, times its share of the time."""
 
 
 def varied(

@@ -82,8 +82,21 @@ def for_code_generators(body: ir.Stmt, hardware: Hardware) -> ir.Stmt:
         return tirx.call_pure_extern(ir.dtype_of(call), "fma", *call.args) if is_fma else call
 
     if hardware.kind == "cuda":
+        body = ir.rewrite(body, tirx.Cast, _shifted_up)
         return ir.rewrite(ir.rewrite(body, tirx.FloatImm, printable), Call, named)
     return ir.rewrite(body, tirx.NE, unordered)
+
+
+def _shifted_up(cast: ir.Expr) -> ir.Expr:
+    """A bfloat16 that is half of a word widens in one instruction so, and else in two."""
+    half = cast.value
+    if (ir.dtype_of(cast), ir.dtype_of(half)) != ("float32", "bfloat16"):
+        return cast
+    is_recast = isinstance(half, Call) and effects.call_name(half) == "reinterpret"
+    bits = half.args[0] if is_recast else None
+    if not (isinstance(bits, tirx.Cast) and ir.dtype_of(bits.value) == "uint32"):
+        return cast
+    return tirx.reinterpret("float32", bits.value << tirx.const(16, "uint32"))
 
 
 def is_small_either(cast: ir.Expr) -> bool:

@@ -14,8 +14,9 @@ from autosched.intrinsics import Fragment, Intrinsic, Operand
 from autosched.intrinsics.reading import plan_reading
 from autosched.layout import Layout, TileMemory
 from autosched.layout.banks import LINE_BYTES
+from autosched.lowering.sweeps.held import position, unrolled
 from autosched.lowering.sweeps.stores import guarded_store
-from autosched.lowering.sweeps.traffic import Traffic, position, unrolled
+from autosched.lowering.sweeps.traffic import Traffic
 from autosched.lowering.sweeps.views import Views
 from autosched.lowering.tiles.emitter import Emitter, registers
 from autosched.lowering.tiles.fragments import FragmentPort

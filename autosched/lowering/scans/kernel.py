@@ -20,8 +20,9 @@ from autosched.layout.banks import LINE_BYTES
 from autosched.lowering.arithmetic import mark_wrapping
 from autosched.lowering.scans.board import Board
 from autosched.lowering.scans.totals import Team, Total, Totals, assign
+from autosched.lowering.sweeps.held import position, unrolled
 from autosched.lowering.sweeps.stores import guarded_store
-from autosched.lowering.sweeps.traffic import Traffic, position, unrolled
+from autosched.lowering.sweeps.traffic import Traffic
 from autosched.lowering.sweeps.views import Views
 from autosched.lowering.tiles.emitter import Emitter, registers
 from autosched.lowering.tiles.launch import launch_grid, launch_resident

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from tvm import tirx
 from tvm.ir import TensorLoad, Var
 
-from autosched.lowering.sweeps.traffic import unrolled
+from autosched.lowering.sweeps.held import unrolled
 from autosched.lowering.tiles.prefetch import FIRST_LEVEL, LINE_BYTES, SECOND_LEVEL, prefetch
 from autosched.steps.patches import Formula
 from autosched.tir import dtypes, ir, symbolic

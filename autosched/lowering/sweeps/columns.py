@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from tvm import tirx
 from tvm.ir import Var
 
-from autosched.lowering.sweeps.traffic import unrolled
+from autosched.lowering.sweeps.held import unrolled
 from autosched.lowering.sweeps.views import with_digits_merged
 from autosched.steps.editing import loop
 from autosched.tir import ir

@@ -19,11 +19,12 @@ from autosched.intrinsics import Intrinsic
 from autosched.intrinsics.records import block_barrier
 from autosched.intrinsics.roles import roles_on
 from autosched.layout.banks import LINE_BYTES
+from autosched.lowering.sweeps.held import position, unrolled
 from autosched.lowering.sweeps.partials import Partials
 from autosched.lowering.sweeps.program import SweepProgram, levels_of, read_sweep
 from autosched.lowering.sweeps.row_group import RowGroup
 from autosched.lowering.sweeps.segments import Segments
-from autosched.lowering.sweeps.traffic import Traffic, position, unrolled
+from autosched.lowering.sweeps.traffic import Traffic
 from autosched.lowering.sweeps.turning import Turning
 from autosched.lowering.sweeps.views import Views
 from autosched.lowering.tiles.emitter import Emitter, registers

@@ -5,8 +5,8 @@ from math import prod
 from tvm import tirx
 from tvm.ir import Var
 
+from autosched.lowering.sweeps.held import position, unrolled
 from autosched.lowering.sweeps.program import SweepProgram
-from autosched.lowering.sweeps.traffic import position, unrolled
 from autosched.lowering.tiles.emitter import registers, zero
 from autosched.steps.patches import Formula
 from autosched.tir import ir

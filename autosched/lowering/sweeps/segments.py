@@ -5,8 +5,9 @@ from math import prod
 from tvm.ir import Var
 
 from autosched.errors import ScheduleError
+from autosched.lowering.sweeps.held import position, unrolled
 from autosched.lowering.sweeps.row_group import RowGroup
-from autosched.lowering.sweeps.traffic import Traffic, position, unrolled
+from autosched.lowering.sweeps.traffic import Traffic
 from autosched.lowering.tiles.totals import Place, Totals
 from autosched.steps.patches import Formula, Sharing
 from autosched.tir import ir

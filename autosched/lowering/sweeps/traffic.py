@@ -1,68 +1,19 @@
 """Turning a thread's accesses to views into vector transfers, each element moved once."""
 
 from collections.abc import Callable, Mapping, Sequence
-from math import prod
 from typing import Any
 
 import tvm_ffi
 from tvm import tirx
 from tvm.ir import TensorLoad, Var
 
+from autosched.lowering.sweeps.held import Held
 from autosched.lowering.sweeps.views import Views
 from autosched.lowering.sweeps.windows import Reach, RegisterWindow, find_reach
-from autosched.lowering.tiles.emitter import Emitter, registers
+from autosched.lowering.tiles.emitter import Emitter
 from autosched.steps.patches import HEADROOM
 from autosched.tir import ir
 from autosched.tir.symbolic import is_symbolic
-
-
-class Held:
-    """A window in registers. Only what is in bounds is ever moved, so any window is safe."""
-
-    def __init__(
-        self, emitter: Emitter, views: Views, window: RegisterWindow, exact: bool = False
-    ) -> None:
-        self._emitter, self._views = emitter, views
-        self.window, self._vector = window.in_vectors(emitter, exact)
-        count = prod(window.repeated.values()) * self.window.volume
-        self.buffer = registers(f"{window.view.name}_held", count, ir.element_type(window.view))
-
-    def index(self, offsets: Sequence[ir.Expr]) -> ir.Expr:
-        index = position(self.window.repeated)
-        for offset, span in zip(offsets, self.window.spans, strict=True):
-            index = index * len(span) + ir.cast("int32", offset - span.start)
-        return self._emitter.simplify(index)
-
-    def transfer(self, loading: bool) -> ir.Stmt:
-        emitter, window = self._emitter, self.window
-        steps = [1] * (len(window.spans) - 1) + [self._vector]
-        counts = [len(span) // step for span, step in zip(window.spans, steps, strict=True)]
-        loops = {emitter.variable("at", count): count for count in counts}
-        offsets = [
-            ir.cast(ir.dtype_of(base), var) * step + span.start
-            for var, step, span, base in zip(loops, steps, window.spans, window.bases, strict=True)
-        ]
-        at = [emitter.simplify(x + y) for x, y in zip(window.bases, offsets, strict=True)]
-        body = self._one_vector(at, self.index(offsets), self._vector, loading)
-        return unrolled(window.repeated | loops, body)
-
-    def _one_vector(self, at: list[ir.Expr], held: ir.Expr, length: int, loading: bool) -> ir.Stmt:
-        emitter, views, view = self._emitter, self._views, self.window.view
-        flat, _, beyond = views.backing[view]
-        ends = (self.buffer, held), (flat, views.offset(view, at))
-        whole = emitter.move(*ends[not loading], *ends[loading], length)
-        if ir.shape_of(view)[-1] % length != 0:
-            inside = ir.every(
-                [emitter.simplify(at[-1] >= 0), views.inside(view, [at[-1] + (length - 1)])]
-            )
-            rest = emitter.unrolled(
-                "n", length, lambda n: self._one_vector([at[-1] + n], held + n, 1, loading)
-            )
-            return emitter.when(inside, whole, rest)
-        padding = emitter.unrolled(
-            "n", length, lambda n: tirx.BufferStore(self.buffer, beyond, [held + n])
-        )
-        return emitter.when(views.inside(view, at), whole, padding if loading else None)
 
 
 class Traffic:
@@ -91,7 +42,7 @@ class Traffic:
         def fetch_for(statement: ir.Stmt) -> None:
             for load in ir.loads(statement):
                 if (held := waiting.pop(load.source, None)) is not None:
-                    fetch_for(transfer := held.transfer(loading=True))
+                    fetch_for(transfer := held.transfer())
                     body.append(transfer)
 
         if early:
@@ -99,7 +50,7 @@ class Traffic:
             for buffer, held in list(waiting.items()):
                 place = list(held.window.bases)
                 if not ir.loads(place) and bound.isdisjoint(ir.variables(place)):
-                    body.append(waiting.pop(buffer).transfer(loading=True))
+                    body.append(waiting.pop(buffer).transfer())
         for statement in statements:
             fetch_for(statement)
             body += self._storing(ir.rewrite(statement, TensorLoad, self._directly))
@@ -120,7 +71,7 @@ class Traffic:
         for window, keys in merge_windows(found):
             held = Held(self._emitter, self._views, window)
             waiting[held.buffer] = held
-            places |= {key: held.buffer[held.index(found[key].offsets)] for key in keys}
+            places |= {key: held.element(found[key].offsets) for key in keys}
         return places
 
     def _storing(self, statement: ir.Stmt) -> list[ir.Stmt]:
@@ -130,11 +81,11 @@ class Traffic:
             if store.buffer not in self._views.backing:
                 return store
             window, offsets = self._reach(store.buffer, store.indices, exact=True)
-            windows.append(held := Held(self._emitter, self._views, window, exact=True))
+            windows.append(held := Held(self._emitter, self._views, window, stored=True))
             return tirx.BufferStore(held.buffer, store.value, [held.index(offsets)])
 
         statement = ir.rewrite(statement, tirx.BufferStore, to_registers)
-        stores = [held.transfer(loading=False) for held in windows]
+        stores = [held.transfer() for held in windows]
         return [*(tirx.AllocBuffer(held.buffer) for held in windows), statement, *stores]
 
     def _reach(self, view: ir.Buffer, indices: Sequence[ir.Expr], exact: bool = False) -> Reach:
@@ -153,12 +104,8 @@ class Traffic:
         return self._reach(longer, [*indices[:-2], self._emitter.simplify(position)], exact)
 
     def _directly(self, load: TensorLoad) -> ir.Expr:
-        views, view = self._views, load.source
-        if view not in views.backing:
-            return load
-        flat, _, beyond = views.backing[view]
-        element = flat[views.offset(view, load.indices)]
-        return tirx.if_then_else(views.inside(view, load.indices), element, beyond)
+        views = self._views
+        return views.guarded(load.source, load.indices) if load.source in views.backing else load
 
 
 def merge_windows(reaches: Mapping[Any, Reach]) -> list[tuple[RegisterWindow, list[Any]]]:
@@ -172,22 +119,6 @@ def merge_windows(reaches: Mapping[Any, Reach]) -> list[tuple[RegisterWindow, li
         else:
             windows.append((window, [key]))
     return windows
-
-
-def position(loops: Mapping[Var, int]) -> ir.Expr:
-    index = tirx.const(0, "int32")
-    for var, extent in loops.items():
-        index = index * extent + var
-    return index
-
-
-def unrolled(loops: Mapping[Var, int], body: ir.Stmt) -> ir.Stmt:
-    for var, extent in reversed(list(loops.items())):
-        if extent == 1:
-            body = ir.substitute(body, {var: 0})
-        else:
-            body = tirx.For(var, 0, extent, tirx.ForKind.UNROLLED, body)
-    return body
 
 
 _key: Callable[[TensorLoad], Any] = tvm_ffi.StructuralKey

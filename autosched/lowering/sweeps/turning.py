@@ -10,7 +10,8 @@ from autosched.analysis.contraction import unfuse
 from autosched.intrinsics.records import block_barrier
 from autosched.layout import TileMemory
 from autosched.layout.banks import BANK_BYTES
-from autosched.lowering.sweeps.traffic import Traffic, unrolled
+from autosched.lowering.sweeps.held import unrolled
+from autosched.lowering.sweeps.traffic import Traffic
 from autosched.lowering.sweeps.views import Views
 from autosched.lowering.sweeps.windows import RegisterWindow, find_reach
 from autosched.lowering.tiles.emitter import Emitter

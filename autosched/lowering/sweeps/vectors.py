@@ -17,10 +17,10 @@ from autosched.errors import ScheduleError
 from autosched.lowering.interior import Interior, with_selects
 from autosched.lowering.sweeps.ahead import Wanted, across_rows, along_rows, prefetch_run
 from autosched.lowering.sweeps.columns import ColumnLoops
+from autosched.lowering.sweeps.held import position, unrolled
 from autosched.lowering.sweeps.program import SweepProgram, levels_of, read_sweep
 from autosched.lowering.sweeps.shared_calls import with_calls_shared
 from autosched.lowering.sweeps.shuffled import Turner
-from autosched.lowering.sweeps.traffic import position, unrolled
 from autosched.lowering.sweeps.views import with_digits_merged
 from autosched.lowering.tiles.emitter import LONG_VECTOR, registers, vector_pieces
 from autosched.lowering.tiles.totals import Totals

@@ -78,6 +78,12 @@ class Views:
     def inside(self, view: ir.Buffer, indices: Sequence[ir.Expr]) -> ir.Expr:
         return ir.every(map(self._emitter.simplify, _bounds(view, indices)))
 
+    def guarded(self, view: ir.Buffer, indices: Sequence[ir.Expr]) -> ir.Expr:
+        """One element, from memory."""
+        flat, _, beyond = self.backing[view]
+        element = flat[self.offset(view, indices)]
+        return tirx.if_then_else(self.inside(view, indices), element, beyond)
+
 
 def with_digits_merged(body: ir.Stmt) -> ir.Stmt:
     """For plain loops, in which TVM would take a position's digits apart in every lane."""
