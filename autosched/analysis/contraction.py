@@ -47,6 +47,8 @@ class Factor:
     """Then, the terms of the sum that one element serves."""
     further: "Factor | None" = None
     """And the array of its positions or its scales."""
+    tests: int = 0
+    """That an element must pass not to be zero, as at the edges of a padded window."""
 
     @property
     def compact(self) -> bool:
@@ -129,7 +131,10 @@ def summed_term(stage: Stage) -> ir.Expr | None:
 
 def find_factors(stage: Stage) -> tuple[ir.Expr, ir.Expr] | None:
     """The two sides of `out += a * b`, each in the narrowest type that keeps its values."""
-    term = summed_term(stage)
+    return factors_of(summed_term(stage))
+
+
+def factors_of(term: ir.Expr) -> tuple[ir.Expr, ir.Expr] | None:
     # A float product may be kept unrounded; an integer one would lose its wrap-around.
     if isinstance(term, tirx.Cast) and all(
         dtypes.is_float(ir.dtype_of(each)) for each in (term, term.value)
@@ -268,11 +273,12 @@ def describe_factor(
         run //= 2
     roles = (batch, own, depth) if depth_major else (batch, depth, own)
     dimensions = box_dimensions(stage, expr, roles) if isinstance(expr, TensorLoad) else 0
-    plain = bool(pieces_of(peel_zero_guards(expr).value))
+    condition, value = peel_zero_guards(expr)
+    plain, tests = bool(pieces_of(value)), len(ir.find(condition, ir.COMPARISONS))
     elements = prod(stage.axes[n].extent for n in (*batch, *own, *depth))
     sources = {load.source for load in ir.loads(expr)}
     stored = sum(ir.bytes_of(source) for source in sources)
-    return Factor(dtype, plain, depth_major, run, dimensions, stored / elements)
+    return Factor(dtype, plain, depth_major, run, dimensions, stored / elements, tests=tests)
 
 
 def box_dimensions(stage: Stage, access: TensorLoad, roles: Sequence[Sequence[int]]) -> int:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import permutations
 from typing import NamedTuple
 
 import tvm
@@ -9,7 +10,8 @@ from tvm import tirx
 from tvm.ir import Var
 
 from autosched.analysis.access import peel_zero_guards
-from autosched.analysis.contraction import find_factors
+from autosched.analysis.contraction import factors_of, find_factors
+from autosched.analysis.folds import Commutative, find_fold
 from autosched.analysis.stage import Axis, Stage
 from autosched.tir import ir
 from autosched.tir.symbolic import is_symbolic
@@ -88,6 +90,20 @@ def find_splits(stage: Stage) -> list[Split]:
         if split.axis not in found and is_new and _holds(stage, factors, split):
             found[split.axis] = split
     return [found[axis] for axis in sorted(found)]
+
+
+def stride_tests(stores: Sequence[ir.Stmt]) -> list[ir.Expr]:
+    """Of a sum of products: the tests of a position and a tap that fail between two pixels."""
+    if not isinstance(fold := find_fold(stores), Commutative) or fold.kinds != (tirx.Add,):
+        return []
+    factors = factors_of(fold.terms[0]) or ()
+    return [
+        test
+        for pixel, weight in permutations(factors, 2)
+        for test in ir.conjuncts(peel_zero_guards(pixel).condition)
+        if isinstance(test, tirx.EQ) and isinstance(test.a, tirx.FloorMod) and not ir.loads(test)
+        if ir.variables(test) - ir.variables(weight) and ir.variables(test) & ir.variables(weight)
+    ]
 
 
 def at_residue(stage: Stage, factor: ir.Expr, split: Split, quotient: Var, residue: int) -> ir.Expr:

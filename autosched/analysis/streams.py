@@ -1,18 +1,41 @@
 """How a sweep walks through memory: which of its axes fuse, and each access's stride along them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from math import inf, prod
+from math import ceil, inf, prod
+from typing import NamedTuple
 
 import tvm_ffi
 from tvm import tirx
-from tvm.ir import TensorLoad, Var
+from tvm.ir import Call, TensorLoad, Var
 
 from autosched.analysis.contraction import stride_along
 from autosched.analysis.costs import count_operations
 from autosched.analysis.folds import Commutative
+from autosched.analysis.phases import stride_tests
+from autosched.analysis.stage import Axis
 from autosched.analysis.sweep import Member, Sweep
 from autosched.tir import dtypes, ir
+from autosched.tir.symbolic import sampled
+
+
+class Slide(NamedTuple):
+    """How the columns of neighbouring rows overlap in one index, as a stencil's do."""
+
+    taps: int = 1
+    step: float = 1
+    """Of the index, from one row to the next."""
+    span: int = 1
+    """Of the index, over the taps."""
+    period: int = 1
+    """By which the sum of the row and the tap is divided, as in a transposed convolution."""
+
+    def share(self, rows: int) -> float:
+        """Of so many rows' accesses, the part that is distinct and known to be so."""
+        if rows % self.period:
+            return 1
+        return min(1, ceil((rows - 1) * self.step + self.span) / (rows * self.taps))
 
 
 @dataclass(frozen=True)
@@ -24,9 +47,15 @@ class Stream:
     bytes: int
     strides: tuple[float, ...]
     """0 along a direction that it ignores."""
-    taps: tuple[int, ...]
-    """For each group of rows, the columns that slide along with it, as in a stencil."""
+    slides: tuple[Slide, ...]
+    """For each group of rows."""
     stored: bool
+    choices: int
+    """The operations of its indices, if they choose among others, as those of phases do."""
+
+    @cached_property
+    def taps(self) -> tuple[int, ...]:
+        return tuple(each.taps for each in self.slides)
 
     @cached_property
     def closest(self) -> int | None:
@@ -83,6 +112,13 @@ class Walk:
         return Walk(self.sweep, self._private, main.closest)
 
     @cached_property
+    def periods(self) -> list[int]:
+        """For each group of rows: one tap in so many is not zero, and the others are skipped."""
+        if not any(stride_tests(member.stores) for member in self.sweep.reductions):
+            return [1] * len(self.rows)
+        return [max(x.slides[n].period for x in self.streams) for n in range(len(self.rows))]
+
+    @cached_property
     def passes(self) -> int:
         """How often a row is walked."""
         return max(self._passes.values(), default=0) + 1
@@ -125,17 +161,38 @@ class Walk:
         for group in (*self.rows, self.columns):
             used = uses(group, set().union(*seen))
             strides.append(stride_along(stage, access, used[-1]) if used else 0)
-        taps = [
-            prod(
-                stage.axes[n].extent for x in seen if uses(group, x) for n in uses(self.columns, x)
+        slides = []
+        for group, stride in zip(self.rows, strides, strict=False):
+            each = (
+                _slide(index, stage.axes, uses(group, x)[-1], uses(self.columns, x))
+                for index, x in zip(access.indices, seen, strict=True)
+                if stride != inf and uses(group, x) and uses(self.columns, x)
             )
-            for group in self.rows
-        ]
-        slides = [
-            count if stride != inf else 1 for count, stride in zip(taps, strides, strict=False)
-        ]
-        size = dtypes.size(ir.dtype_of(access))
-        return Stream(size, ir.bytes_of(access.source), tuple(strides), tuple(slides), stored)
+            slides.append(max(each, default=Slide()))
+        size, indices = dtypes.size(ir.dtype_of(access)), list(access.indices)
+        chooses = any(map(ir.choice_parts, ir.find(indices, (tirx.Select, Call))))
+        choices = count_operations(indices) if chooses else 0
+        return Stream(
+            size, ir.bytes_of(access.source), tuple(strides), tuple(slides), stored, choices
+        )
+
+
+def _slide(index: ir.Expr, axes: Sequence[Axis], row: int, columns: list[int]) -> Slide:
+    origin, analyzer = {axis.var: 0 for axis in axes}, ir.analyzer_over({})
+
+    def distance(moved: Sequence[int]) -> int:
+        ends = {axes[n].var: sampled(axes[n].extent) - 1 for n in moved}
+        gap = ir.substitute(index, origin | ends) - ir.substitute(index, origin)
+        return abs(sampled(ir.as_extent(analyzer.simplify(gap)) or 0))
+
+    own, taps = axes[row], {axes[n].var for n in columns}
+    periods = [
+        int(x.b)
+        for x in ir.find(index, tirx.FloorDiv)
+        if isinstance(x.b, tirx.IntImm) and own.var in (used := ir.variables(x.a)) and used & taps
+    ]
+    count, step = prod(axes[n].extent for n in columns), distance([row]) / sampled(own.extent)
+    return Slide(count, step, distance(columns) + 1, max(periods, default=1))
 
 
 def _fused_rows(sweep: Sweep, accesses: list[TensorLoad], values: list[ir.Expr]) -> list[list[int]]:

@@ -25,6 +25,7 @@ GUESSES = 4
 """The assembler refuses a few schedules that pass every static check."""
 _ROUNDS = 3
 """The best guesses are often alike, and may all be refused."""
+_MOST_SPILLING = 6
 _ANCHORS, _FEW_ANCHORS = 4, 2
 _ANCHOR_EFFORT = 0.4
 """A schedule that serves many sizes gains little from a close fit to one."""
@@ -36,7 +37,7 @@ class Guesser(NamedTuple):
     library: Library
 
     def guesses(self, func: tirx.PrimFunc) -> list[Trace]:
-        """The first that compiles is the untuned kernel. None has been found wrong."""
+        """The first that compiles without spilling is the untuned kernel. None was found wrong."""
         return list(self._proposals(func, rounds=1))
 
     def _proposals(self, func: tirx.PrimFunc, rounds: int, effort: float = 1) -> Iterator[Trace]:
@@ -103,13 +104,22 @@ class Guesser(NamedTuple):
     def _first_that_compiles(
         self, func: tirx.PrimFunc, compiled: Callable[[list[Step]], Binary], effort: float = 1
     ) -> Binary:
-        refusals = []
+        """Without spilling, unless a few in a row do: then the one that spills least."""
+        refusals, spilling = [], []
         for guess in self._proposals(func, _ROUNDS, effort):
             try:
-                return compiled(guess.steps)
+                binary = compiled(guess.steps)
             except ScheduleError as refusal:
                 refusals.append(refusal)
-        raise refusals[0]
+                continue
+            if not binary.spills:
+                return binary
+            spilling.append(binary)
+            if len(spilling) == _MOST_SPILLING:
+                break
+        if not spilling:
+            raise refusals[0]
+        return min(spilling, key=lambda each: each.spilled)
 
 
 def _depends_on_sizes(func: tirx.PrimFunc) -> bool:

@@ -86,7 +86,7 @@ def generate(entry: tirx.PrimFunc, parameters: tuple[Parameter, ...], hardware: 
     host_module.import_module(device_module)
     packed = tvm.get_global_func("runtime.ModulePackImportsToTensor")(host_module).numpy().tobytes()
     device_code = sized(b"cubin") + _launch_table(packed, source) + sized(cubin.code)
-    return Binary(*common, source, device_code, cubin.registers, entry=name)
+    return Binary(*common, source, device_code, cubin.registers, entry=name, spilled=cubin.spilled)
 
 
 def _launch_table(packed: bytes, source: str) -> bytes:

@@ -12,6 +12,9 @@ from autosched.rules.skipping import skip_empty_work
 from autosched.rules.storing import store_tile
 from autosched.rules.tiles import Tiling
 
+_CACHED_OPERATIONS = 5000
+"""About so many fit in a core's cache of instructions."""
+
 
 @dataclass(frozen=True)
 class CacheRead:
@@ -77,3 +80,7 @@ def _tally_epilogue(draft: Draft, tiling: Tiling, is_quick: bool) -> None:
     cycles = tiling.shape[0] * tiling.shape[1] * operations / LINE_BYTES
     usage.notes |= {"epilogue": operations, "drain_cycles": cycles}
     usage.math_cycles += 0 if tiling.specialisation else cycles
+    # Each reduction has the arithmetic unrolled for every sum, and no loop can take it over.
+    if passes := len(tiling.fusion.group.having(REDUCTION)):
+        sums = tiling.shape[0] * tiling.shape[1] / (tiling.group_count * tiling.intrinsic.lanes)
+        usage.slowdown *= max(1, passes * operations * sums / _CACHED_OPERATIONS)

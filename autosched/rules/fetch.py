@@ -125,6 +125,8 @@ def _plan_copy(draft: Draft, tiling: Tiling, tile: OperandTile) -> int:
     usage.bank_conflicts = max(usage.bank_conflicts, on_read, on_write)
 
     _reserve_registers(draft, tiling, tile, copy)
+    if copy.bulk is None:
+        _note_addresses(draft, tile, copy)
     reads = fragments * _read_cycles(draft, tiling, tile, loads) * on_read
     writes = _write_cycles(draft, tile, copy, on_write)
     tiles = tiling.iterations * len(tile.blocks)
@@ -235,6 +237,18 @@ def _reserve_registers(draft: Draft, tiling: Tiling, tile: OperandTile, copy: _C
         draft.usage.registers += held
     else:
         tiling.specialisation.producer_registers += held + 8
+
+
+def _note_addresses(draft: Draft, tile: OperandTile, copy: _Copy) -> None:
+    """What one thread works out in each K iteration."""
+    notes, loads = draft.usage.notes, copy.spread.passes * max(1, copy.spread.width // copy.run)
+    gathers = loads * _is_gathered(tile)
+    for name, count in (
+        ("copies", loads),
+        ("gathers", gathers),
+        ("tests", loads * tile.factor.tests),
+    ):
+        notes[name] = notes.get(name, 0) + count * len(tile.blocks)
 
 
 def _address_registers(tiling: Tiling, tile: OperandTile, spread: Spread) -> int:

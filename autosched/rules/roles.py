@@ -117,6 +117,7 @@ class RingPipeline:
         }
         draft.annotate(tiling.block_loops[-1], notes)
         usage.registers = hardware.register_limit(usage.threads, resident)
+        usage.notes["producer_registers"] = kept or usage.registers
 
         _tally_stalls(draft, tiling, stages, resident, persistent, cluster)
         usage.math_cycles *= _PICKING if is_picked and not ahead else 1

@@ -15,16 +15,19 @@ from autosched.steps.patches import Sharing
 
 _SECTOR_BYTES = 32
 _ALONE_CYCLES = 3
+_BLOCK_CYCLES = 1.6
+"""Between one block's start and the next, on the whole device."""
 _SETUP_OPERATIONS = 40
 """A thread's addresses and guards."""
 
 
-def work_in_thread(walk: Walk, sharing: Sharing, each: int | None = None) -> int:
-    """The operations of one iteration, perhaps with a closer count for `each` element."""
+def work_in_thread(walk: Walk, sharing: Sharing, each: int | None = None, period: int = 1) -> int:
+    """The operations of one iteration, perhaps with a closer count for `each` element, and with
+    all columns skipped but one in a `period`."""
     in_row, in_column = walk.operations
     if each is not None:
         in_row, in_column = (in_row, each) if in_column else (each, 0)
-    columns = sharing.width * sharing.passes
+    columns = -(-sharing.width * sharing.passes // period)
     loads = sum(not stream.stored for stream in walk.streams)
     return prod(sharing.patch) * (in_row + (in_column + loads) * columns)
 
@@ -45,7 +48,10 @@ def tally_sweep(
     meetings = len(walk.sweep.reductions) * rows * 2 * (sharing.lanes.bit_length() - 1)
     meetings += len(walk.sweep.reductions) * rows * 2 * (sharing.across // hardware.lanes)
     each = walk.element_operations(is_quick, is_held=iterations == 1)
-    operations = _SETUP_OPERATIONS + work_in_thread(walk, sharing, each) * iterations + meetings
+    # The compiler drops the taps between strides only where it can tell them apart.
+    periods = (n for size, n in zip(sharing.patch, walk.periods, strict=True) if size % n == 0)
+    work = work_in_thread(walk, sharing, each, prod(periods) if sharing.width == walk.length else 1)
+    operations = _SETUP_OPERATIONS + work * iterations + meetings
     rereads = walk.passes if iterations > 1 else 1
     usage = ResourceEstimate(
         blocks=blocks,
@@ -56,7 +62,10 @@ def tally_sweep(
         side_cycles=LAUNCH_CYCLES * (1 + bool(stretch)),
         notes={"trips": iterations, "rows": rows, "operations": each},
     )
-    usage.side_cycles += streaming_cycles(sum({x.bytes for x in walk.streams}), hardware)
+    streaming = streaming_cycles(sum({x.bytes for x in walk.streams}), hardware)
+    usage.side_cycles += max(streaming, blocks * _BLOCK_CYCLES)
+    covered = blocks * threads * rows * iterations * sharing.passes * sharing.width
+    usage.notes["filled"] = prod(walk.extents) * walk.length / covered
     # A warp alone cannot issue in every cycle, and the last block runs with no others to overlap.
     usage.waits += _ALONE_CYCLES * operations / LATENCY_CYCLES
     usage.side_cycles += usage.waits * LATENCY_CYCLES
@@ -102,16 +111,16 @@ def _tally_stream(
     elements: float = prod(each[n] for n in used) * (sharing.passes if last in used else 1)
     in_tile = elements * prod(in_block[n] for n in used)
     if sharing.width == walk.length:
-        for size, teams, taps in zip(sharing.patch, in_block, stream.taps, strict=False):
-            elements *= (size + taps - 1) / (size * taps)
-            in_tile *= (size * teams + taps - 1) / (size * teams * taps)
+        for size, teams, slide in zip(sharing.patch, in_block, stream.slides, strict=False):
+            elements *= slide.share(size)
+            in_tile *= slide._replace(period=1).share(size * teams)
     lanes, vector, waste = prod(in_warp[n] for n in used), 1, 1.0
     lines: float = lanes
     if (n := stream.closest) is not None:
         extent = [*walk.extents, walk.length][n]
         is_flat = sum(size > 1 for size in (*walk.extents, walk.length)) == 1
         count, longest = each[n], hardware.vector_bytes // stream.size
-        if count == extent % longest and extent in stream.strides[:-1]:
+        if count == extent and extent % longest and extent in stream.strides[:-1]:
             # A thread's run goes on in the next direction.
             n = stream.strides.index(extent)
             count, extent = count * each[n], extent * walk.extents[n]
@@ -128,7 +137,15 @@ def _tally_stream(
     usage.registers += 0 if stream.stored else int(elements * held_size / 4)
     accesses = repeats * elements / vector * usage.threads / hardware.lanes
     usage.move_cycles += accesses * (lines + 2)
-    usage.math_cycles += accesses  # Its guard and its address.
+    usage.math_cycles += accesses * (1 + stream.choices / 4)  # Its guard and its address.
+    side = "stored" if stream.stored else "loaded"
+    if stream.bytes == max(x.bytes for x in walk.streams if x.stored == stream.stored):
+        usage.notes |= {
+            f"{side}_lines": lines,
+            f"{side}_vector": vector * stream.size,
+            f"{side}_density": lanes * vector * stream.size / lines,
+            f"{side}_waste": waste,
+        }
     moved = repeats * in_tile * stream.size * waste
     usage.stored_bytes += moved * stream.stored
     usage.loaded_bytes += moved * (not stream.stored)

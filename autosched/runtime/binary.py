@@ -23,6 +23,7 @@ from autosched.tir.symbolic import Coverage
 
 ALIGNMENT = 16
 """Bytes that every argument must be aligned to."""
+_HARMLESS_SPILL = 56
 PROBE = "autosched.probe"
 """The packed function that a probed binary calls with a part's number as it comes to the part."""
 
@@ -83,6 +84,13 @@ class Binary:
     """The sizes that it serves, if it has any and is not linked."""
     rows: tuple[tuple[Box, "Binary"], ...] = ()
     """If it is linked: it calls the first of these that is in its box and serves."""
+    spilled: int = 0
+    """Bytes that its kernels store for want of registers."""
+
+    @property
+    def spills(self) -> bool:
+        """Whether so many that it is likely to take twice the time of one that does not."""
+        return self.spilled > _HARMLESS_SPILL
 
     @property
     def sizes(self) -> list[str]:

@@ -35,5 +35,5 @@ def varied(
 def _traits(trace: Trace, model: CostModel) -> Iterator[tuple[Hashable, float]]:
     for (handle, usage), share in zip(trace.usages.items(), model.shares(trace), strict=True):
         own = (x for x in trace.decisions.items() if x[0].startswith(f"{handle}."))
-        yield (handle, usage.blocks), share * _SAME_GRID
+        yield (handle, usage.blocks, usage.threads), share * _SAME_GRID
         yield (handle, *own), share * _SAME_DECISIONS

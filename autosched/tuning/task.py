@@ -114,6 +114,8 @@ class TaskSearch:
         self.is_used_up = False
         self.in_flight: deque[_Batch] = deque()
         self._trials: dict[int, Trial] = {}
+        self._passed_over: set[int] = set()
+        """The trials that an untuned build would not settle for."""
         self.leaders: list[tuple[Trial, Binary]] = []
         self._by_shape: dict[Hashable, tuple[Trial, Binary]] = {}
 
@@ -153,9 +155,9 @@ class TaskSearch:
     @property
     def has_baseline(self) -> bool:
         """Whether the untuned kernel has been tried, so that the result cannot be slower."""
-        for trial in map(self._trials.get, range(1 if self._guesses is None else self._guesses)):
-            if trial is None or trial.status != "build_error":
-                return trial is not None
+        for number in range(1 if self._guesses is None else self._guesses):
+            if number not in self._passed_over:
+                return number in self._trials
         return True
 
     @property
@@ -292,6 +294,8 @@ class TaskSearch:
         with self._ledger.lock:
             self._ledger.journal.add(record)
             self._records.append(record)
+            if outcome.status == "build_error" or (outcome.binary and outcome.binary.spills):
+                self._passed_over.add(number)
             self._trials[number] = record.trial
             if outcome.binary is not None:
                 leaders = [*self.leaders, (record.trial, outcome.binary)]

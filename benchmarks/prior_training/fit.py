@@ -16,12 +16,12 @@ from autosched.logs import Log
 from autosched.search.setup import make_space
 from benchmarks.prior_training import data
 
-ROUNDS = 250
+ROUNDS = 350
 SETTINGS = {
     "max_depth": 7,
-    "eta": 0.08,
-    "min_child_weight": 4,
-    "colsample_bynode": 0.2,
+    "eta": 0.07,
+    "min_child_weight": 3,
+    "colsample_bynode": 0.12,
     "subsample": 0.8,
 }
 

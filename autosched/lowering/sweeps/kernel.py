@@ -13,6 +13,7 @@ from tvm.ir import Call, TensorLoad, Var
 from autosched.analysis import Axis
 from autosched.analysis.access import Runs
 from autosched.analysis.contraction import unfuse
+from autosched.analysis.phases import stride_tests
 from autosched.errors import ScheduleError
 from autosched.hardware import Hardware
 from autosched.intrinsics import Intrinsic
@@ -204,7 +205,10 @@ class _Thread:
         for formula in (*self._needed(formulas, earlier), *formulas):
             column = self._at(self.program.column)
             if formula.reduces_rows:
-                point.append(totals[formula.name].step(place, column, self._valid(formula)))
+                valid = ir.every(
+                    [self._valid(formula), *map(self._place, stride_tests(formula.stores))]
+                )
+                point.append(totals[formula.name].step(place, column, valid))
                 continue
             if formula.crosses:
                 value = self._place(formula.stores[0].value, known | self.partials.known)

@@ -136,11 +136,12 @@ class Emitter:
         """Once its loops are unrolled."""
         return ir.variables(expr) <= self._unrolled
 
-    def pointer(self, buffer: ir.Buffer, offset: ir.Expr) -> ir.Expr:
+    def pointer(self, buffer: ir.Buffer, offset: ir.Expr, turn: ir.Expr = None) -> ir.Expr:
         """An element's address, as a fixed base, plus what the loop adds, plus a constant.
 
         Given one sum, compilers spend instructions on each unrolled access; given these steps,
-        they share the first two and put the constant into the instruction.
+        they share the first two and put the constant into the instruction. If the base differs
+        in each unrolled `turn`, as a gather's does, it comes last, and the other two are shared.
         """
         nothing = tirx.const(0, ir.dtype_of(offset))
         base = moving = constant = nothing
@@ -151,6 +152,8 @@ class Emitter:
                 moving += term
             else:
                 base += term
+        if turn in ir.variables(base) and not ir.is_constant(moving, 0):
+            base, moving, constant = moving + constant, base, nothing
         address = tirx.address_of(buffer[base])
         size = dtypes.size(ir.element_type(buffer))
         for part in (moving, constant):

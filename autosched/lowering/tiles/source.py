@@ -9,6 +9,7 @@ from autosched.analysis.access import Guarded, peel_zero_guards
 from autosched.errors import ScheduleError
 from autosched.intrinsics import Fragment
 from autosched.lowering.tile_ir import TileOp
+from autosched.lowering.tiles.edges import with_edges_packed
 from autosched.lowering.tiles.emitter import Emitter, registers, zero
 from autosched.lowering.tiles.runs import Place, RunCode
 from autosched.lowering.tiles.storage import Tile
@@ -37,6 +38,13 @@ class TileSource:
         place = self.code.at(row, run)
         # The iteration goes in last: past the final one, where nothing is read, bounds do not hold.
         return lambda expr: ir.substitute(place(expr), {self.iteration: iteration})
+
+    def inside(self, row: ir.Expr, run: ir.Expr, iteration: ir.Expr, turn: ir.Expr) -> ir.Expr:
+        """Whether a run is read. `turn` counts the thread's unrolled copies."""
+        condition = self.code.at(row, run)(self.condition)
+        if isinstance(turn, Var):
+            condition = with_edges_packed(self.emitter, condition, turn, self.iteration)
+        return ir.substitute(condition, {self.iteration: iteration})
 
     def load(
         self,

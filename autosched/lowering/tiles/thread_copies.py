@@ -178,22 +178,24 @@ class EngineCopy(_SharedCopy):
             place = source.at(row, run, iteration)
             offset = self.emitter.simplify(tile.offset(slot, row, run * self.spread.width))
             to = self.emitter.pointer(tile.buffer, offset)
-            reads, copy = ir.every([wanted, place(source.condition)]), None
+            reads, copy = ir.every([wanted, source.inside(row, run, iteration, number)]), None
             for chosen, buffer, start in reversed(self._pieces):
-                own = self._one_run(to, buffer, place(start), reads)
+                own = self._one_run(to, buffer, place(start), reads, number)
                 copy = own if copy is None else self.emitter.when(place(chosen), own, copy)
             return self.emitter.when(has_run, copy)
 
         return self.emitter.unrolled("turn", len(turns), one_pass)
 
-    def _one_run(self, to: ir.Expr, buffer: ir.Buffer, start: ir.Expr, reads: ir.Expr) -> ir.Stmt:
+    def _one_run(
+        self, to: ir.Expr, buffer: ir.Buffer, start: ir.Expr, reads: ir.Expr, turn: ir.Expr
+    ) -> ir.Stmt:
         if ir.loads(start):
             # An address that is not read from must not be looked up either.
             start = tirx.if_then_else(reads, start, ir.cast(ir.dtype_of(start), 0))
         if not ir.loads(reads) and len(ir.conjuncts(reads)) > 2 * (self.spread.stacked == 1):
             # A branch in each pass would keep them from sharing their tests.
             reads = ir.without_branches(reads)
-        return self._emit(to, self.emitter.pointer(buffer, start), self.size, reads)
+        return self._emit(to, self.emitter.pointer(buffer, start, turn), self.size, reads)
 
     def finish(self, slot: ir.Expr, iteration: ir.Expr) -> ir.Stmt:
         return ir.sequence([])
