@@ -45,8 +45,7 @@ def tally_sweep(
         blocks = -(-prod(counts) * -(-walk.length // length) // teams) * sharing.cluster
     threads = teams * sharing.across
     warps, rows = -(-threads // hardware.lanes), prod(sharing.patch)
-    meetings = len(walk.sweep.reductions) * rows * 2 * (sharing.lanes.bit_length() - 1)
-    meetings += len(walk.sweep.reductions) * rows * 2 * (sharing.across // hardware.lanes)
+    meetings = len(walk.sweep.reductions) * rows * 2 * _meetings(sharing, hardware.lanes)
     each = walk.element_operations(is_quick, is_held=iterations == 1)
     # The compiler drops the taps between strides only where it can tell them apart.
     periods = (n for size, n in zip(sharing.patch, walk.periods, strict=True) if size % n == 0)
@@ -73,6 +72,13 @@ def tally_sweep(
         repeats = iterations * (1 if stream.stored else rereads) if stream.strides[-1] else 1
         _tally_stream(usage, walk, stream, sharing, in_block, repeats, hardware)
     return usage
+
+
+def _meetings(sharing: Sharing, lanes: int) -> int:
+    """The totals of others that a thread takes in, by shuffles or through memory."""
+    in_warp, readers = sharing.in_warp(lanes), sharing.readers(lanes)
+    tables = (n + 2 for n in (sharing.across // in_warp // readers, sharing.cluster) if n > 1)
+    return (in_warp * readers).bit_length() - 1 + sum(tables)
 
 
 def _spread(counts: list[int], sharing: Sharing) -> list[int]:

@@ -17,6 +17,7 @@ from autosched.tir import ir, shields
 
 HEADROOM = 1 << 24
 """Threads may reach this far past the last row or column."""
+_MANY_WARPS = 8
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,15 @@ class Sharing:
     @property
     def lanes(self) -> int:
         return self.across * self.cluster
+
+    def in_warp(self, lanes: int) -> int:
+        """The threads of a team that lie in one warp of so many lanes."""
+        return max(1, min(self.across, lanes // (1 if self.columns_first else prod(self.teams))))
+
+    def readers(self, lanes: int) -> int:
+        """Of those, how many share the reading of its warps' totals, and then shuffle."""
+        warps = self.across // self.in_warp(lanes)
+        return min(warps, self.in_warp(lanes)) if warps >= _MANY_WARPS else 1
 
 
 @dataclass(frozen=True)

@@ -35,7 +35,7 @@ class RowGroup:
         self.thread = emitter.variable("thread", self.threads)
         self.block = emitter.variable("block", self.blocks)
         self._stride = 1 if sharing.columns_first else self._teams
-        self._in_warp = max(1, min(across, warp // self._stride))
+        self._in_warp = sharing.in_warp(warp)
         self._in_block = emitter.simplify(self.thread // self._stride % across)
         self.number = emitter.simplify(
             self.thread // (across if sharing.columns_first else 1) % self._teams
@@ -48,25 +48,39 @@ class RowGroup:
     ) -> list[ir.Stmt]:
         """Afterwards the first lane has the whole team's totals; with `for_all`, every lane."""
         sharing, in_warp = self._sharing, self._in_warp
-        body = [
-            each_row(each.shuffled(self._stride << bit, self.emitter.hardware.lanes))
-            for bit in range(in_warp.bit_length() - 1)
-            for each in totals
-        ]
-        needs = ir.every([] if for_all else [self._in_block < 1])
-        if sharing.across > in_warp:
-            tables = self._tables(totals, sharing.across // in_warp)
+
+        def shuffled(lanes: int) -> list[ir.Stmt]:
+            return [
+                each_row(each.shuffled(self._stride << bit, self.emitter.hardware.lanes))
+                for bit in range(lanes.bit_length() - 1)
+                for each in totals
+            ]
+
+        def where_needed(lanes: int, statements: list[ir.Stmt]) -> ir.Stmt:
+            return self.emitter.when(for_all or self._in_block < lanes, ir.sequence(statements))
+
+        body = shuffled(in_warp)
+        if (warps := sharing.across // in_warp) > 1:
+            tables, readers = (
+                self._tables(totals, warps),
+                sharing.readers(self.emitter.hardware.lanes),
+            )
             put = self._put(totals, tables, row, self._in_block // in_warp)
             gather = self._gathered(
                 totals,
-                sharing.across // in_warp,
-                lambda n: [[self._cell(x, row, n) for x in each] for each in tables],
+                warps // readers,
+                lambda n: [
+                    [self._cell(x, row, n * readers + self._in_block % readers) for x in each]
+                    for each in tables
+                ],
             )
             body += [
                 self.emitter.when(self._in_block % in_warp < 1, each_row(put)),
                 block_barrier(),
             ]
-            body.append(self.emitter.when(needs, each_row(gather)))
+            body.append(
+                where_needed(in_warp if readers > 1 else 1, [each_row(gather), *shuffled(readers)])
+            )
         if sharing.cluster > 1 and (roles := self._roles):
             tables = self._tables(totals, 1)
             gather = self._gathered(
@@ -80,7 +94,7 @@ class RowGroup:
             body.append(
                 self.emitter.when(self._in_block < 1, each_row(self._put(totals, tables, row, 0)))
             )
-            body += [roles.cluster_barrier(), self.emitter.when(needs, each_row(gather))]
+            body += [roles.cluster_barrier(), where_needed(1, [each_row(gather)])]
         return body
 
     def leave(self) -> list[ir.Stmt]:
@@ -90,14 +104,15 @@ class RowGroup:
     def _tables(self, totals: Sequence[Totals], entries: int) -> list[list[Tile]]:
         def table(buffer: ir.Buffer) -> Tile:
             dtype, (rows,) = ir.element_type(buffer), ir.shape_of(buffer)
-            return self._arena.reserve(
-                dtype, TileMemory(rows, self._teams, dtypes.size(dtype), self._teams), entries
-            )
+            cells = entries * self._teams
+            return self._arena.reserve(dtype, TileMemory(rows, cells, dtypes.size(dtype), cells))
 
         return [[table(buffer) for buffer in each.buffers] for each in totals]
 
     def _cell(self, table: Tile, row: ir.Expr, entry: ir.Expr) -> ir.Expr:
-        return table.buffer[self.emitter.simplify(table.offset(entry, row, self.number))]
+        return table.buffer[
+            self.emitter.simplify(table.offset(0, row, entry * self._teams + self.number))
+        ]
 
     def _put(
         self, totals: Sequence[Totals], tables: list[list[Tile]], row: ir.Expr, entry: ir.Expr
