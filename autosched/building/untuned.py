@@ -25,7 +25,7 @@ GUESSES = 4
 """The assembler refuses a few schedules that pass every static check."""
 _ROUNDS = 3
 """The best guesses are often alike, and may all be refused."""
-_MOST_SPILLING = 6
+_MOST_SPILLING = 5
 _ANCHORS, _FEW_ANCHORS = 4, 2
 _ANCHOR_EFFORT = 0.4
 """A schedule that serves many sizes gains little from a close fit to one."""

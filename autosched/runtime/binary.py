@@ -23,7 +23,7 @@ from autosched.tir.symbolic import Coverage
 
 ALIGNMENT = 16
 """Bytes that every argument must be aligned to."""
-_HARMLESS_SPILL = 56
+_HARMLESS_SPILL = 128
 PROBE = "autosched.probe"
 """The packed function that a probed binary calls with a part's number as it comes to the part."""
 

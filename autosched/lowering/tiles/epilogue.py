@@ -23,6 +23,19 @@ def guard_and_stores(body: ir.Stmt) -> tuple[ir.Expr, list[ir.Stmt]]:
     return ir.every([]), tirx.stmt_list(body)
 
 
+def in_turn(move: TileOp, number: ir.Expr, down: int, across: int) -> tuple[ir.Expr, ir.Expr]:
+    """The place of one of so many pieces of an accumulator, in the order in which they leave.
+
+    The compiler keeps what it has loaded for a column until its last row has left. Several such
+    inputs would not fit in registers for a whole row of pieces, so those then leave by columns.
+    """
+    row, column = (axis.var for axis in move.axes[-2:])
+    inputs = {x.source for x in ir.loads(move.body) if {row, column} & ir.variables(x) == {column}}
+    if len(inputs) > 1:
+        return number % down, number // down
+    return number // across, number % across
+
+
 class Epilogue:
     """The epilogue block, for runs of a given width."""
 

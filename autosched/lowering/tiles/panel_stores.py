@@ -17,7 +17,7 @@ from autosched.layout import Spread
 from autosched.layout.results import ResultPanel
 from autosched.lowering.tile_ir import TileOp
 from autosched.lowering.tiles.emitter import registers
-from autosched.lowering.tiles.epilogue import Epilogue, Registers, guard_and_stores
+from autosched.lowering.tiles.epilogue import Epilogue, Registers, guard_and_stores, in_turn
 from autosched.lowering.tiles.product import Product
 from autosched.lowering.tiles.storage import Arena
 from autosched.steps import marks
@@ -62,7 +62,8 @@ def store_panels(
     down, across = (x // y for x, y in zip(dot.repeats, panel.fragments, strict=True))
 
     def one_panel(number: ir.Expr) -> ir.Stmt:
-        first = number // across * panel.fragments[0], number % across * panel.fragments[1]
+        place = in_turn(replace(move, body=entering), number, down, across)
+        first = place[0] * panel.fragments[0], place[1] * panel.fragments[1]
         corner = product.corner[0] + first[0] * height, product.corner[1] + first[1] * width
 
         def one_fragment(n: ir.Expr) -> ir.Stmt:

@@ -14,7 +14,7 @@ from autosched.intrinsics.reading import place_tile, plan_reading
 from autosched.layout import Layout, Spread
 from autosched.lowering.tile_ir import TileOp
 from autosched.lowering.tiles.bulk import BulkPort
-from autosched.lowering.tiles.epilogue import Epilogue, Registers, guard_and_stores
+from autosched.lowering.tiles.epilogue import Epilogue, Registers, guard_and_stores, in_turn
 from autosched.lowering.tiles.fragments import FragmentPort
 from autosched.lowering.tiles.panel_stores import store_panels
 from autosched.lowering.tiles.product import Product
@@ -102,7 +102,7 @@ class BulkStore:
         assert dot.intrinsic.roles is not None
         self._product, self._roles, self._lane = product, dot.intrinsic.roles, lane
         self._slots = max(2, int(move.marks.get(marks.SLOTS, 2)))
-        self._first_slot = group[0] * self._slots
+        self._first_slot, self._move = group[0] * self._slots, move
         (guard, stores), engine = guard_and_stores(move.body), self._roles.bulk
         types = [ir.element_type(store.buffer) for store in stores]
         found = (engine.panel(dot.intrinsic.shape[0], dot.strip(1), dtypes.size(x)) for x in types)
@@ -132,9 +132,9 @@ class BulkStore:
 
         def one_stretch(number: ir.Expr) -> ir.Stmt:
             sent = (tiles_before * count + number) * len(turns)
-            i, first = number // across, number % across * (stretch // width)
+            i, j = in_turn(self._move, number, dot.repeats[0], across)
             return ir.sequence(
-                self._panel(outlet, sent + n, i, first + column // width)
+                self._panel(outlet, sent + n, i, j * (stretch // width) + column // width)
                 for n, (outlet, column) in enumerate(turns)
             )
 
