@@ -4,8 +4,11 @@ import statistics
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
+import tvm
+import tvm_ffi
 from tvm import tirx
 
 Call = Callable[[], object]
@@ -48,6 +51,18 @@ def copy_of_as_many_bytes(arguments: list[torch.Tensor]) -> Call:
     """A device copy that reads and writes, in all, as much as the arguments hold."""
     source = torch.randn(sum(each.nbytes for each in arguments) // 8, device=DEVICE)
     return partial(torch.empty_like(source).copy_, source)
+
+
+def captured(call: Call) -> tuple[torch.cuda.CUDAGraph, Any]:
+    """Also the result, which each replay writes again."""
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream), tvm_ffi.use_raw_stream(tvm.cuda(0), stream.cuda_stream):
+        for _ in range(3):
+            call()
+        stream.synchronize()
+        with torch.cuda.graph(graph, stream=stream):
+            return graph, call()
 
 
 def time_in_turns(*calls: Call, runs: int = RUNS) -> list[float]:

@@ -19,8 +19,8 @@ from tvm import relax
 
 import autosched
 from autosched.logs import read_log
+from benchmarks import timing
 from benchmarks.tables import ROOT, write_table
-from benchmarks.timing import log_of, time_in_turns
 
 HEADER = (
     "model", "kernels", "launches", "Relax, µs", "backend, µs", "eager, µs", "ratio",
@@ -78,14 +78,7 @@ def make(name: str, device: str = "cuda") -> tuple[torch.nn.Module, torch.Tensor
 
 def captured(call):
     """The call's CUDA graph, and its result after a replay."""
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    torch.cuda.synchronize()
-    with torch.cuda.stream(stream), tvm_ffi.use_raw_stream(tvm.cuda(0), stream.cuda_stream):
-        for _ in range(3):
-            call()
-        stream.synchronize()
-        with torch.cuda.graph(graph, stream=stream):
-            result = call()
+    graph, result = timing.captured(call)
     result = result if isinstance(result, torch.Tensor) else torch.from_dlpack(result)
     result.fill_(float("nan"))
     graph.replay()
@@ -136,7 +129,7 @@ def compare(model, given, mod: tvm.IRModule, log: Path, mode: str | None) -> tup
         errors[name] = ((result.float() - exact).norm() / exact.norm()).item()
         print(f"{name}: off by {errors[name]:.1e}", flush=True)
         assert errors[name] <= 2 * errors["eager"] or name == "torch.compile"
-    medians = time_in_turns(*(each.replay for each in graphs.values()), runs=REPLAYS)
+    medians = timing.time_in_turns(*(each.replay for each in graphs.values()), runs=REPLAYS)
     times = dict(zip(graphs, medians, strict=True))
     shown = {name: f"{each:.0f}" for name, each in times.items()}
     cells = [
@@ -172,7 +165,7 @@ def main() -> None:
     torch.set_grad_enabled(False)
 
     for name in options.models:
-        (model, given), log = make(name), log_of(options.logs, name)
+        (model, given), log = make(name), timing.log_of(options.logs, name)
         program = torch.export.export(copy.deepcopy(model).cpu(), (given.cpu(),))
         mod = autosched.torch.to_relax(program)
         if not options.keep_logs:

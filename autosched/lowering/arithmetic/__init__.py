@@ -2,15 +2,19 @@
 
 from autosched.hardware import Hardware
 from autosched.lowering.arithmetic import booleans, choices, cpu_floats, floats
-from autosched.lowering.arithmetic.gpu_functions import QuickFunctions, with_shifts_marked
+from autosched.lowering.arithmetic.gpu_functions import (
+    QuickFunctions,
+    with_quick_roundings,
+    with_shifts_marked,
+)
 from autosched.lowering.arithmetic.naming import spelled_out
 from autosched.lowering.arithmetic.sums import with_wide_sums
 from autosched.lowering.arithmetic.wrapping import mark_wrapping, spell_wrapping
 from autosched.tir import ir
 
 __all__ = [
-    "QuickFunctions", "mark_wrapping", "respell", "spell_out", "with_shifts_marked",
-    "with_wide_sums",
+    "QuickFunctions", "mark_wrapping", "respell", "spell_out", "with_quick_roundings",
+    "with_shifts_marked", "with_wide_sums",
 ]  # fmt: skip
 
 
@@ -27,6 +31,6 @@ def spell_out(body: ir.Stmt, hardware: Hardware, quick: QuickFunctions | None = 
             choices.as_selects(body),
             lambda node: choices.formula_of(node) or (quick.formula_of(node) if quick else None),
         )
-    body = quick.with_quick_roundings(body) if quick else body
+    body = with_quick_roundings(body, quick.quick) if quick else body
     body = floats.for_code_generators(spell_wrapping(body, hardware), hardware)
     return body if hardware.is_gpu else cpu_floats.spell_out(body, hardware)

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from math import e, log, log2, nan, pi
+from typing import Any
 
 from tvm import tirx
 from tvm.ir import Call
@@ -54,6 +55,17 @@ def with_shifts_marked(root: ir.Stmt) -> ir.Stmt:
     return ir.rewrite(root, (tirx.Add, tirx.Sub), in_sum)
 
 
+def with_quick_roundings(root: Any, quick: QuickMath) -> Any:
+    def there_and_back(cast: ir.Expr) -> ir.Expr:
+        inner = cast.value
+        is_pair = isinstance(inner, tirx.Cast) and ir.dtype_of(inner) == "bfloat16"
+        if is_pair and ir.dtype_of(cast) == ir.dtype_of(inner.value) == "float32":
+            return quick.rounded(inner.value)
+        return cast
+
+    return ir.rewrite(root, tirx.Cast, there_and_back)
+
+
 @dataclass(frozen=True)
 class QuickFunctions:
     quick: QuickMath
@@ -70,16 +82,6 @@ class QuickFunctions:
         name = call_name(node)
         formula: Formula | None = getattr(self, f"_{name}") if name in _NAMES else None
         return formula
-
-    def with_quick_roundings(self, root: ir.Stmt) -> ir.Stmt:
-        def there_and_back(cast: ir.Expr) -> ir.Expr:
-            inner = cast.value
-            is_pair = isinstance(inner, tirx.Cast) and ir.dtype_of(inner) == "bfloat16"
-            if is_pair and ir.dtype_of(cast) == ir.dtype_of(inner.value) == "float32":
-                return self.quick.rounded(inner.value)
-            return cast
-
-        return ir.rewrite(root, tirx.Cast, there_and_back)
 
     def _exp(self, x: ir.Expr, keep: Keep) -> ir.Expr:
         """Squaring the root keeps the denormals that the hardware would flush."""

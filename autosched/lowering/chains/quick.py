@@ -8,6 +8,7 @@ from tvm import tirx
 from tvm.ir import Call
 
 from autosched.intrinsics.records import QuickMath
+from autosched.lowering.arithmetic import with_quick_roundings
 from autosched.tir import ir
 from autosched.tir.effects import call_name
 
@@ -44,7 +45,8 @@ def with_quick_functions(expr: ir.Expr, quick: QuickMath, pair: Pair = lambda _:
         function = functions.get(call_name(node))
         return function(node.args[0]) if function else node
 
-    return ir.rewrite(expr, (Call, tirx.Div), replace)
+    expr = ir.rewrite(expr, (Call, tirx.Div), replace)
+    return with_quick_roundings(ir.without_round_trips(expr), quick)
 
 
 def _product(expr: ir.Expr) -> ir.Expr:
