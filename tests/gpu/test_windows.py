@@ -10,6 +10,8 @@ pytestmark = pytest.mark.gpu
 
 EXAMPLES = windows.WINDOWS | {
     "many_tiles": windows.convolution((4, 32, 75, 75), 72, activation="silu"),
+    "wide_padding": windows.convolution((3, 16, 7, 9, 8), 32, 3, 1, 4, 3, last="xwy"),
+    "depthwise_phases": windows.convolution((2, 8, 30, 31), 8, 3, 2, groups=8, transposed=True),
     "many_phases": windows.convolution((4, 64, 50, 50), 32, 3, 2, transposed=True),
 }
 

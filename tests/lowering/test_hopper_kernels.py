@@ -5,6 +5,7 @@ from itertools import product
 from random import Random
 
 import pytest
+from tvm import te
 from tvm.target import Target
 
 import autosched
@@ -171,3 +172,19 @@ def test_a_residual_is_read_without_a_branch_in_tiles_that_overhang(store):
     source = check(programs.with_residual(72, 40, 64), **pins)
     loads = [line for line in source.splitlines() if "= *(" in line and "Skip_ptr" in line]
     assert loads and all(" ? " in line for line in loads)
+
+
+@pytest.mark.parametrize("store", ["tma", "panels"])
+def test_several_inputs_for_each_column_meet_their_own_sums(store):
+    width = 128 if store == "tma" else 127
+    a, b = (te.placeholder((n, 32), "float16") for n in (128, width))
+    scale, shift = (te.placeholder((width,), "float32") for _ in range(2))
+    k = te.reduce_axis((0, 32))
+    sums = te.compute(
+        (128, width), lambda i, j: te.sum(a[i, k].astype("float32") * b[j, k].astype("float32"), k)
+    )
+    y = te.compute(sums.shape, lambda i, j: (sums[i, j] * scale[j] + shift[j]).astype("float16"))
+    example = programs.Example(
+        te.create_prim_func([a, b, scale, shift, y]), lambda a, b, s, t: a @ b.T * s + t, 4
+    )
+    check(example, **TILE | {"repeat_rows": 2, "repeat_columns": 16, "store": store, "tma": True})

@@ -55,6 +55,7 @@ def test_a_chain_over_a_row_is_one_kernel_that_loads_its_input_once(example, sta
     [
         ({"across": 32, "cluster": 1, "split_k": 1, "passes": 2}, "__shfl_xor", 1),
         ({"across": 128, "cluster": 1, "split_k": 1}, "__syncthreads", 1),
+        ({"across": 512, "cluster": 1, "split_k": 1}, "__syncthreads", 1),
         ({"across": 64, "cluster": 4, "split_k": 1}, "ld.shared::cluster", 1),
         ({"across": 32, "split_k": 8}, "_parts", 2),
     ],
@@ -94,7 +95,24 @@ def test_a_transpose_turns_in_registers_or_in_shared_memory(shape, in_shared):
 
 def test_neighbouring_outputs_of_a_stencil_share_their_loads():
     source = check(streaming.depthwise(8, 16), width=9, patch_0=8, patch_1=2, patch_2=4)
-    assert f"X_held_ptr[{(4 + 2) * (2 + 2) * 8}]" in source and "X_ptr[" not in source
+    words = (4 + 2) * (2 + 2) * 8 // 2
+    assert f"uint X_held_ptr[{words}]" in source and "X_ptr[" not in source
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "int16", "uint16"])
+@pytest.mark.parametrize("length", [24, 27])
+def test_halves_of_words_keep_their_values_and_their_padding(dtype, length):
+    def shifted(x):
+        beyond = tvm.tirx.const(7, dtype)
+        return te.compute(
+            (length + 16,),
+            lambda i: tvm.tirx.if_then_else(
+                tvm.tirx.all(i >= 8, i < length + 8), x[i - 8], beyond
+            ).astype("float32"),
+        )
+
+    example = streaming.unary((length,), shifted, lambda x: np.pad(x, 8, constant_values=7), dtype)
+    assert "uint X_held_ptr" in check(example, patch_0=8)
 
 
 def test_an_odd_length_still_moves_sixteen_bytes_at_a_time():
@@ -143,3 +161,19 @@ def test_a_block_of_many_stores_is_one_kernel():
     programs.without_threads(schedule)(*arrays)
     np.testing.assert_array_equal(arrays, np.arange(40) + np.arange(21)[:, None])
     assert kernels_in(autosched.compile(schedule, H100).source) == 1
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis", "pins"),
+    [
+        ((2, 2100), 1, {"across": 1024, "patch_0": 2}),
+        ((300, 12), 0, {"across": 64, "threads": 256, "patch_0": 1}),
+        ((300, 40), 0, {"across": 32, "threads": 512, "patch_0": 1}),
+    ],
+)
+def test_every_lane_gets_the_totals_of_many_warps(shape, axis, pins):
+    def answer(x):
+        return x - x.max(axis, keepdims=True)
+
+    example = streaming.unary(shape, lambda x: x - topi.max(x, axis, keepdims=True), answer)
+    assert kernels_in(check(example, fused=2, width=1, cluster=1, **pins)) == 1

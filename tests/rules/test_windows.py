@@ -1,5 +1,6 @@
 """Convolutions in any layout, with groups and phases: emulated, and run as plain loops."""
 
+import re
 from math import gcd
 
 import numpy as np
@@ -159,3 +160,36 @@ def test_a_stride_whose_gaps_are_not_zero_has_no_phases():
     assert "phases" not in space_of(func, H100).forms()[0]
     with pytest.raises(autosched.ScheduleError, match="no groups or phases"):
         apply_steps(accept(func), [["split_axes", "0", {"splits": [[0, 3]]}]])
+
+
+@pytest.mark.parametrize(
+    ("shape", "window"),
+    [
+        ((2, 16, 9, 7), {"pad": 1}),
+        ((1, 8, 4, 5, 4), {"pad": 2, "gap": 2}),
+        ((2, 8, 40), {"taps": 7, "pad": 30, "gap": 5}),
+        ((1, 8, 9, 9), {"taps": 4, "stride": 2, "pad": 5}),
+        ((1, 8, 3, 3, 3), {"taps": 2, "pad": 9, "gap": 17}),
+    ],
+)
+def test_a_windows_edges_are_tested_in_one_word(shape, window):
+    """The last has more than fit."""
+    example = windows.convolution(shape, 16, last="xwy", **window)
+    pins = {"intrinsic": "nvidia.wgmma.shared.float16", "repeat_rows": 1, "group_rows": 1}
+    pins |= {"producers": 1, "steps": 2, "swap": False, "fusion": "none", "split_k": 1}
+    (schedule,) = autosched.sample(example.func, H100, 1, **pins)
+    example.check(lambda *arrays: emulate(schedule, arrays))
+    assert re.search(r"cp_async_16\w*\(.* & \d+\) == 0", autosched.compile(schedule, H100).source)
+
+
+@pytest.mark.parametrize("patch", [1, 2])
+def test_a_stencil_multiplies_no_taps_between_strides(patch):
+    example = windows.convolution((1, 4, 6, 5), 4, 3, 2, groups=4, transposed=True)
+    pins = {"fusion": "none", "width": 9, "patch_0": patch, "patch_1": patch}
+    (schedule,) = autosched.sample(example.func, H100, 1, **pins)
+    example.check(lambda *arrays: emulate(schedule, arrays))
+    # Only outputs in odd rows and odd columns have a pixel under a corner of the window.
+    x, w, bias, y = example.arguments()
+    x[...], w[:, :, 0, 0] = 1, np.inf
+    emulate(schedule, [x, w, bias, y])
+    assert np.isinf(y[..., 1:-1:2, 1:-1:2]).all() and np.isfinite(y[..., ::2, ::2]).all()
