@@ -277,3 +277,12 @@ def test_a_custom_operator_takes_a_backward_kernel(log):
     plain = unscheduled(autosched.workloads.attention(*sizes, **options))
     with pytest.raises(autosched.ArgumentError, match="reads Lse, which is none of Q, K, V, Out"):
         custom_op("training::without_lse", plain, backward=backward)
+
+
+def test_a_chain_rounds_its_scores_without_the_unit_of_its_exponentials(log):
+    step = PlannedStep(lambda q, k, v: (q @ k.mT * 0.3).softmax(-1) @ v)
+    with step.on_a_gpu():
+        training.results_of(step, training.attention_inputs(1, torch.bfloat16, 500, 64))
+    func = max(step.passes[0].launches, key=lambda launch: len(launch.nodes)).func
+    source = autosched.build(func, H100, log=log).source
+    assert "quick_rounded" in source and "(float)((nv_bfloat16)" not in source
