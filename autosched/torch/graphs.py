@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -119,8 +120,9 @@ class CompiledGraph:
         self, sized: SizedGraph, values: Sequence[Any]
     ) -> tuple[fx.GraphModule, GraphReport]:
         weights, fixed = self._weights_in(graph := sized.graph)
-        with without_collection():
-            operators, refused = self._read_operators(sized, values), dict[fx.Node, str]()
+        operators, refused = Operators(sized.device), dict[fx.Node, str]()
+        with without_collection(), nullcontext() if values else operators.remembered(graph.nodes):
+            self._read_operators(operators, sized, values)
         regions, written, searches = {}, set(), True
         while (division := Division(graph, weights, operators, refused, sized.sizes)).regions:
             builder = RegionBuilder(operators, self._options, searches)
@@ -140,9 +142,10 @@ class CompiledGraph:
         report = GraphReport(list(regions.values()), left, self._broken_by, len(written))
         return fx.GraphModule(self._module, joined), report
 
-    def _read_operators(self, sized: SizedGraph, values: Sequence[Any]) -> Operators:
+    def _read_operators(
+        self, operators: Operators, sized: SizedGraph, values: Sequence[Any]
+    ) -> None:
         """One that we take only with numbers gets as few as will do."""
-        operators = Operators(sized.device)
 
         @cache
         def with_numbers(symbols: frozenset[Symbol]) -> Any:
@@ -165,7 +168,6 @@ class CompiledGraph:
                     fewer = [x for x in numbers if x is not each]
                     numbers = fewer if fewer and is_taken(node, fewer) else numbers
                 raise _NeedsNumbers(set().union(*numbers), reason)
-        return operators
 
 
 def _warn_of(nodes: Sequence[fx.Node], error: Exception, operators: Operators) -> None:

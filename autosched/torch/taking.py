@@ -1,7 +1,8 @@
 """Which operators we take, and importing them."""
 
 import operator
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import contextmanager
 from enum import Enum
 from functools import cache, partial
 from typing import Any
@@ -11,6 +12,7 @@ from torch import fx
 from tvm import relax
 
 from autosched.errors import summary
+from autosched.lowering.cache import from_cache, to_cache
 from autosched.relax.operators import Legalizer, is_known, shape_of, tensor_type
 from autosched.relax.translating import can_translate
 from autosched.tir.symbolic import model_sizes
@@ -60,10 +62,20 @@ class Operators:
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.legalizer, self.importer = device, Legalizer(), Importer()
-        self._kinds: dict[Hashable, Kind | str] = {}
-        """Or why we cannot take it."""
+        self._kinds: dict[str, Kind | str] = {}
+        """By its spelling; or why we cannot take it."""
         self._pieces: dict[Hashable, fx.Graph | None] = {}
         self._signature_of, self._obstacle = cache(signature_of), cache(self._find_obstacle)
+
+    @contextmanager
+    def remembered(self, nodes: Iterable[fx.Node]) -> Iterator[None]:
+        """What is found out about these, of fixed sizes, a later process finds on disk."""
+        spellings = {self.spelling_of(node) for node in nodes if self.may_take(node)}
+        key = [torch.__version__, str(self.device), sorted(spellings)]
+        self._kinds |= (known := from_cache(key) or {})
+        yield
+        if not known:
+            to_cache(key, self._kinds)
 
     def kind_of(self, node: fx.Node) -> Kind | None:
         """None unless we can take it."""
@@ -87,9 +99,9 @@ class Operators:
     def _verdict(self, node: fx.Node) -> Kind | str:
         if reason := self._obstacle(node):
             return reason
-        if (key := self._signature_of(node)) not in self._kinds:
+        if (key := self.spelling_of(node)) not in self._kinds:
             try:
-                self._kinds[key] = self._tried(node, key)
+                self._kinds[key] = self._tried(node)
             except Exception as error:  # The tracer and the importer refuse in every way there is.
                 self._kinds[key] = summary(error.__cause__ or error)
         return self._kinds[key]
@@ -97,7 +109,7 @@ class Operators:
     def convert(self, node: fx.Node) -> Any:
         """With the importer, which must know its input nodes."""
         importer = self.importer
-        graph = None if node.target is operator.getitem else self._pieces[self._signature_of(node)]
+        graph = None if node.target is operator.getitem else self._pieces_of(node)
         if graph is None:
             return self._converted(node)
         given = [importer.env[each] for each in node.all_input_nodes]
@@ -107,6 +119,11 @@ class Operators:
                 importer.env[piece] = self._converted(piece)
         result = fx.map_arg(graph.output_node().args[0], importer.env.__getitem__)
         return list(result) if isinstance(result, list | tuple) else result
+
+    def _pieces_of(self, node: fx.Node) -> fx.Graph | None:
+        if (key := self._signature_of(node)) not in self._pieces:
+            self._pieces[key] = None if _has_own_converter(node) else pieces_of(node)
+        return self._pieces[key]
 
     def _converted(self, node: fx.Node) -> Any:
         if _has_own_converter(node):
@@ -132,9 +149,9 @@ class Operators:
             return "one of its sizes depends on data"
         return None
 
-    def _tried(self, node: fx.Node, key: Hashable) -> Kind | str:
+    def _tried(self, node: fx.Node) -> Kind | str:
         """Found by importing it alone."""
-        graph = self._pieces[key] = None if _has_own_converter(node) else pieces_of(node)
+        graph = self._pieces_of(node)
         calls = [node] if graph is None else calls_in(graph)
         names = set(map(name_of, calls))
         if unknown := sorted(names - TAKEN - {name_of(x) for x in calls if _has_own_converter(x)}):

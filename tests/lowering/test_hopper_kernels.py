@@ -115,6 +115,13 @@ def test_computed_weights_stay_packed_until_their_fragments_are_read(example, fa
     assert "fma.rn" in check(example, family, **pins)
 
 
+@pytest.mark.parametrize(("bits", "in_bytes"), [(2, False), (4, True), (8, True)])
+def test_fields_that_keep_their_place_in_a_byte_are_not_shifted(bits, in_bytes):
+    example = programs.int4_weights(9, 72, 256, bits=bits)
+    source = check(example, REGISTERS, swap=True, late_a=True, steps=8)
+    assert ("__byte_perm(" in source.split("__global__")[-1]) == in_bytes
+
+
 def test_few_rows_can_become_columns():
     source = check(programs.matmul(5, 136, 64, "float16", "nt"), swap=True, steps=4)
     assert "m64n8k16" in source

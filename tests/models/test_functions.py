@@ -282,3 +282,11 @@ def test_determinism_follows_pytorchs_switch(switch, option, expected, given, lo
     finally:
         torch.use_deterministic_algorithms(False)
     assert asked == [expected]
+
+
+def test_a_later_process_imports_no_operator_again(given, log, monkeypatch):
+    expected = build(layer, *given, log=log)(*given)
+    torch.compiler.reset()
+    monkeypatch.setattr(Operators, "convert", lambda *_: pytest.fail("it was imported again"))
+    again = build(layer, *given, log=log)
+    assert again.kernels and torch.equal(again(*given), expected)

@@ -180,13 +180,13 @@ def computed_operand():
     return Example(te.create_prim_func([a, q, c]), lambda a, q: a @ q.T / 2)
 
 
-def int4_weights(m, n, k, dtype=HALF):
+def int4_weights(m, n, k, dtype=HALF, bits=4):
     def answer(a, packed, scale):
-        values = packed.astype("int32")[:, :, None] >> np.arange(0, 32, 4) & 15
-        weights = (values.reshape(n, k) - 8) * scale.repeat(32, 1)
+        values = packed.astype("int32")[:, :, None] >> np.arange(0, 32, bits) & 2**bits - 1
+        weights = (values.reshape(n, k) - 2 ** (bits - 1)) * scale.repeat(32, 1)
         return a @ weights.astype(dtypes.as_numpy(dtype)).astype("float64").T
 
-    return Example(workloads.quantized_linear(m, n, k, group=32, dtype=dtype), answer, 3)
+    return Example(workloads.quantized_linear(m, n, k, bits, 32, dtype), answer, 3)
 
 
 def int4_weights_by_columns():

@@ -131,6 +131,12 @@ def wmma_mma(
     c.write((sums + product.reshape(32, 8)).astype(sums.dtype), alignment=4)
 
 
+def permute_bytes(warp: Warp, low: Array, high: Array, picks: Array) -> Array:
+    both = np.uint64(high) << np.uint64(32) | np.uint64(low)
+    places = (np.uint64(picks >> 4 * n & 7) * np.uint64(8) for n in range(4))
+    return sum(np.uint32(both >> at & np.uint64(0xFF)) << 8 * n for n, at in enumerate(places))
+
+
 def wmma_store(kind: str, warp: Warp, to: Pointer, sums: Pointer, stride: int) -> None:
     wmma_rows(to, stride, TYPES[kind]).write(registers(sums, TYPES[kind], 8))
 
@@ -159,6 +165,7 @@ INSTRUCTIONS: Models = {
     r"post_word": lambda warp, place, word: place.write(np.full(32, word, "uint64"), warp.active),
     r"poll_word": poll_word,
     r"fma_(b?f16)x2": fma_pairs,
+    r"__byte_perm": permute_bytes,
     r"__longlong_as_double": lambda warp, bits: np.int64(bits).view("float64"),
     r"quick_min": lambda warp, x, y: np.minimum(x, y),
     r"quick_ex2": lambda warp, x: flushed(np.exp2(flushed(x))),
