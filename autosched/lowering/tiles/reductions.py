@@ -4,14 +4,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tvm import tirx
-from tvm.ir import TensorLoad, Var
+from tvm.ir import Call, TensorLoad, Var
 
 from autosched.lowering.tile_ir import Reduce, TileOp
 from autosched.lowering.tiles.emitter import registers
 from autosched.lowering.tiles.lanes import LaneRows, evaluated
 from autosched.lowering.tiles.product import Product
 from autosched.lowering.tiles.totals import Totals
-from autosched.tir import ir
+from autosched.tir import ir, symbolic
 
 Known = dict[ir.Buffer, ir.Expr]
 
@@ -67,9 +67,8 @@ class Reductions:
 
             def place(term: ir.Expr, _: Known) -> ir.Expr:
                 term = self._placed(op, term, known | product.at(i, j, value), i, down, segment)
-                more, (term,) = evaluated(
-                    [emitter.simplify(ir.substitute(term, {op.within.var: within}))]
-                )
+                term = emitter.simplify(ir.substitute(term, {op.within.var: within}))
+                more, (term,) = evaluated([_unguarded(term)])
                 binds.extend(more)
                 return term
 
@@ -123,3 +122,18 @@ class Reductions:
         row = top + i * self._product.dot.intrinsic.shape[0] + down
         root = emitter.flattened(ir.rewrite(root, TensorLoad, lambda x: known.get(x.source, x)))
         return ir.substitute(root, op.at(row, emitter.simplify(left // op.segment) + segment))
+
+
+def _unguarded(term: ir.Expr) -> ir.Expr:
+    """Past the end of a ragged row, it reads some element and drops the result. Behind a branch for
+    each column, all that the columns share would be worked out again."""
+
+    def within(load: TensorLoad) -> ir.Expr:
+        if load.source.scope() == "local":
+            return load
+        (index,), (size,) = load.indices, ir.shape_of(load.source)
+        return load.source[tirx.max(tirx.min(index, size - 1), 0)]
+
+    if not (isinstance(term, Call) and ir.is_choice(term)) or symbolic.active():
+        return term
+    return tirx.Select(term.args[0], *ir.rewrite(list(term.args[1:]), TensorLoad, within))
