@@ -1,6 +1,6 @@
 """A group of nodes as a PrimFunc whose stages read each other at plain indices."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import partial
 from math import prod
 from typing import NamedTuple
@@ -34,6 +34,10 @@ class Launch(NamedTuple):
     """The symbolic ones that it takes as numbers, between its inputs and its outputs."""
 
 
+_Walk = tuple[Node, Node, list[Axis]]
+"""A stage, one whose result it visits once, and by which of its axes."""
+
+
 class _Nest(NamedTuple):
     axes: list[Axis]
     value: ir.Expr
@@ -52,7 +56,8 @@ def emit(
     """Maps of one shape can be one block, which makes them one kernel though they share nothing.
     The `rounded` maps have their own dtype within the function too."""
     nests = {node: _Nest(list(node.axes), node.value) for node in nodes}
-    while _split_once(nests):
+    read: dict[Node, list[_Walk]] = {}
+    while _split_once(nests, read):
         pass
     names, inputs, outputs = {"root"}, dict[View, ir.Buffer](), dict[View, ir.Buffer]()
     buffers: dict[Node, ir.Buffer] = {}
@@ -137,14 +142,21 @@ def _indices(axes: Sequence[Axis]) -> list[ir.Expr]:
     return [axis.var for axis in axes] or [tirx.const(0, "int32")]
 
 
-def _split_once(nests: dict[Node, _Nest]) -> bool:
-    """Where one stage sees a buffer in finer dimensions than another, split the other's axis."""
+def _walks_of(node: Node, nests: dict[Node, _Nest]) -> Iterator[_Walk]:
+    for load in ir.loads(nests[node].value):
+        source = node.sources[load.source]
+        if source in nests and (order := addresses.covering(load, nests[node].axes)):
+            yield node, source, order
+
+
+def _split_once(nests: dict[Node, _Nest], read: dict[Node, list[_Walk]]) -> bool:
+    """Where one stage sees a buffer in finer dimensions than another, split the other's axis.
+    `read` keeps the walks of each stage's loads until it is split."""
     walks = [(node, node, nest.spatial) for node, nest in nests.items()]
-    for node, nest in nests.items():
-        for load in ir.loads(nest.value):
-            source = node.sources[load.source]
-            if source in nests and (order := addresses.covering(load, nest.axes)):
-                walks.append((node, source, order))
+    for node in nests:
+        if node not in read:
+            read[node] = list(_walks_of(node, nests))
+        walks += read[node]
     cuts: dict[Node, set[int]] = {node: set() for node in nests}
     for _, source, order in walks:
         cuts[source].update(prod(_shape(order[n:])) for n in range(len(order)))
@@ -155,6 +167,7 @@ def _split_once(nests: dict[Node, _Nest]) -> bool:
             for inner in sorted(inners, key=lambda each: (sampled(each), str(each))):
                 if addresses.divides(inner, axis.extent):
                     nests[node] = _Nest(*addresses.split(*nests[node], axis.var, inner))
+                    del read[node]
                     return True
     return False
 

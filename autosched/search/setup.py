@@ -19,6 +19,8 @@ from autosched.tir.relaxations import STRICT, Relaxations
 RulesLike = Sequence[Rule | GraphRule] | None
 _ON_A_CPU = 0.4
 """Its spaces are smaller, and scoring takes the cores that would measure."""
+_TINY, _FOR_TINY = 1 << 18, 0.2
+"""So few iterations take about the time of a launch, however they are scheduled."""
 
 
 class Experience(NamedTuple):
@@ -54,6 +56,8 @@ def make_search(
 ) -> PartSearch:
     prior, hints = experience or (Prior.of(space.hardware), {})
     effort *= 1 if space.hardware.is_gpu else _ON_A_CPU
+    if space.hardware.is_gpu and sum(x.iterations for x in space.program.stages) < _TINY:
+        effort *= _FOR_TINY
     search = PartSearch(space, lambda part: BoostedModel(part, prior, seed), seed, effort)
     for part, own in hints.items():
         search.hint(part, own)
