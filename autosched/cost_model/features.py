@@ -23,6 +23,7 @@ class KernelView(NamedTuple):
     features: Features
     seconds: float
     """By the roofline."""
+    is_streaming: bool
 
 
 def kernels_of(trace: Trace, space: Space) -> list[KernelView]:
@@ -92,7 +93,7 @@ def _kernel(context: StageContext, usage: ResourceEstimate, decided: Features) -
             problem.get("products", 0) / intrinsic.rate / hardware.cores / cycles
         )
         found |= _tiles(found, usage, context) if "tile_depth" in found else {}
-    return KernelView(found, seconds * usage.slowdown)
+    return KernelView(found, seconds * usage.slowdown, usage.is_streaming)
 
 
 def _instruction(intrinsic: Intrinsic) -> Features:

@@ -18,6 +18,7 @@ from autosched.rules.scanning import CARRIED
 from autosched.space import Space, Trace
 
 FOLDER = Path(__file__).parent / "priors"
+_BELOW_STREAMING = 0.25
 _LESSON_ROUNDS = 60
 _LESSON_SETTINGS = {"max_depth": 5, "eta": 0.1, "min_child_weight": 2, "colsample_bynode": 0.5}
 
@@ -53,7 +54,10 @@ class Prior(NamedTuple):
         start = np.log([kernel.seconds for kernel in kernels])
         # No tree has seen a recurrence's kernel, so its own estimate stands.
         is_known = np.array([CARRIED not in row for row in rows])
-        return sum((layer.corrections(rows) * is_known for layer in self.layers), start)
+        found = sum((layer.corrections(rows) for layer in self.layers), 0 * start) * is_known
+        # Nothing is faster than memory, whatever the trees have seen of inputs that fit in a cache.
+        is_doubted = (found < 0) & np.array([kernel.is_streaming for kernel in kernels], bool)
+        return start + found * np.where(is_doubted, _BELOW_STREAMING, 1)
 
     def taught(self, lessons: Iterable[tuple[Space, Measured]]) -> "Prior":
         """With one more layer, from measurements of other functions on the same device."""

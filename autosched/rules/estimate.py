@@ -35,6 +35,8 @@ class ResourceEstimate:
     """Of its side kernels, as a whole."""
     slowdown: float = 1
     """A factor of its whole time, for what the roofline leaves out."""
+    is_streaming: bool = False
+    """Whether its time is that of reading weights once, for products of few rows."""
     bank_conflicts: int = 1
     """The worst of its accesses; 1 means none."""
     approximate: bool = False

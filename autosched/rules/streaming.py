@@ -42,6 +42,7 @@ def tally_streaming(draft: Draft) -> None:
             again = max(0, usage.blocks * usage.loaded_bytes / total - 1)
             usage.slowdown *= _REPEATING + _REREADING * again
     elif roles_on(draft.hardware, draft.context.intrinsics):
+        usage.is_streaming = True
         _tally_tiles(draft, draft.tiling)
 
 
