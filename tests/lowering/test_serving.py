@@ -30,6 +30,12 @@ def test_pages_come_in_bulk_if_their_rows_are_a_box(name):
     assert ("int pages" in kernel.source) == (name in PAGED)
 
 
+@pytest.mark.parametrize("on_demand", [False, True])
+def test_a_slow_copying_warp_keeps_up_with_sequences_of_one_tile(on_demand):
+    pins = {"tma": True, "persistent": True, "on_demand": on_demand}
+    check(Paged([1, 130, 0, 64, 2], 4, 256, 64, kv_heads=1), cores=1, **TILE, **pins)
+
+
 @pytest.mark.parametrize("name", ["heads_first", "pages_of_1", "narrow_latent", "heads_of_320"])
 def test_warps_that_copy_for_themselves_do_the_same(name):
     check(SERVING[name], MMA, cores=132, keys=16, split_k=2)

@@ -1,7 +1,7 @@
 """The state of an emulated processor, and the order in which its warps run."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -70,7 +70,7 @@ class Pointer:
 class Block:
     cluster: list["Block"] = field(default_factory=list)
     background: list[Callable[[], None]] = field(default_factory=list)
-    """What the cluster's copy engines still have to do. They do it only when every warp waits."""
+    """What the cluster's copy engines still have to do. They do it only when the warps wait."""
     warps: int = 1
     memory: dict[str, Pointer] = field(default_factory=dict)
     barriers: dict[int, Any] = field(default_factory=dict)
@@ -139,13 +139,16 @@ def complete(groups: Groups, allowed: int | str) -> None:
 
 
 def run_together(
-    programs: Iterable[Iterator[Condition]], background: list[Callable[[], None]]
+    programs: Sequence[Iterator[Condition]], background: list[Callable[[], None]], slowest: int
 ) -> None:
-    """Each program runs alone for as long as the conditions that it yields hold."""
-    waiting: dict[Iterator[Condition], Condition] = {program: lambda: True for program in programs}
+    """Each program runs alone for as long as the conditions that it yields hold. The `slowest`
+    goes on only when nothing else can, so it misses whatever does not wait for it."""
+    last = programs[slowest % len(programs)]
+    in_order = sorted(programs, key=lambda program: program is last)
+    waiting: dict[Iterator[Condition], Condition] = {program: lambda: True for program in in_order}
     while waiting:
         ready = next((program for program, may_go in waiting.items() if may_go()), None)
-        if ready is None:
+        if ready is None or (ready is last and background):
             require(background, "deadlock")
             background.pop(0)()
         elif (condition := next(ready, None)) is None:

@@ -180,7 +180,7 @@ class _Statements:
                         thread = host.lanes * n + np.arange(host.lanes)
                         values = host.values | {block_id: number, thread_id: thread}
                         programs.append(body(Warp(values, thread < threads, block, n)))
-                run_together(programs, shared.background)
+                run_together(programs, shared.background, slowest=1 + 3 * first // size)
                 for kept in (name for block in shared.cluster for name in block.borrowed):
                     raise Fault(f"a block ends without freeing its {kept}")
             yield from ()

@@ -113,7 +113,12 @@ class SpecialisedChain(SpecialisedBlock):
         emitter, span, (a, b, c) = self.emitter, self.span, self.rings
 
         def produce(ring: Ring, position: ir.Expr) -> ir.Stmt:
-            return ring.produce(position, self.frame.iteration, self.copier, tirx.const(0, "int32"))
+            # No one waits for a thread that fills nothing of a slot. If that thread waited for the
+            # slot, the barrier could get a whole lap ahead of it.
+            is_mixed = not ring.copies and any(other.copies for other in self.rings)
+            rank = tirx.const(0, "int32")
+            filled = ring.produce(position, self.frame.iteration, self.copier, rank)
+            return emitter.when(self.copier < 1 if is_mixed else True, filled)
 
         def one_iteration(n: ir.Expr) -> ir.Stmt:
             return ir.sequence(
