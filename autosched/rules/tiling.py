@@ -28,6 +28,7 @@ from autosched.rules.tile_choices import (
     registers_needed,
 )
 from autosched.rules.tiles import OperandTile, Tiling, registers_for
+from autosched.rules.windows import order_taps
 from autosched.steps import marks
 from autosched.steps.stage_contraction import operand_role
 
@@ -255,6 +256,7 @@ def _tile(draft: Draft, fusion: Fusion, intrinsic: Intrinsic) -> None:
         approximate=intrinsic.approximate,
         notes={"tile_rows": tile[0], "tile_columns": tile[1], "tile_depth": tile[2]},
     )
+    order_taps(draft, draft.tiling)
     draft.usage.registers = max(draft.usage.registers, prologue_registers(draft.context))
     # Each sum must wait for its last update, so too few of them leave the units idle.
     draft.usage.math_cycles *= 1 if intrinsic.roles else max(1, 4 / repeats[0] / repeats[1])

@@ -2,6 +2,7 @@
 
 import pytest
 
+import autosched
 from tests.gpu.test_kernels import check_on_gpu
 from tests.support import windows
 from tests.support.pinning import fused_schedules
@@ -20,3 +21,9 @@ EXAMPLES = windows.WINDOWS | {
 def test_sampled_schedules_match_numpy(name):
     for schedule in fused_schedules(EXAMPLES[name].func, "cuda", 3):
         check_on_gpu(EXAMPLES[name], schedule)
+
+
+def test_each_tile_of_channels_goes_through_all_taps():
+    example = windows.convolution((2, 1024, 130, 130), 16, 2, last="xwy")
+    for schedule in autosched.sample(example.func, "cuda", 3, taps_inside=True):
+        check_on_gpu(example, schedule)

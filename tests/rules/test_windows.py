@@ -1,7 +1,9 @@
 """Convolutions in any layout, with groups and phases: emulated, and run as plain loops."""
 
 import re
+from dataclasses import replace
 from math import gcd
+from random import Random
 
 import numpy as np
 import pytest
@@ -9,7 +11,10 @@ from tvm import te, tirx
 
 import autosched
 from autosched.analysis import Program, accept
+from autosched.hardware import describe
 from autosched.inspection.interpreter import interpret
+from autosched.intrinsics.catalog import permitted, select
+from autosched.search.setup import make_search, make_space
 from autosched.steps import apply_steps
 from tests.support import programs, windows
 from tests.support.emulator import counted_wgmmas, emulate
@@ -193,3 +198,36 @@ def test_a_stencil_multiplies_no_taps_between_strides(patch):
     x[...], w[:, :, 0, 0] = 1, np.inf
     emulate(schedule, [x, w, bias, y])
     assert np.isinf(y[..., 1:-1:2, 1:-1:2]).all() and np.isfinite(y[..., ::2, ::2]).all()
+
+
+def _with_a_small_cache(func, target=H100, **pins):
+    hardware = replace(describe(target), cache_bytes=1 << 10)
+    return make_space(accept(func), hardware, None, permitted(select(None), tf32=False), pins)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("example", "target"),
+    [
+        (windows.convolution((2, 128, 7, 6), 16, last="xwy"), H100),
+        (windows.convolution((1, 128, 9, 8), 24, pad=0), H100),
+        (windows.convolution((1, 192, 3, 4, 5), 8, 2, last="xy"), A100),
+        (windows.convolution((1, 128, 7, 7), 16, 3, 1, 0, transposed=True, last="xwy"), H100),
+        (windows.convolution((2, 256, 40), 32, 5, 2, 3, 2, 2, last="xwy"), H100),
+        (windows.convolution((1, 64, 6, 6), 16, last="xwy", dtype="float32"), H100),
+    ],
+)
+def test_each_tile_of_channels_may_go_through_all_taps(example, target):
+    space, rng = _with_a_small_cache(example.func, target, taps_inside=True), Random(0)
+    traces = (space.sample(rng) for _ in range(200))
+    trace = next(x for x in traces if any(name.endswith("taps_inside") for name in x.decisions))
+    schedule = apply_steps(space.func, trace.steps)
+    example.check(programs.without_threads(schedule))
+    example.check(lambda *arrays: emulate(schedule, arrays, target))
+
+
+@pytest.mark.parametrize(("channels", "reorders"), [(256, False), (1024, True), (2048, True)])
+def test_taps_go_inside_untuned_where_the_cache_would_lose_their_pixels(channels, reorders):
+    func = windows.convolution((4, channels, 90, 90), 48, last="xwy").func
+    (first,) = make_search(space_of(func, H100), 0).propose(1)
+    assert any(y for x, y in first.decisions.items() if x.endswith("taps_inside")) == reorders
