@@ -57,9 +57,9 @@ def _tally_tiles(draft: Draft, tiling: Tiling) -> None:
         0, usage.tile_bytes - _bytes_of(tiling.a) - (tiling.whole_bytes or _bytes_of(tiling.b))
     )
     # Rows that only pad a tile are not read from memory.
-    ahead *= sum(map(min, contraction.shape, tiling.shape)) / sum(tiling.shape)
+    filled = sum(map(min, contraction.shape, tiling.shape)) / sum(tiling.shape)
     wanted = min(_BYTES_IN_FLIGHT / together, usage.loaded_bytes / 2)
-    usage.slowdown *= 1 + 0.7 * max(0, 1 - ahead / wanted)
+    usage.slowdown *= 1 + 0.7 * max(0, 1 - filled * ahead / wanted)
     usage.slowdown *= 1 + 0.3 * max(0, 0.75 - usage.blocks / hardware.cores)
     usage.slowdown *= 1 if tiling.specialisation else 1.2
     usage.slowdown *= 1.1 if any(_is_clustered(step) for step in draft.steps) else 1
