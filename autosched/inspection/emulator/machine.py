@@ -1,7 +1,7 @@
 """The state of an emulated processor, and the order in which its warps run."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -139,16 +139,17 @@ def complete(groups: Groups, allowed: int | str) -> None:
 
 
 def run_together(
-    programs: Sequence[Iterator[Condition]], background: list[Callable[[], None]], slowest: int
+    programs: Iterable[Iterator[Condition]],
+    background: list[Callable[[], None]],
+    slowest: Iterator[Condition],
 ) -> None:
     """Each program runs alone for as long as the conditions that it yields hold. The `slowest`
     goes on only when nothing else can, so it misses whatever does not wait for it."""
-    last = programs[slowest % len(programs)]
-    in_order = sorted(programs, key=lambda program: program is last)
+    in_order = sorted(programs, key=lambda program: program is slowest)
     waiting: dict[Iterator[Condition], Condition] = {program: lambda: True for program in in_order}
     while waiting:
         ready = next((program for program, may_go in waiting.items() if may_go()), None)
-        if ready is None or (ready is last and background):
+        if ready is None or (ready is slowest and background):
             require(background, "deadlock")
             background.pop(0)()
         elif (condition := next(ready, None)) is None:

@@ -180,7 +180,9 @@ class _Statements:
                         thread = host.lanes * n + np.arange(host.lanes)
                         values = host.values | {block_id: number, thread_id: thread}
                         programs.append(body(Warp(values, thread < threads, block, n)))
-                run_together(programs, shared.background, slowest=1 + 3 * first // size)
+                # Of the last block, so that the first still runs ahead. Each cluster has another.
+                slowest = programs[-block.warps :][(1 + 3 * first // size) % block.warps]
+                run_together(programs, shared.background, slowest)
                 for kept in (name for block in shared.cluster for name in block.borrowed):
                     raise Fault(f"a block ends without freeing its {kept}")
             yield from ()
