@@ -133,6 +133,8 @@ def test_the_names_that_can_be_pinned_are_those_that_the_rules_decide():
         func = accept(windows.WINDOWS["turned_result"].func)
         space = make_space(func, describe("nvidia/nvidia-h100"), None, select(None), pins)
         made |= {x.partition(".")[2] for _ in range(30) for x in space.sample(rng).decisions}
+    deep = space_of(workloads.conv2d(4, 90, 90, 2048, 48, 3, 1, 1), "nvidia/nvidia-h100")
+    made |= {x.partition(".")[2] for _ in range(30) for x in deep.sample(rng).decisions}
     gradient = accept(workloads.attention_backward(1, 1, 256, 256, 32, causal=True))
     space = make_space(
         gradient, describe("nvidia/nvidia-h100"), None, select(None), {"fusion": "merged"}
