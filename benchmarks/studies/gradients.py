@@ -3,7 +3,6 @@
 python -m benchmarks.studies.gradients [NAME ...] [--time-limit SECONDS]
 """
 
-import argparse
 import tempfile
 import warnings
 from collections.abc import Callable, Sequence
@@ -17,6 +16,7 @@ from torch.nn import functional
 import autosched
 import autosched.torch
 from autosched import workloads
+from benchmarks.studies.arguments import names_and_time_limit
 from benchmarks.suites import attention, attention_peers
 from benchmarks.timing import DEVICE, Call, captured, time_in_turns
 
@@ -122,12 +122,7 @@ RACES: dict[str, Callable[[float | None], Race]] = {
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=list(RACES), metavar="NAME")
-    parser.add_argument("--time-limit", type=float, metavar="SECONDS")
-    options = parser.parse_args()
-    if unknown := set(options.names) - RACES.keys():
-        parser.error(f"{min(unknown)} is not one of {', '.join(RACES)}")
+    options = names_and_time_limit(__doc__, RACES)
     warnings.filterwarnings("ignore", "The log")
     for name in options.names:
         _, peer = calls = RACES[name](options.time_limit)

@@ -3,7 +3,6 @@
 python -m benchmarks.studies.indexed [--time-limit SECONDS] [NAME...]
 """
 
-import argparse
 import tempfile
 import warnings
 from collections.abc import Callable
@@ -15,6 +14,7 @@ from tvm import te, tirx, topi
 from tvm.script import tirx as T
 
 import autosched
+from benchmarks.studies.arguments import names_and_time_limit
 from benchmarks.timing import DEVICE, time_in_turns
 
 RUNS = 3
@@ -124,12 +124,7 @@ def race(name: str, case: Case, kernels: dict[str, autosched.Kernel]) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=list(CASES), metavar="NAME")
-    parser.add_argument("--time-limit", type=float, metavar="SECONDS")
-    options = parser.parse_args()
-    if unknown := set(options.names) - CASES.keys():
-        parser.error(f"{min(unknown)} is not one of {', '.join(CASES)}")
+    options = names_and_time_limit(__doc__, CASES)
     for name in options.names:
         race(name, case := CASES[name](), built(case, options.time_limit))
 
