@@ -48,7 +48,7 @@ class Factor:
     further: "Factor | None" = None
     """And the array of its positions or its scales."""
     tests: int = 0
-    """That an element must pass not to be zero, as at the edges of a padded window."""
+    """How many comparisons decide whether an element is zero, as at a padded window's edges."""
 
     @property
     def compact(self) -> bool:

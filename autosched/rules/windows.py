@@ -11,9 +11,9 @@ from autosched.rules.estimate import streaming_cycles
 from autosched.rules.tiles import Tiling
 from autosched.tir import dtypes
 
-_KEPT, _LOST = 0.65, 1.25
-"""Shares of the cache. If a tap's pixels take the first, the next tap finds all of them there, and
-if the second, none."""
+_ALL_HIT, _ALL_MISS = 0.65, 1.25
+"""The size of one tap's pixels over that of L2, up to which the next tap finds all of them there,
+and from which it finds none."""
 _EXPOSED = 0.4
 """The share of main memory's time that does not hide behind a block's other work."""
 
@@ -27,9 +27,9 @@ def order_taps(draft: Draft, tiling: Tiling) -> None:
         return
     chunks, rest = divmod(channels, tiling.step_loop.extent * tiling.intrinsic.shape[2])
     is_whole = not rest and tiling.iterations == tiling.depth_loop.extent == prod(window) * chunks
-    is_free = not (contraction.scale_period or draft.context.prologue)
-    is_free &= draft.context.program.is_fixed(draft.stage, contraction.depth)
-    if is_whole and is_free and chunks > 1 and draft.choose("taps_inside", [False, True]):
+    may_reorder = not (contraction.scale_period or draft.context.prologue)
+    may_reorder &= draft.context.program.is_fixed(draft.stage, contraction.depth)
+    if is_whole and may_reorder and chunks > 1 and draft.choose("taps_inside", [False, True]):
         tap, chunk = draft.split(tiling.depth_loop, chunks)
         draft.reorder(chunk, tap)
         tiling.depth_loop = draft.fuse(chunk, tap)
@@ -45,5 +45,5 @@ def _bytes_from_memory_again(draft: Draft, tiling: Tiling, channels: int) -> flo
             together = hardware.cores / tiling.tiles[1 - n] / tiling.cluster_parts
             held += min(rows, together * tiling.shape[n]) * channels * size
             again += rows * contraction.shape[2] * (size - factor.bytes_each)
-    missed = (held / hardware.cache_bytes - _KEPT) / (_LOST - _KEPT)
+    missed = (held / hardware.cache_bytes - _ALL_HIT) / (_ALL_MISS - _ALL_HIT)
     return again * min(1, max(0, missed))

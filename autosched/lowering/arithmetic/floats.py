@@ -88,7 +88,7 @@ def for_code_generators(body: ir.Stmt, hardware: Hardware) -> ir.Stmt:
 
 
 def _shifted_up(cast: ir.Expr) -> ir.Expr:
-    """A bfloat16 that is half of a word widens in one instruction so, and else in two."""
+    """Widens a bfloat16 in the low half of a word by one shift, where a cast takes two steps."""
     half = cast.value
     if (ir.dtype_of(cast), ir.dtype_of(half)) != ("float32", "bfloat16"):
         return cast
