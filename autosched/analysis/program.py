@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Container, Iterable
 from functools import cached_property
+from math import prod
 
 from tvm import tirx
 from tvm.ir import Var
@@ -73,6 +74,16 @@ class Program:
         """Whether it must be in memory, if these stages are one kernel."""
         users = (*self.readers[buffer], *self.writers[buffer])
         return self.is_argument(buffer) or any(each not in stages for each in users)
+
+    def bytes_touched(self, stage: Stage, buffer: ir.Buffer) -> int:
+        """At most. Lookups may reach just a few rows of a table, or of a cache."""
+        nest, whole = self.nests[self.position[stage]], ir.bytes_of(buffer)
+        accesses = [x for x in ir.loads(nest) if x.source.same_as(buffer)]
+        accesses += (x for x in ir.find(nest, tirx.BufferStore) if x.buffer.same_as(buffer))
+        extents = [ir.as_extent(each.extent) for each in ir.find(nest, tirx.For)]
+        if None in extents or not (accesses and all(ir.loads(list(x.indices)) for x in accesses)):
+            return whole
+        return min(whole, len(accesses) * prod(extents) * dtypes.size(ir.element_type(buffer)))
 
     def ends_in_small_floats(self, stages: Iterable[Stage]) -> bool:
         """Whether every argument that depends on these stages holds floats of 16 bits or fewer."""

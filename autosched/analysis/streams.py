@@ -172,9 +172,10 @@ class Walk:
         size, indices = dtypes.size(ir.dtype_of(access)), list(access.indices)
         chooses = any(map(ir.choice_parts, ir.find(indices, (tirx.Select, Call))))
         choices = count_operations(indices) if chooses else 0
-        return Stream(
-            size, ir.bytes_of(access.source), tuple(strides), tuple(slides), stored, choices
-        )
+        reach = ir.bytes_of(access.source)
+        if ir.loads(indices):
+            reach = min(sampled(reach), sampled(stage.iterations) * size)
+        return Stream(size, reach, tuple(strides), tuple(slides), stored, choices)
 
 
 def _slide(index: ir.Expr, axes: Sequence[Axis], row: int, columns: list[int]) -> Slide:

@@ -14,7 +14,7 @@ from autosched.rules import forms
 from autosched.rules.draft import StageContext
 from autosched.rules.estimate import ResourceEstimate, streaming_cycles
 from autosched.space import Space, Trace
-from autosched.tir import dtypes, ir
+from autosched.tir import dtypes
 
 Features = dict[str, float]
 
@@ -214,7 +214,7 @@ def _outside_bytes(context: StageContext, stages: list[Stage]) -> int:
     """Of the buffers that these stages share with the caller or with other stages."""
     program, touched = context.program, {x for stage in stages for x in stage.reads | stage.writes}
     return sum(
-        ir.bytes_of(buffer)
+        max(program.bytes_touched(x, buffer) for x in stages if buffer in x.reads | x.writes)
         for buffer in touched
         if program.is_argument(buffer)
         or not {*program.readers[buffer], *program.writers[buffer]} <= set(stages)

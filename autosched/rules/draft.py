@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
 from math import prod
 from typing import Any, Protocol, TypeVar
@@ -133,7 +133,8 @@ class StageContext:
     def traffic(self) -> tuple[int, int]:
         """The bytes that the stage must load, and store."""
         reads, writes = self.stage.reads, self.stage.writes
-        return sum(map(ir.bytes_of, reads - writes)), sum(map(ir.bytes_of, writes))
+        touched = partial(self.program.bytes_touched, self.stage)
+        return sum(map(touched, reads - writes)), sum(map(touched, writes))
 
     def epilogue_operations(self, quick: bool = False) -> int:
         """Roughly, for each element."""

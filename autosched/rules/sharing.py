@@ -27,7 +27,9 @@ class ShareLoops:
         ]
         count, hardware, threads = prod(loops[n] for n in shared), draft.hardware, 0
         if hardware.is_gpu:
-            sizes = [n for n in (1, 8, 32, 64, 128, 256) if n < 2 * count]
+            # Less than a warp pays only while it brings idle cores to work.
+            least = min(hardware.lanes, count // hardware.cores)
+            sizes = [n for n in (1, 8, 32, 64, 128, 256) if least <= n < 2 * count]
             threads = draft.choose("threads", sizes, sizes[-3:])
         draft.rewrite(["share_loops", draft.block, {"loops": shared, "threads": threads}], [])
         draft.usage.math_cycles = prod(loops.values()) * max(1, len(draft.stage.reads))

@@ -1,12 +1,16 @@
-"""An untuned build when the assembler refuses its best guesses, or spills in them."""
+"""What an untuned build picks, and what it does if the assembler refuses that or spills."""
 
 from dataclasses import replace
 
 import pytest
+from tvm.script import tirx as T
 
 import autosched
 from autosched import workloads
 from autosched.building import untuned
+from autosched.cost_model.features import kernels_of
+from autosched.search.setup import default_trace
+from tests.support.pinning import space_of
 from tests.support.sized import H100
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:The log")]
@@ -34,3 +38,21 @@ def test_it_passes_over_kernels_that_spill(spills, taken, log, monkeypatch):
     monkeypatch.setattr(untuned, "static_binary", spilling)
     source = autosched.build(workloads.softmax(512, 512), H100, log=log).source
     assert [each.source for each in made].index(source) == taken and len(made) == len(spills)
+
+
+@pytest.mark.parametrize("batch", [8, 32, 256])
+def test_a_row_of_a_large_cache_is_written_by_whole_warps(batch):
+    @T.prim_func(s_tir=True)
+    def update(
+        New: T.Buffer((batch, 8, 128), "float16"),
+        At: T.Buffer((1,), "int32"),
+        Cache: T.Buffer((batch, 8, 4096, 128), "float16"),
+    ):
+        for b, h, d in T.grid(batch, 8, 128):
+            with T.sblock("put"):
+                vb, vh, vd = T.axis.remap("SSS", [b, h, d])
+                Cache[vb, vh, At[0], vd] = New[vb, vh, vd]
+
+    space = space_of(update, H100)
+    (kernel,) = kernels_of(default_trace(space), space)
+    assert kernel.features["threads"] >= 32 and kernel.features["bytes"] < 5000 * batch
