@@ -6,7 +6,7 @@ from math import prod
 from numbers import Integral
 from random import Random
 
-from tvm import s_tir
+from tvm import s_tir, tirx
 
 from autosched.analysis import FunctionLike, accept
 from autosched.analysis.constants import ConstantsLike, with_constants
@@ -51,8 +51,22 @@ def build(
     func = with_constants(accept(func, symbolic=True), constants)
     hardware = target if isinstance(target, Hardware) else describe(target)
     allowed = Relaxations.of_options(tf32, deterministic)
+    return best_kernel(func, hardware, log, allowed, intrinsics, shapes, require_tuned)
+
+
+def best_kernel(
+    func: tirx.PrimFunc,
+    hardware: Hardware,
+    log: LogPath,
+    allowed: Relaxations,
+    intrinsics: IntrinsicsLike,
+    shapes: ShapesLike,
+    require_tuned: bool = False,
+    effort: float = 1,
+) -> Kernel:
+    """Of an accepted function. `effort` scales the search for an untuned schedule."""
     chosen, key, device = (
-        permitted(select(intrinsics), tf32),
+        permitted(select(intrinsics), allowed.approximate),
         Workload.of(func).key,
         Device.of(hardware),
     )
@@ -73,8 +87,8 @@ def build(
     )
     if require_tuned:
         raise LogError(message)
-    warnings.warn(message, AutoschedWarning, stacklevel=2)
-    guesser = Guesser(hardware, chosen, Library(log, device, allowed))
+    warnings.warn(message, AutoschedWarning, stacklevel=3)
+    guesser = Guesser(hardware, chosen, Library(log, device, allowed), effort)
     return kernel_of(guesser.for_sizes(func, hints) if hints else guesser.static(func))
 
 

@@ -35,6 +35,7 @@ class Guesser(NamedTuple):
     hardware: Hardware
     intrinsics: tuple[Intrinsic, ...]
     library: Library
+    effort: float = 1
 
     def guesses(self, func: tirx.PrimFunc) -> list[Trace]:
         """The first that compiles without spilling is the untuned kernel. None was found wrong."""
@@ -60,7 +61,7 @@ class Guesser(NamedTuple):
         self, func: tirx.PrimFunc, intrinsics: tuple[Intrinsic, ...], effort: float
     ) -> PartSearch:
         space = make_space(func, self.hardware, None, intrinsics, UNTUNED, self.library.allowed)
-        search = make_search(space, 0, self.library.experience(space), effort)
+        search = make_search(space, 0, self.library.experience(space), effort * self.effort)
         search.exclude(self.library.refuted(func))
         return search
 

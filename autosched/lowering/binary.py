@@ -1,5 +1,6 @@
 """Generating the host's and the device's code for a scheduled function."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -24,6 +25,8 @@ from autosched.tir import symbolic
 
 ENTRY = "autosched.entry"
 """The attribute by which a function asks for a symbol other than "main"."""
+_VARIABLE_LOCATIONS = re.compile(r"^ +#dbg_.*\n", re.MULTILINE)
+"""No debugger reads them, and they take up to a third of the time of loading."""
 
 
 def compile_function(
@@ -69,7 +72,7 @@ def generate(entry: tirx.PrimFunc, parameters: tuple[Parameter, ...], hardware: 
     host[name] = resolve_addresses(host[name])
     host = transform.LowerIntrin()(transform.LowerTVMBuiltin()(host))
     host_module = codegen_build(host, full_target(hardware).host)
-    host_code = host_module.inspect_source("ll")
+    host_code = _VARIABLE_LOCATIONS.sub("", host_module.inspect_source("ll"))
     common = parameters, hardware, 0, host_code
     if not devices:
         return Binary(*common, source=host_code, entry=name)

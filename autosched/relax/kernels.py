@@ -1,6 +1,7 @@
 """A model's distinct kernels: counting, tuning and building them."""
 
 import os
+import sys
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -12,7 +13,7 @@ from typing import Any
 from tvm import s_tir, tirx
 
 from autosched.analysis import accept
-from autosched.building.api import build
+from autosched.building.api import best_kernel
 from autosched.building.shapes import Hint, ShapesLike, ShapesOfEach
 from autosched.cost_model import Prior
 from autosched.errors import (
@@ -34,6 +35,7 @@ from autosched.lowering.cuda.nvrtc import require_compiler
 from autosched.lowering.digest import Indescribable, digest
 from autosched.measure.apart import Submit, is_worth_workers, workers_for_calls
 from autosched.measure.workers import RemoteError, WorkerDied
+from autosched.relax.effort import efforts
 from autosched.relax.linking import named
 from autosched.relax.settings import Settings
 from autosched.relax.sizes import shapes_for
@@ -200,10 +202,18 @@ class Kernels:
         # Products take longest, and so start first.
         missing = sorted((x for x in kernels if not found[x.name]), key=lambda x: -_depth(x.func))
         errors = {}
+        shares = self._efforts() if missing else {}
         is_worth = self._submit is None and is_worth_workers(len(missing))
         with workers_for_calls() if is_worth else nullcontext(self._submit) as submit:
             calls = [
-                partial(builder.build, x.name, x.func, x.shapes, self._allowed_for(x))
+                partial(
+                    builder.build,
+                    x.name,
+                    x.func,
+                    x.shapes,
+                    self._allowed_for(x),
+                    shares.get(x.name, 1),
+                )
                 for x in missing
             ]
             results = [submit(call).result if submit else call for call in calls]
@@ -216,6 +226,10 @@ class Kernels:
         for kernel in kernels:
             kernel.tuned = kernel.tuned if kernel.name in errors else found[kernel.name].tuned
         return {name: each for name, each in found.items() if name not in errors}, errors
+
+    def _efforts(self) -> dict[str, float]:
+        fixed = {x.name: (x.func, x.calls) for x in self.listed if not x.shapes}
+        return efforts(fixed, self.hardware) if self.hardware.is_gpu else {}
 
     def _cache_keys(self, kernels: list[ModelKernel]) -> dict[str, list[Any]]:
         """An untuned kernel takes a search to choose, which learns from all that the log has."""
@@ -280,7 +294,12 @@ def _depth(func: tirx.PrimFunc) -> int:
 
 
 def _get_ready(hardware: Hardware) -> None:
+    # XGBoost imports these if it can, which takes seconds that a worker has no use for.
+    unused: dict[str, Any] = dict.fromkeys({"pandas", "sklearn"} - sys.modules.keys())
+    sys.modules.update(unused)
     Prior.shipped(hardware)
+    for name in unused:
+        del sys.modules[name]
     if hardware.kind == "cuda":
         require_compiler()
 
@@ -297,9 +316,15 @@ class _Builder:
     intrinsics: IntrinsicsLike
 
     def build(
-        self, name: str, func: tirx.PrimFunc, shapes: ShapesLike, allowed: Relaxations
+        self,
+        name: str,
+        func: tirx.PrimFunc,
+        shapes: ShapesLike,
+        allowed: Relaxations,
+        effort: float,
     ) -> Kernel:
+        func = accept(named(func, name), symbolic=True)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The log .* has no record", AutoschedWarning)
-            options: Any = {"log": self.log, "intrinsics": self.intrinsics, **_as_options(allowed)}
-            return build(named(func, name), self.hardware, shapes=shapes, **options)
+            given = self.hardware, self.log, allowed, self.intrinsics, shapes
+            return best_kernel(func, *given, effort=effort)

@@ -9,6 +9,8 @@ import autosched
 from autosched import workloads
 from autosched.building import untuned
 from autosched.cost_model.features import kernels_of
+from autosched.hardware import describe
+from autosched.relax.effort import efforts
 from autosched.search.setup import default_trace
 from tests.support.pinning import space_of
 from tests.support.sized import H100
@@ -56,3 +58,11 @@ def test_a_row_of_a_large_cache_is_written_by_whole_warps(batch):
     space = space_of(update, H100)
     (kernel,) = kernels_of(default_trace(space), space)
     assert kernel.features["threads"] >= 32 and kernel.features["bytes"] < 5000 * batch
+
+
+def test_a_models_search_goes_to_the_kernels_that_take_its_time():
+    large, small = workloads.matmul(4096, 4096, 4096), workloads.softmax(512, 512)
+    hardware, kernels = describe(H100), {"large": (large, 1), "small": (small, 1)}
+    assert efforts(kernels, hardware) == {"large": 1, "small": 0.2}
+    assert efforts(kernels | {"small": (small, 100)}, hardware) == {"large": 1, "small": 1}
+    assert set(efforts(dict.fromkeys(range(30), (large, 1)), hardware).values()) == {0.2}

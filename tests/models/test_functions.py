@@ -16,6 +16,7 @@ from torch.nn import functional as F  # noqa: E402
 
 import autosched  # noqa: E402
 from autosched import ArgumentError, LogError, WorkloadError  # noqa: E402
+from autosched.building.api import best_kernel  # noqa: E402
 from autosched.cli import main  # noqa: E402
 from autosched.logs.upkeep import merge, prune  # noqa: E402
 from autosched.relax.kernels import Kernels  # noqa: E402
@@ -271,11 +272,11 @@ def test_a_long_compile_shows_its_progress_on_a_terminal(given, log, monkeypatch
 def test_determinism_follows_pytorchs_switch(switch, option, expected, given, log, monkeypatch):
     asked = []
 
-    def noting(*arguments, **options):
-        asked.append(options["deterministic"])
-        return autosched.build(*arguments, **options)
+    def noting(func, hardware, log, allowed, *others, **options):
+        asked.append(not allowed.nondeterministic)
+        return best_kernel(func, hardware, log, allowed, *others, **options)
 
-    monkeypatch.setattr("autosched.relax.kernels.build", noting)
+    monkeypatch.setattr("autosched.relax.kernels.best_kernel", noting)
     torch.use_deterministic_algorithms(switch)
     try:
         build(layer, *given, log=log, deterministic=option)

@@ -215,5 +215,5 @@ def test_a_second_compile_neither_fuses_nor_searches(built, log, monkeypatch):
     checked(compiled(function, log, dynamic=False), function, randn(3, 4))
     torch.compiler.reset()
     monkeypatch.setattr(running, "plan_region", None)
-    monkeypatch.setattr(kernels, "build", None)
+    monkeypatch.setattr(kernels, "best_kernel", None)
     assert checked(compiled(function, log, dynamic=False), function, randn(3, 4)).kernels

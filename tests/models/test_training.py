@@ -36,7 +36,7 @@ def _fresh():
 def plain_loops(monkeypatch):
     """They take a tenth of the time to build."""
     monkeypatch.setattr(kernels, "is_worth_workers", lambda _: False)
-    monkeypatch.setattr(kernels, "build", lambda func, *_, **__: unscheduled(func, QUICKLY))
+    monkeypatch.setattr(kernels, "best_kernel", lambda func, *_, **__: unscheduled(func, QUICKLY))
 
 
 def largest_result(planned):
