@@ -12,6 +12,8 @@ from autosched.tir import ir
 
 _CACHE_SHARE = 10
 """Prefetches take one part in so many of the cache. A quarter slowed the kernels before them."""
+_SCALE_SHARE = 16
+"""Scales and zero points are at most one part in so many of a product's weights."""
 
 
 @dataclass(frozen=True)
@@ -26,9 +28,13 @@ class DependentLaunch:
         if not draft.unless_pinned("dependent_launch"):
             return Declined("it is switched off")
         streamed = streamed_arguments(draft.context)
-        total = max(1, sum(map(ir.bytes_of, streamed.values())))
-        share = min(1, draft.hardware.cache_bytes / _CACHE_SHARE / total)
-        heads = [[n, *_heads(draft, buffer, share)] for n, buffer in streamed.items()]
+        sizes = {n: ir.bytes_of(buffer) for n, buffer in streamed.items()}
+        room, total = draft.hardware.cache_bytes / _CACHE_SHARE, max(1, sum(sizes.values()))
+        # Scales come whole and first: a load of one would queue behind all the weights in flight.
+        scales = [n for n in sizes if sizes[n] <= min(total / _SCALE_SHARE, room / len(sizes))]
+        shares = dict.fromkeys(scales, 1.0)
+        shares |= {n: min(1, room / total) for n in sizes if n not in shares}
+        heads = [[n, *_heads(draft, streamed[n], share)] for n, share in shares.items()]
         draft.steps.append(["launch_early", heads])
         return None
 

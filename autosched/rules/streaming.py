@@ -3,8 +3,10 @@
 from functools import partial
 from math import log2, prod
 
+from tvm.ir import TensorLoad
+
 from autosched.analysis import Stage
-from autosched.analysis.access import main_load, pieces_of
+from autosched.analysis.access import main_load, pieces_of, steps_sharing
 from autosched.analysis.contraction import find_factors
 from autosched.intrinsics.roles import roles_on
 from autosched.rules.draft import Draft, StageContext
@@ -94,7 +96,15 @@ def _read_whole(stage: Stage) -> list[ir.Buffer]:
         if loads[0] is None or any(ir.loads(list(load.indices)) for load in loads):
             continue
         buffers = list(dict.fromkeys(load.source for load in loads))
-        uses = stage.iterations / max(1, sum(prod(ir.shape_of(each)) for each in buffers))
+        elements = sum(prod(ir.shape_of(each)) for each in buffers)
+        weights = elements * _packed_in(stage, loads[0])
         is_large = sum(map(ir.bytes_of, buffers)) >= _LEAST_BYTES
-        found += buffers if is_large and 1 <= uses <= _FEW_USES else []
+        if is_large and elements <= stage.iterations <= _FEW_USES * weights:
+            found += (load.source for load in ir.loads(factor))  # With their scales.
     return found
+
+
+def _packed_in(stage: Stage, load: TensorLoad) -> int:
+    """The weights in each of its elements."""
+    extents = {axis.var: axis.extent for axis in stage.axes}
+    return prod(steps_sharing(load, x, extents) for x in ir.variables(load) & extents.keys())

@@ -76,6 +76,14 @@ def test_weights_that_few_rows_use_are_prefetched_once(rows, expected, monkeypat
     assert sorted(seen) == list(range(expected))
 
 
+@pytest.mark.parametrize(("rows", "group"), [(1, 128), (16, 128), (48, 64)])
+def test_packed_weights_are_prefetched_after_all_of_their_scales(rows, group):
+    func = workloads.quantized_linear(rows, 14336, 4096, group=group)
+    (_, (scales, weights)) = default_trace(space_of(func, H100)).steps[-1]
+    assert scales == [2, 1, 14336 * 4096 // group * 2]
+    assert weights[0] == 1 and 1 << 20 < weights[1] * weights[2] < 6 << 20
+
+
 def test_a_prefetch_that_no_rule_would_ask_for_is_refused():
     schedule = apply_steps(accept(workloads.softmax(8, 64)), [["launch_early", [[0, 0, 16]]]])
     with pytest.raises(autosched.ScheduleError, match="cannot be prefetched"):
