@@ -38,6 +38,9 @@ _FEW_ROWS = 64
 """Instructions are more flexible in their columns, so few rows may be better put there."""
 _SCALING_CYCLES = 1 / 256
 """For each sum in each K iteration. About half hides behind another group's instructions."""
+_SYNCHRONOUS, _OPAQUE = 1.04, 1.3
+"""Where memory sets the pace, the roofline cannot tell instructions apart. Synchronous ones hide
+less latency, and opaque sums also pass through shared memory."""
 UNTILED = "none"
 
 
@@ -80,7 +83,11 @@ class MultiLevelTiling:
         name = draft.choose("intrinsic", [*fitting, *untiled], [fastest, *untiled])
         if name == UNTILED:
             return Declined("the search chose no intrinsic")
-        _tile(draft, fusion, fitting[name])
+        _tile(draft, fusion, chosen := fitting[name])
+        if fitting[fastest].roles and not chosen.roles:
+            draft.usage.slowdown *= (
+                _SYNCHRONOUS if isinstance(chosen.c.fragment, Layout) else _OPAQUE
+            )
         return None
 
 

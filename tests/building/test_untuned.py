@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import pytest
+from tvm import te
 from tvm.script import tirx as T
 
 import autosched
@@ -66,3 +67,20 @@ def test_a_models_search_goes_to_the_kernels_that_take_its_time():
     assert efforts(kernels, hardware) == {"large": 1, "small": 0.2}
     assert efforts(kernels | {"small": (small, 100)}, hardware) == {"large": 1, "small": 1}
     assert set(efforts(dict.fromkeys(range(30), (large, 1)), hardware).values()) == {0.2}
+
+
+@pytest.mark.parametrize("shape", [(100352, 256, 64), (25088, 512, 128), (65536, 128, 32)])
+def test_a_shallow_product_with_a_residual_keeps_its_sums_in_registers(shape):
+    rows, columns, depth = shape
+    a, b = (te.placeholder((n, depth), "bfloat16") for n in (rows, columns))
+    gain, bias = (te.placeholder((columns,)) for _ in range(2))
+    rest, k = te.placeholder((rows, columns), "bfloat16"), te.reduce_axis((0, depth))
+    product = te.compute(
+        rest.shape, lambda i, j: te.sum(a[i, k].astype("float32") * b[j, k].astype("float32"), k)
+    )
+    out = te.compute(
+        rest.shape,
+        lambda i, j: te.max(product[i, j] * gain[j] + bias[j] + rest[i, j], 0).astype("bfloat16"),
+    )
+    trace = default_trace(space_of(te.create_prim_func([a, b, gain, bias, rest, out]), H100))
+    assert "wmma" not in str(trace.decisions)
