@@ -1,5 +1,6 @@
 """Checking and timing on a GPU. Results are compared there, so only a verdict comes back."""
 
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -45,6 +46,11 @@ _LEAST_FLUSH_BYTES = 256 << 20
 """Clearing this much also keeps the GPU busy until the kernel's launch has been queued."""
 
 
+@cache
+def compare_cubin(arch: str) -> bytes:
+    return compile_cuda(COMPARE_SOURCE, arch).code
+
+
 class CudaBench(Bench):
     def __init__(
         self,
@@ -57,8 +63,7 @@ class CudaBench(Bench):
         self._cuda = device.cuda
         self._flush = device.empty([max(_LEAST_FLUSH_BYTES, 2 * hardware.cache_bytes)], "uint8")
         self._verdict = device.empty([1], "uint64")
-        cubin = compile_cuda(COMPARE_SOURCE, hardware.arch).code
-        self._compare = device.function(cubin, "first_miss")
+        self._compare = device.function(compare_cubin(hardware.arch), "first_miss")
         self._events: list[Any] = []
         self._recorded = 0
         super().__init__(cases, names, device, tvm.cuda(0))

@@ -17,7 +17,7 @@ from autosched.lowering import compile_variant
 from autosched.lowering.constants import compile_with_constants
 from autosched.measure.bench import Bench
 from autosched.measure.cpu_bench import CpuBench
-from autosched.measure.cuda_bench import CudaBench
+from autosched.measure.cuda_bench import CudaBench, compare_cubin
 from autosched.measure.cuda_device import CudaDevice
 from autosched.measure.survey import SurveyPlan, survey
 from autosched.reference import Case, Given, Host, Leeway, Reference
@@ -102,7 +102,9 @@ class Runner:
             os.environ["CUDA_VISIBLE_DEVICES"] = gpu.selector
         self._held, self._job = held, job
         self._kernels: list[Kernel] = []
-        held.device.empty([1], "uint8")  # A GPU's context takes time, but disturbs no timing.
+        if job.hardware.is_gpu:  # These take time, but need no turn on the device.
+            held.device.empty([1], "uint8")
+            compare_cubin(job.hardware.arch)
 
     def prepare(self) -> None:
         """Compute the cases, if they are on this device."""

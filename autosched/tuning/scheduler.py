@@ -8,6 +8,7 @@ from functools import partial
 from typing import NamedTuple
 
 from autosched.errors import AutoschedError
+from autosched.measure import Measurer
 from autosched.measure.room import is_short_of_memory, runners_that_fit
 from autosched.tuning.task import TaskSearch
 
@@ -22,6 +23,11 @@ class Budget(NamedTuple):
     seconds: float | None
     trials: int | None
     until_converged: bool = False
+
+
+def heft(weight: float | None, measurer: Measurer) -> float:
+    """Orders searches by their likely share of the time, before anything is measured."""
+    return (weight or 1) * measurer.argument_bytes
 
 
 class TaskScheduler:
@@ -118,11 +124,7 @@ class TaskScheduler:
         # Each gets its untuned kernel timed before any gets more, the likely heaviest first.
         if new:
             first = (run for run in new if run in open_)
-            return max(
-                first,
-                key=lambda x: (self._weights[x] or 1) * x.measurer.argument_bytes,
-                default=None,
-            )
+            return max(first, key=lambda x: heft(self._weights[x], x.measurer), default=None)
         if awaited + self._batch > self._most_awaited + len(self._runs):
             return None
 
@@ -139,7 +141,11 @@ class TaskScheduler:
         best = next(iter(unknown), None) or max(open_, key=gain, default=None)
         if best is not None and not has_room(best) and self._budget.seconds:
             best = max(filter(has_room, open_), key=gain, default=None)
-        return best if best is not None and has_room(best) else None
+        if best is None or not has_room(best):
+            return None
+        # While it has trials in flight it keeps its runner, whose room a weightier one waits for.
+        asleep = (run for run in wanting if not (run.is_used_up or run in open_))
+        return best if unknown or 2 * gain(best) >= max(map(gain, asleep), default=0) else None
 
     def _awaits_first_times(self, wanting: list[TaskSearch]) -> bool:
         """They say where the budget should go, but one that hangs may hold up only a part of it."""

@@ -32,7 +32,7 @@ from autosched.space import Space
 from autosched.space.pins import Pins
 from autosched.tir.relaxations import Relaxations
 from autosched.tuning.progress import Progress
-from autosched.tuning.scheduler import Budget, TaskScheduler
+from autosched.tuning.scheduler import Budget, TaskScheduler, heft
 from autosched.tuning.task import Ledger, Subject, TaskSearch
 
 _SECONDS_FOR_FULL_EFFORT = 8
@@ -182,7 +182,10 @@ class Session:
             return [None if is_same else partial(guesser.guesses, task.func) for task in tasks]
         tree = None if isinstance(self.pool, DevicePool) else self.pool.tree
         submit = workers.enter_context(workers_for_calls(tree))
-        return [submit(guesser.guesses, task.func) for task in tasks]
+        hefts = [heft(task.weight, x) for task, x in zip(tasks, self._measurers, strict=True)]
+        order = sorted(range(len(tasks)), key=lambda n: -hefts[n])
+        futures = {n: submit(guesser.guesses, tasks[n].func) for n in order}
+        return [futures[n] for n in range(len(tasks))]
 
     def _effort(self) -> float:
         """One thread proposes for a whole list, and must leave time to measure."""
