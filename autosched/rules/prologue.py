@@ -6,7 +6,12 @@ from autosched.analysis.prologues import Prologue
 from autosched.analysis.streams import Walk
 from autosched.intrinsics import Intrinsic
 from autosched.rules.draft import Draft, StageContext
-from autosched.rules.estimate import LATENCY_CYCLES, ResourceEstimate, streaming_cycles
+from autosched.rules.estimate import (
+    LATENCY_CYCLES,
+    LAUNCH_CYCLES,
+    ResourceEstimate,
+    streaming_cycles,
+)
 from autosched.rules.sweep_steps import sweep_arguments
 from autosched.rules.sweep_usage import tally_sweep
 from autosched.rules.tiles import Tiling
@@ -41,12 +46,16 @@ def join_prologue(draft: Draft, tiling: Tiling) -> None:
     teams = tiling.specialisation.teams if tiling.specialisation else 1
     warps = teams * tiling.group_count * tiling.intrinsic.lanes // hardware.lanes
     # Its stores stay on the chip, so it does not wait for them.
-    cycles = -(-alone.blocks // warps) * (alone.waits - 1) * LATENCY_CYCLES
+    turns, each_turn = -(-alone.blocks // warps), (alone.waits - 1) * LATENCY_CYCLES
+    cycles = turns * each_turn
     ring = min(usage.tile_bytes - tiling.whole_bytes, usage.loaded_bytes)
     filling = streaming_cycles(ring * min(usage.blocks, hardware.cores), hardware)
     # A persistent block runs it for its first tile alone.
     share = min(1, hardware.cores / usage.blocks) if tiling.is_persistent else 1
     usage.waits += share * max(cycles - filling, _LEAST_EXPOSED * cycles) / LATENCY_CYCLES
+    # After a warp's first row the ring is full, and memory rests, even if that sets the pace.
+    streaming = streaming_cycles(usage.blocks * usage.loaded_bytes, hardware)
+    usage.slowdown *= 1 + (turns - 1) * each_turn / (LAUNCH_CYCLES + streaming)
     usage.math_cycles += share * alone.blocks * alone.math_cycles
     usage.loaded_bytes += share * sum(x.bytes for x in walk.streams if not x.stored)
 
