@@ -85,17 +85,26 @@ def _tensor_map(handle: ir.Expr) -> ptx.Argument:
 
 
 def _load(
-    handle: ir.Expr, coordinates: Sequence[ir.Expr], to: ir.Expr, barrier: ir.Expr, blocks: int
+    handle: ir.Expr,
+    coordinates: Sequence[ir.Expr],
+    to: ir.Expr,
+    barrier: ir.Expr,
+    blocks: int,
+    once: bool = False,
 ) -> ir.Stmt:
     rank, (place, arguments) = len(coordinates), _place(handle, coordinates)
     name = f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes"
     operands = f"[${rank + 1}], {place}, [${rank + 2}]"
-    text = f"{name} {operands};"
+    before = ""
     if blocks > 1:
-        mask = f".reg .b16 mask; mov.b16 mask, {2**blocks - 1};"
-        text = f"{{ {mask} {name}.multicast::cluster {operands}, mask; }}"
+        before += f".reg .b16 mask; mov.b16 mask, {2**blocks - 1}; "
+        name, operands = f"{name}.multicast::cluster", f"{operands}, mask"
+    if once:
+        before += ".reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy; "
+        name, operands = f"{name}.L2::cache_hint", f"{operands}, policy"
+    text = f"{{ {before}{name} {operands}; }}" if before else f"{name} {operands};"
     arguments += [shared_address(to), shared_address(barrier)]
-    return instruction(f"tma_load_{rank}d_to_{blocks}", text, arguments)
+    return instruction(f"tma_load_{rank}d_to_{blocks}{'_once' * once}", text, arguments)
 
 
 def _store(
@@ -151,6 +160,7 @@ TMA = BulkCopy(
     wait_for_stores=lambda n: instruction(f"tma_wait_{n}", f"cp.async.bulk.wait_group.read {n};"),
     plain_alignment=128,
     add=partial(_store, adds=True),
+    load_once=partial(_load, once=True),
 )
 
 WGMMA = Asynchrony(

@@ -51,6 +51,8 @@ class BulkCopy:
     """If it can also fill a tile that is just row after row: the bytes that it is aligned to."""
     add: Callable[[ir.Expr, Sequence[ir.Expr], ir.Expr], ir.Stmt] | None = None
     """As `store`, but it adds each float32 atomically, and flushes denormals."""
+    load_once: Callable[[ir.Expr, Sequence[ir.Expr], ir.Expr, ir.Expr, int], ir.Stmt] | None = None
+    """As `load`, but what it reads is the first to leave the cache."""
 
     def fills_plain(self, memory: TileMemory) -> bool:
         """Whether the tile is such a one, and a single piece."""

@@ -60,7 +60,7 @@ DECISIONS = frozenset({
     "keys", "on_demand", "overlap", "quick_math", "fusion", "late_store", "cache_a", "cache_b",
     "look_back", "chunk", "cross", "rounds", "dependent_launch", "share_keys",
     "copy_positions", "vector_positions", "copy_scale_a", "vector_scale_a", "copy_scale_b",
-    "vector_scale_b", "ascending", "cluster_k", "taps_inside",
+    "vector_scale_b", "ascending", "cluster_k", "taps_inside", "evict_first",
 })  # fmt: skip
 """The names of the shipped rules' decisions, which can be pinned on any target."""
 

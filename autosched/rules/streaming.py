@@ -31,6 +31,16 @@ def streamed_arguments(context: StageContext) -> dict[int, ir.Buffer]:
     return context.remembered("streamed", partial(_streamed, context))
 
 
+def streamed_tile(draft: Draft, tiling: Tiling) -> OperandTile | None:
+    """Of the weights, if there are such and only one block reads each."""
+    rows, columns, _ = tiling.fusion.contraction.shape
+    weights, readers = (
+        (tiling.a, tiling.tiles[1]) if rows > columns else (tiling.b, tiling.tiles[0])
+    )
+    is_once = readers == 1 and weights.packed_from is None
+    return weights if is_once and streamed_arguments(draft.context) else None
+
+
 def tally_streaming(draft: Draft) -> None:
     """Steers towards what was fastest on an H100, among a model's other kernels. Left alone, the
     prior sometimes picks a block that takes half as long again."""
@@ -52,9 +62,17 @@ def _tally_tiles(draft: Draft, tiling: Tiling) -> None:
     """The fastest had roles, a deep ring on most cores, no cluster, and few parts."""
     hardware, usage, contraction = draft.hardware, draft.usage, tiling.fusion.contraction
     weights = tiling.a if contraction.shape[0] > contraction.shape[1] else tiling.b
-    if weights.late or not weights.factor.compact:
+    if not weights.factor.compact:
         return
     together = min(-(-usage.blocks // hardware.cores), usage.resident(hardware))
+    usage.slowdown *= 1 if streamed_tile(draft, tiling) else 1.06
+    is_bulk = tiling.specialisation and weights.role in tiling.specialisation.bulk
+    if weights.late:
+        # A group waits for its own decoding, so a core needs two.
+        usage.slowdown *= (1 if is_bulk else 1.15) * (
+            1 if tiling.group_count * together > 1 else 1.1
+        )
+        return
     ahead = max(
         0, usage.tile_bytes - _bytes_of(tiling.a) - (tiling.whole_bytes or _bytes_of(tiling.b))
     )

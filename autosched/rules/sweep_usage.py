@@ -17,6 +17,7 @@ _SECTOR_BYTES = 32
 _ALONE_CYCLES = 3
 _BLOCK_CYCLES = 1.6
 """Between one block's start and the next, on the whole device."""
+_LONG_RUNS = 1.08
 _SETUP_OPERATIONS = 40
 """A thread's addresses and guards."""
 
@@ -71,6 +72,11 @@ def tally_sweep(
     for stream in walk.streams:
         repeats = iterations * (1 if stream.stored else rereads) if stream.strides[-1] else 1
         _tally_stream(usage, walk, stream, sharing, in_block, repeats, hardware)
+    stored = (x for x in walk.streams if x.stored and x.closest == len(walk.rows) - 1)
+    if all(x.closest in (None, len(walk.rows) - 1) for x in walk.streams) and any(stored):
+        # Neighbouring lanes then store apart, and each store fills half of its sectors.
+        run = sharing.patch[-1] * min(x.size for x in walk.streams)
+        usage.slowdown *= _LONG_RUNS if run > hardware.vector_bytes else 1
     return usage
 
 

@@ -113,7 +113,8 @@ def choose_repeats(
         ("repeat_rows", intrinsic.name, fusion.is_flipped, columns),
         lambda: [n for n in _up_to(_REPEATS, most_rows) if fits(n, columns)],
     )
-    return choose("repeat_rows", options, [] if draft.hardware.is_gpu else options[-2:]), columns
+    likely = [1, 2] if intrinsic.roles else [] if draft.hardware.is_gpu else options[-2:]
+    return choose("repeat_rows", options, likely), columns
 
 
 def choose_parts(draft: Draft, fusion: Fusion, blocks: int, iterations: int) -> int:
@@ -121,7 +122,8 @@ def choose_parts(draft: Draft, fusion: Fusion, blocks: int, iterations: int) -> 
     if not draft.hardware.is_gpu:
         return 1
     room = 0 if fusion.group.segments else 2 * draft.hardware.cores // blocks
-    return draft.choose("split_k", [n for n in _PARTS if n == 1 or n <= min(room, iterations // 2)])
+    parts = [n for n in _PARTS if n == 1 or n <= min(room, iterations // 2)]
+    return draft.choose("split_k", parts, [n for n in parts if n <= room / 2][-1:])
 
 
 def choose_groups(
@@ -151,8 +153,8 @@ def choose_groups(
     fit = draft.context.remembered(key, most_groups)
     enough = 1 if intrinsic.blocks > 1 else needed[1]
     columns = draft.choose("group_columns", [n for n in _up_to(counts, enough) if n <= fit])
-    rows = draft.choose("group_rows", [n for n in _up_to(counts, needed[0]) if n * columns <= fit])
-    return rows, columns
+    fitting = [n for n in _up_to(counts, needed[0]) if n * columns <= fit]
+    return draft.choose("group_rows", fitting, [1, 2] if intrinsic.roles else []), columns
 
 
 def choose_steps(draft: Draft, fusion: Fusion, intrinsic: Intrinsic, atoms: int) -> int:

@@ -70,7 +70,7 @@ class MultiLevelTiling:
         elif contraction.is_encoded:
             ways = _ways_round(draft, fusion, is_few)
             fusion = fusion.flipped if draft.choose("swap", ways) else fusion
-        elif may_flip and draft.choose("swap", [False, True]):
+        elif may_flip and draft.choose("swap", [False, True], [True] * is_few):
             fusion = fusion.flipped
         fitting = draft.context.remembered(
             ("intrinsics", fusion.is_flipped), partial(_fitting_intrinsics, draft, fusion)

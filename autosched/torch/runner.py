@@ -72,8 +72,9 @@ class Runner:
         memories, addresses = self._memories(given, sizes)
         fixed, packed = self._fixed(given, sizes)
         scratch, *layouts = self._layouts(sizes)
+        empty = _allocator(device)
         others = fixed + [
-            torch.empty_strided(*layout, dtype=dtype, device=device)
+            empty(*layout, dtype)
             for layout, dtype in zip(layouts, self._dtypes, strict=True)
             if dtype is not None
         ]
@@ -98,6 +99,14 @@ class Runner:
             memories = [placements[n].memory(given[n], sizes) for n in self._given]
             addresses = list(map(_ADDRESS_OF, memories))
         return memories, addresses
+
+
+def _allocator(device: torch.device) -> Callable[..., torch.Tensor]:
+    """The GPU idles until all results have memory, and a forward pass has dozens. Inductor's call
+    skips the dispatcher, but knows only the current device."""
+    if device.type == "cuda" and device.index == torch.cuda.current_device():
+        return torch._C._dynamo.guards._empty_strided_cuda
+    return lambda shape, strides, x: torch.empty_strided(shape, strides, dtype=x, device=device)
 
 
 def _laid_out(memory: torch.Tensor, shape: Sequence[int], strides: Sequence[int]) -> torch.Tensor:

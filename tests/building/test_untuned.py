@@ -64,9 +64,9 @@ def test_a_row_of_a_large_cache_is_written_by_whole_warps(batch):
 def test_a_models_search_goes_to_the_kernels_that_take_its_time():
     large, small = workloads.matmul(4096, 4096, 4096), workloads.softmax(512, 512)
     hardware, kernels = describe(H100), {"large": (large, 1), "small": (small, 1)}
-    assert efforts(kernels, hardware) == {"large": 1, "small": 0.2}
+    assert efforts(kernels | {"large": (large, 4)}, hardware) == {"large": 1, "small": 0.2}
     assert efforts(kernels | {"small": (small, 100)}, hardware) == {"large": 1, "small": 1}
-    assert set(efforts(dict.fromkeys(range(30), (large, 1)), hardware).values()) == {0.2}
+    assert set(efforts(dict.fromkeys(range(60), (large, 1)), hardware).values()) == {0.2}
 
 
 @pytest.mark.parametrize("shape", [(100352, 256, 64), (25088, 512, 128), (65536, 128, 32)])

@@ -75,6 +75,7 @@ class BulkPort:
         memory = self.tile.memory
         mine = memory.rows // self.share
         pieces = mine // self._rows, memory.columns // memory.panel
+        load = (self.move.marks.get(marks.ONCE) and self.engine.load_once) or self.engine.load
 
         def one_piece(number: ir.Expr) -> ir.Stmt:
             row = rank % self.share * mine + number % pieces[0] * self._rows
@@ -83,7 +84,7 @@ class BulkPort:
             run = number % pieces[0]
             at = [self._lookups[n][run] if n in self._lookups else x for n, x in enumerate(at)]
             to = self._pointer(slot, row, column)
-            return self.engine.load(self.handle, at, to, barrier, self.share)
+            return load(self.handle, at, to, barrier, self.share)
 
         return self.emitter.unrolled("piece", prod(pieces), one_piece)
 
