@@ -22,6 +22,8 @@ from autosched.tir.symbolic import evaluate
 
 _FENCE = np.random.default_rng(0).integers(0, 256, 4096, "uint8")
 """Lies on both sides of each argument."""
+_IN_A_ROW, _MOST_BYTES_IN_A_ROW, _COLD_BYTES = 4, 256 << 20, 1 << 20
+"""A kernel with more bytes is too long for its neighbours to matter."""
 
 
 class Inexact(str):
@@ -56,8 +58,28 @@ class Bench(ABC):
             n: view_at(self._live[n], array.shape, str(array.dtype), place)
             for n, array in arrays.items()
         }
+        self._stand_ins: list[dict[int, Any]] = [{}]
+        """For each launch of a timed run, the tensors that replace some arguments."""
         # A bench that replaces another may time finalists before it has checked any.
         self._restore(0, list(self._live))
+
+    def time_in_a_row(self) -> None:
+        """From now on a time is that of one launch among several, as in a model, where each starts
+        while the last ends. They share small inputs, and each has its own copy of large ones."""
+        case = self._cases[0]
+        sizes = {n: case.arguments[n].nbytes for n in self._live}
+        if case.in_place or sum(sizes.values()) > _MOST_BYTES_IN_A_ROW:
+            return
+
+        def copied(n: int) -> Any:
+            address = self._hold(self._device.empty([sizes[n]], "uint8"))
+            self._device.copy(address, self._fresh[0][n], sizes[n])
+            return view_at(
+                address, case.arguments[n].shape, str(case.arguments[n].dtype), self._place
+            )
+
+        cold = [n for n in sizes if sizes[n] >= _COLD_BYTES and n not in case.bounds]
+        self._stand_ins += ({n: copied(n) for n in cold} for _ in range(_IN_A_ROW - 1))
 
     def check(self, kernel: Kernel, every_case: bool = True) -> str | None:
         """Run the cases from fresh arguments, and describe the first thing that is wrong."""
@@ -125,14 +147,17 @@ class Bench(ABC):
         if probing:
             tvm_ffi.register_global_func(PROBE, lambda _: marks[-1].append(self._mark()), True)
         arguments = self._arguments(kernel, self._cases[0], probing)
+        stand_ins = self._stand_ins[: 1 if probing else None]
+        launches = [[own.get(n, x) for n, x in enumerate(arguments)] for own in stand_ins]
         for _ in range(runs):
             self._restore(0, sorted(self._cases[0].in_place))
             self._prepare(len(kernel._binary.probes) if probing else 0)
             marks.append([self._mark()])
-            kernel(*arguments)
+            for each in launches:
+                kernel(*each)
             marks[-1].append(self._mark())
         self._finish()
-        return [[self._between(*pair) for pair in pairwise(run)] for run in marks]
+        return [[self._between(*pair) / len(launches) for pair in pairwise(run)] for run in marks]
 
     def _arguments(self, kernel: Kernel, case: Case, probing: bool) -> list[Any]:
         arguments = [

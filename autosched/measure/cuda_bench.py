@@ -73,10 +73,13 @@ class CudaBench(Bench):
 
     def _first_miss(self, got: int, low: int, high: int, count: int, dtype: Any) -> int | None:
         checked(self._cuda.cuMemsetD8Async(self._verdict.address, 0xFF, 8, 0))
-        values = got, low, high, count, dtype.itemsize, *_ordering(dtype), self._verdict.address
-        self._gpu.start(self._compare, 1024, 256, *values)
+        self._compare_all(got, low, high, count, dtype)
         (miss,) = self._gpu.download(self._verdict).tolist()
         return None if miss == _NO_MISS else int(miss)
+
+    def _compare_all(self, got: int, low: int, high: int, count: int, dtype: Any) -> None:
+        values = got, low, high, count, dtype.itemsize, *_ordering(dtype), self._verdict.address
+        self._gpu.start(self._compare, 1024, 256, *values)
 
     def _prepare(self, probes: int) -> None:
         while len(self._events) < self._recorded + probes + 2:
@@ -84,6 +87,10 @@ class CudaBench(Bench):
         # The host must stay ahead of the GPU, and each probe holds it up.
         for _ in range(1 + probes):
             checked(self._cuda.cuMemsetD32Async(self._flush.address, 0, self._flush.size // 4, 0))
+        if len(self._stand_ins) > 1:
+            # Reading leaves the cache clean, as a model's weights do. A dirty line costs a write.
+            flush = self._flush.address
+            self._compare_all(flush, flush, flush, self._flush.size // 8, np.dtype("uint64"))
 
     def _mark(self) -> Any:
         event = self._events[self._recorded]

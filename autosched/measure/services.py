@@ -44,6 +44,8 @@ class Job:
     symbolic: tirx.PrimFunc | None = None
     sizes: Mapping[str, int] | None = None
     """At which `symbolic` is `func`. Candidates are then built for other sizes too."""
+    in_a_row: bool = False
+    """Whether it is timed among launches of itself."""
 
 
 class Timing(NamedTuple):
@@ -124,6 +126,8 @@ class Runner:
         device, given = self._held.device, (self._held.cases, self._held.names, self._job.hardware)
         bench = CudaBench(*given, device) if isinstance(device, CudaDevice) else CpuBench(*given)
         bench.sizes = self._job.sizes or {}
+        if self._job.in_a_row:
+            bench.time_in_a_row()
         return bench
 
     def load(self, binaries: Sequence[Binary]) -> None:

@@ -43,7 +43,7 @@ from autosched.runtime.kernel import Kernel
 from autosched.search.transfer import Library
 from autosched.tir import ir, symbolic
 from autosched.tir.relaxations import STRICT, Relaxations
-from autosched.tuning.api import check_budget, tune
+from autosched.tuning.api import OfOneModel, check_budget, tune
 from autosched.tuning.progress import counted
 from autosched.tuning.task import TuningResult
 
@@ -184,7 +184,7 @@ class Kernels:
         return self._allowed._replace(approximate=False) if is_exact else self._allowed
 
     def _tune(self, chosen: list[ModelKernel], time_limit: float | None, **options: Any) -> None:
-        weighted = [(kernel.func, kernel.calls) for kernel in chosen]
+        weighted = OfOneModel((kernel.func, kernel.calls) for kernel in chosen)
         if chosen[0].shapes:
             options["shapes"] = ShapesOfEach([kernel.shapes for kernel in chosen])
         results = tune(weighted, self._target, time_limit=time_limit, log=self._log, **options)

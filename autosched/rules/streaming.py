@@ -108,7 +108,7 @@ def _streamed(context: StageContext) -> dict[int, ir.Buffer]:
 
 
 def _read_whole(stage: Stage) -> list[ir.Buffer]:
-    found = []
+    found: list[ir.Buffer] = []
     for factor in find_factors(stage) or ():
         loads = [each.value for each in pieces_of(factor)] or [main_load(factor)]
         if loads[0] is None or any(ir.loads(list(load.indices)) for load in loads):

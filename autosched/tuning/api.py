@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from numbers import Integral, Real
 from typing import Any
@@ -29,6 +30,10 @@ LONGEST_BY_DEFAULT = 60.0
 """Seconds for each workload."""
 
 Weighted = Sequence[FunctionLike | tuple[FunctionLike, float]]
+
+
+class OfOneModel(list[tuple[FunctionLike, float]]):
+    """Kernels that run one after another, each with its launches."""
 
 
 def tune(
@@ -101,6 +106,7 @@ def tune(
             require_compiler()
         given = rtol, atol, inputs, reference
         options = Options(hardware, log, int(seed), allowed, rules, chosen, pinned, *given, pool)
+        options = replace(options, is_model=isinstance(func, OfOneModel))
         if hints:
             deliver = partial(_delivered, listed=listed, is_list=is_list)
             return tune_for_sizes(listed, hints, options, budget, deliver)

@@ -53,6 +53,7 @@ class Options:
     inputs: Sequence[Any] | None = None
     reference: Callable[..., Any] | None = None
     cluster: DevicePool | None = None
+    is_model: bool = False
 
 
 class Task(NamedTuple):
@@ -115,6 +116,7 @@ class Session:
             options.allowed,
             task.symbolic,
             task.sizes,
+            in_a_row=options.is_model and options.hardware.is_gpu and task.symbolic is None,
         )
         if isinstance(self.pool, DevicePool):
             self._measurers.append(DistributedMeasurer(job, self.pool, given))

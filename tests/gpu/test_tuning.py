@@ -47,6 +47,10 @@ def test_in_place_arguments_are_restored_before_each_timed_run():
     faults.check_timed_runs_start_afresh("cuda")
 
 
+def test_launches_in_a_row_share_only_small_inputs():
+    faults.check_launches_in_a_row_share_only_small_inputs("cuda")
+
+
 AWKWARD = {
     **{dtype: awkward.scaled(dtype) for dtype in ("float16", "bool", "int8", "uint64", "float64")},
     "tiled with a scalar": awkward.scaled_matmul("float16"),

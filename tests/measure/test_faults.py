@@ -54,6 +54,10 @@ def test_in_place_arguments_are_restored_before_each_timed_run():
     faults.check_timed_runs_start_afresh("cpu")
 
 
+def test_launches_in_a_row_share_only_small_inputs():
+    faults.check_launches_in_a_row_share_only_small_inputs("cpu")
+
+
 @pytest.fixture
 def limit_files():
     """Sets how large this process may make any file."""

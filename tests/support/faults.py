@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 import psutil
 import pytest
-from tvm import tirx
+from tvm import te, tirx
 from tvm.backend.cuda.op import cuda_func_call
 from tvm.script import tirx as T
 
@@ -151,3 +151,24 @@ def check_timed_runs_start_afresh(target):
     assert bench._tensors[0].numpy().tolist() == [10] * 4  # A finalist may be timed unchecked.
     assert bench.check(kernel) is None and len(bench.time(kernel, 5)) == 5
     assert bench._tensors[0].numpy().tolist() == [11] * 4 and given.tolist() == [10] * 4
+
+
+def check_launches_in_a_row_share_only_small_inputs(target):
+    rng = np.random.default_rng(0)
+    x, bias = rng.random((512, 1024), "float32"), rng.random(1024, "float32")
+    given = [te.placeholder(each.shape) for each in (x, bias)]
+    func = te.create_prim_func(
+        [*given, te.compute(x.shape, lambda i, j: given[0][i, j] + given[1][j])]
+    )
+    bench, seen = checking.bench_for(func, target, [x, bias, None]), []
+    kernel = checking.unscheduled(func, target)
+
+    def noting(*arguments):
+        seen.append([each.data_ptr() for each in arguments])
+        kernel(*arguments)
+
+    noting._binary = kernel._binary
+    bench.time_in_a_row()
+    assert bench.check(kernel) is None and len(bench.time(noting, 3)) == 3
+    assert len(seen) == 12 and [len(set(each)) for each in zip(*seen, strict=True)] == [4, 1, 1]
+    np.testing.assert_array_equal(bench._tensors[2].numpy(), x + bias)

@@ -23,7 +23,7 @@ def model(launches: Mapping[str, int], searches: Sequence[Search]) -> Markup:
         cells = launches[key], best(each), format_time(times[key]), f"{share:.1%}", bar
         rows.append([each.number, _named(each), *cells])
     text = f"One run makes {sum(launches.values()):,} launches of {len(launches)} kernels. "
-    text += f"The tuned ones add up to {format_time(total)}, each timed alone. "
+    text += f"The tuned ones add up to {format_time(total)}, each timed without the others. "
     if missing := len(launches) - len(tuned):
         text += f"The log has no winner for {missing}. "
     header = ["", "kernel", "launches", "each", "together", "share", ""]
