@@ -125,7 +125,7 @@ def test_a_gpu_without_an_instruction_never_sees_it():
 
 
 def test_an_epilogue_runs_in_the_contractions_own_kernel():
-    (schedule,) = autosched.sample(workloads.linear_gelu(256, 256, 256), A100, 1)
+    (schedule,) = autosched.sample(workloads.linear_gelu(256, 256, 256), A100, 1, split_k=1)
     kernel = autosched.compile(schedule, A100)
     assert len(set(re.findall(r"main_kernel\w*", kernel.source))) == 1
     assert kernel._binary.workspace_bytes == 0

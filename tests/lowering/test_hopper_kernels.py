@@ -38,7 +38,8 @@ def check(example, *arguments, **pins):
 
 @pytest.mark.parametrize("name", [each for each in programs.CONTRACTIONS if each != "float64"])
 def test_sampled_schedules_match_numpy(name):
-    assert "wgmma.mma_async" in check(programs.CONTRACTIONS[name], "nvidia.wgmma")
+    tiled = [each.name for each in select(["nvidia.wgmma"])]  # A thin product may also be a sweep.
+    assert "wgmma.mma_async" in check(programs.CONTRACTIONS[name], "nvidia.wgmma", intrinsic=tiled)
 
 
 @pytest.mark.parametrize(
