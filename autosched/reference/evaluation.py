@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from functools import cached_property
-from itertools import product
 from math import prod
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -20,6 +19,7 @@ from autosched.reference.folds import FoldKernels
 from autosched.reference.hazards import Hazard
 from autosched.reference.nests import Nest
 from autosched.reference.plan import Leeway, Plan
+from autosched.reference.slices import Cut, runs_of
 from autosched.reference.sorting import run_sort
 from autosched.reference.statements import run_in_order, sizes_in
 from autosched.reference.storage import NOISE, ROUGH, bytes_each
@@ -78,31 +78,30 @@ class Evaluator:
         plan = self.plan
         given: dict[Any, Any] = dict(zip(self._params, arguments, strict=True))
         given |= {buffer: self._started(buffer, given[buffer]) for buffer in self._outputs}
-        done: dict[Nest, Any] = {}
-        for starts in product(*(cut.starts for cut in plan.cuts)):
-            given |= dict(zip(plan.cuts, starts, strict=True))
-            for number, nest in enumerate(plan.nests):
-                window = [given[cut] for cut in plan.cuts if cut.loops & nest.extents.keys()]
-                if done.get(nest) == window:
-                    continue
-                done[nest] = window
-                for buffer in plan.intermediates:
-                    if buffer in nest.mentioned and buffer not in given:
-                        given[buffer] = self._allocated(buffer)
-                if nest.sort:
-                    run_sort(plan, self.device, nest.sort, given)
-                elif nest.may_be_estimated and (estimate or nest.has_foreign_calls):
-                    self._run_or_estimate(nest, given)
-                else:
-                    self._run(nest, given, 0)
-                for buffer in self._spent(number):
-                    del given[buffer]
+        for number, starts in self._runs:
+            nest = plan.nests[number]
+            given |= starts
+            for buffer in plan.intermediates:
+                if buffer in nest.mentioned and buffer not in given:
+                    given[buffer] = self._allocated(buffer)
+            if nest.sort:
+                run_sort(plan, self.device, nest.sort, given)
+            elif nest.may_be_estimated and (estimate or nest.has_foreign_calls):
+                self._run_or_estimate(nest, given)
+            else:
+                self._run(nest, given, 0)
+            for buffer in self._spent(number):
+                del given[buffer]
         return self._bounded({buffer: given[buffer] for buffer in self._outputs}, tolerance)
 
     def around(self, position: int, values: Tensor, tolerance: Tolerance) -> Bounds:
         buffer = self._params[position]
         held = {buffer: self._started(buffer, self.device.upload(values), is_read=True)}
         return self._bounded(held, tolerance).bounds[position]
+
+    @cached_property
+    def _runs(self) -> list[tuple[int, dict[Cut, int]]]:
+        return list(runs_of(self.plan.nests, self.plan.cuts))
 
     @cached_property
     def _launches(self) -> dict[Nest, list[_Launch]]:

@@ -1,7 +1,8 @@
 """Cutting a function with large intermediates into slices, so that those never exist whole."""
 
-from collections.abc import Sequence, Set
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass
+from itertools import product
 from math import prod
 
 from tvm.ir import Var
@@ -42,6 +43,27 @@ def find_cuts(nests: Sequence[Nest], intermediates: Set[ir.Buffer], most: int) -
                 held = frozenset(x for x in members - loops if x[0] in intermediates)
                 cuts.append(Cut(loops, held, extent, max(1, most // (elements // extent))))
     return cuts
+
+
+def runs_of(nests: Sequence[Nest], cuts: Sequence[Cut]) -> Iterator[tuple[int, dict[Cut, int]]]:
+    """Each nest's number, and where the slices start. It runs on a slice once, and again only for a
+    reader, so chains that are cut apart add their work and do not multiply it."""
+    own = [[n for n, cut in enumerate(cuts) if cut.loops & nest.extents.keys()] for nest in nests]
+    readers = [
+        {n for n, later in enumerate(nests) if n > number and nest.written & later.mentioned}
+        for number, nest in enumerate(nests)
+    ]
+    seen, held = set[tuple[int, ...]](), dict[int, tuple[int, ...]]()
+    for starts in product(*(cut.starts for cut in cuts)):
+        due: list[int] = []
+        for number in reversed(range(len(nests))):
+            window = number, *(starts[n] for n in own[number])
+            is_needed = window not in seen or not readers[number].isdisjoint(due)
+            if is_needed and held.get(number) != window:
+                seen.add(window)
+                held[number] = window
+                due.append(number)
+        yield from ((number, dict(zip(cuts, starts, strict=True))) for number in reversed(due))
 
 
 def held_shape(buffer: ir.Buffer, cuts: Sequence[Cut]) -> list[int]:

@@ -74,8 +74,8 @@ class Operators:
         key = [torch.__version__, str(self.device), sorted(spellings)]
         self._kinds |= (known := from_cache(key) or {})
         yield
-        if not known:
-            to_cache(key, self._kinds)
+        if not known:  # A refusal may come of a passing fault.
+            to_cache(key, {name: x for name, x in self._kinds.items() if isinstance(x, Kind)})
 
     def kind_of(self, node: fx.Node) -> Kind | None:
         """None unless we can take it."""

@@ -1,5 +1,7 @@
 """Chains with large intermediates: their bounds, their slices and their inputs."""
 
+import operator
+
 import numpy as np
 import pytest
 from tvm import te
@@ -11,6 +13,7 @@ from autosched.lowering.host.entry import parameters_of
 from autosched.measure.room import check_room
 from autosched.reference import Given, Host, Leeway, make_cases
 from autosched.reference.evaluation import Evaluator
+from autosched.reference.slices import runs_of
 from autosched.tir import ir
 from autosched.workloads import NAMED, attention, hstu_attention
 from tests.reference.fused_models import jagged_attention, online_attention
@@ -166,3 +169,23 @@ def test_the_scores_of_the_hstu_benchmark_need_no_room(monkeypatch):
     func = accept(NAMED["hstu"]())
     assert sum(map(ir.bytes_of, func.body.block.alloc_buffers)) > 5e9
     check_room(func, parameters_of(func), describe("cpu"))
+
+
+def test_chains_that_are_cut_apart_run_each_slice_once(small_slices):
+    """The gradients that the backend makes of attention are three such chains."""
+    x, y = (te.placeholder((2, 256), "float32") for _ in range(2))
+
+    def chain(combine):
+        pairs = te.compute((2, 256, 256), lambda b, i, j: combine(x[b, i], y[b, j]))
+        j = te.reduce_axis((0, 256))
+        return te.compute(x.shape, lambda b, i: te.max(pairs[b, i, j], j))
+
+    ways = operator.add, operator.sub, operator.mul
+    func = accept(te.create_prim_func([x, y, *map(chain, ways)]))
+    plan = Evaluator(func, Leeway(), Host()).plan
+    assert len(plan.cuts) == 6 and len(list(runs_of(plan.nests, plan.cuts))) == 6 * 8
+    case = first_case(func)
+    for n, way in enumerate(ways, 2):
+        wanted = way(case.arguments[0][:, :, None], case.arguments[1][:, None]).max(-1)
+        assert case.bounds[n].first_miss(wanted) is None
+        assert case.bounds[n].first_miss(wanted + 0.01) is not None
