@@ -90,7 +90,7 @@ def _load(
     to: ir.Expr,
     barrier: ir.Expr,
     blocks: int,
-    once: bool = False,
+    evict_first: bool = False,
 ) -> ir.Stmt:
     rank, (place, arguments) = len(coordinates), _place(handle, coordinates)
     name = f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes"
@@ -99,12 +99,14 @@ def _load(
     if blocks > 1:
         before += f".reg .b16 mask; mov.b16 mask, {2**blocks - 1}; "
         name, operands = f"{name}.multicast::cluster", f"{operands}, mask"
-    if once:
+    if evict_first:
         before += ".reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy; "
         name, operands = f"{name}.L2::cache_hint", f"{operands}, policy"
     text = f"{{ {before}{name} {operands}; }}" if before else f"{name} {operands};"
     arguments += [shared_address(to), shared_address(barrier)]
-    return instruction(f"tma_load_{rank}d_to_{blocks}{'_once' * once}", text, arguments)
+    return instruction(
+        f"tma_load_{rank}d_to_{blocks}{'_evict_first' * evict_first}", text, arguments
+    )
 
 
 def _store(
@@ -160,7 +162,7 @@ TMA = BulkCopy(
     wait_for_stores=lambda n: instruction(f"tma_wait_{n}", f"cp.async.bulk.wait_group.read {n};"),
     plain_alignment=128,
     add=partial(_store, adds=True),
-    load_once=partial(_load, once=True),
+    load_evict_first=partial(_load, evict_first=True),
 )
 
 WGMMA = Asynchrony(

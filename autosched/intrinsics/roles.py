@@ -27,6 +27,9 @@ class Window(NamedTuple):
     """Only where the engine adds elements does it matter what they are."""
 
 
+_Load = Callable[[ir.Expr, Sequence[ir.Expr], ir.Expr, ir.Expr, int], ir.Stmt]
+
+
 @dataclass(frozen=True)
 class BulkCopy:
     """An engine that moves whole pieces of a tile, with zeros or nothing beyond the array."""
@@ -41,7 +44,7 @@ class BulkCopy:
     warm: Callable[[ir.Expr], ir.Stmt]
     expect: Callable[[ir.Expr, int], ir.Stmt]
     """Arrives at a barrier, which must now also see so many bytes land."""
-    load: Callable[[ir.Expr, Sequence[ir.Expr], ir.Expr, ir.Expr, int], ir.Stmt]
+    load: _Load
     """Takes coordinates, the destination, the barrier, and how many blocks get it."""
     store: Callable[[ir.Expr, Sequence[ir.Expr], ir.Expr], ir.Stmt]
     """Takes coordinates and the source."""
@@ -51,7 +54,7 @@ class BulkCopy:
     """If it can also fill a tile that is just row after row: the bytes that it is aligned to."""
     add: Callable[[ir.Expr, Sequence[ir.Expr], ir.Expr], ir.Stmt] | None = None
     """As `store`, but it adds each float32 atomically, and flushes denormals."""
-    load_once: Callable[[ir.Expr, Sequence[ir.Expr], ir.Expr, ir.Expr, int], ir.Stmt] | None = None
+    load_evict_first: _Load | None = None
     """As `load`, but what it reads is the first to leave the cache."""
 
     def fills_plain(self, memory: TileMemory) -> bool:

@@ -22,8 +22,11 @@ from autosched.tir.symbolic import evaluate
 
 _FENCE = np.random.default_rng(0).integers(0, 256, 4096, "uint8")
 """Lies on both sides of each argument."""
-_IN_A_ROW, _MOST_BYTES_IN_A_ROW, _COLD_BYTES = 4, 256 << 20, 1 << 20
+_IN_A_ROW = 4
+_MOST_BYTES_IN_A_ROW = 256 << 20
 """A kernel with more bytes is too long for its neighbours to matter."""
+_COLD_BYTES = 1 << 20
+"""From this size on, an input is taken to come from main memory in every launch."""
 
 
 class Inexact(str):

@@ -202,7 +202,7 @@ class Kernels:
         # Products take longest, and so start first.
         missing = sorted((x for x in kernels if not found[x.name]), key=lambda x: -_depth(x.func))
         errors = {}
-        shares = self._efforts() if missing else {}
+        effort_of = self._efforts() if missing else {}
         is_worth = self._submit is None and is_worth_workers(len(missing))
         with workers_for_calls() if is_worth else nullcontext(self._submit) as submit:
             calls = [
@@ -212,7 +212,7 @@ class Kernels:
                     x.func,
                     x.shapes,
                     self._allowed_for(x),
-                    shares.get(x.name, 1),
+                    effort_of.get(x.name, 1),
                 )
                 for x in missing
             ]

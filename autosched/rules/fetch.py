@@ -14,14 +14,14 @@ from autosched.rules.draft import Draft, Infeasible
 from autosched.rules.estimate import LATENCY_CYCLES
 from autosched.rules.protocol import Declined
 from autosched.rules.serial_usage import copy_width, tally_block
-from autosched.rules.streaming import streamed_tile
+from autosched.rules.streaming import reads_weights_once, weights_of
 from autosched.rules.tile_choices import crowds_banks, odd_run
 from autosched.rules.tiles import OperandTile, Tiling, registers_for
 from autosched.steps import marks
 from autosched.tir import dtypes
 
 _NARROW_PANELS = {16: 1.3, 32: 1.15, 64: 1.05}
-"""By the bytes of a row: a bulk copy asks for each on its own, so short ones slow it."""
+"""Slowdowns, by the bytes in a panel's row. A bulk copy requests each row on its own."""
 _THROUGH_REGISTERS = "registers"
 _ADDRESSES = 8
 """Of rows, that a CPU's registers can hold."""
@@ -116,9 +116,10 @@ def _plan_copy(draft: Draft, tiling: Tiling, tile: OperandTile) -> int:
         f"cache_{tile.role}", [False, True]
     ):
         notes[marks.CACHED] = 1
-    is_streamed = copy.bulk and copy.bulk.load_once and tile is streamed_tile(draft, tiling)
+    has_hint = copy.bulk and copy.bulk.load_evict_first
+    is_streamed = has_hint and tile is weights_of(tiling) and reads_weights_once(draft, tiling)
     if is_streamed and draft.unless_pinned("evict_first"):
-        notes[marks.ONCE] = 1
+        notes[marks.EVICT_FIRST] = 1
     if copy.spread.stacked > 1:
         notes[marks.STACKED] = copy.spread.stacked
     for block in tile.blocks:

@@ -6,7 +6,7 @@ from math import prod
 from autosched.layout.banks import LINE_BYTES
 from autosched.rules.draft import Draft
 from autosched.rules.protocol import Declined
-from autosched.rules.streaming import streamed_arguments, tally_streaming
+from autosched.rules.streaming import streamed_arguments, tally_streaming, weights_of
 from autosched.steps import marks
 from autosched.tir import ir
 
@@ -47,8 +47,7 @@ def _heads(draft: Draft, buffer: ir.Buffer, share: float) -> tuple[int, int]:
     usage, tiling, pieces = draft.usage, draft.tiling, 1
     if share < 1 and usage.blocks <= draft.hardware.cores * usage.resident(draft.hardware):
         if tiling is not None:
-            rows, columns, _ = tiling.fusion.contraction.shape
-            along_depth = (tiling.a if rows > columns else tiling.b).factor.depth_major
+            along_depth = weights_of(tiling).factor.depth_major
             pieces = prod(ir.shape_of(buffer)[:-1]) if along_depth else 1
             pieces *= tiling.parts * tiling.cluster_parts
         elif draft.context.chain:

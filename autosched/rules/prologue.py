@@ -53,7 +53,7 @@ def join_prologue(draft: Draft, tiling: Tiling) -> None:
     # A persistent block runs it for its first tile alone.
     share = min(1, hardware.cores / usage.blocks) if tiling.is_persistent else 1
     usage.waits += share * max(cycles - filling, _LEAST_EXPOSED * cycles) / LATENCY_CYCLES
-    # After a warp's first row the ring is full, and memory rests, even if that sets the pace.
+    # The ring is full after a warp's first row, so no weights load during its later ones.
     streaming = streaming_cycles(usage.blocks * usage.loaded_bytes, hardware)
     usage.slowdown *= 1 + (turns - 1) * each_turn / (LAUNCH_CYCLES + streaming)
     usage.math_cycles += share * alone.blocks * alone.math_cycles

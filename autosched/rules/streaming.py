@@ -31,14 +31,17 @@ def streamed_arguments(context: StageContext) -> dict[int, ir.Buffer]:
     return context.remembered("streamed", partial(_streamed, context))
 
 
-def streamed_tile(draft: Draft, tiling: Tiling) -> OperandTile | None:
-    """Of the weights, if there are such and only one block reads each."""
+def weights_of(tiling: Tiling) -> OperandTile:
+    """The operand with more rows or columns of its own."""
     rows, columns, _ = tiling.fusion.contraction.shape
-    weights, readers = (
-        (tiling.a, tiling.tiles[1]) if rows > columns else (tiling.b, tiling.tiles[0])
-    )
-    is_once = readers == 1 and weights.packed_from is None
-    return weights if is_once and streamed_arguments(draft.context) else None
+    return tiling.a if rows > columns else tiling.b
+
+
+def reads_weights_once(draft: Draft, tiling: Tiling) -> bool:
+    """Whether it streams them from where they lie, and no two blocks read the same."""
+    weights = weights_of(tiling)
+    readers = tiling.tiles[1 if weights is tiling.a else 0]
+    return readers == 1 and weights.packed_from is None and bool(streamed_arguments(draft.context))
 
 
 def tally_streaming(draft: Draft) -> None:
@@ -61,17 +64,16 @@ def tally_streaming(draft: Draft) -> None:
 def _tally_tiles(draft: Draft, tiling: Tiling) -> None:
     """The fastest had roles, a deep ring on most cores, no cluster, and few parts."""
     hardware, usage, contraction = draft.hardware, draft.usage, tiling.fusion.contraction
-    weights = tiling.a if contraction.shape[0] > contraction.shape[1] else tiling.b
+    weights = weights_of(tiling)
     if not weights.factor.compact:
         return
     together = min(-(-usage.blocks // hardware.cores), usage.resident(hardware))
-    usage.slowdown *= 1 if streamed_tile(draft, tiling) else 1.06
-    is_bulk = tiling.specialisation and weights.role in tiling.specialisation.bulk
+    usage.slowdown *= 1 if reads_weights_once(draft, tiling) else 1.06
     if weights.late:
+        is_bulk = tiling.specialisation and weights.role in tiling.specialisation.bulk
+        usage.slowdown *= 1 if is_bulk else 1.15
         # A group waits for its own decoding, so a core needs two.
-        usage.slowdown *= (1 if is_bulk else 1.15) * (
-            1 if tiling.group_count * together > 1 else 1.1
-        )
+        usage.slowdown *= 1 if tiling.group_count * together > 1 else 1.1
         return
     ahead = max(
         0, usage.tile_bytes - _bytes_of(tiling.a) - (tiling.whole_bytes or _bytes_of(tiling.b))
@@ -123,6 +125,6 @@ def _read_whole(stage: Stage) -> list[ir.Buffer]:
 
 
 def _packed_in(stage: Stage, load: TensorLoad) -> int:
-    """The weights in each of its elements."""
+    """How many weights share one of the loaded elements, as eight int4 share a word."""
     extents = {axis.var: axis.extent for axis in stage.axes}
     return prod(steps_sharing(load, x, extents) for x in ir.variables(load) & extents.keys())

@@ -17,7 +17,8 @@ _SECTOR_BYTES = 32
 _ALONE_CYCLES = 3
 _BLOCK_CYCLES = 1.6
 """Between one block's start and the next, on the whole device."""
-_LONG_RUNS = 1.08
+_PARTIAL_SECTORS = 1.08
+"""The slowdown if a thread stores several vectors in a row: each store half fills its sectors."""
 _SETUP_OPERATIONS = 40
 """A thread's addresses and guards."""
 
@@ -72,12 +73,17 @@ def tally_sweep(
     for stream in walk.streams:
         repeats = iterations * (1 if stream.stored else rereads) if stream.strides[-1] else 1
         _tally_stream(usage, walk, stream, sharing, in_block, repeats, hardware)
-    stored = (x for x in walk.streams if x.stored and x.closest == len(walk.rows) - 1)
-    if all(x.closest in (None, len(walk.rows) - 1) for x in walk.streams) and any(stored):
-        # Neighbouring lanes then store apart, and each store fills half of its sectors.
-        run = sharing.patch[-1] * min(x.size for x in walk.streams)
-        usage.slowdown *= _LONG_RUNS if run > hardware.vector_bytes else 1
+    usage.slowdown *= _PARTIAL_SECTORS if _has_long_runs(walk, sharing, hardware) else 1
     return usage
+
+
+def _has_long_runs(walk: Walk, sharing: Sharing, hardware: Hardware) -> bool:
+    """Whether all tensors run the same way, and a thread takes over one vector of each."""
+    last = len(walk.rows) - 1
+    is_alike = all(x.closest in (None, last) for x in walk.streams)
+    if not (is_alike and any(x.stored and x.closest == last for x in walk.streams)):
+        return False
+    return sharing.patch[-1] * min(x.size for x in walk.streams) > hardware.vector_bytes
 
 
 def _meetings(sharing: Sharing, lanes: int) -> int:

@@ -113,8 +113,13 @@ def choose_repeats(
         ("repeat_rows", intrinsic.name, fusion.is_flipped, columns),
         lambda: [n for n in _up_to(_REPEATS, most_rows) if fits(n, columns)],
     )
-    likely = [1, 2] if intrinsic.roles else [] if draft.hardware.is_gpu else options[-2:]
+    likely = _few_if_asynchronous(intrinsic) if draft.hardware.is_gpu else options[-2:]
     return choose("repeat_rows", options, likely), columns
+
+
+def _few_if_asynchronous(intrinsic: Intrinsic) -> list[int]:
+    """The likely counts along a tile's rows, of which one such instruction has many already."""
+    return [1, 2] if intrinsic.roles else []
 
 
 def choose_parts(draft: Draft, fusion: Fusion, blocks: int, iterations: int) -> int:
@@ -154,7 +159,7 @@ def choose_groups(
     enough = 1 if intrinsic.blocks > 1 else needed[1]
     columns = draft.choose("group_columns", [n for n in _up_to(counts, enough) if n <= fit])
     fitting = [n for n in _up_to(counts, needed[0]) if n * columns <= fit]
-    return draft.choose("group_rows", fitting, [1, 2] if intrinsic.roles else []), columns
+    return draft.choose("group_rows", fitting, _few_if_asynchronous(intrinsic)), columns
 
 
 def choose_steps(draft: Draft, fusion: Fusion, intrinsic: Intrinsic, atoms: int) -> int:

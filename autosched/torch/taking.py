@@ -74,7 +74,7 @@ class Operators:
         key = [torch.__version__, str(self.device), sorted(spellings)]
         self._kinds |= (known := from_cache(key) or {})
         yield
-        if not known:  # A refusal may come of a passing fault.
+        if not known:  # Refusals are left out, since a passing fault may have caused one.
             to_cache(key, {name: x for name, x in self._kinds.items() if isinstance(x, Kind)})
 
     def kind_of(self, node: fx.Node) -> Kind | None:

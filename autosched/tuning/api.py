@@ -4,7 +4,6 @@ import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import replace
 from functools import partial
 from numbers import Integral, Real
 from typing import Any
@@ -33,7 +32,7 @@ Weighted = Sequence[FunctionLike | tuple[FunctionLike, float]]
 
 
 class OfOneModel(list[tuple[FunctionLike, float]]):
-    """Kernels that run one after another, each with its launches."""
+    """Kernels that run one after another, each with its number of launches."""
 
 
 def tune(
@@ -105,8 +104,10 @@ def tune(
         if hardware.is_gpu and not pool:
             require_compiler()
         given = rtol, atol, inputs, reference
-        options = Options(hardware, log, int(seed), allowed, rules, chosen, pinned, *given, pool)
-        options = replace(options, is_model=isinstance(func, OfOneModel))
+        options = Options(
+            hardware, log, int(seed), allowed, rules, chosen, pinned, *given, pool,
+            is_model=isinstance(func, OfOneModel),
+        )  # fmt: skip
         if hints:
             deliver = partial(_delivered, listed=listed, is_list=is_list)
             return tune_for_sizes(listed, hints, options, budget, deliver)

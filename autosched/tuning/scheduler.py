@@ -25,7 +25,7 @@ class Budget(NamedTuple):
     until_converged: bool = False
 
 
-def heft(weight: float | None, measurer: Measurer) -> float:
+def weighted_bytes(weight: float | None, measurer: Measurer) -> float:
     """Orders searches by their likely share of the time, before anything is measured."""
     return (weight or 1) * measurer.argument_bytes
 
@@ -124,7 +124,9 @@ class TaskScheduler:
         # Each gets its untuned kernel timed before any gets more, the likely heaviest first.
         if new:
             first = (run for run in new if run in open_)
-            return max(first, key=lambda x: heft(self._weights[x], x.measurer), default=None)
+            return max(
+                first, key=lambda x: weighted_bytes(self._weights[x], x.measurer), default=None
+            )
         if awaited + self._batch > self._most_awaited + len(self._runs):
             return None
 
@@ -143,9 +145,9 @@ class TaskScheduler:
             best = max(filter(has_room, open_), key=gain, default=None)
         if best is None or not has_room(best):
             return None
-        # While it has trials in flight it keeps its runner, whose room a weightier one waits for.
-        asleep = (run for run in wanting if not (run.is_used_up or run in open_))
-        return best if unknown or 2 * gain(best) >= max(map(gain, asleep), default=0) else None
+        # Only an idle search gives its runner up, so stop feeding one that a better one waits for.
+        waiting = (run for run in wanting if not (run.is_used_up or run in open_))
+        return best if unknown or 2 * gain(best) >= max(map(gain, waiting), default=0) else None
 
     def _awaits_first_times(self, wanting: list[TaskSearch]) -> bool:
         """They say where the budget should go, but one that hangs may hold up only a part of it."""

@@ -32,7 +32,7 @@ from autosched.space import Space
 from autosched.space.pins import Pins
 from autosched.tir.relaxations import Relaxations
 from autosched.tuning.progress import Progress
-from autosched.tuning.scheduler import Budget, TaskScheduler, heft
+from autosched.tuning.scheduler import Budget, TaskScheduler, weighted_bytes
 from autosched.tuning.task import Ledger, Subject, TaskSearch
 
 _SECONDS_FOR_FULL_EFFORT = 8
@@ -184,8 +184,10 @@ class Session:
             return [None if is_same else partial(guesser.guesses, task.func) for task in tasks]
         tree = None if isinstance(self.pool, DevicePool) else self.pool.tree
         submit = workers.enter_context(workers_for_calls(tree))
-        hefts = [heft(task.weight, x) for task, x in zip(tasks, self._measurers, strict=True)]
-        order = sorted(range(len(tasks)), key=lambda n: -hefts[n])
+        sizes = [
+            weighted_bytes(task.weight, x) for task, x in zip(tasks, self._measurers, strict=True)
+        ]
+        order = sorted(range(len(tasks)), key=lambda n: -sizes[n])
         futures = {n: submit(guesser.guesses, tasks[n].func) for n in order}
         return [futures[n] for n in range(len(tasks))]
 

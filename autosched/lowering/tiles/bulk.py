@@ -75,7 +75,8 @@ class BulkPort:
         memory = self.tile.memory
         mine = memory.rows // self.share
         pieces = mine // self._rows, memory.columns // memory.panel
-        load = (self.move.marks.get(marks.ONCE) and self.engine.load_once) or self.engine.load
+        hinted = self.move.marks.get(marks.EVICT_FIRST) and self.engine.load_evict_first
+        load = hinted or self.engine.load
 
         def one_piece(number: ir.Expr) -> ir.Stmt:
             row = rank % self.share * mine + number % pieces[0] * self._rows

@@ -266,7 +266,7 @@ INSTRUCTIONS: Models = {
     r"mbarrier_arrive_in_block": arrive_in_block,
     r"mbarrier_wait": wait,
     r"cp_async_signal": signal_after_copies,
-    r"tma_load_\dd_to_(\d)(?:_once)?": tma_load,
+    r"tma_load_\dd_to_(\d)(?:_evict_first)?": tma_load,
     r"tma_(store|add)_\dd": tma_store,
     r"tma_wait_(\d)": lambda allowed, warp: complete(warp.stores, allowed),
     r"wgmma_mma_async(?:_sp)?_sync_aligned_m64n(\d+)k(\d+)_(\w+?)_(\w+?)_(\w+?)_t(\d+)(_fresh)?": (
