@@ -14,7 +14,7 @@ from autosched.intrinsics.roles import BulkCopy, Roles, Window
 from autosched.layout import Swizzle, TileMemory
 from autosched.tir import dtypes, ir
 
-_L2_PROMOTION_128_BYTES = 2
+_L2_PROMOTION_128_BYTES, _TFLOAT32 = 2, 11
 
 
 def arrange(rows: int, columns: int, size: int, widest: int) -> TileMemory | None:
@@ -63,12 +63,12 @@ def _hold(fragment: Fragment) -> ir.Stmt:
 def _describe(window: Window) -> tuple[ir.Stmt, ir.Expr]:
     handle = Var("tensor_map", PointerType(tirx.TensorMapType()))
     rank, memory = len(window.extents), window.memory
-    dtype = window.dtype or f"uint{8 * memory.element_bytes}"
+    dtype = "float32" if window.rounds else window.dtype or f"uint{8 * memory.element_bytes}"
     encode = tirx.call_packed(
         "runtime.cuTensorMapEncodeTiled", handle, dtype, rank,
         window.pointer, *window.extents, *(ir.cast("int64", each) for each in window.strides),
         memory.panel, window.rows, *[1] * (rank - 2), *[1] * rank,
-        0, memory.swizzle.bits, _L2_PROMOTION_128_BYTES, 0,
+        0, memory.swizzle.bits, _L2_PROMOTION_128_BYTES, 0, *[_TFLOAT32] * window.rounds,
     )  # fmt: skip
     allocate = tirx.Bind(handle, tirx.tvm_stack_alloca("tensormap", 1))
     return ir.sequence([allocate, tirx.Evaluate(encode)]), tirx.address_of(handle)

@@ -28,8 +28,10 @@ def mma(dtype: str, total: str, rate: float, rows: int = 16, arch: str = "sm_80"
     types = f"{outputs}.{inputs}.{inputs}.{outputs}"
     text = f"mma.sync.aligned.m{rows}n8k{depth}.row.col.{types}"
     loads = ptx.ldmatrix(dtype) if size <= 4 else ()
-    left = Operand(dtype, Layout.of(32, rows * depth // 32, in_a), loads, ptx.SHARED)
-    right = Operand(dtype, Layout.of(32, 8 * depth // 32, in_b), loads, ptx.SHARED)
+    left, right = (
+        Operand(dtype, layout, loads, ptx.SHARED, rounded=ptx.to_tf32 if is_tf32 else None)
+        for layout in (Layout.of(32, rows * depth // 32, in_a), Layout.of(32, depth // 4, in_b))
+    )
     sums = Operand(total, Layout.of(32, 2 * halves, in_c))
 
     def emit(c: Fragment, a: Fragment, b: Fragment) -> ir.Stmt:

@@ -52,13 +52,14 @@ def wgmma(a_type: str, b_type: str, total: str, from_registers: bool) -> Intrins
         return lane // 32 * 16 + lane % 32 // 4 + value // 2 * 8, lane % 4 * 2 + value % 2
 
     described = hopper.described(transposes=size == 2)
-    held = Operand(a_type, Layout.of(128, 4 * in_word, in_a), ptx.ldmatrix(a_type, 4), ptx.SHARED)
+    factor = partial(Operand, scope=ptx.SHARED, rounded=ptx.to_tf32 if size == 4 else None)
+    held = factor(a_type, Layout.of(128, 4 * in_word, in_a), ptx.ldmatrix(a_type, 4))
     dtype_names = "tf32" if size == 4 else a_type if a_type == b_type else f"{a_type}_by_{b_type}"
     return Intrinsic(
         name=f"nvidia.wgmma.{'registers' if from_registers else 'shared'}.{dtype_names}",
         shape=(64, 8, depth),
-        a=held if from_registers else Operand(a_type, described, scope=ptx.SHARED),
-        b=Operand(b_type, described, scope=ptx.SHARED),
+        a=held if from_registers else factor(a_type, described),
+        b=factor(b_type, described),
         c=Operand(total, Layout.of(128, 4, in_c)),
         emit=partial(issue, f"k{depth}.{types}"),
         requires=frozenset({"sm_90a"}),

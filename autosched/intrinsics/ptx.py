@@ -134,6 +134,18 @@ def _rounded(value: ir.Expr) -> ir.Expr:
     return cuda_func_call("quick_rounded", value, source_code=source, return_type="float32")
 
 
+def to_tf32(value: ir.Expr) -> ir.Expr:
+    """The matrix cores truncate, which would shrink every product by 0.07%."""
+    source = (
+        "__forceinline__ __device__ float to_tf32(float x) {\n  unsigned y;\n"
+        "#if __CUDA_ARCH__ >= 900\n"
+        '  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(y) : "f"(x));\n#else\n'
+        '  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(y) : "f"(x));\n#endif\n'
+        "  return __uint_as_float(y);\n}\n"
+    )
+    return cuda_func_call("to_tf32", value, source_code=source, return_type="float32")
+
+
 QUICK = QuickMath(
     exp2=partial(_on_floats, "ex2.approx.ftz"),
     reciprocal=partial(_on_floats, "rcp.approx.ftz"),

@@ -144,6 +144,8 @@ class Operand:
     """On a CPU, if the tile must be packed: the depths of a row or column that lie side by side."""
     dedicated: int = 0
     """If its fragments have a class of registers to themselves, how many of them that holds."""
+    rounded: Callable[[ir.Expr], ir.Expr] | None = None
+    """If the instruction cuts off an element's last bits: the nearest value that loses nothing."""
 
     @property
     def orders(self) -> tuple[bool, ...]:

@@ -25,6 +25,8 @@ class Window(NamedTuple):
     rows: int
     dtype: str = ""
     """Only where the engine adds elements does it matter what they are."""
+    rounds: bool = False
+    """Whether its elements are to arrive rounded, as the operand that they fill asks."""
 
 
 _Load = Callable[[ir.Expr, Sequence[ir.Expr], ir.Expr, ir.Expr, int], ir.Stmt]

@@ -172,9 +172,11 @@ def _choose_copy(draft: Draft, tiling: Tiling, tile: OperandTile) -> _Copy:
     as_stored = tile.transposed != factor.depth_major
     run = min(factor.run, widest) if as_stored else 1
     unchanged = factor.plain and factor.dtype == tile.operand.dtype
+    # What never passes through registers must be rounded on its way, as only a bulk copy can.
+    is_rounded_early = tile.operand.rounded and isinstance(tile.operand.fragment, Described)
     engines = [
         engine.name
-        for engine in tiling.intrinsic.copies
+        for engine in (() if is_rounded_early else tiling.intrinsic.copies)
         if engine.requires <= hardware.features and unchanged and run * size in engine.sizes
     ]
     bulk = tiling.bulk_for(factor.box_dimensions if as_stored and unchanged else 0)

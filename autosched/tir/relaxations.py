@@ -11,7 +11,7 @@ class Relaxations(NamedTuple):
     """Those that a call allows, or that a schedule needs. The fields are named as in a log."""
 
     approximate: bool = False
-    """`tf32=True`: float32 factors may be cut to 10 bits."""
+    """`tf32=True`: float32 factors may be rounded to 10 bits."""
     nondeterministic: bool = False
     """`deterministic=False`: floats may be added by atomics, in another order on every run."""
 

@@ -8,7 +8,7 @@ import autosched
 from autosched.hardware import describe
 from autosched.lowering.cuda.nvrtc import compile_cuda
 from autosched.reference import Leeway, make_cases
-from tests.support import checking, irregular, programs, streaming
+from tests.support import checking, irregular, programs, streaming, tf32
 
 pytestmark = pytest.mark.gpu
 
@@ -49,12 +49,20 @@ def test_pipelined_tiles_match_numpy(name, family):
     ["nvidia.fma.float32", "nvidia.mma.float64", "nvidia.mma.8x8x4.float64", "nvidia.mma.tf32"],
 )
 def test_wide_floats_are_right_in_every_order(intrinsic, layout):
-    dtype, tf32 = "float64" if "64" in intrinsic else "float32", "tf32" in intrinsic
+    dtype, is_cut = "float64" if "64" in intrinsic else "float32", "tf32" in intrinsic
     for shape in ((256, 192, 320), (201, 131, 299)):
         func = autosched.workloads.matmul(*shape, dtype, layout)
-        bench = checking.bench_for(func, "cuda", cases=make_cases(func, 0, Leeway(tf32)))
-        for schedule in autosched.sample(func, "cuda", 2, tf32=tf32, intrinsics=[intrinsic]):
+        bench = checking.bench_for(func, "cuda", cases=make_cases(func, 0, Leeway(is_cut)))
+        for schedule in autosched.sample(func, "cuda", 2, tf32=is_cut, intrinsics=[intrinsic]):
             assert bench.check(autosched.compile(schedule, "cuda")) is None
+
+
+@pytest.mark.parametrize("way", tf32.WAYS)
+def test_tf32_factors_are_rounded_to_nearest(way):
+    def runner(schedule):
+        return programs.on_tvm_tensors(autosched.compile(schedule, "cuda"), tvm.cuda(0))
+
+    tf32.check_rounding(way, "nvidia/nvidia-h100", runner)
 
 
 @pytest.mark.parametrize("turned", [False, True])

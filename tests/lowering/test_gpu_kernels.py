@@ -7,7 +7,7 @@ import pytest
 import autosched
 from autosched import workloads
 from autosched.space.cliffs import find_cliffs
-from tests.support import programs
+from tests.support import programs, tf32
 from tests.support.emulator import emulate
 from tests.support.pinning import pinned, space_of
 
@@ -52,6 +52,7 @@ def test_every_kind_of_pipeline_matches_numpy(depth, stages, prefetch, interleav
 def test_wide_floats_on_the_matrix_cores_match_numpy(intrinsic, layout):
     example = programs.matmul(34, 19, 38, "float32" if "tf32" in intrinsic else "float64", layout)
     (schedule,) = autosched.sample(example.func, H100, 1, tf32=True, intrinsic=intrinsic)
+    example = example._replace(floors=[tf32.FLOOR * ("tf32" in intrinsic)])
     example.check(lambda *arrays: emulate(schedule, arrays, H100))
 
 
@@ -74,7 +75,12 @@ def test_a_convolution_reaches_the_matrix_cores_in_tf32(target):
     example = programs.conv2d(1, 5, 8, 16, dtype="float32")
     (schedule,) = autosched.sample(example.func, target, 1, tf32=True)
     assert "tf32" in schedule.mod.script()
-    example.check(lambda *arrays: emulate(schedule, arrays, target))
+    example._replace(floors=[tf32.FLOOR]).check(lambda *arrays: emulate(schedule, arrays, target))
+
+
+@pytest.mark.parametrize("way", tf32.WAYS)
+def test_tf32_factors_are_rounded_to_nearest(way):
+    tf32.check_rounding(way, H100, lambda schedule: lambda *arrays: emulate(schedule, arrays, H100))
 
 
 def test_float64_on_the_matrix_cores_is_no_cliff():

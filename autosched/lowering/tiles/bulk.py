@@ -52,6 +52,7 @@ class BulkPort:
             memory,
             self._rows,
             ir.element_type(box.buffer) if marks.ADDS in move.marks else "",
+            tile.rounded is not None,
         )
         describe, self.handle = engine.describe(window)
         emitter.on_host.append(describe)

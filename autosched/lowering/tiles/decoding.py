@@ -12,6 +12,7 @@ from autosched.intrinsics import Fragment, Intrinsic, Operand
 from autosched.layout import Coord, Layout
 from autosched.lowering.tile_ir import TileOp
 from autosched.lowering.tiles.emitter import Emitter
+from autosched.lowering.tiles.fragments import round_in_place
 from autosched.lowering.tiles.pairs import PairCode
 from autosched.lowering.tiles.storage import Tile
 from autosched.tir import dtypes, ir
@@ -112,7 +113,9 @@ class DecodingPort:
 
         if self._pair_fma is None:
             whole = encoding.move.body.value
-            return ir.sequence(into.store(place(n, whole), n) for n in range(layout.values))
+            values = (into.store(place(n, whole), n) for n in range(layout.values))
+            rounding = round_in_place(into, layout.values, self.operand.rounded)
+            return ir.sequence([*values, *rounding])
         words = ir.new_buffer("words", [ir.bytes_of(into.buffer) // 4], "uint32", "local")
         guard, value = encoding.guarding_pairs(along=layout.value_bits[0])
         body = [tirx.DeclBuffer(words, data=into.buffer.data)]

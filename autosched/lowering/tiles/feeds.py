@@ -41,6 +41,7 @@ def with_widest_copy(emitter: Emitter, intrinsic: Intrinsic, move: Op) -> Op:
     size = dtypes.size(ir.element_type(move.body.buffer))
     widest = emitter.hardware.vector_bytes // size
     engines = [x for x in intrinsic.copies if x.requires <= emitter.hardware.features]
+    engines = [] if intrinsic.b.rounded else engines  # They copy bits as they are.
     for engine, width in ((x, n // size) for x in engines for n in sorted(x.sizes, reverse=True)):
         code = RunCode(emitter, move, width, move.body.buffer)
         guard, load = peel_zero_guards(code.body.value)

@@ -12,6 +12,12 @@ from autosched.lowering.tiles.storage import Tile
 from autosched.tir import ir
 
 
+def round_in_place(
+    held: Fragment, count: int, rounded: Callable[[ir.Expr], ir.Expr] | None
+) -> list[ir.Stmt]:
+    return [held.store(rounded(held[n]), n) for n in range(count)] if rounded else []
+
+
 @dataclass(frozen=True)
 class FragmentPort:
     """An operand's tile, and the instructions that connect it with registers."""
@@ -32,6 +38,12 @@ class FragmentPort:
             memory, base = self.tile.memory, tirx.address_of(self.tile.buffer[0])
             offset = self.tile.corner(slot, row, column) * memory.element_bytes
             return self.operand.fragment.describe(into, base, self.emitter.simplify(offset), memory)
+        assert self.reading is not None
+        count = self.reading.fragments * self.operand.fragment.values
+        read = self._read(into, slot, row, column)
+        return ir.sequence([read, *round_in_place(into, count, self.operand.rounded)])
+
+    def _read(self, into: Fragment, slot: ir.Expr, row: ir.Expr, column: ir.Expr) -> ir.Stmt:
         assert self.reading is not None
         if self.reading.load is not None:
             offset = self.emitter.simplify(self._lane_offset(slot, row, column))

@@ -1,8 +1,9 @@
 """Giving an operand its tiles, laid out to suit both their copy and their reading."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
-from autosched.intrinsics import Operand
+from autosched.intrinsics import Described, Operand
 from autosched.intrinsics.reading import as_stored, place_tile, place_words, plan_reading
 from autosched.layout import Spread
 from autosched.lowering.tile_ir import Dot, TileOp
@@ -64,6 +65,8 @@ def connect_operand(
         return Connected(picking, move, spread, bulk is not None)
     reading = plan_reading(held, transposed, dot.repeats[axis], emitter.hardware.vector_bytes)
     tile = arena.reserve(held.dtype, place_tile(held, reading, spread, strip, bulk), slots)
+    if encoding is None and (bulk or isinstance(operand.fragment, Described)):
+        tile, operand = replace(tile, rounded=operand.rounded), replace(operand, rounded=None)
     port: Port = (
         FragmentPort(emitter, operand, reading, tile, lane)
         if encoding is None

@@ -11,6 +11,7 @@ from autosched.intrinsics import Fragment
 from autosched.lowering.tile_ir import TileOp
 from autosched.lowering.tiles.edges import with_edges_packed
 from autosched.lowering.tiles.emitter import Emitter, registers, zero
+from autosched.lowering.tiles.fragments import round_in_place
 from autosched.lowering.tiles.runs import Place, RunCode
 from autosched.lowering.tiles.storage import Tile
 from autosched.tir import ir
@@ -75,12 +76,13 @@ class TileSource:
     ) -> ir.Stmt:
         tile, width = self.tile, self.code.width
         vector = min(width, self.emitter.longest_vector(ir.element_type(held)))
-        return ir.sequence(
+        moves = (
             self.emitter.move(
                 tile.buffer, tile.offset(slot, row, run * width + n), held, first + n, vector
             )
             for n in range(0, width, vector)
         )
+        return ir.sequence([*round_in_place(Fragment(held, first), width, tile.rounded), *moves])
 
 
 def fill_alone(source: TileSource) -> ir.Stmt:

@@ -1,5 +1,6 @@
 """Where a block's tiles live."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from tvm import tirx
@@ -20,6 +21,8 @@ class Tile:
     memory: TileMemory
     step: int
     """From one to the next; 0 if a single one serves every slot."""
+    rounded: Callable[[ir.Expr], ir.Expr] | None = None
+    """If its elements are to be rounded on their way in."""
 
     def offset(self, slot: ir.Expr, row: ir.Expr, column: ir.Expr) -> ir.Expr:
         return self.start + slot * self.step + self.memory.offset(row, column)

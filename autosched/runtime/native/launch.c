@@ -173,15 +173,18 @@ PACKED(autosched_launch) {
 }
 
 // The arguments of TVM's runtime.cuTensorMapEncodeTiled, for elements that are "uintN" or "float32".
+// One more argument may follow, which is the driver's own number for their type.
 PACKED(autosched_encode_tensor_map) {
   const char* dtype = arguments[1].v_c_str;
   bool is_float = !strcmp(dtype, "float32");
   int bits = is_float ? 32 : strncmp(dtype, "uint", 4) ? 0 : atoi(dtype + 4);
   int rank = arguments[2].v_int64;
-  if (bits < 8 || bits > 64 || rank < 1 || rank > MOST_RANK || count != 4 * rank + 7) {
+  bool is_typed = count == 4 * rank + 8;
+  if (bits < 8 || bits > 64 || rank < 1 || rank > MOST_RANK || count - is_typed != 4 * rank + 7) {
     return autosched_fail("A library has no tensor map of %d dimensions of %s.", rank, dtype);
   }
-  CUtensorMapDataType type = is_float     ? CU_TENSOR_MAP_DATA_TYPE_FLOAT32
+  CUtensorMapDataType type = is_typed     ? arguments[count - 1].v_int64
+                             : is_float   ? CU_TENSOR_MAP_DATA_TYPE_FLOAT32
                              : bits == 8  ? CU_TENSOR_MAP_DATA_TYPE_UINT8
                              : bits == 16 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
                              : bits == 32 ? CU_TENSOR_MAP_DATA_TYPE_UINT32

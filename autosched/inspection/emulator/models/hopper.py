@@ -21,6 +21,7 @@ from autosched.tir import dtypes
 
 TensorMap = dict[str, Any]
 LANES = np.arange(32)
+_TFLOAT32 = 11
 TYPES = {
     "f16": "float16", "bf16": "bfloat16", "f32": "float32", "tf32": "float32", "s32": "int32",
     "s8": "int8", "u8": "uint8", "e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2", "f64": "float64",
@@ -75,6 +76,19 @@ def swizzled(address: Array, row_bytes: int) -> Array:
     return address ^ (address >> 7 & row_bytes // 16 - 1) << 4
 
 
+def to_tf32(x: Array) -> Array:
+    """The nearest; of two, the even one."""
+    bits = np.asarray(x, "float32").view("uint32")
+    return np.where(np.isnan(x), x, ((bits + 0xFFF + (bits >> 13 & 1)) >> 13 << 13).view("float32"))
+
+
+def as_multiplied(factors: Array, kind: str) -> Array:
+    """A tf32 instruction ignores the last 13 bits."""
+    if kind != "tf32":
+        return factors
+    return (factors.astype("float32").view("uint32") >> 13 << 13).view("float32").astype("float64")
+
+
 def encode_tensor_map(
     warp: Warp, tensor_map: TensorMap, dtype: str, rank: int, pointer: Pointer, *given: Array
 ) -> None:
@@ -86,11 +100,11 @@ def encode_tensor_map(
     )
     require(rank <= 5 and max(box) <= 256, "the box is too large")
     require(not any(each % 16 for each in (*strides, pointer.offset)), "misaligned tensor map")
-    swizzle, row_bytes = 16 << rest[-3], box[0] * size
+    swizzle, row_bytes = 16 << rest[4 * rank], box[0] * size
     is_plain = swizzle == 16 and row_bytes % 16 == 0
     require(is_plain or row_bytes == swizzle, "the box is not as wide as its swizzle")
     tensor_map.update(size=size, at=pointer, extents=extents, strides=[size, *strides], box=box)
-    tensor_map.update(swizzle=swizzle, dtype=dtype)
+    tensor_map.update(swizzle=swizzle, dtype=dtype, rounds=rest[4 * rank + 3 :] == [_TFLOAT32])
 
 
 def box_bytes(
@@ -117,6 +131,8 @@ def tma_load(blocks: str, warp: Warp, tensor_map: TensorMap, *rest: Array) -> No
     def land(memory: Array, barrier: Barrier) -> None:
         memory[here] = 0
         memory[here[inside]] = tensor_map["at"].memory[there]
+        if tensor_map["rounds"]:
+            memory[here] = to_tf32(memory[here].view("float32")).view("uint8")
         barrier.update(more_bytes=-here.size)
 
     for block in warp.block.cluster if int(blocks) > 1 else [warp.block]:
@@ -216,7 +232,8 @@ def wgmma(
 
     def multiply() -> None:
         left = read_a()[first : first + 16] if read_a else held_a()
-        product = multiplied(left.astype("float64"), read_b().astype("float64").T, metadata)
+        both = left.astype("float64"), read_b().astype("float64").T
+        product = multiplied(*map(as_multiplied, both, (a_type, b_type)), metadata)
         i = np.arange(columns // 2)
         mine = product[
             LANES[:, None] // 4 + i // 2 % 2 * 8, i // 4 * 8 + LANES[:, None] % 4 * 2 + i % 2

@@ -6,7 +6,7 @@ import numpy as np
 
 from autosched.inspection.emulator.machine import Array, Pointer, Warp, complete, require
 from autosched.inspection.emulator.models import Models
-from autosched.inspection.emulator.models.hopper import TYPES, multiplied
+from autosched.inspection.emulator.models.hopper import TYPES, as_multiplied, multiplied, to_tf32
 from autosched.tir import dtypes
 
 GROUP, IN_GROUP = np.arange(32) // 4, np.arange(32) % 4
@@ -53,7 +53,7 @@ def factors(kind: str, a: Pointer, b: Pointer, b_words: int = 2) -> tuple[Array,
         left[row, IN_GROUP * packed + i % packed + 4 * packed * (i >= 2 * packed)] = values
     for i, values in enumerate(unpacked(registers(b, "uint8", 4 * b_words), dtype).T):
         right[IN_GROUP * packed + i % packed + 4 * packed * (i // packed), GROUP] = values
-    return left, right
+    return as_multiplied(left, kind), as_multiplied(right, kind)
 
 
 def add_to(c: Pointer, total: str, product: Array) -> None:
@@ -171,6 +171,7 @@ INSTRUCTIONS: Models = {
     r"quick_ex2": lambda warp, x: flushed(np.exp2(flushed(x))),
     r"quick_rcp": lambda warp, x: flushed(np.float32(1) / flushed(x)),
     r"quick_rounded": lambda warp, x: x.astype(dtypes.as_numpy("bfloat16")).astype("float32"),
+    r"to_tf32": lambda warp, x: to_tf32(x),
     r"quick_lg2": lambda warp, x: np.log2(x),
     r"fma": lambda warp, a, b, c: (np.longdouble(a) * b + c).astype(np.result_type(a)),
     r"cp_async_(\d+)(?:_cached)?": cp_async,
