@@ -107,6 +107,16 @@ def existing_files(log: LogPath) -> list[Path]:
     return files_of(log)
 
 
+def state_of(log: LogPath) -> list[tuple[int, int, int]]:
+    """It changes whenever one of the log's files does."""
+    found = []
+    for path in files_of(log):
+        with suppress(OSError):
+            facts = path.stat()
+            found.append((facts.st_ino, facts.st_size, facts.st_mtime_ns))
+    return found
+
+
 def files_of(log: LogPath) -> list[Path]:
     """A file, or a folder's logs. Its hidden files are those of editors and file managers."""
     if not (path := as_path(log)).is_dir():

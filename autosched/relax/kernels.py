@@ -27,8 +27,17 @@ from autosched.errors import (
 from autosched.hardware import Hardware, TargetLike, describe
 from autosched.hardware.cpu import usable_processors
 from autosched.intrinsics.catalog import IntrinsicsLike, select
-from autosched.logs import Device, Dispatch, LogPath, Record, Workload, best_dispatch, best_record
-from autosched.logs.files import as_path
+from autosched.logs import (
+    Device,
+    Dispatch,
+    LogPath,
+    Record,
+    Workload,
+    best_dispatch,
+    best_record,
+    read_log,
+)
+from autosched.logs.files import state_of
 from autosched.logs.notes import add_model
 from autosched.lowering.cache import from_cache, to_cache
 from autosched.lowering.cuda.nvrtc import require_compiler
@@ -151,8 +160,9 @@ class Kernels:
                 allowed = self._allowed_for(chosen[0])
                 errors |= self._tune_all_but_failures(chosen, time_limit, len(wanted), allowed)
         library = Library(self._log, Device.of(self.hardware))
-        for kernel in self._missing():
-            if library.refuted(accept(kernel.func, symbolic=True)):
+        logged = {x.workload for x in read_log(self._log, self._by_key).records}
+        for kernel in (x for key, x in self._by_key.items() if key in logged):
+            if not self.record_of(kernel) and library.refuted(accept(kernel.func, symbolic=True)):
                 errors.setdefault(
                     kernel.name, TuningError("The log has only wrong results for it.")
                 )
@@ -233,10 +243,7 @@ class Kernels:
 
     def _cache_keys(self, kernels: list[ModelKernel]) -> dict[str, list[Any]]:
         """An untuned kernel takes a search to choose, which learns from all that the log has."""
-        state = None
-        with suppress(OSError):
-            facts = as_path(self._log).stat()
-            state = facts.st_ino, facts.st_size, facts.st_mtime_ns
+        state = state_of(self._log)
         intrinsics: Any = select(self._settings.intrinsics)
         with suppress(Indescribable):  # Nor is a key that holds them, then.
             intrinsics = digest(intrinsics)
@@ -276,17 +283,21 @@ class Kernels:
             )
 
     def _warn_of_untuned(self) -> None:
-        if missing := [kernel.name for kernel in self.listed if not kernel.tuned]:
-            warnings.warn(
-                f"The log {os.fspath(self._log)} has no record on {self.hardware.name} for "
-                f"{len(missing)} of the model's {len(self._by_key)} kernels, so they are not "
-                f"tuned: {', '.join(missing[:5])}{', ...' * (len(missing) > 5)}",
-                AutoschedWarning,
-                stacklevel=3,
-            )
+        warn_of_untuned(self._log, self.hardware, {x.name: x.tuned for x in self.listed})
 
     def _missing(self) -> list[ModelKernel]:
         return [each for each in self.listed if not self.record_of(each)]
+
+
+def warn_of_untuned(log: LogPath, hardware: Hardware, is_tuned: Mapping[str, bool]) -> None:
+    if missing := [name for name, tuned in is_tuned.items() if not tuned]:
+        warnings.warn(
+            f"The log {os.fspath(log)} has no record on {hardware.name} for "
+            f"{len(missing)} of the model's {len(is_tuned)} kernels, so they are not "
+            f"tuned: {', '.join(missing[:5])}{', ...' * (len(missing) > 5)}",
+            AutoschedWarning,
+            stacklevel=4,
+        )
 
 
 def _depth(func: tirx.PrimFunc) -> int:

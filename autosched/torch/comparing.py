@@ -50,6 +50,15 @@ class Faster:
     def __call__(self, *given: Any) -> Any:
         return self._run(*given)
 
+    @property
+    def is_ours(self) -> bool:
+        """Whether our kernels run it from now on."""
+        return self._run is self._ours
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Of one that `is_ours`, and so needs its operators no longer."""
+        return vars(self) | {"_region": None}
+
     def _compare(self, *given: Any) -> Any:
         if times := logged_comparison(self._log, self._key):  # An equal region has just made it.
             self._choose(times)

@@ -9,12 +9,14 @@ from torch._functorch.aot_autograd import make_boxed_func
 from torch._guards import TracingContext
 
 from autosched.errors import ArgumentError
+from autosched.garbage import without_collection
 from autosched.torch.describing import break_in, input_names
 from autosched.torch.graphs import CompiledGraph
 from autosched.torch.listing import reported
 from autosched.torch.options import Options, read_options
 from autosched.torch.partitioning import partition
 from autosched.torch.pieces import traced_whole
+from autosched.torch.stored import StoredGraph
 from autosched.torch.training import TrainingStep
 
 
@@ -37,15 +39,20 @@ def compile_graph(
 ) -> Callable[..., Any]:
     graphs: list[CompiledGraph] = []
     names, broken_by = input_names(module, options.arguments), break_in(module)
+    stored = StoredGraph(module, examples, options, (names, broken_by))
+    with without_collection():
+        if (loaded := stored.load()) is not None:
+            return loaded
     step = TrainingStep(module, options, names, broken_by)
 
     def for_inference(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         facts = TracingContext.get().fw_metadata
         weights = {n for n in facts.static_input_indices if not facts.input_info[n].mutates_data}
+        stored.note(facts)
         graphs.append(CompiledGraph(graph, weights, options, names, broken_by))
         return make_boxed_func(graphs[-1])
 
-    with traced_whole():
+    with traced_whole(), without_collection():
         compiled = aot_autograd(
             inference_compiler=for_inference,
             fw_compiler=step.compile_forward,
@@ -60,6 +67,10 @@ def compile_graph(
         if graphs and (idle := graphs[0].idle):
             # As the user wrote it, a graph updates in place and keeps PyTorch's fused operators.
             return reported(module.forward(*inputs), idle)
-        return compiled(*inputs)
+        results = compiled(*inputs)
+        if graphs and (settled := graphs[0].settled):
+            graphs[0].settled = None
+            stored.store(*settled)
+        return results
 
     return call

@@ -58,6 +58,8 @@ class CompiledGraph:
         self._variants: list[_Variant] = []
         self.idle: GraphReport | None = None
         """Its report, once it has turned out to run no kernel of ours."""
+        self.settled: tuple[fx.GraphModule, GraphReport] | None = None
+        """What it has become, if that serves every call and no kernel has failed."""
 
     def __call__(self, *inputs: Any) -> Any:
         if self._symbols.floats.have_changed(inputs):
@@ -140,7 +142,10 @@ class CompiledGraph:
         taken |= {x for given in written for x in given.users if name_of(x) == "copy_.default"}
         left = left_to_pytorch(graph, taken, operators, refused)
         report = GraphReport(list(regions.values()), left, self._broken_by, len(written))
-        return fx.GraphModule(self._module, joined), report
+        module = fx.GraphModule(self._module, joined)
+        if not (refused or self._symbols.has_any or self._symbols.floats.places):
+            self.settled = None if self._watches_tf32 else (module, report)
+        return module, report
 
     def _read_operators(
         self, operators: Operators, sized: SizedGraph, values: Sequence[Any]

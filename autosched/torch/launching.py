@@ -70,6 +70,9 @@ class Launcher:
         self._own: Any = None
         """Each thread's table, from the first call on."""
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_own": None}
+
     def __call__(self, memories: Memories, addresses: list[int], sizes: Any, packed: Any) -> None:
         """`packed` keeps what kernels have made of their constant arguments."""
         self._own = self._own or threading.local()

@@ -25,6 +25,9 @@ class Constants:
         self._device = device
         self._held: Held | None = None
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_held": None}
+
     def __call__(self, *_: Any) -> Held:
         if self._held is None:
             self._held = [_as_tensor(each, self._device) for each in self._arrays], {}
