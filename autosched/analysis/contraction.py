@@ -1,11 +1,12 @@
 """Finding a sum of products in a stage, and the role of each of its axes."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from math import prod
 from typing import NamedTuple
 
+import tvm_ffi
 from tvm import tirx
 from tvm.ir import TensorLoad, Var
 
@@ -19,7 +20,7 @@ from autosched.analysis.access import (
 )
 from autosched.analysis.boxes import find_box
 from autosched.analysis.stage import Axis, Stage
-from autosched.tir import dtypes, ir
+from autosched.tir import dtypes, ir, symbolic
 from autosched.tir.symbolic import is_symbolic, sampled
 
 
@@ -117,6 +118,9 @@ class Contraction:
         )
 
 
+_DESCRIBED: dict[Hashable, Contraction] = {}
+
+
 def summed_term(stage: Stage) -> ir.Expr | None:
     """The right side of `out += term`."""
     if stage.irregular or not stage.reduces or not isinstance(stage.store.value, tirx.Add):
@@ -154,6 +158,21 @@ def describe(
     stage: Stage, factors: tuple[ir.Expr, ir.Expr], batched: Sequence[int] = ()
 ) -> Contraction:
     """The `batched` axes count as batch axes even if only one factor has them."""
+    if symbolic.active():
+        return _describe(stage, factors, batched)
+    # A graph's fusion asks about the same product in one function after another.
+    parts = [[axis.var for axis in stage.axes], stage.store.indices, *factors]
+    arrays = [(ir.shape_of(x.source), ir.dtype_of(x)) for x in ir.loads(parts)]
+    axes, total = [axis[1:] for axis in stage.axes], ir.element_type(stage.store.buffer)
+    key = tvm_ffi.structural_hash(parts, map_free_vars=True), *arrays, *axes, total, *batched
+    if (found := _DESCRIBED.get(key)) is None:
+        found = _DESCRIBED[key] = _describe(stage, factors, batched)
+    return found
+
+
+def _describe(
+    stage: Stage, factors: tuple[ir.Expr, ir.Expr], batched: Sequence[int]
+) -> Contraction:
     stored = (stage.position_of(index) for index in stage.store.indices)
     spatial = list(dict.fromkeys(n for n in stored if n is not None and stage.axes[n].extent != 1))
     in_a, in_b = (_axes_used(stage, factor) for factor in factors)
@@ -252,10 +271,10 @@ def _with_source(
             return factor
         load = ir.substitute(load, {axes[n].var: axes[n].var * share})
         axes[n] = axes[n]._replace(extent=axes[n].extent // share)
-    analyzer = ir.analyzer_over({axis.var: axis.extent for axis in axes})
-    stored = describe_factor(
-        replace(stage, axes=tuple(axes)), analyzer.simplify(load), batch, own, depth
-    )
+    load = ir.analyzer_over({axis.var: axis.extent for axis in axes}).simplify(load)
+    stored = factor
+    if shares != [1, 1] or not ir.same(load, expr):
+        stored = describe_factor(replace(stage, axes=tuple(axes)), load, batch, own, depth)
     return replace(factor, source=Source(stored, (shares[0], shares[1]), len(ir.loads(expr)) > 1))
 
 

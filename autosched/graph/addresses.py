@@ -66,6 +66,12 @@ def linear_form(load: TensorLoad, axes: Sequence[Axis]) -> list[int] | None:
     """The stride of each axis and then the start, if the address is linear."""
     if polynomial := _polynomial(load, axes):
         return Indices.linear_form(*polynomial)
+    indices, strides = list(load.indices), {axis.var: 0 for axis in axes}
+    if not symbolic.active() and all(type(x) is Var and x in strides for x in indices):
+        shape = ir.shape_of(load.source)  # Most are so, and need no simplifier.
+        for n, index in enumerate(indices):
+            strides[index] += prod(shape[n + 1 :])
+        return [*(strides[axis.var] * (axis.extent != 1) for axis in axes), 0]
     offset = _offset(load, axes)
     if not axes:
         return [int(offset)] if isinstance(offset, tirx.IntImm) else None

@@ -1,12 +1,11 @@
 """Generating the host's and the device's code for a scheduled function."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import replace
 
 import tvm
 from tvm import tirx
-from tvm.tirx.build import codegen_build, split_host_device_mods
+from tvm.tirx.build import split_host_device_mods
 
 from autosched.errors import AutoschedError, ScheduleError, summary
 from autosched.hardware import Hardware
@@ -16,6 +15,7 @@ from autosched.lowering.cuda.dependent import with_launches_tagged
 from autosched.lowering.cuda.nvrtc import compile_cuda, cuda_module
 from autosched.lowering.cuda.rereading import may_use_stale_loads, with_loads_named
 from autosched.lowering.host.checks import resolve_addresses
+from autosched.lowering.host.code import host_code_of
 from autosched.lowering.host.entry import lower_entry
 from autosched.lowering.host.probes import SWITCH, probes_of
 from autosched.lowering.host.signature import Signature, parameters_of
@@ -25,8 +25,6 @@ from autosched.tir import symbolic
 
 ENTRY = "autosched.entry"
 """The attribute by which a function asks for a symbol other than "main"."""
-_VARIABLE_LOCATIONS = re.compile(r"^ +#dbg_.*\n", re.MULTILINE)
-"""No debugger reads them, and they take up to a third of the time of loading."""
 
 
 def compile_function(
@@ -71,8 +69,7 @@ def generate(entry: tirx.PrimFunc, parameters: tuple[Parameter, ...], hardware: 
     host = transform.BF16StorageLegalize()(transform.FP8StorageLegalize()(host))
     host[name] = resolve_addresses(host[name])
     host = transform.LowerIntrin()(transform.LowerTVMBuiltin()(host))
-    host_module = codegen_build(host, full_target(hardware).host)
-    host_code = _VARIABLE_LOCATIONS.sub("", host_module.inspect_source("ll"))
+    host_module, host_code = host_code_of(host, name, hardware)
     common = parameters, hardware, 0, host_code
     if not devices:
         return Binary(*common, source=host_code, entry=name)

@@ -1,6 +1,6 @@
 """Evolutionary search, in which a cost model stands in for most measurements."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from math import ceil
 from random import Random
 from typing import NamedTuple
@@ -14,7 +14,9 @@ _FIRST_SAMPLES = 600
 _FRESH_SAMPLES = 64
 _GENERATIONS = 3
 _OFFSPRING = 160
-_PARENTS = 24
+_PARENTS, _FEWEST_PARENTS = 24, 4
+_NARROW = 0.5
+"""With no more effort than this, many small generations get further than a few large ones."""
 _POPULATION = 1500
 _EXPLORATION = 0.15
 _TRIALS_BEFORE_EXPLORING = 16
@@ -84,14 +86,21 @@ class Evolution:
 
     def _breed(self, is_first: bool) -> None:
         samples = _FIRST_SAMPLES if is_first else _FRESH_SAMPLES
+        width, generations, most = self._effort, _GENERATIONS * (1 + is_first), _PARENTS
+        if is_first and self._effort <= _NARROW:
+            width, generations = width / 2, generations * 2
+            most = max(_FEWEST_PARENTS, round(_PARENTS * width))
         self._admit(self._hints.values())
-        self._admit(self._space.sample(self._rng) for _ in range(ceil(samples * self._effort)))
-        for _ in range(_GENERATIONS * (1 + is_first)):
-            parents = varied(self._ranked(), _PARENTS, self._model)
+        self._admit(self._space.sample(self._rng) for _ in range(ceil(samples * width)))
+        wished: set[Hashable] = set()
+        for _ in range(generations):
+            parents = varied(self._ranked(), most, self._model)
             parents += [trace for _, trace in self._measured]
-            offspring = ceil(_OFFSPRING * self._effort) if parents else 0
-            children = (self._child(parents) for _ in range(offspring))
-            self._admit(self._space.generate(wishes, self._rng) for wishes in children)
+            for _ in range(ceil(_OFFSPRING * width) if parents else 0):
+                wishes = self._child(parents)
+                if (key := frozenset(wishes.items())) not in wished:
+                    wished.add(key)
+                    self._admit([self._space.generate(wishes, self._rng)])
 
     def _child(self, parents: list[Trace]) -> Decisions:
         parent = self._rng.choice(parents)

@@ -1,7 +1,7 @@
 """Reading and rewriting TVM expressions."""
 
-from collections.abc import Callable, Iterable, Mapping
-from functools import cache, reduce
+from collections.abc import Iterable, Mapping
+from functools import lru_cache, reduce
 from math import prod
 from typing import Any
 
@@ -11,6 +11,8 @@ from tvm import tirx
 from tvm.ir import Call, TensorLoad, Var
 
 from autosched.tir import dtypes, shields, symbolic
+from autosched.tir.walking import find as find
+from autosched.tir.walking import rewrite as rewrite
 
 Expr = Any
 Stmt = Any
@@ -22,8 +24,6 @@ _ARITHMETIC = (
     tirx.FloorDiv, tirx.FloorMod, tirx.Min, tirx.Max,
 )  # fmt: skip
 COMPARISONS = (tirx.EQ, tirx.NE, tirx.LT, tirx.LE, tirx.GT, tirx.GE)
-_WALK, _MAP = (tvm_ffi.get_global_func(f"ffi.Structural{name}") for name in ("Walk", "Map"))
-_PARENTS_FIRST, _CHILDREN_FIRST = int(tvm_ffi.WalkOrder.PREORDER), int(tvm_ffi.WalkOrder.POSTORDER)
 
 
 def dtype_of(expr: Expr) -> str:
@@ -145,20 +145,6 @@ def same(left: Any, right: Any) -> bool:
     return bool(tvm_ffi.structural_equal(left, right))
 
 
-def find(root: Any, kind: Any) -> list[Any]:
-    """Every node of a type, parents before children."""
-    found: list[Any] = []
-    _WALK(root, [(index, found.append) for index in _type_indices(kind)], [], _PARENTS_FIRST)
-    return found
-
-
-@cache
-def _type_indices(kind: Any) -> list[int]:
-    """TVM's wrappers look them up on every call, which takes longer than most walks."""
-    kinds = kind if isinstance(kind, tuple) else [kind]
-    return [tvm_ffi.core.TypeSchema.from_annotation(each).origin_type_index for each in kinds]
-
-
 def variables(root: Any) -> set[Var]:
     """Without the sizes, which are constants to a kernel."""
     found, domain = set(find(root, Var)), symbolic.active()
@@ -171,26 +157,6 @@ def unloaded_variables(root: Any) -> set[Var]:
     kinds = [(TensorLoad, lambda _: tvm_ffi.WalkResult.SKIP), (Var, found.add)]
     tvm_ffi.structural_walk(root, kinds, order="pre")
     return found
-
-
-def rewrite(root: Any, kind: Any, replace: Callable[[Any], Any]) -> Any:
-    """Replace every node of a type, children first."""
-    raised: list[BaseException] = []
-
-    def replaced(node: Any) -> Any:
-        try:
-            return replace(node)
-        except BaseException as error:
-            raised.append(error)
-            raise
-
-    try:
-        return _MAP(root, [(index, replaced) for index in _type_indices(kind)], [], _CHILDREN_FIRST)
-    except Exception:
-        if not raised:
-            raise
-    # On its way through TVM, an exception of a class that it does not know is a RuntimeError.
-    raise raised[0]
 
 
 def substitute(root: Any, values: Mapping[Var, Expr]) -> Any:
@@ -284,7 +250,12 @@ def bind_extent(analyzer: shields.Analyzer, var: Var, extent: int) -> None:
     dtype, end = dtype_of(var), symbolic.most(extent)
     # A bound that comes of several symbolic sizes' may be more than the variable can hold.
     end = min(end, INT32_LIMIT - 1) if dtype == "int32" else end
-    analyzer.bind(var, tvm.ir.Range(tirx.const(0, dtype), tirx.const(end, dtype)))
+    analyzer.bind(var, _range_to(end, dtype))
+
+
+@lru_cache(maxsize=1024)
+def _range_to(end: int, dtype: str) -> tvm.ir.Range:
+    return tvm.ir.Range(tirx.const(0, dtype), tirx.const(end, dtype))
 
 
 def narrow_indices(root: Any, analyzer: shields.Analyzer) -> Any:

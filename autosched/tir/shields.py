@@ -6,15 +6,17 @@ A shielded operation is a pure call that TVM can move and vectorise, but knows n
 from typing import Any
 
 import tvm
-import tvm_ffi
 from tvm import tirx
 from tvm.ir import Call
+
+from autosched.tir.walking import find, rewrite
 
 _TESTS = (tirx.EQ, tirx.NE, tirx.LT, tirx.LE, tirx.GT, tirx.GE)
 _ON_FLOATS = (
     tirx.Add, tirx.Sub, tirx.Mul, tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod, tirx.Min,
     tirx.Max, tirx.Cast, *_TESTS,
 )  # fmt: skip
+_MAY_HIDE_FLOATS = tirx.Cast, Call, *_TESTS
 
 
 def register(name: str) -> Any:
@@ -48,7 +50,7 @@ def shield_floats(root: Any, but_casts_of: tuple[str, ...] = ()) -> Any:
             return node
         return Call(_SHIELDS[type(node)], operands, ret_ty=node.ty)
 
-    return tvm_ffi.structural_map(root, (_ON_FLOATS, shielded))
+    return rewrite(root, _ON_FLOATS, shielded)
 
 
 def unshield_floats(root: Any) -> Any:
@@ -57,7 +59,7 @@ def unshield_floats(root: Any) -> Any:
             return call
         return tirx.Cast(str(call.ty), *call.args) if kind is tirx.Cast else kind(*call.args)
 
-    return tvm_ffi.structural_map(root, (Call, plain))
+    return rewrite(root, Call, plain)
 
 
 class Analyzer:
@@ -87,8 +89,7 @@ def _has_floats(expr: Any) -> bool:
     """Only a cast, a comparison or a call makes something else of a float."""
     if not isinstance(expr, tirx.Expr):
         return False
-    found: list[Any] = []
-    tvm_ffi.structural_walk(expr, ((tirx.Cast, Call, *_TESTS), found.append))
+    found = find(expr, _MAY_HIDE_FLOATS)
     inner = (
         x for node in found for x in (node.args if type(node) is Call else operands_of(node)[:1])
     )
