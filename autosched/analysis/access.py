@@ -107,7 +107,7 @@ class Runs:
         return None if any(each is None for each in tests) else ir.every(tests)
 
     def simplified(self, expr: ir.Expr) -> ir.Expr:
-        kinds = tirx.FloorDiv, tirx.FloorMod, tirx.LT
+        kinds = tirx.FloorDiv, tirx.FloorMod, tirx.LT, tirx.LE
         return self.analyzer.simplify(ir.rewrite(expr, kinds, self._without_carry))
 
     def start(self, offset: ir.Expr) -> ir.Expr | None:
@@ -122,6 +122,9 @@ class Runs:
     def _without_carry(self, node: ir.Expr) -> ir.Expr:
         """A step never carries an aligned run past a multiple of the width. TVM sees that only
         when the other terms' factors divide each other."""
+        if isinstance(node, tirx.LE):
+            below = self._without_carry(negated := tirx.LT(node.b, node.a))
+            return node if below is negated else tirx.Not(below)
         whole = (limit := ir.as_extent(node.b)) is not None and limit % self.width == 0
         if (
             not whole

@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from math import prod
+from math import gcd, prod
 from typing import NamedTuple
 
 import tvm_ffi
@@ -19,6 +19,7 @@ from autosched.analysis.access import (
     steps_sharing,
 )
 from autosched.analysis.boxes import find_box
+from autosched.analysis.pieces import find_pieces
 from autosched.analysis.stage import Axis, Stage
 from autosched.tir import dtypes, ir, symbolic
 from autosched.tir.symbolic import is_symbolic, sampled
@@ -50,6 +51,9 @@ class Factor:
     """And the array of its positions or its scales."""
     tests: int = 0
     """How many comparisons decide whether an element is zero, as at a padded window's edges."""
+    joints: tuple[int, int] = (0, 0)
+    """If it is several windows end to end, they meet at multiples of these, in that direction's
+    rows and columns."""
 
     @property
     def compact(self) -> bool:
@@ -293,15 +297,41 @@ def describe_factor(
     roles = (batch, own, depth) if depth_major else (batch, depth, own)
     dimensions = box_dimensions(stage, expr, roles) if isinstance(expr, TensorLoad) else 0
     condition, value = peel_zero_guards(expr)
+    joints = 0, 0
+    if value.same_as(expr) and len(pieces_of(expr)) > 1:
+        dimensions, joints = _pieced(stage, expr, roles)
     plain, tests = bool(pieces_of(value)), len(ir.find(condition, ir.COMPARISONS))
     elements = prod(stage.axes[n].extent for n in (*batch, *own, *depth))
     sources = {load.source for load in ir.loads(expr)}
     stored = sum(ir.bytes_of(source) for source in sources)
-    return Factor(dtype, plain, depth_major, run, dimensions, stored / elements, tests=tests)
+    return Factor(
+        dtype, plain, depth_major, run, dimensions, stored / elements, tests=tests, joints=joints
+    )
 
 
 def box_dimensions(stage: Stage, access: TensorLoad, roles: Sequence[Sequence[int]]) -> int:
     """Of the box that an access is, when these axes are fused into batch, row and column; or 0."""
+    placed, fused = _fused(stage, access, roles)
+    box = find_box(placed.source, placed.indices, ir.every([]), fused)
+    return len(box.dimensions) if box else 0
+
+
+def _pieced(
+    stage: Stage, expr: ir.Expr, roles: Sequence[Sequence[int]]
+) -> tuple[int, tuple[int, int]]:
+    """A concatenation's `box_dimensions` and `joints`."""
+    placed, fused = _fused(stage, expr, roles)
+    analyzer = ir.analyzer_over({axis.var: axis.extent for axis in fused})
+    placed = ir.rewrite(placed, ir.COMPARISONS, analyzer.simplify)
+    if (pieces := find_pieces(placed, ir.every([]), fused)) is None:
+        return 0, (0, 0)
+    rows, columns = (gcd(*pieces.joints) * (x is pieces.axis) for x in fused[1:])
+    return max(len(box.dimensions) for box in pieces.boxes), (rows, columns)
+
+
+def _fused(
+    stage: Stage, expr: ir.Expr, roles: Sequence[Sequence[int]]
+) -> tuple[ir.Expr, list[Axis]]:
     values: dict[Var, ir.Expr] = {axis.var: 0 for axis in stage.axes}
     fused = []
     for positions in roles:
@@ -309,9 +339,7 @@ def box_dimensions(stage: Stage, access: TensorLoad, roles: Sequence[Sequence[in
         fused.append(Axis(Var("fused", "int32"), prod(axis.extent for axis in axes), False))
         values |= unfuse(fused[-1].var, axes)
     analyzer = ir.analyzer_over({axis.var: axis.extent for axis in fused})
-    placed = ir.narrow_indices(ir.substitute(access, values), analyzer)
-    box = find_box(placed.source, placed.indices, ir.every([]), fused)
-    return len(box.dimensions) if box else 0
+    return ir.narrow_indices(ir.substitute(expr, values), analyzer), fused
 
 
 def is_consecutive(stage: Stage, expr: ir.Expr, along: list[Axis], width: int) -> bool:

@@ -42,7 +42,7 @@ class LocalMeasurer:
         Given another's reference worker, it shares those cases."""
         self._job, self._owns_pool = job, isinstance(builders, int)
         self.pool = Pool(job.hardware, builders) if isinstance(builders, int) else builders
-        self._starting = threading.RLock()
+        self._starting, self._using_runner = threading.RLock(), threading.Lock()
         self._runner: Worker | None = None
         self._prepared: Worker | None = None
         self._start_seconds = 0.0
@@ -120,7 +120,7 @@ class LocalMeasurer:
         binaries = [each.binary for each in outcomes if each.binary is not None]
         ready.result()
         self._ready_runner()
-        with self.pool.device:
+        with self._using_runner, self.pool.device:
             try:
                 runner = self._loaded(binaries)
                 timeout = seconds + len(binaries) * self._run_timeout()
@@ -142,7 +142,7 @@ class LocalMeasurer:
         seconds: float,
     ) -> Any:
         started = time.monotonic()
-        with self.pool.device:
+        with self._using_runner, self.pool.device:
             try:
                 runner = self._loaded([])
                 seconds = min(seconds - (time.monotonic() - started), _LONGEST_SURVEY)
@@ -195,13 +195,15 @@ class LocalMeasurer:
         while wait([ready := self.wake()], timeout=0.02).not_done:
             self._check_cancelled()
         ready.result()
-        with self.pool.device:
+        # While a GPU's kernel loads, another runner can have the device.
+        with self._using_runner, self.pool.undisturbed():
             self._check_cancelled()
             self._ready_runner()  # Outside the try: failing to start is no candidate's fault.
             try:
                 runner = self._loaded([binary])
                 waiting = {"timeout": self._run_timeout(), "cancelled": self._is_past_grace}
-                with self.pool.quiet():
+                with self.pool.device, self.pool.quiet():
+                    self._check_cancelled()
                     outcome = _judged(runner.call("measure", self.best, **waiting), binary)
             except TuningError:
                 raise

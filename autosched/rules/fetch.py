@@ -180,7 +180,7 @@ def _choose_copy(draft: Draft, tiling: Tiling, tile: OperandTile) -> _Copy:
         if engine.requires <= hardware.features and unchanged and run * size in engine.sizes
     ]
     bulk = tiling.bulk_for(factor.box_dimensions if as_stored and unchanged else 0)
-    whole = [bulk.name] if bulk and _fills_whole(bulk, tile) else []
+    whole = [bulk.name] if bulk and _fills_whole(bulk, tile) and _in_one_piece(tiling, tile) else []
     engine = draft.choose(f"copy_{tile.role}", whole + engines or [_THROUGH_REGISTERS], whole)
 
     threads = (
@@ -220,6 +220,14 @@ def _fills_whole(bulk: BulkCopy, tile: OperandTile) -> bool:
         return bool(bulk.piece_rows(tile.shape[0], 1))
     plain = place_words(Spread(*tile.shape, 1, 1), tile.operand.dtype)
     return tile.input.is_picked and bulk.fills_plain(plain)
+
+
+def _in_one_piece(tiling: Tiling, tile: OperandTile) -> bool:
+    """Whether each tile of a concatenation is."""
+    joints = tile.factor.joints
+    is_plain = tiling.parts == tiling.intrinsic.blocks == 1 and not tiling.fusion.sparsity
+    are_between = all(joint % n == 0 for joint, n in zip(joints, tile.shape, strict=True))
+    return not any(joints) or (is_plain and are_between)
 
 
 def _may_be_cached(draft: Draft, tiling: Tiling, tile: OperandTile, copy: _Copy) -> bool:

@@ -36,7 +36,7 @@ from autosched.rules.rewrites import (
     turnings,
 )
 from autosched.steps import Step
-from autosched.steps.replay import origin_of, parts_handle
+from autosched.steps.replay import joined_handles, origin_of, parts_handle
 from autosched.tir.relaxations import STRICT, Relaxations
 
 DECISION, AS_WRITTEN, APART, ENCODED = "fusion", "none", "apart", "encoded"
@@ -52,6 +52,7 @@ NAMES: tuple[str, ...] = (
     "turned",
     "products",
     "joined",
+    "pieced",
     PROLOGUE,
     REPEATED,
     *_KINDS,
@@ -150,6 +151,10 @@ def _fused_divisions(written: Division, divider: Divider) -> Iterator[tuple[str,
     yield from _with_earlier_sweeps(products, divider)
     if joins := extended([], product_joins(*divider.rewritten([]))):
         yield "joined", divider.divided(joins, Reach.REDUCTIONS)
+        copies: list[Step] = [["inline_stages", joined_handles(step[1])] for step in joins]
+        pieced = divider.divided(extended(joins, copies), Reach.REDUCTIONS)
+        if any(any(x.contraction.a.joints) for x in products_in(pieced) if x.contraction):
+            yield "pieced", pieced
     starts = {"reductions": steps}
     if (again := extended(steps, recomputations(*divider.rewritten(steps), chained))) != steps:
         # The branches of one product may part the readers of another, as in attention's gradient.

@@ -1,6 +1,6 @@
 """The rewrites that may come before a function is divided into kernels."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from math import prod
 from typing import NamedTuple
@@ -62,7 +62,7 @@ class Divider(NamedTuple):
                 steps = longer
         return steps
 
-    def extended_by_each(self, steps: list[Step], more: Iterator[Step]) -> list[Step]:
+    def extended_by_each(self, steps: list[Step], more: Iterable[Step]) -> list[Step]:
         return self.extended(steps, *([step] for step in more))
 
 

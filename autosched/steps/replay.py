@@ -56,6 +56,11 @@ def turned_handle(handle: str) -> str:
     return f"{handle}_turned"
 
 
+def joined_handles(handle: str) -> list[str]:
+    """Of the copies that `join_products` puts before this block."""
+    return [f"{handle}_joined{n}" for n in (1, 2)]
+
+
 def origin_of(handle: str) -> str:
     """The block of the unscheduled function that a rewrite made this one from."""
     return handle.partition("_")[0]
@@ -250,7 +255,7 @@ class _Replay:
     def join_products(self, block: str, others: list[str], readers: list[str]) -> None:
         names = ([self.names[x] for x in each] for each in (others, readers))
         made = join_products(self.edit, self.names[block], *names)
-        self._adopt({f"{block}_joined{n}": name for n, name in enumerate(made, 1)})
+        self._adopt(dict(zip(joined_handles(block), made, strict=True)))
 
     def split_reductions(self, blocks: list[str], how: dict[str, Any]) -> None:
         made = split_reductions(self.edit, [self.names[block] for block in blocks], **how)

@@ -2,8 +2,10 @@
 
 import pytest
 
+import autosched
 from tests.gpu.test_kernels import check_on_gpu
 from tests.support import fused
+from tests.support.pieces import PIECED
 from tests.support.pinning import fused_schedules
 
 pytestmark = pytest.mark.gpu
@@ -21,6 +23,13 @@ EXAMPLES = fused.FUSED | fused.SEGMENTED | fused.WITH_STATISTICS | LARGER
 def test_sampled_schedules_match_numpy(name):
     for schedule in fused_schedules(EXAMPLES[name].func, "cuda", 3):
         check_on_gpu(EXAMPLES[name], schedule)
+
+
+@pytest.mark.parametrize("name", PIECED)
+def test_tma_loads_each_tile_of_a_concatenation_from_its_piece(name):
+    example, pins = PIECED[name]
+    for schedule in autosched.sample(example.func, "nvidia/nvidia-h100", 2, **pins):
+        check_on_gpu(example, schedule)
 
 
 SEVERAL = fused.SEVERAL_RESULTS | {"many_tiles": fused.gated_and_saved(2100, 2056, 192, "float32")}

@@ -19,6 +19,7 @@ from autosched.tir import ir
 from benchmarks.checks.programs import first_fault
 from tests.support import chains, fused, programs
 from tests.support.emulator import emulate, emulator_of
+from tests.support.pieces import PIECED
 from tests.support.pinning import fused_schedules, fused_traces, space_of
 
 H100, A100 = "nvidia/nvidia-h100", "nvidia/nvidia-a100"
@@ -105,6 +106,14 @@ def test_a_relative_of_attention_keeps_its_scores_on_the_chip(name):
     (schedule,) = autosched.sample(example.func, H100, 1, **pins)
     assert largest_intermediate(schedule) < 80 * 80 * 2
     example.check(lambda *arrays: emulate(schedule, arrays))
+
+
+@pytest.mark.parametrize("name", PIECED)
+def test_tma_loads_each_tile_of_a_concatenation_from_its_piece(name):
+    example, pins = PIECED[name]
+    for schedule in autosched.sample(example.func, H100, 2, **pins):
+        assert kernels_of(schedule) == 1
+        example.check(partial(lambda own, *arrays: emulate(own, arrays), schedule))
 
 
 def test_a_variance_in_segments_is_right_far_from_zero():

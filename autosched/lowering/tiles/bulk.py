@@ -5,7 +5,9 @@ from math import prod
 from tvm import tirx
 from tvm.ir import Var
 
+from autosched.analysis.access import peel_zero_guards
 from autosched.analysis.boxes import Box
+from autosched.analysis.pieces import find_pieces
 from autosched.errors import ScheduleError
 from autosched.intrinsics.roles import BulkCopy, Window
 from autosched.lowering.tile_ir import TileOp
@@ -57,6 +59,9 @@ class BulkPort:
         describe, self.handle = engine.describe(window)
         emitter.on_host.append(describe)
 
+    def warm(self) -> ir.Stmt:
+        return self.engine.warm(self.handle)
+
     def allocate(self) -> ir.Stmt:
         return ir.sequence(map(tirx.AllocBuffer, self._lookups.values()))
 
@@ -104,3 +109,35 @@ class BulkPort:
     def _pointer(self, slot: ir.Expr, row: ir.Expr, column: ir.Expr) -> ir.Expr:
         offset = self.emitter.simplify(self.tile.corner(slot, row, column))
         return self.emitter.pointer(self.tile.buffer, offset)
+
+
+class PiecedPort(BulkPort):
+    """Loads each tile of a concatenation from the piece that it lies in."""
+
+    def __init__(
+        self, emitter: Emitter, engine: BulkCopy, move: TileOp, tile: Tile, share: int
+    ) -> None:
+        guard, value = peel_zero_guards(move.body.value)
+        value = ir.rewrite(value, ir.COMPARISONS, emitter.simplify)
+        if (pieces := find_pieces(value, guard, move.axes)) is None:
+            raise ScheduleError(f"Block {move.name} computes, which {engine.name} cannot.")
+        extent = move.rows if pieces.axis is move.axes[1] else move.columns
+        if any(joint % extent for joint in pieces.joints):
+            raise ScheduleError(f"Block {move.name} has tiles that lie in two of its pieces.")
+        super().__init__(emitter, engine, move, pieces.boxes[0], tile, share)
+        self._start = move.at(0, 0)[pieces.axis.var]
+        later = (BulkPort(emitter, engine, move, box, tile, share) for box in pieces.boxes[1:])
+        self._later = dict(zip(pieces.joints, later, strict=True))
+
+    def warm(self) -> ir.Stmt:
+        return ir.sequence([super().warm(), *(port.warm() for port in self._later.values())])
+
+    def load(
+        self, slot: ir.Expr, iteration: dict[Var, ir.Expr], barrier: ir.Expr, rank: ir.Expr
+    ) -> ir.Stmt:
+        start = ir.substitute(self._start, iteration)
+        loaded = super().load(slot, iteration, barrier, rank)
+        for joint, port in self._later.items():
+            own = port.load(slot, iteration, barrier, rank)
+            loaded = self.emitter.when(self.emitter.simplify(start < joint), loaded, own)
+        return loaded

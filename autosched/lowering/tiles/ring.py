@@ -61,7 +61,7 @@ class Ring:
         """So many `consumers` of each block release a slot."""
         bulk = [feed.bulk for feed in self.feeds if feed.bulk]
         arrivals = bool(bulk) + len({copy.engine for copy in self.copies}) * producer_threads
-        warmed = (self._roles.bulk.warm(port.handle) for port in bulk)
+        warmed = (port.warm() for port in bulk)
         releases = consumers * self._cluster
         return ir.sequence([*warmed, self._full.init(arrivals), self._empty.init(releases)])
 

@@ -16,7 +16,7 @@ from autosched.errors import ScheduleError
 from autosched.layout import Spread
 from autosched.lowering.tile_ir import Dot, Kernel, TileOp
 from autosched.lowering.tiles.block_pairs import BlockPair
-from autosched.lowering.tiles.bulk import BulkPort
+from autosched.lowering.tiles.bulk import BulkPort, PiecedPort
 from autosched.lowering.tiles.cluster_sums import ClusterSums
 from autosched.lowering.tiles.emitter import Emitter, registers, zero
 from autosched.lowering.tiles.feeds import Feed, with_widest_copy
@@ -111,9 +111,9 @@ class Specialised(SpecialisedBlock):
             source = TileSource(emitter, move, port.tile, self.kernel.loop.var)
             return Feed(port, copy=thread_copy(source, spread, self.copier, dot.intrinsic))
         guard, load = peel_zero_guards(move.body.value)
-        if not isinstance(load, TensorLoad):
-            raise ScheduleError(f"Block {move.name} computes, which {engine.name} cannot.")
         share = self.sharing if number < 2 and self._same_in_cluster(move) else 1
+        if not isinstance(load, TensorLoad):
+            return Feed(port, PiecedPort(emitter, engine, move, port.tile, share))
         if self.kernel.work.hoists:
             box, guard = find_any_box(load, guard, move.axes)
             guard = conditions_of(self.kernel).binding(guard)

@@ -233,7 +233,8 @@ def wgmma(
     def multiply() -> None:
         left = read_a()[first : first + 16] if read_a else held_a()
         both = left.astype("float64"), read_b().astype("float64").T
-        product = multiplied(*map(as_multiplied, both, (a_type, b_type)), metadata)
+        left, right = map(as_multiplied, both, (a_type, b_type))
+        product = multiplied(left, right, metadata)
         i = np.arange(columns // 2)
         mine = product[
             LANES[:, None] // 4 + i // 2 % 2 * 8, i // 4 * 8 + LANES[:, None] % 4 * 2 + i % 2
