@@ -124,7 +124,13 @@ class FusionOracle:
     def _has_fused_form(self, func: tirx.PrimFunc) -> bool:
         parts = self._parts(func)
         on_chip = [{x for x, form in part.items() if form.stores_only_results} for part in parts]
-        return all(on_chip) and any(names != {AS_WRITTEN} for names in on_chip)
+        # A thin product has no tiles to keep anywhere, whatever forms its reader has.
+        with_products = [any(x.contraction for x in part[AS_WRITTEN].contexts) for part in parts]
+        return (
+            sum(with_products) < 2
+            and all(on_chip)
+            and any(names != {AS_WRITTEN} for names in on_chip)
+        )
 
     def _has_prologue(self, func: tirx.PrimFunc) -> bool:
         return any(PROLOGUE in part or REPEATED in part for part in self._parts(func))

@@ -7,7 +7,7 @@ from tvm.ir import Expr
 
 from autosched.analysis.chain import MOST_FIRSTS
 from autosched.graph.asking import FusionOracle
-from autosched.graph.nodes import Node
+from autosched.graph.nodes import Node, reads_windows
 from autosched.tir import ir
 
 _MOST_NODES = 64
@@ -143,7 +143,8 @@ class _Grouper:
         ]
         for pair in sorted(pairs, key=lambda pair: -pair[0].products[0].size):
             groups = list(dict.fromkeys(pair))
-            if self._oracle.is_chain([*(x for each in groups for x in each.nodes), second]):
+            nodes = [x for each in groups for x in each.nodes]
+            if not reads_windows([second], nodes) and self._oracle.is_chain([*nodes, second]):
                 return groups
         return []
 
@@ -182,7 +183,7 @@ class _Grouper:
         return kept
 
     def _fits(self, group: _Group, node: Node) -> bool:
-        if group.nodes[0].is_apart or (group.products and self._belongs_to_sweep(group, node)):
+        if group.nodes[0].is_apart or self._belongs_to_sweep(group, node):
             return False
         if any(x.is_product and x in group.nodes and self._is_fork(x) for x in _large(node)):
             return False
@@ -202,7 +203,10 @@ class _Grouper:
         sources = node.sources.values()
         is_residual = any(each.size == node.size for each in sources if each not in group.nodes)
         is_extra = any(len(self._users[each]) > 1 for each in sources if each in group.nodes)
-        return any(reduces) and (is_residual or (is_extra and all(reduces)))
+        # After any reduction, a square that was stored wide would also rule quick functions out.
+        follows = group.products or any(x.iterations > node.size for x in group.reductions)
+        is_square = bool(follows) and is_extra and all(reduces)
+        return any(reduces) and (is_square or (is_residual and bool(group.products)))
 
 
 def _large(node: Node) -> list[Node]:
@@ -211,15 +215,17 @@ def _large(node: Node) -> list[Node]:
 
 
 def _follows_on(node: Node, group: Sequence[Node]) -> bool:
-    """Whether it is a map of the same elements of the group's maps, and loads nothing else. The
-    rules need not be asked about that."""
-    own = [axis.var for axis in node.axes]
+    """Whether it is a map of the same elements of the group's maps, and loads nothing else; or any
+    map of the elements of a plain epilogue. The rules need not be asked about those."""
+    own, (first, *rest) = [axis.var for axis in node.axes], group
+    is_epilogue = first.is_product and all(x.is_map and x.size == first.size for x in rest)
     return node.is_map and all(
-        source in group
-        and source.is_map
+        (source.is_map or is_epilogue)
         and source.size == node.size
         and load.source.same_as(source.buffer)
         and ir.same(list(load.indices), own)
+        if source in group
+        else is_epilogue
         for load in ir.loads(node.value)
         for source in [node.sources[load.source]]
     )

@@ -1,7 +1,7 @@
 """Merging a kernel with the one that reads its large result, where the rules can then fuse them."""
 
 from autosched.graph.asking import FusionOracle
-from autosched.graph.nodes import Node
+from autosched.graph.nodes import Node, reads_windows
 
 _MOST_NODES = 48
 _DWARFS = 4
@@ -84,7 +84,7 @@ def _fuses(first: list[Node], second: list[Node], oracle: FusionOracle) -> bool:
     if len(both) > _MOST_NODES or second[0].is_apart:
         return False
     if any(node.is_product for node in first):
-        return oracle.keeps_products_on_chip(both)
+        return not reads_windows(second, first) and oracle.keeps_products_on_chip(both)
     return not any(node.is_product for node in second) and oracle.is_one_kernel(both)
 
 

@@ -123,6 +123,18 @@ class Node:
         return bool(self.update or self.sort)
 
 
+def reads_windows(readers: Sequence[Node], made: Sequence[Node]) -> bool:
+    """Whether a product among them slides a window over one of those. It then needs results from
+    its neighbours' tiles, so that they cannot share a kernel."""
+    for node in (each for each in readers if each.is_product):
+        summed = {axis.var for axis in node.axes if axis.reduction}
+        loads = (x for x in ir.loads(node.value) if node.sources[x.source] in made)
+        used = [ir.variables(index) for load in loads for index in load.indices]
+        if node.name == "conv" and sum(bool(x & summed and x - summed) for x in used) > 1:
+            return True
+    return False
+
+
 def users_of(nodes: Sequence[Node]) -> dict[Node, set[Node]]:
     users: dict[Node, set[Node]] = defaultdict(set)
     for node in nodes:
@@ -215,6 +227,8 @@ class Graph:
             n = next(n for n, axis in enumerate(axes) if axis.var.same_as(var))
             axes, value = addresses.split(axes, value, var, inner)
             places |= {axes[n].var: places[var] // inner, axes[n + 1].var: places[var] % inner}
+        if reduction and not (reduction.is_product or reduction.finds):
+            axes, value = _without_repeats(axes, value, reduction)
         kept = [axis for axis in axes if not axis.reduction]
         if not (in_order or (reduction and reduction.is_product)):
             used = ir.variables(value)
@@ -378,6 +392,23 @@ def _is_less(one: int, other: int) -> bool:
 
 def _index(axis: Axis) -> ir.Expr:
     return axis.var if axis.extent != 1 else tirx.const(0, "int32")
+
+
+def _without_repeats(
+    axes: list[Axis], value: ir.Expr, reduction: Reduction
+) -> tuple[list[Axis], ir.Expr]:
+    """A reduction of what has been broadcast or upsampled takes each element once."""
+    used, is_sum = ir.variables(value), reduction.kind is tirx.Add
+    reduced = [axis for axis in axes if axis.reduction]
+    idle = [x for x in reduced if x.var not in used and type(x.extent) is int and x.extent]
+    is_plain = (
+        dtypes.is_float(ir.dtype_of(value)) if is_sum else reduction.kind in (tirx.Max, tirx.Min)
+    )
+    if not (is_plain and 0 < len(idle) < len(reduced)):
+        return axes, value
+    repeats = tirx.const(prod(axis.extent for axis in idle), ir.dtype_of(value)) if is_sum else None
+    left = [axis for axis in axes if not any(axis is each for each in idle)]
+    return left, value if repeats is None else value * repeats
 
 
 def _in_memory_order(kept: list[Axis], axes: Sequence[Axis], value: ir.Expr) -> list[Axis]:

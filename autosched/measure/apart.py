@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from autosched.hardware.cpu import usable_processors
@@ -14,8 +14,30 @@ _PROCESSORS_FOR_WORKERS = 3
 Submit = Callable[..., Future[Any]]
 
 
+_early: list[WorkerTree] = []
+
+
 def is_worth_workers(calls: int) -> bool:
     return min(usable_processors(), calls) >= _PROCESSORS_FOR_WORKERS
+
+
+@contextmanager
+def tree_started_early() -> Iterator[None]:
+    """For the next `workers_for_calls` within, so that its imports overlap the caller's work."""
+    _early.append(tree := WorkerTree())
+    try:
+        yield
+    finally:
+        with suppress(ValueError):  # It was taken.
+            _early.remove(tree)
+            tree.kill()
+            tree.disconnect()
+
+
+def _new_tree() -> WorkerTree:
+    with suppress(IndexError):
+        return _early.pop()
+    return WorkerTree()
 
 
 @contextmanager
@@ -35,7 +57,7 @@ def workers_for_calls(tree: WorkerTree | None = None) -> Iterator[Submit]:
             worker.kill()
 
     with ExitStack() as stack:
-        threads, root = ThreadPoolExecutor(usable_processors()), tree or WorkerTree()
+        threads, root = ThreadPoolExecutor(usable_processors()), tree or _new_tree()
         stack.callback(threads.shutdown, cancel_futures=True)
         stack.callback(kill_workers)
         if tree is None:

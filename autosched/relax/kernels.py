@@ -209,10 +209,10 @@ class Kernels:
         builder = _Builder(self.hardware, self._log, self._settings.intrinsics)
         keys = self._cache_keys(kernels)
         found = {name: from_cache(key) for name, key in keys.items()}
-        # Products take longest, and so start first.
-        missing = sorted((x for x in kernels if not found[x.name]), key=lambda x: -_depth(x.func))
-        errors = {}
+        missing, errors = [x for x in kernels if not found[x.name]], {}
         effort_of = self._efforts() if missing else {}
+        # The longest start first.
+        missing.sort(key=lambda x: (effort_of.get(x.name, 1), _depth(x.func)), reverse=True)
         is_worth = self._submit is None and is_worth_workers(len(missing))
         with workers_for_calls() if is_worth else nullcontext(self._submit) as submit:
             calls = [

@@ -1,6 +1,8 @@
 """The backend for `torch.compile`."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 from torch import fx
@@ -10,6 +12,7 @@ from torch._guards import TracingContext
 
 from autosched.errors import ArgumentError
 from autosched.garbage import without_collection
+from autosched.measure.apart import is_worth_workers, tree_started_early
 from autosched.torch.describing import break_in, input_names
 from autosched.torch.graphs import CompiledGraph
 from autosched.torch.listing import reported
@@ -18,6 +21,8 @@ from autosched.torch.partitioning import partition
 from autosched.torch.pieces import traced_whole
 from autosched.torch.stored import StoredGraph
 from autosched.torch.training import TrainingStep
+
+_NODES_A_WORKER = 30
 
 
 def backend(
@@ -43,6 +48,9 @@ def compile_graph(
     with without_collection():
         if (loaded := stored.load()) is not None:
             return loaded
+    early = ExitStack()
+    if is_worth_workers(len(module.graph.nodes) // _NODES_A_WORKER) and not options.measures:
+        early.enter_context(tree_started_early())
     step = TrainingStep(module, options, names, broken_by)
 
     def for_inference(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
@@ -61,13 +69,14 @@ def compile_graph(
             keep_inference_input_mutations=True,
         )(module, examples)
     if step.is_traced:
-        return lambda *inputs: step(compiled, *inputs)
+        compiled = partial(step, compiled)
 
     def call(*inputs: Any) -> Any:
         if graphs and (idle := graphs[0].idle):
             # As the user wrote it, a graph updates in place and keeps PyTorch's fused operators.
             return reported(module.forward(*inputs), idle)
-        results = compiled(*inputs)
+        with early:
+            results = compiled(*inputs)
         if graphs and (settled := graphs[0].settled):
             graphs[0].settled = None
             stored.store(*settled)

@@ -101,6 +101,41 @@ def test_a_convolution_before_a_norm_stores_the_results_layout():
     assert "copy" not in [node.name for node in norm.nodes]
 
 
+def thin_then_wide(x, thin, wide):
+    return F.conv_transpose2d(F.conv2d(x, thin, groups=16) + 1, wide)
+
+
+def rows_then_a_norm(x, w):
+    return F.rms_norm(F.conv2d(x, w).sin().logsumexp(1), [62])
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        (thin_then_wide, [(2, 64, 40, 40), (16, 4, 3, 3), (16, 16, 3, 3)]),
+        (rows_then_a_norm, [(2, 8, 64, 64), (32, 8, 3, 3)]),
+    ],
+)
+def test_what_passes_between_kernels_keeps_its_16_bits(function, shapes):
+    torch.manual_seed(0)
+    planned = Planned(function, *(inputs := [torch.randn(x).half() / 8 for x in shapes]))
+    wanted = function(*(x.float() for x in inputs))
+    torch.testing.assert_close(planned(*inputs).float(), wanted, rtol=1e-2, atol=1e-2)
+    assert {x.node.dtype for each in planned.launches for x in each.outputs} == {"float16"}
+    assert all(sum(x.is_product for x in each.nodes) < 2 for each in planned.launches)
+
+
+@pytest.mark.parametrize("fold", [torch.sum, torch.mean, torch.amax, torch.var, torch.argmax])
+def test_a_reduction_of_an_upsampled_row_takes_each_element_once(fold):
+    def function(x):
+        return fold(F.interpolate(x, scale_factor=3).tanh(), 2)
+
+    planned = Planned(function, x := torch.randn(2, 3, 50))
+    torch.testing.assert_close(planned(x), function(x))
+    most = max(node.iterations for launch in planned.launches for node in launch.nodes)
+    assert most == x.numel() or fold is torch.argmax
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
 @pytest.mark.parametrize(
     "function",

@@ -4,6 +4,7 @@ from autosched.hardware import Hardware
 from autosched.lowering.arithmetic import booleans, choices, cpu_floats, floats
 from autosched.lowering.arithmetic.gpu_functions import (
     QuickFunctions,
+    wave_as_it_is,
     with_quick_roundings,
     with_shifts_marked,
 )
@@ -27,9 +28,10 @@ def respell(body: ir.Stmt, hardware: Hardware) -> ir.Stmt:
 def spell_out(body: ir.Stmt, hardware: Hardware, quick: QuickFunctions | None = None) -> ir.Stmt:
     """After them."""
     if hardware.is_gpu:
+        finders = choices.formula_of, *([quick.formula_of] if quick else []), wave_as_it_is
         body = spelled_out(
             choices.as_selects(body),
-            lambda node: choices.formula_of(node) or (quick.formula_of(node) if quick else None),
+            lambda node: next(filter(None, (find(node) for find in finders)), None),
         )
     body = with_quick_roundings(body, quick.quick) if quick else body
     body = floats.for_code_generators(spell_wrapping(body, hardware), hardware)

@@ -66,6 +66,14 @@ def with_quick_roundings(root: Any, quick: QuickMath) -> Any:
     return ir.rewrite(root, tirx.Cast, there_and_back)
 
 
+def wave_as_it_is(node: ir.Expr) -> Formula | None:
+    """CUDA's own. Their branches keep the compiler from sharing one that a statement repeats."""
+    is_wave = isinstance(node, Call) and call_name(node) in ("sin", "cos", "tan")
+    if not (is_wave and ir.dtype_of(node) == "float32"):
+        return None
+    return lambda x, _: Call(node.op, [x], ret_ty=node.ty)
+
+
 @dataclass(frozen=True)
 class QuickFunctions:
     quick: QuickMath
