@@ -4,6 +4,7 @@ python -m benchmarks.prior_training.collect FIRST LAST OUTPUT.jsonl.xz [--time-l
 """
 
 import argparse
+import json
 import multiprocessing
 import os
 import tempfile
@@ -42,7 +43,9 @@ def main() -> None:
     parser.add_argument("--time-limit", type=float, default=600)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--tf32", action="store_true")
+    parser.add_argument("--pins", type=json.loads, default={}, help='such as {"split_k": 1}')
     options = parser.parse_args()
+    given = {"time_limit": options.time_limit, "seed": options.seed, "tf32": options.tf32}
     cores, count = sorted(os.sched_getaffinity(0)), options.together
     share, numbers = max(1, len(cores) // count), range(options.first, options.last + 1)
     with tempfile.TemporaryDirectory() as folder:
@@ -53,7 +56,7 @@ def main() -> None:
                     _search,
                     numbers[n::count],
                     Path(folder, f"{n}.jsonl"),
-                    {"time_limit": options.time_limit, "seed": options.seed, "tf32": options.tf32},
+                    given | options.pins,
                     (cores * 2)[n * share % len(cores) :][: share + 1],
                 )
                 for n in range(min(count, len(numbers)))

@@ -27,12 +27,15 @@ _WIDTHS = 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512
 
 def workload(number: int) -> tirx.PrimFunc:
     """From 1000 on come other layouts, groups, long epilogues and wide floats; from 2000 on fused
-    products, and more strides; from 3000 on, runs of activations; from 4000 on, PyTorch's."""
-    if number >= 4000:
+    products, and more strides; from 3000 on, runs of activations; from 4000 on, PyTorch's; from
+    5000 on, weights' gradients, and from 6000 on, convolutions for tf32."""
+    if number // 1000 == 4:
         from benchmarks.prior_training import layers  # The others need no PyTorch.
 
         return layers.workload(number)
-    kinds = (_KINDS, _LAYOUTS, _FUSED, _ACTIVATED)[number // 1000]
+    kinds = (_KINDS, _LAYOUTS, _FUSED, _ACTIVATED, [], [_weights_gradient], [_single])[
+        number // 1000
+    ]
     return kinds[number % len(kinds)](Random(number))
 
 
@@ -56,6 +59,13 @@ def _product(rng: Random, rows=(7, 14), batches=(1,)) -> tirx.PrimFunc:
     layout = rng.choice(["nt", "nt", "nt", "nn", "nn", "tn", "tt"])
     epilogue = rng.choice(["none", "none", "bias", "bias, relu", "residual"])
     return contraction(batch, *_sides(rng, rows, batch), dtype, layout, epilogue)
+
+
+def _weights_gradient(rng: Random) -> tirx.PrimFunc:
+    """About one wave of tiles, each with a long sum over the tokens."""
+    m, n = (_size(rng, 9, 11.2, (128, 256)) for _ in range(2))
+    layout = rng.choice(["tn", "tn", "tn", "nt"])
+    return contraction(1, m, n, _size(rng, 12, 14.2, (1024,)), "bfloat16", layout, "none")
 
 
 def _other_types(rng: Random) -> tirx.PrimFunc:
