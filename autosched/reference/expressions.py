@@ -136,7 +136,7 @@ class Expressions:
         if kind in (tirx.Min, tirx.Max):
             return intervals.extreme(Number.min if kind is tirx.Min else Number.max, a, b)
         if kind is tirx.Div and self._may_be_quick:
-            return functions.nearly(intervals.divide(a, b))
+            return functions.nearly(intervals.divide(a, b), ~(a.is_single() & a.low.equals(0)))
         if kind in (tirx.Mul, tirx.Div):
             return (intervals.multiply if kind is tirx.Mul else intervals.divide)(a, b)
         if kind is tirx.Mod:

@@ -121,10 +121,14 @@ def apply(
     return from_a_library(true, floor)
 
 
-def nearly(exact: Interval) -> Interval:
-    """A quick quotient or root may be off by a unit in float32's last place."""
-    is_wide = dtypes.size(exact.dtype) == 4
-    return intervals.widened(exact, 4).unless(exact.is_unknown()) if is_wide else exact
+def nearly(exact: Interval, may_underflow: Any = None) -> Interval:
+    """A quick quotient or root may be off by a unit in float32's last place, even from a zero that
+    it is only by rounding."""
+    if dtypes.size(exact.dtype) != 4:
+        return exact
+    least = format_of(exact.dtype).smallest
+    floor = 0 if may_underflow is None else may_underflow.where(least, 0.0)
+    return intervals.widened(exact, 4, floor).unless(exact.is_unknown())
 
 
 def from_a_library(true: Interval, floor: float = 0, roundings: int = _LIBRARY_UNITS) -> Interval:

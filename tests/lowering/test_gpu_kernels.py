@@ -2,10 +2,14 @@
 
 import re
 
+import numpy as np
 import pytest
+from tvm import te
 
 import autosched
 from autosched import workloads
+from autosched.analysis import accept
+from autosched.reference import Given, make_cases
 from autosched.space.cliffs import find_cliffs
 from tests.support import programs, tf32
 from tests.support.emulator import emulate
@@ -135,3 +139,15 @@ def test_an_epilogue_runs_in_the_contractions_own_kernel():
     kernel = autosched.compile(schedule, A100)
     assert len(set(re.findall(r"main_kernel\w*", kernel.source))) == 1
     assert kernel._binary.workspace_bytes == 0
+
+
+def test_the_check_allows_a_quick_quotient_that_underflows():
+    x, gain = te.placeholder((64,), "float32"), te.placeholder((64,), "float32")
+    y = te.compute((64,), lambda i: (x[i] / 96 * gain[i]).astype("bfloat16"))
+    func = accept(te.create_prim_func([x, gain, y]))
+    given = np.arange(64, dtype="uint32").view("float32"), np.full(64, 1e38, "float32")
+    low, high = make_cases(func, 0, given=Given(dict(enumerate(given))))[0].bounds[2]
+    (schedule,) = autosched.sample(func, H100, 1)
+    emulate(schedule, [*given, got := np.zeros_like(low)], H100)
+    # 48 is the tie, which division rounds down to zero.
+    assert got[48] > 0 and ((low <= got) & (got <= high)).all() and low[0] == high[0] == 0
