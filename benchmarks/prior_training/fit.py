@@ -16,10 +16,10 @@ from autosched.logs import Log
 from autosched.search.setup import make_space
 from benchmarks.prior_training import data
 
-ROUNDS = 350
+ROUNDS = 450
 SETTINGS = {
     "max_depth": 7,
-    "eta": 0.07,
+    "eta": 0.055,
     "min_child_weight": 3,
     "colsample_bynode": 0.12,
     "subsample": 0.8,
