@@ -53,6 +53,11 @@ def select(wanted: IntrinsicsLike) -> tuple[Intrinsic, ...]:
     return tuple(chosen.values())
 
 
+def for_a_key(intrinsics: Iterable[Intrinsic]) -> list[Intrinsic | str]:
+    """A cache's key holds the package's source, so that a shipped one is known by its name."""
+    return [x.name if SHIPPED.get(x.name) is x else x for x in intrinsics]
+
+
 def by_name(extra: Iterable[Intrinsic]) -> dict[str, Intrinsic]:
     """Everything that a schedule may name."""
     return available() | {intrinsic.name: intrinsic for intrinsic in extra}

@@ -11,7 +11,7 @@ from autosched.rules.estimate import LAUNCH_CYCLES, streaming_cycles
 _EFFORTS = (0.2, 0.5, 1)
 """As shares of a full search. The least gives schedules that the prior expects to be 3%
 slower, and a few 25%."""
-_FULL_SEARCHES = 8
+_FULL_SEARCHES = 6
 """All of a model's kernels together get about the effort of so many."""
 _TERMS_A_CYCLE = 2048
 """Of one core's matrix instructions, in practice."""

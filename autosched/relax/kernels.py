@@ -26,7 +26,7 @@ from autosched.errors import (
 )
 from autosched.hardware import Hardware, TargetLike, describe
 from autosched.hardware.cpu import usable_processors
-from autosched.intrinsics.catalog import IntrinsicsLike, select
+from autosched.intrinsics.catalog import IntrinsicsLike, for_a_key, select
 from autosched.logs import (
     Device,
     Dispatch,
@@ -244,7 +244,7 @@ class Kernels:
     def _cache_keys(self, kernels: list[ModelKernel]) -> dict[str, list[Any]]:
         """An untuned kernel takes a search to choose, which learns from all that the log has."""
         state = state_of(self._log)
-        intrinsics: Any = select(self._settings.intrinsics)
+        intrinsics: Any = for_a_key(select(self._settings.intrinsics))
         with suppress(Indescribable):  # Nor is a key that holds them, then.
             intrinsics = digest(intrinsics)
         return {

@@ -22,6 +22,7 @@ from autosched.logs import (
     records_for,
     tuned_workloads,
 )
+from autosched.logs.files import files_of
 from autosched.logs.records import WRONG
 from autosched.search import Hint
 from autosched.search.setup import Experience
@@ -57,6 +58,8 @@ class Library:
 
     def experience(self, space: Space, prior: Prior | None = None) -> Experience:
         prior = Prior.of(space.hardware) if prior is None else prior
+        if not self._workloads:
+            return Experience(prior, {})
         own = Workload.of(space.func)
         others = (each for each in self._workloads if each.key != own.key)
         shortlist = nsmallest(_SHORTLIST, others, key=lambda each: (_gap(own, each), each.key))
@@ -77,7 +80,8 @@ class Library:
 
     def refuted(self, func: tirx.PrimFunc) -> set[str]:
         """The fingerprints of its schedules that gave wrong results on this device."""
-        records = read_log(self._log, [Workload.of(func).key]).records
+        keys = [Workload.of(func).key] if files_of(self._log) else []
+        records = read_log(self._log, keys).records
         wrong = (x for x in records if x.device == self._device and x.trial.status == WRONG)
         return {fingerprint(each.trial.steps) for each in wrong}
 

@@ -9,7 +9,7 @@ from torch import fx
 from torch._functorch._aot_autograd.schemas import MutationType, OutputType
 
 from autosched.hardware import describe
-from autosched.intrinsics.catalog import select
+from autosched.intrinsics.catalog import for_a_key, select
 from autosched.logs.files import as_path, state_of
 from autosched.lowering.cache import from_cache, to_cache
 from autosched.relax.kernels import warn_of_untuned
@@ -64,7 +64,8 @@ class StoredGraph:
         self._facts = [
             *self._hardware,
             repr([module.code, layouts, offsets, self._shares_memory, words, _switches(examples)]),
-            replace(options, log=str(as_path(options.log)), intrinsics=select(options.intrinsics)),
+            replace(options, log=str(as_path(options.log)), intrinsics=None),
+            for_a_key(select(options.intrinsics)),
         ]
 
     def load(self) -> Callable[..., Any] | None:
