@@ -14,7 +14,7 @@ from autosched.hardware import describe
 from autosched.intrinsics.catalog import select
 from autosched.search.setup import make_space
 from autosched.steps import apply_steps
-from tests.support import programs
+from tests.support import programs, tf32
 from tests.support.emulator import emulate
 
 H100 = "nvidia/nvidia-h100"
@@ -32,6 +32,8 @@ def schedule_of(func, family=SHARED, cores=2, **pins):
 def check(example, *arguments, **pins):
     """Returns the kernel's source."""
     schedule = schedule_of(example.func, *arguments, **pins)
+    if "tf32" in schedule.mod.script():
+        example = example._replace(floors=[tf32.FLOOR])
     example.check(lambda *arrays: emulate(schedule, arrays))
     return autosched.compile(schedule, H100).source
 

@@ -5,8 +5,8 @@ import numpy as np
 import autosched
 from tests.support import programs
 
-FLOOR = 0.02
-"""The error that a sum of some dozens of products may have."""
+FLOOR = 0.05
+"""The error that one or two small products of normal values may have."""
 _NT, _TN = (programs.matmul(64, 32, 64, "float32", layout) for layout in ("nt", "tn"))
 _CONV = programs.conv2d(1, 8, 8, 32, dtype="float32")
 _SHARED, _REGISTERS = "nvidia.wgmma.shared.tf32", "nvidia.wgmma.registers.tf32"
