@@ -59,7 +59,7 @@ def from_cache(key_parts: Sequence[Any]) -> Any:
 
 def to_cache(key_parts: Sequence[Any], made: Any) -> None:
     if path := _path_of(key_parts):
-        with suppress(OSError):
+        with suppress(OSError, pickle.PicklingError, AttributeError):  # The last, for a closure.
             _store(path, pickle.dumps(made))
 
 

@@ -58,8 +58,8 @@ class CompiledGraph:
         self._variants: list[_Variant] = []
         self.idle: GraphReport | None = None
         """Its report, once it has turned out to run no kernel of ours."""
-        self.settled: tuple[fx.GraphModule, GraphReport] | None = None
-        """What it has become, if that serves every call and no kernel has failed."""
+        self.settled: tuple[fx.GraphModule, GraphReport, str] | None = None
+        """What it has become, and its device, if that serves every call and no kernel failed."""
 
     def __call__(self, *inputs: Any) -> Any:
         if self._symbols.floats.have_changed(inputs):
@@ -144,7 +144,7 @@ class CompiledGraph:
         report = GraphReport(list(regions.values()), left, self._broken_by, len(written))
         module = fx.GraphModule(self._module, joined)
         if not (refused or self._symbols.has_any or self._symbols.floats.places):
-            self.settled = None if self._watches_tf32 else (module, report)
+            self.settled = None if self._watches_tf32 else (module, report, str(sized.device))
         return module, report
 
     def _read_operators(

@@ -30,6 +30,7 @@ class _Entry(NamedTuple):
     """By their names there."""
     report: GraphReport
     written: list[int]
+    device: str
 
     def loaded(self) -> Callable[..., Any]:
         scope = fx.Graph().python_code("self").globals | self.regions
@@ -58,11 +59,11 @@ class StoredGraph:
             return
         self._inputs = len(examples)
         self._shares_memory = len({x.untyped_storage()._cdata for x in examples}) < len(examples)
-        self._hardware = [describe(name) for name in sorted({str(x.device) for x in examples})]
+        self._hardware = {x: describe(x) for x in sorted({str(x.device) for x in examples})}
         layouts = [(type(x), x.dtype, x.device, x.shape, x.stride()) for x in examples]
         offsets = [each.storage_offset() for each in examples]
         self._facts = [
-            *self._hardware,
+            *self._hardware.values(),
             repr([module.code, layouts, offsets, self._shares_memory, words, _switches(examples)]),
             replace(options, log=str(as_path(options.log)), intrinsics=None),
             for_a_key(select(options.intrinsics)),
@@ -73,7 +74,7 @@ class StoredGraph:
             return None
         entry: _Entry = found
         kernels = [each for _, launches in entry.report.regions for each in launches]
-        hardware = kernels[0].kernel._binary.hardware
+        hardware = self._hardware[entry.device]
         warn_of_untuned(self._options.log, hardware, {x.name: x.tuned for x in kernels})
         return entry.loaded()
 
@@ -90,16 +91,15 @@ class StoredGraph:
         if self._facts and is_bare and len(kinds) == self._inputs:
             self._written = None if written and self._shares_memory else written
 
-    def store(self, compiled: fx.GraphModule, report: GraphReport) -> None:
+    def store(self, compiled: fx.GraphModule, report: GraphReport, device: str) -> None:
         """Once it has run, and all that it had to measure is in the log."""
         if self._written is None or compiled.graph.find_nodes(op="get_attr"):
             return
-        used = [x.kernel._binary.hardware for _, launches in report.regions for x in launches]
         code, usual = (x.python_code("self") for x in (compiled.graph, fx.Graph()))
         regions = {name: x for name, x in code.globals.items() if name not in usual.globals}
         is_ours = all(isinstance(each, Faster) and each.is_ours for each in regions.values())
-        if used and is_ours and all(each in self._hardware for each in used):
-            to_cache(self._key(), _Entry(code.src, regions, report, self._written))
+        if regions and is_ours and device in self._hardware:
+            to_cache(self._key(), _Entry(code.src, regions, report, self._written, device))
 
     def _key(self) -> list[Any]:
         return [*self._facts, state_of(self._options.log)]

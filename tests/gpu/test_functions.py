@@ -9,7 +9,7 @@ torch = pytest.importorskip("torch")
 
 from torch.nn import functional as F  # noqa: E402
 
-from autosched.torch import build, explain, tune  # noqa: E402
+from autosched.torch import build, compiling, explain, tune  # noqa: E402
 from autosched.torch.timing import time_side_by_side  # noqa: E402
 from tests.gpu.test_models import replayed  # noqa: E402
 from tests.models import networks  # noqa: E402
@@ -73,3 +73,14 @@ def test_a_whole_module_is_exported_with_its_weights(log, tmp_path):
 
     for result in (call(x), replayed(call, [x])):
         networks.assert_close(result, model, [x])
+
+
+def test_a_graph_from_the_cache_needs_no_tracing(log, monkeypatch):
+    def function(x, w):
+        return F.gelu(x @ w).softmax(1)
+
+    x, w = torch.randn(2, 128, 128, device="cuda").half() / 4
+    first = build(function, x, w, log=log)(x, w)
+    monkeypatch.delattr(compiling, "aot_autograd")
+    torch.testing.assert_close(build(function, x, w, log=log)(x, w), first, rtol=0, atol=0)
+    torch.testing.assert_close(first, function(x, w), rtol=1e-2, atol=1e-4)
