@@ -1,5 +1,6 @@
 """Merging a kernel with the one that reads its large result, where the rules can then fuse them."""
 
+from autosched.graph import addresses
 from autosched.graph.asking import FusionOracle
 from autosched.graph.nodes import Node, reads_windows
 
@@ -79,12 +80,26 @@ def _share_a_factor(*groups: list[Node]) -> bool:
     return not first.isdisjoint(second)
 
 
+def _normalises_pixels(first: list[Node], second: list[Node], oracle: FusionOracle) -> bool:
+    """Whether a convolution stores channels-first for a norm along its pixels. A tile would have to
+    be one row of them, and any other form would pass float32 through memory, untransposed."""
+    conv = next((x for x in first if x.name == "conv"), None)
+    if conv is None or not any(x.name == "copy" for x in first):
+        return False
+    stored = (x for x in second if x in oracle.outputs or not oracle.users[x] <= set(second))
+    along_memory = (
+        addresses.strides_in(x.value, x.axes)[-1] == 1 for x in second if x.is_reduction
+    )
+    return any(x.size >= conv.size for x in stored) and any(along_memory)
+
+
 def _fuses(first: list[Node], second: list[Node], oracle: FusionOracle) -> bool:
     both = [*first, *second]
     if len(both) > _MOST_NODES or second[0].is_apart:
         return False
     if any(node.is_product for node in first):
-        return not reads_windows(second, first) and oracle.keeps_products_on_chip(both)
+        is_apart = reads_windows(second, first) or _normalises_pixels(first, second, oracle)
+        return not is_apart and oracle.keeps_products_on_chip(both)
     return not any(node.is_product for node in second) and oracle.is_one_kernel(both)
 
 

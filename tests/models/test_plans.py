@@ -90,9 +90,19 @@ def test_the_variance_of_a_long_row_takes_one_pass_and_does_not_cancel(function,
     assert len(sums) == 2 and all(y.origin is not None for x in sums for y in x.sources.values())
 
 
-def test_a_convolution_before_a_norm_stores_the_results_layout():
+@pytest.mark.parametrize(
+    "norm",
+    [
+        F.instance_norm,
+        lambda y: F.rms_norm(y, [18]),
+        lambda y: F.layer_norm(y, [18]),
+        lambda y: y.softmax(3),
+    ],
+    ids=["instance", "rms", "layer", "softmax"],
+)
+def test_a_convolution_before_a_norm_stores_the_results_layout(norm):
     def function(x, w):
-        return F.instance_norm(F.conv2d(x, w))
+        return norm(F.conv2d(x, w))
 
     planned = Planned(function, *(inputs := (torch.randn(2, 8, 20, 20), torch.randn(16, 8, 3, 3))))
     torch.testing.assert_close(planned(*inputs), function(*inputs), rtol=1e-4, atol=1e-4)
