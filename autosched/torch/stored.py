@@ -61,10 +61,10 @@ class StoredGraph:
         self._shares_memory = len({x.untyped_storage()._cdata for x in examples}) < len(examples)
         self._hardware = {x: describe(x) for x in sorted({str(x.device) for x in examples})}
         layouts = [(type(x), x.dtype, x.device, x.shape, x.stride()) for x in examples]
-        offsets = [each.storage_offset() for each in examples]
+        others = [(each.storage_offset(), each.requires_grad) for each in examples]
         self._facts = [
             *self._hardware.values(),
-            repr([module.code, layouts, offsets, self._shares_memory, words, _switches(examples)]),
+            repr([module.code, layouts, others, self._shares_memory, words, _switches(examples)]),
             replace(options, log=str(as_path(options.log)), intrinsics=None),
             for_a_key(select(options.intrinsics)),
         ]

@@ -80,6 +80,15 @@ def test_arguments_that_share_memory_do_not_take_the_graph_of_those_that_do_not(
     assert anew(function)(both, both[:]).tolist() == [3] * 4
 
 
+def test_a_graph_that_turns_gradients_on_gives_them_if_an_argument_needs_them(anew):
+    def function(x):
+        with torch.enable_grad():
+            return x.exp()
+
+    for needs in (False, True):
+        assert anew(function)(torch.ones(4, requires_grad=needs)).requires_grad == needs
+
+
 def test_a_result_that_is_a_view_of_an_argument_stays_one(anew):
     for _ in range(2):
         view, _ = anew(lambda x: (x[1], x.exp()))(x := torch.randn(3, 4))
