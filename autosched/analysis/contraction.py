@@ -52,8 +52,8 @@ class Factor:
     tests: int = 0
     """How many comparisons decide whether an element is zero, as at a padded window's edges."""
     joints: tuple[int, int] = (0, 0)
-    """If it is several windows end to end, they meet at multiples of these, in that direction's
-    rows and columns."""
+    """If it is a concatenation, its pieces meet at multiples of these rows and columns. Along a
+    side that is not cut, 0."""
 
     @property
     def compact(self) -> bool:

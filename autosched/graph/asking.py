@@ -44,6 +44,11 @@ class FusionOracle:
         self._sample = tuple(each.sample for each in model_sizes().values())
         self._formulas: dict[Node, Hashable] = {}
 
+    def results_of(self, nodes: Sequence[Node]) -> set[Node]:
+        """Those that a kernel of these nodes must store, since something else needs them."""
+        inside = set(nodes)
+        return {x for x in nodes if x in self.outputs or not self.users[x] <= inside}
+
     def adds_no_kernel(self, nodes: Sequence[Node], *more: Node) -> bool:
         before, after = (self._ask(self._chained, x) for x in (nodes, [*nodes, *more]))
         return len(after) <= len(before)
@@ -81,8 +86,7 @@ class FusionOracle:
         own: Collection[Node] = (),
         rounded: Collection[Node] = (),
     ) -> Answer:
-        stored = {x for x in nodes if x in self.outputs or not self.users[x] <= set(nodes)}
-        stored.difference_update(own)
+        stored = self.results_of(nodes).difference(own)
         key = question.__name__, self._target, self._outline(nodes, stored), self._sample
         if key not in _ANSWERS:
             _ANSWERS[key] = at_the_sample(question, emit(nodes, stored, rounded=rounded).func)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from tvm.ir import Expr
+from tvm.ir import Expr, TensorLoad
 
 from autosched.analysis.chain import MOST_FIRSTS
 from autosched.graph.asking import FusionOracle
@@ -153,7 +153,7 @@ class _Grouper:
         scores = max((source.size for source in second.sources.values()), default=0)
         groups = self._work_on_scores(second, scores)
         nodes = [*(node for group in groups for node in group.nodes), second]
-        results = [x for x in nodes[:-1] if x in self._outputs or self._users[x].difference(nodes)]
+        results = self._oracle.results_of(nodes) - {second}
         firsts = sum(len(group.products) for group in groups)
         is_wider = 1 < firsts <= MOST_FIRSTS or (firsts == 1 and bool(results))
         is_late = all(x in nodes or x not in self.homes for y in results for x in self._users[y])
@@ -203,9 +203,9 @@ class _Grouper:
         sources = node.sources.values()
         is_residual = any(each.size == node.size for each in sources if each not in group.nodes)
         is_extra = any(len(self._users[each]) > 1 for each in sources if each in group.nodes)
-        # After any reduction, a square that was stored wide would also rule quick functions out.
-        follows = group.products or any(x.iterations > node.size for x in group.reductions)
-        is_square = bool(follows) and is_extra and all(reduces)
+        # After a pooling too, a square would be stored in float32, which rules quick functions out.
+        has_reduced = group.products or any(x.iterations > node.size for x in group.reductions)
+        is_square = bool(has_reduced) and is_extra and all(reduces)
         return any(reduces) and (is_square or (is_residual and bool(group.products)))
 
 
@@ -219,16 +219,15 @@ def _follows_on(node: Node, group: Sequence[Node]) -> bool:
     map of the elements of a plain epilogue. The rules need not be asked about those."""
     own, (first, *rest) = [axis.var for axis in node.axes], group
     is_epilogue = first.is_product and all(x.is_map and x.size == first.size for x in rest)
-    return node.is_map and all(
-        (source.is_map or is_epilogue)
-        and source.size == node.size
-        and load.source.same_as(source.buffer)
-        and ir.same(list(load.indices), own)
-        if source in group
-        else is_epilogue
-        for load in ir.loads(node.value)
-        for source in [node.sources[load.source]]
-    )
+
+    def follows(load: TensorLoad) -> bool:
+        source = node.sources[load.source]
+        if source not in group:
+            return is_epilogue
+        is_alike = source.size == node.size and load.source.same_as(source.buffer)
+        return (source.is_map or is_epilogue) and is_alike and ir.same(list(load.indices), own)
+
+    return node.is_map and all(map(follows, ir.loads(node.value)))
 
 
 def _spelt_size(node: Node, group: Sequence[Node]) -> int:

@@ -56,10 +56,9 @@ def _with_totals(groups: list[list[Node]], oracle: FusionOracle) -> list[list[No
 
 def _only_reduce(readers: list[Node], group: list[Node], oracle: FusionOracle) -> bool:
     """Whether they keep nothing of the size of its product, as a loss's several sums do."""
-    size, inside = max((x.size for x in group if x.is_product), default=0), set(readers)
-    kept = (x for x in readers if x in oracle.outputs or not oracle.users[x] <= inside)
+    size = max((x.size for x in group if x.is_product), default=0)
     return (
-        all(x.size < size for x in kept)
+        all(x.size < size for x in oracle.results_of(readers))
         and not any(x.is_product or x.is_apart for x in readers)
         and size > 0
     )
@@ -86,11 +85,10 @@ def _normalises_pixels(first: list[Node], second: list[Node], oracle: FusionOrac
     conv = next((x for x in first if x.name == "conv"), None)
     if conv is None or not any(x.name == "copy" for x in first):
         return False
-    stored = (x for x in second if x in oracle.outputs or not oracle.users[x] <= set(second))
     along_memory = (
         addresses.strides_in(x.value, x.axes)[-1] == 1 for x in second if x.is_reduction
     )
-    return any(x.size >= conv.size for x in stored) and any(along_memory)
+    return any(x.size >= conv.size for x in oracle.results_of(second)) and any(along_memory)
 
 
 def _fuses(first: list[Node], second: list[Node], oracle: FusionOracle) -> bool:

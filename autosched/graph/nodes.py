@@ -124,13 +124,13 @@ class Node:
 
 
 def reads_windows(readers: Sequence[Node], made: Sequence[Node]) -> bool:
-    """Whether a product among them slides a window over one of those. It then needs results from
-    its neighbours' tiles, so that they cannot share a kernel."""
-    for node in (each for each in readers if each.is_product):
+    """Whether a convolution among `readers` slides along several dimensions of a node in `made`.
+    Each tile then needs results from its neighbours, so that the two cannot share a kernel."""
+    for node in (each for each in readers if each.is_product and each.name == "conv"):
         summed = {axis.var for axis in node.axes if axis.reduction}
         loads = (x for x in ir.loads(node.value) if node.sources[x.source] in made)
         used = [ir.variables(index) for load in loads for index in load.indices]
-        if node.name == "conv" and sum(bool(x & summed and x - summed) for x in used) > 1:
+        if sum(bool(x & summed and x - summed) for x in used) > 1:
             return True
     return False
 

@@ -50,7 +50,7 @@ def _is_thin(operand: Node, oracle: FusionOracle) -> bool:
 
 def _needed_elsewhere(group: list[Node], oracle: FusionOracle) -> list[Node]:
     """Beside its last node, and with what they are made of. A residual is one."""
-    needed = {x for x in group[:-1] if x in oracle.outputs or not oracle.users[x] <= set(group)}
+    needed = oracle.results_of(group) - {group[-1]}
     for node in reversed(group):
         needed.update(node.sources.values() if node in needed else ())
     return [node for node in group if node in needed]

@@ -223,7 +223,7 @@ def _fills_whole(bulk: BulkCopy, tile: OperandTile) -> bool:
 
 
 def _in_one_piece(tiling: Tiling, tile: OperandTile) -> bool:
-    """Whether each tile of a concatenation is."""
+    """Whether each tile lies in one piece of a concatenation, so that one bulk copy loads it."""
     joints = tile.factor.joints
     is_plain = tiling.parts == tiling.intrinsic.blocks == 1 and not tiling.fusion.sparsity
     are_between = all(joint % n == 0 for joint, n in zip(joints, tile.shape, strict=True))

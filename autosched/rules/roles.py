@@ -19,9 +19,9 @@ _ITERATION_CYCLES = 30
 _MOST_CORES = 0.95
 _PICKING = 1.1
 """Positions that are not read ahead lengthen the pause between iterations."""
-_BRIEF_CYCLES, _IN_STEP = 384, 1.1
-"""Brief iterations wait for the cluster's other block. In one wave, six such schedules were
-3% to 22% slower with it."""
+_BRIEF_CYCLES, _CLUSTER_WAITS = 384, 1.1
+"""Iterations of fewer cycles wait for the cluster's other block. In one wave, six such schedules
+were 3% to 22% slower with a cluster than without."""
 _EDGE_REGISTERS = 32
 """For producers that copy some tiles themselves, and leave the others to the bulk engine."""
 
@@ -142,7 +142,7 @@ def _tally_stalls(
         usage.math_cycles *= 1.5 if tiling.group_count * resident == 1 else 1.1
     is_brief = usage.math_cycles < iterations * _BRIEF_CYCLES
     if cluster > intrinsic.blocks and is_brief and usage.blocks <= draft.hardware.cores:
-        usage.slowdown *= _IN_STEP
+        usage.slowdown *= _CLUSTER_WAITS
     stages = 2 if tiling.loads_through_registers else stages
     ahead = (stages - 1.5) * usage.math_cycles / iterations / _RING_LATENCY_CYCLES
     usage.waits = (0.2 if persistent else 2 + cluster) + iterations * max(0, 1 - ahead) / (
@@ -205,5 +205,6 @@ def _choose_cluster(draft: Draft, tiling: Tiling, split: Specialisation) -> int:
     )
     # One wave of blocks asks for each tile at one time, and L2 then serves them as a multicast.
     is_in_step = shares and neighbours > 1 and draft.usage.blocks <= draft.hardware.cores
-    draft.usage.loaded_bytes -= size * tiling.iterations / 2 * bool(cluster == 2 or is_in_step)
+    if cluster == 2 or is_in_step:
+        draft.usage.loaded_bytes -= size * tiling.iterations / 2
     return cluster

@@ -15,7 +15,7 @@ _FRESH_SAMPLES = 64
 _GENERATIONS = 3
 _OFFSPRING = 160
 _PARENTS, _FEWEST_PARENTS = 24, 4
-_NARROW = 0.5
+_LOW_EFFORT = 0.5
 """With no more effort than this, many small generations get further than a few large ones."""
 _POPULATION = 1500
 _EXPLORATION = 0.15
@@ -86,15 +86,15 @@ class Evolution:
 
     def _breed(self, is_first: bool) -> None:
         samples = _FIRST_SAMPLES if is_first else _FRESH_SAMPLES
-        width, generations, most = self._effort, _GENERATIONS * (1 + is_first), _PARENTS
-        if is_first and self._effort <= _NARROW:
+        width, generations, parent_count = self._effort, _GENERATIONS * (1 + is_first), _PARENTS
+        if is_first and self._effort <= _LOW_EFFORT:
             width, generations = width / 2, generations * 2
-            most = max(_FEWEST_PARENTS, round(_PARENTS * width))
+            parent_count = max(_FEWEST_PARENTS, round(_PARENTS * width))
         self._admit(self._hints.values())
         self._admit(self._space.sample(self._rng) for _ in range(ceil(samples * width)))
         wished: set[Hashable] = set()
         for _ in range(generations):
-            parents = varied(self._ranked(), most, self._model)
+            parents = varied(self._ranked(), parent_count, self._model)
             parents += [trace for _, trace in self._measured]
             for _ in range(ceil(_OFFSPRING * width) if parents else 0):
                 wishes = self._child(parents)

@@ -22,7 +22,8 @@ from autosched.torch.pieces import traced_whole
 from autosched.torch.stored import StoredGraph
 from autosched.torch.training import TrainingStep
 
-_NODES_A_WORKER = 30
+_NODES_PER_KERNEL = 30
+"""A guess at a graph's distinct kernels, before it has been divided."""
 
 
 def backend(
@@ -49,14 +50,14 @@ def compile_graph(
         if (loaded := stored.load()) is not None:
             return loaded
     early = ExitStack()
-    if is_worth_workers(len(module.graph.nodes) // _NODES_A_WORKER) and not options.measures:
+    if is_worth_workers(len(module.graph.nodes) // _NODES_PER_KERNEL) and not options.measures:
         early.enter_context(tree_started_early())
     step = TrainingStep(module, options, names, broken_by)
 
     def for_inference(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         facts = TracingContext.get().fw_metadata
         weights = {n for n in facts.static_input_indices if not facts.input_info[n].mutates_data}
-        stored.note(facts)
+        stored.learn_from(facts)
         graphs.append(CompiledGraph(graph, weights, options, names, broken_by))
         return make_boxed_func(graphs[-1])
 
@@ -70,16 +71,23 @@ def compile_graph(
         )(module, examples)
     if step.is_traced:
         compiled = partial(step, compiled)
+    run: Callable[..., Any]
+
+    def first_call(*inputs: Any) -> Any:
+        nonlocal run
+        with early:
+            results = compiled(*inputs)
+        run = compiled
+        if graphs and graphs[0].settled:
+            stored.store(*graphs[0].settled)
+        return results
+
+    run = first_call
 
     def call(*inputs: Any) -> Any:
         if graphs and (idle := graphs[0].idle):
             # As the user wrote it, a graph updates in place and keeps PyTorch's fused operators.
             return reported(module.forward(*inputs), idle)
-        with early:
-            results = compiled(*inputs)
-        if graphs and (settled := graphs[0].settled):
-            graphs[0].settled = None
-            stored.store(*settled)
-        return results
+        return run(*inputs)
 
     return call

@@ -143,8 +143,9 @@ class CompiledGraph:
         left = left_to_pytorch(graph, taken, operators, refused)
         report = GraphReport(list(regions.values()), left, self._broken_by, len(written))
         module = fx.GraphModule(self._module, joined)
-        if not (refused or self._symbols.has_any or self._symbols.floats.places):
-            self.settled = None if self._watches_tf32 else (module, report, str(sized.device))
+        may_change = self._symbols.has_any or self._symbols.floats.places or self._watches_tf32
+        if not (refused or may_change):
+            self.settled = module, report, str(sized.device)
         return module, report
 
     def _read_operators(

@@ -50,9 +50,9 @@ class StoredGraph:
     nothing around such a graph, so that it can be called as it is."""
 
     def __init__(
-        self, module: fx.GraphModule, examples: Sequence[Any], options: Options, words: Any
+        self, module: fx.GraphModule, examples: Sequence[Any], options: Options, labels: Any
     ) -> None:
-        """`words` are whatever else its report says."""
+        """`labels` are the names and the graph break that its report shows."""
         self._options, self._facts = options, list[Any]()
         self._written: list[int] | None = None
         if options.frozen or options.resumes or options.watch or not _is_plain(module, examples):
@@ -64,7 +64,7 @@ class StoredGraph:
         others = [(each.storage_offset(), each.requires_grad) for each in examples]
         self._facts = [
             *self._hardware.values(),
-            repr([module.code, layouts, others, self._shares_memory, words, _switches(examples)]),
+            repr([module.code, layouts, others, self._shares_memory, labels, _switches(examples)]),
             replace(options, log=str(as_path(options.log)), intrinsics=None),
             for_a_key(select(options.intrinsics)),
         ]
@@ -78,8 +78,8 @@ class StoredGraph:
         warn_of_untuned(self._options.log, hardware, {x.name: x.tuned for x in kernels})
         return entry.loaded()
 
-    def note(self, traced: Any) -> None:
-        """What AOTAutograd has found out about its inputs and outputs."""
+    def learn_from(self, traced: Any) -> None:
+        """AOTAutograd's metadata tells which inputs are written, and whether it needs a wrapper."""
         kinds = [each.mutation_type for each in traced.input_info]
         written = [n for n, kind in enumerate(kinds) if kind is not MutationType.NOT_MUTATED]
         is_bare = (

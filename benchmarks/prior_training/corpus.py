@@ -33,9 +33,8 @@ def workload(number: int) -> tirx.PrimFunc:
         from benchmarks.prior_training import layers  # The others need no PyTorch.
 
         return layers.workload(number)
-    kinds = (_KINDS, _LAYOUTS, _FUSED, _ACTIVATED, [], [_weights_gradient], [_single])[
-        number // 1000
-    ]
+    thousands = {0: _KINDS, 1: _LAYOUTS, 2: _FUSED, 3: _ACTIVATED}
+    kinds = (thousands | {5: [_weights_gradient], 6: [_single]})[number // 1000]
     return kinds[number % len(kinds)](Random(number))
 
 

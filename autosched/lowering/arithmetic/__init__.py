@@ -4,7 +4,7 @@ from autosched.hardware import Hardware
 from autosched.lowering.arithmetic import booleans, choices, cpu_floats, floats
 from autosched.lowering.arithmetic.gpu_functions import (
     QuickFunctions,
-    wave_as_it_is,
+    shared_trigonometry,
     with_quick_roundings,
     with_shifts_marked,
 )
@@ -28,7 +28,7 @@ def respell(body: ir.Stmt, hardware: Hardware) -> ir.Stmt:
 def spell_out(body: ir.Stmt, hardware: Hardware, quick: QuickFunctions | None = None) -> ir.Stmt:
     """After them."""
     if hardware.is_gpu:
-        finders = choices.formula_of, *([quick.formula_of] if quick else []), wave_as_it_is
+        finders = choices.formula_of, *([quick.formula_of] if quick else []), shared_trigonometry
         body = spelled_out(
             choices.as_selects(body),
             lambda node: next(filter(None, (find(node) for find in finders)), None),

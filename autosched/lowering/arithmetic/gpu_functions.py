@@ -66,8 +66,9 @@ def with_quick_roundings(root: Any, quick: QuickMath) -> Any:
     return ir.rewrite(root, tirx.Cast, there_and_back)
 
 
-def wave_as_it_is(node: ir.Expr) -> Formula | None:
-    """CUDA's own. Their branches keep the compiler from sharing one that a statement repeats."""
+def shared_trigonometry(node: ir.Expr) -> Formula | None:
+    """CUDA's own sin, cos or tan, given a name so that a statement's repeats share one call. Its
+    branches keep the compiler from doing that."""
     is_wave = isinstance(node, Call) and call_name(node) in ("sin", "cos", "tan")
     if not (is_wave and ir.dtype_of(node) == "float32"):
         return None

@@ -92,8 +92,7 @@ def require_compiler() -> tuple[Any, list[str]]:
 def compile_cuda(source: str, arch: str) -> Cubin:
     nvrtc, folders = require_compiler()
     options = [f"--gpu-architecture={arch}", "--std=c++17", "-default-device", "--ptxas-options=-v"]
-    options += ["--minimal"]
-    options += [f"-I{folder}" for folder in folders]
+    options += ["--minimal", *(f"-I{folder}" for folder in folders)]
     # A kernel from the driver's cache comes without ptxas's log.
     options += ["--no-cache"] * (nvrtc.nvrtcVersion()[1:] >= (12, 9))
     texts, names = ([each.encode() for each in part] for part in (_HEADERS.values(), _HEADERS))

@@ -14,8 +14,8 @@ _DEBUG_INFORMATION = re.compile(r"^ +#dbg_.*\n|^!llvm\.dbg\.cu .*\n|,? !dbg !\d+
 
 
 def host_code_of(host: tvm.IRModule, entry: str, hardware: Hardware) -> tuple[Any, str]:
-    """TVM's module, and its text. A GPU's host only checks arguments and launches. To optimise the
-    checks would take 10 ms for each argument, and save nanoseconds."""
+    """TVM's module, and its text. A GPU's host only checks arguments and launches. The checks are
+    left unoptimised, which saves LLVM 10 ms for each argument."""
     target = full_target(hardware).host
     if hardware.is_gpu:
         target = tvm.target.Target({**target.export(), "opt-level": 1})
