@@ -60,6 +60,9 @@ MODELS = {
     "nvidia/nvidia-b200": ("NVIDIA B200", "sm_100a", 148, 126),
     "nvidia/geforce-rtx-5090": ("NVIDIA GeForce RTX 5090", "sm_120a", 170, 96),
 }
+_OTHER_TARGETS = (
+    'Use target "cpu", or, to build without a GPU, name one, such as "nvidia/nvidia-h100".'
+)
 
 
 class NoGpu(TargetError):
@@ -77,21 +80,22 @@ class Gpu(NamedTuple):
         return f"{'MIG' if ' MIG ' in self.hardware.name else 'GPU'}-{uuid.UUID(self.identity)}"
 
 
-def driver() -> Any:
-    """The CUDA driver's bindings, initialised."""
+def driver(way_out: str = _OTHER_TARGETS) -> Any:
+    """The CUDA driver's bindings, initialised. Without them, the error ends in `way_out`."""
     try:
         from cuda.bindings import driver as bindings
 
         (status,), (_, version) = bindings.cuInit(0), bindings.cuDriverGetVersion()
     except (ImportError, RuntimeError) as error:
-        raise _no_gpu("the NVIDIA driver is not installed", NoGpu) from error
+        raise _no_gpu("the NVIDIA driver is not installed", way_out, NoGpu) from error
     if status != bindings.CUresult.CUDA_SUCCESS:
-        is_absent = status == bindings.CUresult.CUDA_ERROR_NO_DEVICE
-        raise _no_gpu(f"the driver answers {status.name}", NoGpu if is_absent else TargetError)
+        kind = NoGpu if status == bindings.CUresult.CUDA_ERROR_NO_DEVICE else TargetError
+        raise _no_gpu(f"the driver answers {status.name}", way_out, kind)
     if version < _OLDEST_DRIVER:
         raise _no_gpu(
             f"its driver is for CUDA {version // 1000}.{version % 1000 // 10}, and kernels are "
-            "compiled with CUDA 13, which needs driver 580 or later"
+            "compiled with CUDA 13, which needs driver 580 or later",
+            way_out,
         )
     return bindings
 
@@ -223,8 +227,7 @@ def describe_gpu(target: Target, tag: str = "") -> Hardware:
     )
 
 
-def _no_gpu(cause: str, kind: type[TargetError] = TargetError) -> TargetError:
-    return kind(
-        f'No NVIDIA GPU can be used here: {cause}. Use target "cpu", or, to build without a GPU, '
-        'name one, such as "nvidia/nvidia-h100".'
-    )
+def _no_gpu(
+    cause: str, way_out: str = _OTHER_TARGETS, kind: type[TargetError] = TargetError
+) -> TargetError:
+    return kind(f"No NVIDIA GPU can be used here: {cause}. {way_out}")

@@ -18,7 +18,7 @@ def named(func: tirx.PrimFunc, symbol: str) -> tirx.PrimFunc:
 def prepare(hardware: Hardware) -> None:
     """TVM holds a cubin only in its CUDA runtime, which needs the driver."""
     if hardware.is_gpu:
-        nvidia.driver()
+        nvidia.driver("ApplyLog needs one even for a named target, so run it on a GPU's machine.")
         cuda.load_runtime()
     else:
         threads.configure()

@@ -114,7 +114,7 @@ class Binary:
         """The entry function. This is the first point at which the device is needed."""
         amd.check_runnable(self.hardware)
         if self.hardware.is_gpu:
-            nvidia.driver()
+            nvidia.driver("Export the kernel, or build it again, to run it on a GPU's machine.")
             cuda.load_runtime()
         elif missing := missing_here(self.hardware):
             raise TargetError(f"The kernel is for {self.hardware.name}; this CPU lacks {missing}.")

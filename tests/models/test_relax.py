@@ -11,6 +11,7 @@ from tvm.script import relax as R
 from tvm.script import tirx as T
 
 import autosched
+from autosched.hardware.nvidia import has_gpu
 from autosched.intrinsics.catalog import SHIPPED
 from autosched.relax import api, kernels
 
@@ -121,6 +122,12 @@ def test_what_cannot_be_fused_still_runs(log):
         expected = np.exp(low) if wanted else -high, x.argmax(1), x.ravel(), abs(b[1]), low, high
         for result, array in zip((*results, *halves), expected, strict=True):
             np.testing.assert_allclose(result.numpy(), array, rtol=1e-6)
+
+
+@pytest.mark.skipif(has_gpu(), reason="it needs a machine with no GPU")
+def test_a_named_gpu_is_not_advised_to_one_who_named_it(log):
+    with pytest.raises(autosched.TargetError, match="ApplyLog needs one even for a named target"):
+        autosched.relax.ApplyLog("nvidia/nvidia-h100", log).transform_module(Layers, None)
 
 
 @untuned
