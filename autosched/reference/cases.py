@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,8 @@ _POINTER = "Pass tensors that it is meant for, as in tune(..., inputs=[...])."
 _HIDDEN_TERM = 0.05
 """A sum needs an exact case if its bound is this share of a typical term."""
 _LONG_FOR_A_GPU, _FEW_THREADS = 1 << 20, 1024
+_HOST_STEPS = 256
+"""Roughly, those that a host's cores take together while one thread of a GPU takes one."""
 
 
 @dataclass(frozen=True)
@@ -62,16 +65,20 @@ def make_cases(
 
 
 def device_for(func: tirx.PrimFunc, wanted: Device) -> Device:
-    """A long loop that few threads can share is quicker on the host."""
+    """A long loop that few threads can share is quicker on the host, unless the rest of the
+    function would lose more time there."""
+    serial = shared = 0
     for nest in nests_of(func) if wanted.is_gpu else ():
-        threads = np.prod([nest.extents[var] for var in nest.parallel])
-        threads *= np.prod([spread.extent for spread in nest.spreads])
+        threads = prod(nest.extents[var] for var in nest.parallel)
+        threads *= prod(spread.extent for spread in nest.spreads)
         stores = ir.find(nest.statement, tirx.BufferStore)
         is_random = nest.scattered or ir.loads([each.indices for each in stores])
         steps = nest.steps * (_SLOWER_AT_RANDOM if is_random else 1)
         if steps > _LONG_FOR_A_GPU and threads < _FEW_THREADS and not nest.folds:
-            return Host()
-    return wanted
+            serial += steps
+        else:
+            shared += threads * nest.steps
+    return Host() if serial * _HOST_STEPS > shared else wanted
 
 
 class Reference:

@@ -4,6 +4,11 @@ import numpy as np
 import pytest
 from tvm import te, topi
 
+from autosched import workloads
+from autosched.analysis import accept
+from autosched.hardware import describe
+from autosched.measure.cuda_device import CudaDevice
+from autosched.reference.cases import device_for
 from benchmarks.checks.programs import first_fault
 from tests.support import scatters
 from tests.support.checking import compiled
@@ -21,6 +26,20 @@ def test_a_scatter_may_add_in_any_order_but_not_leave_a_term_out(order, is_right
         np.add.at(y, ids[order], x[order])
 
     assert (first_fault(scatters.embedding_gradient(600, 64, 150).func, 0, run) is None) == is_right
+
+
+@pytest.mark.parametrize(
+    ("make", "stays"),
+    [
+        (lambda: scatters.histogram(1 << 22, 256).func, False),
+        (lambda: scatters.embedding_gradient(1 << 19, 64, 150).func, False),
+        (workloads.NAMED["hstu"], True),
+        (lambda: workloads.hstu_attention_backward(128, 1 << 17, 2048, 4, 128), True),
+    ],
+)
+def test_a_long_scatter_leaves_the_gpu_unless_large_products_would_go_with_it(make, stays):
+    gpu = CudaDevice(describe("nvidia/nvidia-h100"))
+    assert device_for(accept(make()), gpu).is_gpu == stays
 
 
 @pytest.mark.parametrize("length", [60, 3000])
