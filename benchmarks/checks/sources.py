@@ -1,6 +1,6 @@
 """Compare the kernels that the shipped logs give here with those that they give at another commit.
 
-python -m benchmarks.checks.sources 52f1d7f [--race]
+python -m benchmarks.checks.sources COMMIT [--logs tests/logs/release] [--race]
 
 Both commits' sources and libraries are left in a folder, for `diff -r`. With a GPU, `--race` checks
 and times the kernels that differ.
@@ -39,7 +39,7 @@ Job = tuple[tirx.PrimFunc, object, Path]
 
 
 def logged_functions(logs: Path) -> Iterator[tuple[str, Job]]:
-    for path in sorted(logs.rglob("*.jsonl")):
+    for path in sorted(logs.rglob("*.jsonl")) if logs.is_dir() else [logs]:
         log = read_log(path)
         for key, device in dict.fromkeys((x.workload, x.device) for x in log.records):
             target = "nvidia/nvidia-h100" if device.arch == "sm_90" else hardware_for(device).target

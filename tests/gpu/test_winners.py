@@ -4,12 +4,12 @@ import pytest
 
 import autosched
 from autosched.hardware import describe
-from tests.support.logged import H100_LOGS, case_of
+from tests.support.logged import H100_LOGS, case_of, name_of
 
 pytestmark = pytest.mark.gpu
 
 
-@pytest.mark.parametrize("log", H100_LOGS, ids=lambda log: log.stem)
+@pytest.mark.parametrize("log", H100_LOGS, ids=name_of)
 def test_winner_matches_float64(log):
     pytest.importorskip("torch")
     if describe("cuda").arch != "sm_90":

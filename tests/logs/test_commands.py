@@ -22,7 +22,7 @@ from tests.logs.test_files import H100
 from tests.logs.test_index import dispatch
 from tests.logs.test_workload import scaled_product
 from tests.support import awkward
-from tests.support.logged import ROOT
+from tests.support.logged import RELEASED_LOGS
 
 HERE = Device.of(describe("cpu"))
 MATMUL = accept(workloads.matmul(32, 32, 32, "float32"))
@@ -76,7 +76,7 @@ class Page(HTMLParser):
 
 def test_merge_prune_and_verify(run, log):
     add(other := log.with_name("other.jsonl"), MATMUL, *sampled(3))
-    assert "Added 9 records" in run(f"log merge {other} {ROOT}/tuning_logs/h100-gemm_1k.jsonl")[1]
+    assert "Added 9 records" in run(f"log merge {other} {RELEASED_LOGS}/h100-gemm_1k.jsonl")[1]
     assert run("log prune")[1] == "Kept 2 of 9 records.\n"
     status, out, _ = run("log verify")
     assert status == 0 and out.startswith("correct  main(A: float32[32, 32]")

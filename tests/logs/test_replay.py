@@ -15,9 +15,10 @@ from autosched.logs.rebuilding import hardware_for
 from autosched.steps import apply_steps
 from autosched.steps.replay import VERBS
 from benchmarks.checks.programs import first_fault
+from benchmarks.checks.sources import logged_functions
 from tests.support import chains, irregular, programs, streaming
 from tests.support.emulator import emulate
-from tests.support.logged import H100_LOGS, workload_of
+from tests.support.logged import RELEASED_LOGS, SHIPPED_LOGS, name_of
 
 FORMAT_1 = Path(__file__).parent / "format_1"
 
@@ -121,12 +122,16 @@ def test_a_dispatch_record_of_format_1_gives_the_table_it_always_gave():
     assert kernel.tuned and sorted(map(list, served.values())) == [[n] for n in range(8)]
 
 
-@pytest.mark.parametrize("log", H100_LOGS, ids=lambda log: log.stem)
+@pytest.mark.parametrize(
+    "log", sorted([*SHIPPED_LOGS.rglob("*.jsonl"), *RELEASED_LOGS.rglob("*.jsonl")]), ids=name_of
+)
 @pytest.mark.slow
-def test_the_benchmarks_logs_replay_and_compile_without_a_gpu(log):
-    func = workloads.NAMED[workload_of(log)]()
-    kernel = autosched.build(func, "nvidia/nvidia-h100", log=log)
-    assert kernel.tuned and b"\x7fELF" in kernel._binary.device_code
+def test_the_benchmarks_logs_replay_and_compile_without_their_device(log):
+    jobs = dict(logged_functions(log))
+    assert jobs
+    for func, target, _ in jobs.values():
+        binary = autosched.build(func, target, log=log, require_tuned=True)._binary
+        assert not binary.hardware.is_gpu or "__global__" in binary.source
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,14 @@
-"""The logs that the benchmarks left."""
+"""The logs that the benchmarks left, today and for the first release."""
 
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-H100_LOGS = sorted((ROOT / "tuning_logs").glob("h100*.jsonl"))
+SHIPPED_LOGS, RELEASED_LOGS = ROOT / "tuning_logs", ROOT / "tests/logs/release"
+H100_LOGS = [x for each in (SHIPPED_LOGS, RELEASED_LOGS) for x in sorted(each.glob("h100*.jsonl"))]
+
+
+def name_of(log):
+    return f"{log.parent.name}-{log.stem}"
 
 
 def workload_of(log):
