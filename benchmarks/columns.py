@@ -1,18 +1,19 @@
 """Timing one case, and the cells that a table can have about it."""
 
-import time
 from collections.abc import Callable, Collection
 from functools import partial
+from unittest.mock import patch
 
 import torch
 import tvm
+from torch._inductor.runtime.benchmarking import benchmarker
 from tvm.s_tir import dlight
 
 import autosched
 from autosched.hardware import describe
 from benchmarks.searches import Search
 from benchmarks.suites.case import Arguments, Case
-from benchmarks.timing import Call, copy_of_as_many_bytes, time_in_turns
+from benchmarks.timing import Call, copy_of_as_many_bytes, in_its_turn, time_in_turns
 
 
 class Race:
@@ -23,18 +24,16 @@ class Race:
         case: Case,
         kernel: autosched.Kernel,
         columns: Collection[str],
-        helion: Callable[[Arguments], list[Call]] = lambda _: [],
+        helion: Callable[[Arguments], Call | None] | None = None,
     ) -> None:
         self.case, self.kernel, self.arguments = case, kernel, case.checked(kernel)
-        peers, others = case.peers(self.arguments), {}
-        if "torch.compile, µs" in columns:
-            started = time.monotonic()
-            others["compiled"] = _compiled(next(iter(peers.values())))
-            self.compile_seconds = time.monotonic() - started
-        if "Helion, µs" in columns:
-            started = time.monotonic()
-            others |= {f"Helion {n}": call for n, call in enumerate(helion(self.arguments))}
-            self.helion_seconds = time.monotonic() - started
+        # Inductor's searches take turns on the GPU as ours do.
+        with patch.object(benchmarker, "benchmark_gpu", in_its_turn(benchmarker.benchmark_gpu)):
+            peers, others = case.peers(self.arguments), {}
+            if "torch.compile, µs" in columns:
+                others["compiled"] = _compiled(next(iter(peers.values())))
+        if "Helion, µs" in columns and helion and (call := helion(self.arguments)):
+            others["Helion"] = call
         if "of a copy's bandwidth" in columns:
             others["copy"] = copy_of_as_many_bytes(self.arguments)
         if "over dlight" in columns:
@@ -44,8 +43,8 @@ class Race:
         self.ours, *times = time_in_turns(*calls)
         self.peers = dict(zip(peers, times, strict=False))
         self.others = dict(zip(others, times[len(peers) :], strict=True))
-        self.ratio = min(self.peers.values()) / self.ours
-        self.helion = min((x for n, x in self.others.items() if "Helion" in n), default=None)
+        compilers = [self.others[name] for name in ("compiled", "Helion") if name in others]
+        self.ratio = min([*self.peers.values(), *compilers]) / self.ours
 
 
 def _compiled(peer: partial) -> Call:
@@ -80,9 +79,7 @@ OF_A_RACE: dict[str, Callable[[Race], str]] = {
     "PyTorch, µs": _peer_times,
     "ratio": lambda x: f"**{x.ratio:.2f}×**",
     "torch.compile, µs": lambda x: f"{x.others['compiled']:.1f}",
-    "its tuning, s": lambda x: f"{x.compile_seconds:.0f}",
-    "Helion, µs": lambda x: f"{x.helion:.1f}" if x.helion else "",
-    "Helion's tuning, s": lambda x: f"{x.helion_seconds:.0f}" if x.helion else "",
+    "Helion, µs": lambda x: f"{x.others['Helion']:.1f}" if "Helion" in x.others else "",
     "copy, µs": lambda x: f"{x.others['copy']:.1f}",
     "of a copy's bandwidth": lambda x: f"{x.others['copy'] / x.ours:.0%}",
     "over dlight": lambda x: f"{x.others['dlight'] / x.ours:.2f}×",

@@ -34,16 +34,20 @@ def tune_all(
 ) -> dict[Path, Search]:
     """Each function into its log, which is emptied first. `own` has more arguments for some."""
     own, arguments = own or {}, {"time_limit": options.time_limit} | arguments
-    context, cores = multiprocessing.get_context("spawn"), sorted(os.sched_getaffinity(0))
-    shares, each = context.Queue(), max(1, len(cores) // options.together)
-    for number in range(options.together):
-        shares.put(cores[number * each % len(cores) :][:each])
-    with ProcessPoolExecutor(options.together, context, _take_share, (shares,)) as pool:
+    with sharing_cores(options.together) as pool:
         futures = {
-            log: pool.submit(_tune, func, log, arguments | own.get(log, {}))
+            log: pool.submit(tune, func, log, arguments | own.get(log, {}))
             for log, func in jobs.items()
         }
         return {log: future.result() for log, future in futures.items()}
+
+
+def sharing_cores(count: int) -> ProcessPoolExecutor:
+    context, cores = multiprocessing.get_context("spawn"), sorted(os.sched_getaffinity(0))
+    shares, each = context.Queue(), max(1, len(cores) // count)
+    for number in range(count):
+        shares.put(cores[number * each % len(cores) :][:each])
+    return ProcessPoolExecutor(count, context, _take_share, (shares,))
 
 
 def processes() -> ProcessPoolExecutor:
@@ -54,7 +58,7 @@ def _take_share(shares) -> None:
     os.sched_setaffinity(0, shares.get())
 
 
-def _tune(func: tirx.PrimFunc, log: Path, arguments: dict) -> Search:
+def tune(func: tirx.PrimFunc, log: Path, arguments: dict) -> Search:
     log.unlink(missing_ok=True)
     started = time.monotonic()
     result = autosched.tune(func, "cuda", log=log, **arguments)

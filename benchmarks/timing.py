@@ -11,9 +11,13 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
+from autosched.measure.turns import gpu_turn
+
 Call = Callable[[], object]
 DEVICE = "cuda"
 ROUNDS, RUNS = 7, 30
+_HEAD_START = 5_000_000
+"""Cycles that the GPU waits before a round, so that a slow launch on the host does not count."""
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3, torch.int32: 0}
 
 
@@ -65,12 +69,24 @@ def captured(call: Call) -> tuple[torch.cuda.CUDAGraph, Any]:
             return graph, call()
 
 
+def in_its_turn(timer: Callable[..., Any]) -> Callable[..., Any]:
+    """The timer, with no search measuring beside it."""
+
+    def timed(*arguments, **options):
+        with gpu_turn():
+            return timer(*arguments, **options)
+
+    return timed
+
+
 def time_in_turns(*calls: Call, runs: int = RUNS) -> list[float]:
     """The median microseconds of each, with the L2 cache flushed before every launch."""
     flush = torch.empty(256 << 20, dtype=torch.uint8, device=DEVICE)
 
+    @in_its_turn
     def one_round(call: Call) -> float:
         events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(runs)]
+        torch.cuda._sleep(_HEAD_START)
         for start, end in events:
             flush.zero_()
             start.record()

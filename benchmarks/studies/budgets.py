@@ -1,4 +1,4 @@
-"""How near small budgets come to a search of a minute, on workloads that the prior never saw.
+"""How near small budgets come to a long search, on workloads that the prior never saw.
 
 python -m benchmarks.studies.budgets [WORKLOAD ...] [--together 3] [--logs FOLDER]
 """
@@ -27,7 +27,7 @@ BUDGETS = {
     "trials": {"trials": 16, "time_limit": None},
     "short": {"time_limit": 10},
 }
-HEADER = ("workload", "60 s, µs", "its trials", "no measurement", "with the suite's log")
+HEADER = ("workload", "long search, µs", "its trials", "no measurement", "with the suite's log")
 HEADER += ("16 trials", "10 s", "its trials")
 
 

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from benchmarks import helion_peers
 from benchmarks.suites import attention, contractions, fused, memory_bound, named, sparse
 from benchmarks.suites.case import Case
 
@@ -19,32 +18,35 @@ class Suite(NamedTuple):
 
 
 _TIMES = "ours, µs", "PyTorch, µs", "ratio"
-_COMPILED = "torch.compile, µs", "its tuning, s"
-_SEARCH = "intrinsic", "tuning, s", "cores", "trials", "correct", "first trial, s"
+_PEERS = "ours, µs", "PyTorch, µs", "torch.compile, µs", "Helion, µs", "ratio"
+_TRIALS = "trials", "correct", "first trial, s"
 _COPY = "of a copy's bandwidth"
 _WITHOUT_WGMMA = {
     name: replace(named.CASES[name], options={"intrinsics": ["nvidia.mma", "nvidia.wmma"]})
     for name in ("gemm_4k", "mlp_up", "gemm_1k", "ragged", "bmm", "int8", "bias_gelu", "conv3x3")
 }
 _ROWS = {name: named.CASES[name] for name in ("softmax", "rmsnorm")}
-_OF_HELION = {name: (named.CASES | attention.CASES)[name] for name in helion_peers.EXAMPLES}
 
 SUITES = {
-    "gpu": Suite(
-        named.CASES, (*_TIMES, *_COMPILED, "intrinsic", "cores", "trials", "first trial, s"), 60, ""
+    "gpu": Suite(named.CASES, (*_PEERS, *_TRIALS), 20, ""),
+    "mma": Suite(_WITHOUT_WGMMA, (*_TIMES, "intrinsic", "trials"), 10, "_mma"),
+    "random": Suite(
+        contractions.CASES,
+        ("computes", "ours, µs", "PyTorch, µs", "torch.compile, µs", "ratio"),
+        10,
     ),
-    "mma": Suite(_WITHOUT_WGMMA, (*_TIMES, *_SEARCH), 60, "_mma"),
-    "random": Suite(contractions.CASES, ("computes", *_TIMES), 30),
-    "bandwidth": Suite(_ROWS, ("ours, µs", "copy, µs", _COPY, "ratio", "over dlight"), 60, ""),
-    "kinds": Suite(memory_bound.CASES, ("largest input", *_TIMES, _COPY, "kernels"), 14),
+    "bandwidth": Suite(_ROWS, ("ours, µs", "copy, µs", _COPY, "over dlight"), 20, ""),
+    "kinds": Suite(memory_bound.CASES, ("largest input", *_PEERS, _COPY, "kernels"), 10),
     "attention": Suite(
-        attention.CASES, (*_TIMES, "useful TFLOP/s", "workspace, bytes", *_SEARCH), 50, ""
+        attention.CASES,
+        ("ours, µs", "PyTorch, µs", "Helion, µs", "ratio", "useful TFLOP/s", *_TRIALS),
+        30,
+        "",
     ),
-    "fused": Suite(fused.CASES, (*_TIMES, "kernels", "workspace, bytes", *_SEARCH), 30),
-    "sparse": Suite(sparse.CASES, ("computes", *_TIMES, "over dense", *_SEARCH), 30),
-    "compilers": Suite(
-        _OF_HELION | fused.CASES,
-        (*_TIMES, "tuning, s", *_COMPILED, "Helion, µs", "Helion's tuning, s"),
-        60,
+    "fused": Suite(
+        fused.CASES,
+        (*_TIMES, "kernels", "workspace, bytes", "intrinsic", "tuning, s", "cores", *_TRIALS),
+        30,
     ),
+    "sparse": Suite(sparse.CASES, ("computes", *_TIMES, "over dense", *_TRIALS), 20),
 }

@@ -80,10 +80,13 @@ def peers(name: str, arguments: list[Tensor]) -> dict[str, attention_peers.Call]
     q, k, v, *integers, _ = arguments
     if _is_jagged(name):
         return {"padded": attention_peers.padded_hstu(q, k, v, *integers, LONGEST)}
+    window = {"window": WINDOW, "causal": q.shape[2]}.get(name)
+    calls = {
+        "FlexAttention": attention_peers.flex(q, k, v, window, CAP if name == "softcap" else None)
+    }
     if name in ("attention", "causal"):
-        return attention_peers.sdpa(q, k, v, causal=name == "causal")
-    window, cap = (WINDOW, None) if name == "window" else (None, CAP)
-    return {"FlexAttention": attention_peers.flex(q, k, v, window, cap)}
+        return attention_peers.sdpa(q, k, v, causal=name == "causal") | calls
+    return calls
 
 
 def useful_flops(name: str, arguments: list[Tensor]) -> int:

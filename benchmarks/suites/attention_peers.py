@@ -34,7 +34,8 @@ def flex(q: Tensor, k: Tensor, v: Tensor, window: int | None, cap: float | None)
         )
     if cap is not None:
         options["score_mod"] = lambda score, b, h, i, j: cap * torch.tanh(score / cap)
-    return partial(torch.compile(flex_attention, dynamic=False), q, k, v, **options)
+    compiled = torch.compile(flex_attention, mode="max-autotune-no-cudagraphs", dynamic=False)
+    return partial(compiled, q, k, v, **options)
 
 
 def padded_hstu(

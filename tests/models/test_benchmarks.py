@@ -44,15 +44,15 @@ def test_each_shipped_log_is_of_a_case_that_can_check_its_winner():
 
 
 def test_a_helion_peer_gets_our_inputs_and_must_agree_with_our_result(tmp_path):
-    (tmp_path / "examples").mkdir()
-    (tmp_path / "examples/matmul.py").write_text(
-        "def matmul(x, y, epilogue=lambda sums, tile: sums):\n"
-        "    return epilogue(x @ y, (slice(None), slice(None)))\n"
+    (folder := tmp_path / "pretuned_kernels/rms_norm").mkdir(parents=True)
+    (folder / "rms_norm.py").write_text(
+        "def rms_norm(x, weight, eps):\n"
+        "    return x * weight * (x.square().mean(1, True) + eps).rsqrt()\n"
     )
-    a, b, bias = torch.randn(8, 16), torch.randn(24, 16), torch.randn(24)
-    want = torch.nn.functional.gelu(torch.nn.functional.linear(a, b, bias))
-    (call,) = helion_peers.calls(tmp_path, "bias_gelu", [a, b, bias, want])
+    x, weight = torch.randn(8, 16), torch.randn(16)
+    want = torch.nn.functional.rms_norm(x, [16], weight, 1e-6)
+    call = helion_peers.call_of(tmp_path, "rmsnorm", 0, [x, weight, want])
     torch.testing.assert_close(call(), want)
     with pytest.raises(AssertionError, match="Helion's result differs"):
-        helion_peers.calls(tmp_path, "gemm_1k", [a, b, want])
-    assert not helion_peers.calls(tmp_path, "conv3x3", [a, b, want])
+        helion_peers.call_of(tmp_path, "rmsnorm", 0, [x, weight, x])
+    assert helion_peers.call_of(tmp_path, "conv3x3", 0, [x, weight, want]) is None
