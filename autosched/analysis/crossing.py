@@ -37,7 +37,8 @@ def find_crossings(program: Program, sweep: Sweep, allowed: Collection[Stage]) -
     members, found = [each.stage for each in sweep.members], list[Crossing]()
     for stage in _near(program, members[0]):
         taken = [*members, *(x for each in found for x in each.stages)]
-        if stage in allowed and stage not in taken and stage.reduces:
+        is_open = stage in allowed and stage not in taken
+        if is_open and stage.reduces and _may_gather(program, members, stage):
             member = crossing_member(sweep, stage, matched(sweep, stage) or ())
             free = [each for each in allowed if each not in taken]
             grown = grow(program, stage, free, segments=False) if member else []
@@ -95,6 +96,13 @@ def can_gather(program: Program, members: Sequence[Stage], others: Sequence[list
             if any(stage.writes & (each.reads | each.writes) for each in fed_by):
                 return False
     return True
+
+
+def _may_gather(program: Program, members: Sequence[Stage], stage: Stage) -> bool:
+    """The part of `can_gather` that holds whichever maps follow it, as those are slow to find."""
+    if program.position[stage] > program.position[members[0]]:
+        return can_gather(program, members, [[stage]])
+    return all(map(stage.commutes_with, members))
 
 
 def _has_dense_rows(program: Program, sweep: Sweep) -> bool:
