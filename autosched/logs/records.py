@@ -60,6 +60,10 @@ class Device(NamedTuple):
     def is_imported(self) -> bool:
         return self.name.startswith(IMPORTED)
 
+    @property
+    def label(self) -> str:
+        return f"{self.name}, {self.cores} {'SMs' if self.kind == 'cuda' else 'cores'}"
+
 
 @dataclass(frozen=True)
 class Record:

@@ -51,8 +51,7 @@ class Kernel:
         return self._tuned_on
 
     def _from(self, device: Any) -> Self:
-        unit = "cores" if device.kind == "cpu" else "SMs"
-        self._tuned_on = f"{device.name}, {device.cores} {unit}"
+        self._tuned_on = device.label
         return self
 
     def export(self, path: str | os.PathLike[str]) -> None:

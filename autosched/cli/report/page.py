@@ -62,8 +62,7 @@ def render(log: LogPath, with_source: bool = True, bandwidth: float | None = Non
     body += [tag("p", _COUNTED, class_="note")] * bool(every)
     for device, searches in devices.items():
         slope = memory_bandwidth(device) or bandwidth
-        cores = "SMs" if device.kind == "cuda" else "cores"
-        body.append(tag("h2", f"{device.name}, {device.cores} {cores}"))
+        body.append(tag("h2", device.label))
         body += (tables.model(launches, searches) for on, launches in models if on == device)
         body += [tag("h3", "Roofline"), roofline(searches, slope)]
         body += [tag("h3", "Winners"), tables.winners(searches, slope)]
