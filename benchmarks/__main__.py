@@ -21,9 +21,7 @@ def run(options: argparse.Namespace, folder: Path) -> dict[str, float]:
     suite, ratios = SUITES[options.suite], {}
     with searches.sharing_cores(options.together) as pool:
         futures = {
-            name: pool.submit(
-                rows.measure, name, log_of(folder, name, suite.logged_as or ""), options
-            )
+            name: pool.submit(rows.measure, name, log_of(folder, name), options)
             for name in options.workloads or suite.cases
         }
         for name, future in futures.items():
@@ -55,10 +53,10 @@ def main() -> None:
     suite = SUITES[options.suite]
     if unknown := set(options.workloads) - set(suite.cases):
         parser.error(f"{options.suite} has {', '.join(suite.cases)}, and no {min(unknown)}")
-    if options.keep_logs and suite.logged_as is None and not options.logs:
+    if options.keep_logs and not (suite.keeps_logs or options.logs):
         parser.error(f"tuning_logs has no logs of {options.suite}; give --logs")
     with tempfile.TemporaryDirectory() as scratch:
-        usual = Path(scratch) if suite.logged_as is None else ROOT / "tuning_logs"
+        usual = ROOT / "tuning_logs" if suite.keeps_logs else Path(scratch)
         ratios = run(options, options.logs or usual)
     mean, worst = statistics.geometric_mean(ratios.values()), min(ratios, key=ratios.__getitem__)
     print(f"geometric mean {mean:.2f}×; least {ratios[worst]:.2f}×, {worst}")

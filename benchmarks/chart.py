@@ -5,23 +5,24 @@ uv run --with matplotlib python -m benchmarks.chart
 
 import argparse
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from statistics import geometric_mean
 from typing import NamedTuple
 
 from benchmarks.tables import ROOT, read_column
 
 CHART = ROOT / "docs" / "speed.svg"
-# The peer, what its rows are, and the table with its column and ours. With none of ours, the
+_SINGLE = "gpu", "kinds", "random"
+# The peer, what its rows are, and the tables with its column and ours. With none of ours, the
 # column holds ratios.
 _PEERS = [
-    ("eager PyTorch", "single operators", "gpu", "PyTorch, µs", "ours, µs"),
-    ("torch.compile, max-autotune", "single operators", "gpu", "torch.compile, µs", "ours, µs"),
-    ("Helion", "single operators", "compilers", "Helion, µs", "ours, µs"),
-    ("cuDNN or FlexAttention", "kinds of attention", "attention", "ratio", None),
-    ("best of eager and compile", "model operators", "operators", "ratio", None),
-    ("eager PyTorch", "whole models", "models", "eager, µs", "backend, µs"),
-    ("torch.compile", "whole models", "models", "torch.compile, µs", "backend, µs"),
+    ("eager PyTorch", "single operators", _SINGLE, "PyTorch, µs", "ours, µs"),
+    ("torch.compile, max-autotune", "single operators", _SINGLE, "torch.compile, µs", "ours, µs"),
+    ("Helion", "kernels that it has", ("gpu", "kinds", "attention"), "Helion, µs", "ours, µs"),
+    ("cuDNN or FlexAttention", "kinds of attention", ("attention",), "ratio", None),
+    ("best of eager and compile", "model operators", ("operators",), "ratio", None),
+    ("eager PyTorch", "whole models", ("models",), "eager, µs", "backend, µs"),
+    ("torch.compile", "whole models", ("models",), "torch.compile, µs", "backend, µs"),
 ]
 _UNEVEN = "hstu", "hstu_no_tma"
 """Their peer pads a jagged batch, and so does far more work."""
@@ -41,15 +42,19 @@ class Summary(NamedTuple):
 
 def summaries() -> Iterator[Summary]:
     """For each peer that has figures."""
-    for peer, kind, table, column, own in _PEERS:
-        theirs, ours = _numbers(table, column), _numbers(table, own) if own else {}
+    for peer, kind, tables, column, own in _PEERS:
+        theirs, ours = _numbers(tables, column), _numbers(tables, own) if own else {}
         if ratios := {x: n / ours.get(x, 1) for x, n in theirs.items() if x not in _UNEVEN}:
             worst, mean = min(ratios, key=ratios.__getitem__), geometric_mean(ratios.values())
             yield Summary(peer, f"{len(ratios)} {kind}", mean, ratios[worst], worst)
 
 
-def _numbers(table: str, column: str) -> dict[str, float]:
-    cells = read_column(table, column).items()
+def _numbers(tables: Sequence[str], column: str) -> dict[str, float]:
+    cells = [
+        (f"{table} {row}" if row.isdigit() else row, cell)
+        for table in tables
+        for row, cell in read_column(table, column).items()
+    ]
     return {row: float(found[0]) for row, cell in cells if (found := re.search(r"[\d.]+", cell))}
 
 
@@ -70,7 +75,7 @@ def draw(rows: list[Summary]) -> None:
     axes.set_xlabel("the peer's time over autosched's, on an H100 (above 1, autosched is faster)")
     axes.spines[["top", "right"]].set_visible(False)
     axes.tick_params(axis="y", length=0)
-    axes.legend(frameon=False, loc="upper right")
+    axes.legend(frameon=False, loc="center right")
     figure.savefig(
         CHART, bbox_inches="tight", pad_inches=0.2, metadata={"Date": None, "Creator": None}
     )

@@ -24,7 +24,7 @@ class Search(NamedTuple):
     peak_gigabytes: float
 
 
-def add_options(parser, time_limit: float | None = 60) -> None:
+def add_options(parser, time_limit: float | None) -> None:
     parser.add_argument("--time-limit", type=float, default=time_limit)
     parser.add_argument("--together", type=int, default=1, help="searches that run at once")
 

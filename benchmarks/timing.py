@@ -21,9 +21,9 @@ _HEAD_START = 5_000_000
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3, torch.int32: 0}
 
 
-def log_of(folder: Path, name: str, variant: str = "") -> Path:
+def log_of(folder: Path, name: str) -> Path:
     gpu = torch.cuda.get_device_name().removeprefix("NVIDIA ").split()[0].lower()
-    return folder / f"{gpu}{variant}-{name}.jsonl"
+    return folder / f"{gpu}-{name}.jsonl"
 
 
 def make_arguments(func: tirx.PrimFunc, outputs: int = 1) -> list[torch.Tensor]:

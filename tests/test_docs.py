@@ -13,21 +13,22 @@ from tests.support.logged import ROOT
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 OPTIONAL = re.compile(r"^import .*?\b(torch|onnx)\b", re.MULTILINE)
 """CI installs these last, and then picks the examples that need them by name."""
+# By their code, so that one which has not changed since the release runs once.
 EXAMPLES = {
-    f"{page.stem}-{number}" + "-optional" * bool(OPTIONAL.search(code)): code
-    for page in PAGES
+    code: f"{page.stem}-{number}" + "-optional" * bool(OPTIONAL.search(code))
+    for page in (ROOT / "tests/released_examples.md", *PAGES)
     for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
 }
 
 
-@pytest.mark.parametrize("name", EXAMPLES)
+@pytest.mark.parametrize("code", EXAMPLES, ids=EXAMPLES.get)
 @pytest.mark.slow
-def test_example(name, tmp_path, monkeypatch):
-    assert "assert " in EXAMPLES[name]
-    for optional in OPTIONAL.findall(EXAMPLES[name]):
+def test_example(code, tmp_path, monkeypatch):
+    assert "assert " in code
+    for optional in OPTIONAL.findall(code):
         pytest.importorskip(optional)
     monkeypatch.chdir(tmp_path)
-    (script := tmp_path / "example.py").write_text(EXAMPLES[name])
+    (script := tmp_path / "example.py").write_text(code)
     runpy.run_path(str(script), run_name="__main__")
 
 
@@ -54,6 +55,8 @@ def test_the_chart_shows_the_tables_as_they_are():
     for row in rows:
         texts = row.peer, row.rows, *row.figures
         assert all(f">{each}<" in drawn for each in texts), "run python -m benchmarks.chart"
-    ratios = [float(cell.strip("*×")) for cell in read_column("gpu", "ratio").values()]
-    stated = prod(ratios) ** (1 / len(ratios)), min(ratios)
-    assert (rows[0].mean, rows[0].worst) == pytest.approx(stated, abs=0.006)
+    cells = [x for name in ("gpu", "kinds", "random") for x in read_column(name, "ratio").values()]
+    ratios = [float(cell.strip("*×")) for cell in cells]
+    # A table's ratio is to the fastest of the peers that the first rows of the chart take apart.
+    assert min(row.worst for row in rows[:3]) == pytest.approx(min(ratios), abs=0.006)
+    assert prod(ratios) ** (1 / len(ratios)) <= min(rows[0].mean, rows[1].mean)

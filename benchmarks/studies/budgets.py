@@ -39,7 +39,7 @@ def _built(name: str, log: Path):
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(UNSEEN), help=", ".join(UNSEEN))
-    searches.add_options(parser)
+    searches.add_options(parser, time_limit=40)
     parser.add_argument("--logs", type=Path, default=Path(tempfile.mkdtemp()))
     parser.add_argument("--keep-full", action="store_true", help="reuse the long searches' logs")
     options = parser.parse_args()

@@ -153,7 +153,7 @@ def tune(mod: tvm.IRModule, log: Path, time_limit: float) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=list(MODELS), help=", ".join(MODELS))
-    parser.add_argument("--time-limit", type=float, default=480)
+    parser.add_argument("--time-limit", type=float, default=120)
     parser.add_argument("--logs", type=Path, default=ROOT / "tuning_logs" / "models")
     parser.add_argument("--keep-logs", action="store_true", help="time the logged winners again")
     parser.add_argument("--only-tune", action="store_true", help="write the logs, and stop")

@@ -13,8 +13,8 @@ class Suite(NamedTuple):
     columns: tuple[str, ...]
     """Of `benchmarks.columns`."""
     time_limit: float
-    logged_as: str | None = None
-    """What follows the GPU's name in those of its logs, if they are kept."""
+    keeps_logs: bool = False
+    """In `tuning_logs`."""
 
 
 _TIMES = "ours, µs", "PyTorch, µs", "ratio"
@@ -28,20 +28,20 @@ _WITHOUT_WGMMA = {
 _ROWS = {name: named.CASES[name] for name in ("softmax", "rmsnorm")}
 
 SUITES = {
-    "gpu": Suite(named.CASES, (*_PEERS, *_TRIALS), 20, ""),
-    "mma": Suite(_WITHOUT_WGMMA, (*_TIMES, "intrinsic", "trials"), 10, "_mma"),
+    "gpu": Suite(named.CASES, (*_PEERS, *_TRIALS), 20, True),
+    "mma": Suite(_WITHOUT_WGMMA, (*_TIMES, "intrinsic", "trials"), 10),
     "random": Suite(
         contractions.CASES,
         ("computes", "ours, µs", "PyTorch, µs", "torch.compile, µs", "ratio"),
         10,
     ),
-    "bandwidth": Suite(_ROWS, ("ours, µs", "copy, µs", _COPY, "over dlight"), 20, ""),
+    "bandwidth": Suite(_ROWS, ("ours, µs", "copy, µs", _COPY, "over dlight"), 20, True),
     "kinds": Suite(memory_bound.CASES, ("largest input", *_PEERS, _COPY, "kernels"), 10),
     "attention": Suite(
         attention.CASES,
         ("ours, µs", "PyTorch, µs", "Helion, µs", "ratio", "useful TFLOP/s", *_TRIALS),
         30,
-        "",
+        True,
     ),
     "fused": Suite(
         fused.CASES,
