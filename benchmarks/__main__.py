@@ -6,6 +6,7 @@ python -m benchmarks SUITE [WORKLOAD ...]
 import argparse
 import statistics
 import tempfile
+from itertools import repeat
 from pathlib import Path
 
 import torch
@@ -19,14 +20,15 @@ from benchmarks.timing import log_of
 def run(options: argparse.Namespace, folder: Path) -> dict[str, float]:
     """Rewrites the suite's table, a row at a time, and gives the ratios."""
     suite, ratios = SUITES[options.suite], {}
+    names = options.workloads or list(suite.cases)
+    jobs = names, [log_of(folder, name) for name in names], repeat(options)
     with searches.sharing_cores(options.together) as pool:
-        futures = {
-            name: pool.submit(rows.measure, name, log_of(folder, name), options)
-            for name in options.workloads or suite.cases
-        }
-        for name, future in futures.items():
-            cells, ratios[name] = future.result()
-            write_table(options.suite, ("workload", *suite.columns), {name: cells})
+        # Ours all end first: a peer's search may keep the GPU for most of a short one's time.
+        searched = list(pool.map(rows.search, *jobs))
+        raced = pool.map(rows.race, *jobs)
+        for name, cells, (timed, ratio) in zip(names, searched, raced, strict=True):
+            row, ratios[name] = [(cells | timed).get(x, "") for x in suite.columns], ratio
+            write_table(options.suite, ("workload", *suite.columns), {name: row})
     return ratios
 
 

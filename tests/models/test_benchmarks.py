@@ -1,5 +1,11 @@
 """The benchmarks' table: its references agree with its functions, and the docs with its columns."""
 
+import shutil
+import time
+from argparse import Namespace
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
 import pytest
 
 torch = pytest.importorskip("torch")
@@ -8,6 +14,7 @@ import autosched  # noqa: E402
 from autosched.analysis import accept  # noqa: E402
 from autosched.logs import Workload, read_log  # noqa: E402
 from benchmarks import helion_peers  # noqa: E402
+from benchmarks.__main__ import run  # noqa: E402
 from benchmarks.columns import OF_A_RACE, OF_A_SEARCH  # noqa: E402
 from benchmarks.suites import SUITES, fused, sparse  # noqa: E402
 from benchmarks.tables import PAGE, read_table  # noqa: E402
@@ -56,3 +63,25 @@ def test_a_helion_peer_gets_our_inputs_and_must_agree_with_our_result(tmp_path):
     with pytest.raises(AssertionError, match="Helion's result differs"):
         helion_peers.call_of(tmp_path, "rmsnorm", 0, [x, weight, x])
     assert helion_peers.call_of(tmp_path, "conv3x3", 0, [x, weight, want]) is None
+
+
+def test_all_of_a_suites_searches_end_before_its_first_race(tmp_path, monkeypatch):
+    events, page = [], shutil.copy(PAGE, tmp_path)
+
+    def search(name, log, options):
+        time.sleep(0.1 * (name == "bmm"))
+        events.append("search")
+        return {"trials": f"{name}'s trials"}
+
+    def race(name, log, options):
+        events.append("race")
+        return {"ours, µs": f"{name}'s time"}, len(name)
+
+    monkeypatch.setattr("benchmarks.tables.PAGE", Path(page))
+    monkeypatch.setattr("benchmarks.searches.sharing_cores", ThreadPoolExecutor)
+    monkeypatch.setattr("benchmarks.rows.search", search)
+    monkeypatch.setattr("benchmarks.rows.race", race)
+    monkeypatch.setattr("torch.cuda.get_device_name", lambda: "NVIDIA H100")
+    ratios = run(Namespace(suite="mma", workloads=["int8", "bmm"], together=2), tmp_path)
+    assert events == ["search", "search", "race", "race"] and ratios == {"int8": 4, "bmm": 3}
+    assert read_table("mma")["bmm"] == ["bmm's time", "", "", "", "bmm's trials"]
