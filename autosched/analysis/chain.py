@@ -119,7 +119,7 @@ class Chain:
     @cached_property
     def masks(self) -> list[tuple[ir.Expr, bool]]:
         if (shift := self.online.shift) is None:
-            terms = [each.term for each in self.online.sums[:-1]]
+            terms = [each.term for each in self.online.written[:-1]]
             return find_masks([*terms, *self.weights], underflows=True)
         return find_masks([shift.value], shift.rate) if self.online.all_rescaled else []
 

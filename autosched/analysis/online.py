@@ -2,6 +2,9 @@
 
 A factor that is the same along the row is taken out of its sum. An exponential that is shifted by
 the row's maximum is shifted by the maximum so far, and its sums are rescaled when that grows.
+
+A factor may not be finite in a row whose terms are all switched off, as 1/0 is under a mask. So
+one that is taken out of a condition comes with a count of the terms that pass.
 """
 
 from collections.abc import Sequence
@@ -59,6 +62,8 @@ class Sum(NamedTuple):
     factor: ir.Expr
     start: ir.Expr
     rescaled: bool
+    is_count: bool = False
+    """Of the terms that pass a condition, for a later sum's factor."""
 
 
 @dataclass(frozen=True)
@@ -68,8 +73,13 @@ class Online:
     """Each factor needs only earlier ones. The last one's terms are the second product's."""
 
     @property
+    def written(self) -> list[Sum]:
+        """Without the counts, which need not see a tile that adds nothing to the others."""
+        return [each for each in self.sums if not each.is_count]
+
+    @property
     def all_rescaled(self) -> bool:
-        return all(each.rescaled for each in self.sums)
+        return all(each.rescaled for each in self.written)
 
 
 def make_online(
@@ -89,15 +99,15 @@ def make_online(
         if ir.variables(terms) & {var for var in along if dtypes.is_float(ir.dtype_of(var))}:
             raise NotOnline("it uses its scores other than through what it takes the maximum of")
         along = along | {shift.held, shift.exponential}
-    online = []
+    factoring, online = _Factoring(results, along, shift), []
     for each, term in zip(sums, terms, strict=True):
-        inner, outer = _factored(term, results, along, shift)
+        inner, outer = factoring.factored(term)
         degree = _degree(inner, shift.exponential) if shift else 0
         if inner is None or degree not in (0, 1):
             raise NotOnline("a sum is not proportional to its shifted exponential")
         online.append(Sum(each.var, inner, outer, each.start, bool(degree)))
     online[-1] = online[-1]._replace(factor=online[-1].factor * factor)
-    return Online(shift, tuple(online))
+    return Online(shift, (*factoring.counts, *online))
 
 
 def with_scale_in_rate(online: Online) -> Online:
@@ -116,7 +126,7 @@ def _unscaled(shift: Shift) -> Shift:
     ):
         return shift
     is_fill = reduce(tirx.Or, (tirx.EQ(shift.top, ir.cast(WIDE, each)) for each in fills))
-    written = tirx.Select(is_fill, shift.top, shift.top * tirx.const(scale, WIDE))
+    written = tirx.Select(is_fill, shift.top, shift.top * _number(scale))
     return shift._replace(written=written, value=value, rate=rate)
 
 
@@ -134,7 +144,7 @@ def _without_scale(value: ir.Expr) -> tuple[ir.Expr, float, list[ir.Expr]]:
 def shifted_exponential(shift: Shift, value: ir.Expr, top: ir.Expr) -> ir.Expr:
     """While a row has seen nothing but minus infinity, all its terms are zero."""
     if not (isinstance(shift.start, tirx.FloatImm) and shift.start.value > -inf):
-        top = tirx.Select(top > -inf, top, tirx.const(0, WIDE))
+        top = tirx.Select(top > -inf, top, _number(0))
     return tirx.exp(value - top if shift.rate == 1 else (value - top) * shift.rate)
 
 
@@ -198,50 +208,65 @@ def _unwidened(expr: ir.Expr) -> ir.Expr:
     return _unwidened(expr.value) if widens else expr
 
 
-def _factored(
-    expr: ir.Expr, results: set[Var], along: set[Var], shift: Shift | None
-) -> tuple[ir.Expr, ir.Expr]:
-    """As what needs no row's result, or None, times what is the same along the row."""
-    seen, one = ir.variables(expr), tirx.const(1, WIDE)
-    if not seen & results:
-        return expr, one
-    if not seen & along:
-        return None, ir.cast(WIDE, expr)
-    if isinstance(expr, tirx.Mul | tirx.Div):
-        (a, left), (b, right) = (_factored(x, results, along, shift) for x in (expr.a, expr.b))
-        if b is None or (a is None and isinstance(expr, tirx.Mul)):
-            return a if b is None else b, type(expr)(left, right)
-        return type(expr)(ir.cast(ir.dtype_of(b), 1) if a is None else a, b), type(expr)(
-            left, right
-        )
-    if parts := _zero_guarded(expr):
-        inner, outer = _factored(parts[1], results, along, shift)
-        if inner is not None and not ir.variables(parts[0]) & results:
+class _Factoring:
+    def __init__(self, results: set[Var], along: set[Var], shift: Shift | None) -> None:
+        self._results, self._along, self._shift = results, along, shift
+        self.counts: list[Sum] = []
+
+    def factored(self, expr: ir.Expr, guards: Sequence[ir.Expr] = ()) -> tuple[ir.Expr, ir.Expr]:
+        """As what needs no row's result, or None, times what is the same along the row. `guards`
+        are the conditions that it stands under."""
+        seen, shift = ir.variables(expr), self._shift
+        if not seen & self._results:
+            return expr, _number(1)
+        if not seen & self._along:
+            return None, ir.cast(WIDE, expr)
+        if isinstance(expr, tirx.Mul | tirx.Div):
+            (a, left), (b, right) = (self.factored(x, guards) for x in (expr.a, expr.b))
+            if b is None or (a is None and isinstance(expr, tirx.Mul)):
+                return a if b is None else b, type(expr)(left, right)
+            a = ir.cast(ir.dtype_of(b), 1) if a is None else a
+            return type(expr)(a, b), type(expr)(left, right)
+        if (parts := zero_guarded(expr)) and not ir.variables(parts[0]) & self._results:
+            inner, outer = self.factored(parts[1], guards := [*guards, parts[0]])
+            inner = ir.constant_like(expr, 1) if inner is None else inner
+            outer = tirx.Select(self._count(guards) > _number(0), outer, _number(0))
             return tirx.if_then_else(parts[0], inner, parts[2]), outer
-    if not bare(expr).same_as(expr):
-        inner, outer = _factored(expr.value, results, along, shift)
-        # Before it is scaled down, only a shifted exponential is sure to fit a narrower range.
-        reach = dtypes.limits(ir.dtype_of(expr))[1] / dtypes.limits(ir.dtype_of(inner))[1]
-        if reach > 0.5 or (shift and _most(inner, shift.exponential) <= _MOST_GAIN):
-            return ir.cast(ir.dtype_of(expr), inner), outer
-    raise NotOnline("a sum needs a row's result other than as a factor")
+        if not bare(expr).same_as(expr):
+            inner, outer = self.factored(expr.value, guards)
+            # Before it is scaled down, only a shifted exponential is sure to fit a narrower range.
+            reach = dtypes.limits(ir.dtype_of(expr))[1] / dtypes.limits(ir.dtype_of(inner))[1]
+            if reach > 0.5 or (shift and _most(inner, shift.exponential) <= _MOST_GAIN):
+                return ir.cast(ir.dtype_of(expr), inner), outer
+        raise NotOnline("a sum needs a row's result other than as a factor")
+
+    def _count(self, guards: Sequence[ir.Expr]) -> Var:
+        term = _number(1)
+        for condition in reversed(guards):
+            term = tirx.if_then_else(condition, term, _number(0))
+        if not any(ir.same(each.term, term) for each in self.counts):
+            self.counts.append(Sum(Var("passed", WIDE), term, _number(1), _number(0), False, True))
+        return next(each.var for each in self.counts if ir.same(each.term, term))
+
+
+def _number(value: float) -> ir.Expr:
+    return tirx.const(value, WIDE)
 
 
 def _most(expr: ir.Expr, exponential: Var) -> float:
     """How far it can be above a shifted exponential."""
-    if parts := _zero_guarded(expr := bare(expr)):
+    if parts := zero_guarded(expr := bare(expr)):
         return _most(parts[1], exponential)
     if isinstance(expr, tirx.Mul) and isinstance(expr.b, tirx.FloatImm):
         return _most(expr.a, exponential) * max(1.0, abs(float(expr.b.value)))
     return 1 if expr.same_as(exponential) else inf
 
 
-def is_zero_guarded(expr: ir.Expr) -> bool:
-    return ir.is_choice(expr) and bool(_zero_guarded(expr))
-
-
-def _zero_guarded(expr: ir.Expr) -> list[ir.Expr] | None:
+def zero_guarded(expr: ir.Expr) -> list[ir.Expr] | None:
+    """Of a choice with a side that is zero: the condition for the other side, that, and zero."""
     parts = ir.choice_parts(expr)
+    if parts and ir.is_constant(parts[1], 0) and not ir.is_constant(parts[2], 0):
+        return [tirx.Not(parts[0]), parts[2], parts[1]]
     return parts if parts and ir.is_constant(parts[2], 0) else None
 
 
@@ -251,7 +276,7 @@ def _degree(expr: ir.Expr, var: Var) -> int | None:
         return 0
     if (expr := bare(expr)).same_as(var):
         return 1
-    if (parts := _zero_guarded(expr)) and var not in ir.variables(parts[0]):
+    if (parts := zero_guarded(expr)) and var not in ir.variables(parts[0]):
         return _degree(parts[1], var)
     if isinstance(expr, tirx.Mul | tirx.Div):
         a, b = _degree(expr.a, var), _degree(expr.b, var)

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from tvm import tirx
 from tvm.ir import Call, Var
 
-from autosched.analysis.online import WIDE, NotOnline, is_zero_guarded
+from autosched.analysis.online import WIDE, NotOnline, zero_guarded
 from autosched.tir import ir
 from autosched.tir.effects import call_name
 
@@ -33,8 +33,8 @@ class Expansion:
             found = [tirx.Mul(a, b) for a in self.summands(expr.a) for b in self.summands(expr.b)]
         elif isinstance(expr, tirx.Div):
             found = [tirx.Div(each, expr.b) for each in self.summands(expr.a)]
-        elif is_zero_guarded(expr):
-            found = [self._guarded(expr, each) for each in self.summands(expr.args[1])]
+        elif ir.is_choice(expr) and (parts := zero_guarded(expr)):
+            found = [tirx.if_then_else(parts[0], x, parts[2]) for x in self.summands(parts[1])]
         elif name == "pow" and ir.is_constant(expr.args[1], 2):
             found = self.summands(tirx.Mul(expr.args[0], expr.args[0]))
         elif name == "exp":
@@ -67,12 +67,6 @@ class Expansion:
             if self._has_results(power.a):
                 return tirx.Mul(self._exponential(power.a), tirx.exp(-power.b))
         return tirx.exp(power)
-
-    def _guarded(self, choice: ir.Expr, value: ir.Expr) -> ir.Expr:
-        condition, _, zero = choice.args
-        if self._varies(value):
-            return tirx.if_then_else(condition, value, zero)
-        return tirx.Mul(tirx.if_then_else(condition, tirx.const(1, WIDE), zero), value)
 
     def _has_results(self, expr: ir.Expr) -> bool:
         return not ir.variables(expr).isdisjoint(self._estimates)

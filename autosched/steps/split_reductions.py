@@ -116,9 +116,15 @@ class _Split:
         self._within = Axis(Var("within", dtype), length, True)
         self._others = [each for each in stage.axes if each.var not in self._along]
         self._pieces: list[_Piece] = []
+        self._counts: dict[Var, ir.Expr] = {}
+        """The terms of the segment's counts, which the pieces' factors test."""
         if any(stage.reads & each.writes for each in earlier):
             self._pieces = self._corrected()
-        stores = [stage.store for x in self._pieces if x.term is not None] or stage.stores
+        self._terms: list[ir.Expr] = []
+        for term in (*(x.term for x in self._pieces), *self._counts.values()):
+            is_new = term is not None and not any(ir.same(term, x) for x in self._terms)
+            self._terms += [term] * is_new
+        stores = [stage.store] * len(self._terms) or stage.stores
         shape = [each.extent for each in (self._part, *self._others)]
         self.buffers = [
             ir.new_buffer(f"{x.buffer.name}_parts", shape, self._held_type(x)) for x in stores
@@ -149,9 +155,7 @@ class _Split:
             self._start(0 if self._pieces else n, ir.dtype_of(x)) for n, x in enumerate(parts)
         ]
         if self._pieces:
-            terms, sums = [x.term for x in self._pieces if x.term is not None], iter(parts)
-            own = (self._count(part.var) if x.term is None else next(sums) for x in self._pieces)
-            worth = [reduce(tirx.Add, map(tirx.Mul, own, (x.factor for x in self._pieces)))]
+            terms, worth = self._terms, [self._worth(parts)]
             fold = Commutative(tuple(terms), (tirx.Add,) * len(terms))
         position = part.var * self._within.extent + self._within.var
         terms = [
@@ -171,8 +175,19 @@ class _Split:
         steps = _folded(self.fold, totals, worth)
         return [first, plain_nest(stage.name, over_parts, steps, list(stage.inits))]
 
-    def _count(self, part: Var) -> ir.Expr:
-        """Of a segment's elements."""
+    def _worth(self, parts: Sequence[ir.Expr]) -> ir.Expr:
+        """What a segment adds to the result, given the sum of each of its terms."""
+
+        def sum_of(term: ir.Expr | None) -> ir.Expr:
+            if term is None:
+                return self._length(self._part.var)
+            return next(x for x, own in zip(parts, self._terms, strict=True) if ir.same(own, term))
+
+        total = reduce(tirx.Add, (tirx.Mul(sum_of(x.term), x.factor) for x in self._pieces))
+        return ir.substitute(total, {var: sum_of(term) for var, term in self._counts.items()})
+
+    def _length(self, part: Var) -> ir.Expr:
+        """Of a segment."""
         length = self._within.extent
         left = ir.cast(ir.dtype_of(part), self._extent) - part * length
         return ir.cast(WIDE, tirx.min(left, length) if self._is_ragged else length)
@@ -183,7 +198,7 @@ class _Split:
         if kind is tirx.Max:
             return tirx.Max(own, tirx.min_value(WIDE)) if ir.is_constant(self.start, -inf) else own
         is_plain = kind is tirx.Add and not self._pieces
-        return own * (ir.cast(WIDE, self._extent) / self._count(part)) if is_plain else None
+        return own * (ir.cast(WIDE, self._extent) / self._length(part)) if is_plain else None
 
     def _start(self, number: int, dtype: str) -> ir.Expr:
         fold, inits = self.fold, self.stage.inits
@@ -223,6 +238,7 @@ class _Split:
                 raise NotOnline("its correction needs too many sums")
         except NotOnline as obstacle:
             raise ScheduleError(f"block {self.stage.name} cannot be split: {obstacle}") from None
+        self._counts = {var: ir.substitute(term, values) for var, term in self._counts.items()}
         return [
             _Piece(*(x if x is None else ir.substitute(x, values) for x in each)) for each in pieces
         ]
@@ -243,13 +259,19 @@ class _Split:
         summed = Statistic(Var("total", WIDE), tirx.Add, summand, zero)
         online = make_online(statistics, summed, one, self._along)
         last, shift = online.sums[-1], online.shift
+        counts = {each.var: each.term for each in online.sums if each.is_count}
         if shift is None:
+            self._counts |= counts
             return _Piece(last.term, last.factor)
         own = results[shift.top].own
         exponential = shifted_exponential(shift, shift.value, own)
-        term = ir.substitute(last.term, {shift.exponential: exponential, shift.held: shift.value})
+        spelt = {shift.exponential: exponential, shift.held: shift.value}
+        self._counts |= {var: ir.substitute(term, spelt) for var, term in counts.items()}
         gap = own - shift.top if shift.rate == 1 else (own - shift.top) * shift.rate
-        return _Piece(term, tirx.exp(gap) * last.factor if last.rescaled else last.factor)
+        # A row of minus infinity gives NaN, unless its terms are switched off.
+        scale = shifted_exponential(shift, own, shift.top) if counts else tirx.exp(gap)
+        term = ir.substitute(last.term, spelt)
+        return _Piece(term, scale * last.factor if last.rescaled else last.factor)
 
     @property
     def start(self) -> ir.Expr:

@@ -71,7 +71,12 @@ def test_each_way_of_running_a_block(name, pins, expected):
 
 @pytest.mark.parametrize(
     ("name", "family"),
-    [("padded_with_an_empty_batch", WGMMA), ("late_softmax", MMA), ("two_layers", MMA)],
+    [
+        ("padded_with_an_empty_batch", WGMMA),
+        ("late_softmax", MMA),
+        ("two_layers", MMA),
+        ("blind_rows_hidden", WGMMA),
+    ],
 )
 def test_keys_can_be_split_among_blocks(name, family):
     assert (

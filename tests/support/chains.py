@@ -130,6 +130,38 @@ def _normalised_squares(scores):
     ), None
 
 
+def masked_twice(before, after, rows=70, keys=130, is_shifted=True):
+    """The weights are zero where they are not seen `after` the softmax. That hides the NaNs of a
+    row that sees nothing `before` it."""
+
+    def middle(scores):
+        x = te.compute(
+            scores.shape, lambda i, j: tirx.Select(before(i, j), scores[i, j] / 6, -np.inf)
+        )
+        top = _row(te.max, x)
+        exp = te.compute(x.shape, lambda i, j: te.exp(x[i, j] - top[i] if is_shifted else x[i, j]))
+        total = _row(te.sum, exp)
+
+        def weight(i, j):
+            kept = exp[i, j] / total[i]
+            sides = (after(i, j), kept, 0.0) if is_shifted else (tirx.Not(after(i, j)), 0.0, kept)
+            return tirx.Select(*sides).astype("bfloat16")
+
+        return te.compute(x.shape, weight), None
+
+    def answer(scores):
+        places = np.indices(scores.shape)
+        with np.errstate(invalid="ignore"):
+            weights = special.softmax(np.where(before(*places), scores / 6, -np.inf), 1)
+        return np.where(after(*places), weights, 0)
+
+    return between_products(rows, keys, middle, answer, "bfloat16")
+
+
+def _well_before(i, j):
+    return j < 2 * i - 6
+
+
 def perceptron():
     """Two layers with biases, in 64-bit indices, as a model's importer would write them."""
     rows, inputs, hidden, outputs = (tirx.const(size, "int64") for size in (70, 32, 150, 48))
@@ -220,6 +252,12 @@ OTHERS = {
     ),
     "normalised_squares": between_products(
         30, 77, _normalised_squares, lambda s: s * s / (s * s).sum(1)[:, None], dtype="bfloat16"
+    ),
+    "blind_rows_hidden": masked_twice(_well_before, _well_before),
+    "blind_rows_hidden_unshifted": masked_twice(_well_before, _well_before, is_shifted=False),
+    "blind_rows_hidden_by_row": masked_twice(_well_before, lambda i, j: i > 3),
+    "blind_rows_hidden_until_past_the_keys": masked_twice(
+        _well_before, lambda i, j: j >= 142 - 4 * i
     ),
 }
 CHAINS = ATTENTION | HSTU | OTHERS

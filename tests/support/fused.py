@@ -296,6 +296,46 @@ def entropy(m=40, n=300, k=32):
     return _example(inputs, [out], lambda x, w: -entr(softmax(x @ w.T, 1)).sum(1))
 
 
+def masked_statistics(m=40, n=300, k=32):
+    """The first rows see no column, so only the mask keeps NaNs out of their sums."""
+    y = product(*(inputs := _inputs((m, k), (n, k))))
+
+    def masked(term, name, reducer=te.sum, fill=0.0):
+        def element(i, j):
+            return tirx.if_then_else(j < 9 * i - 20, term(i, j), tirx.const(fill, FLOAT))
+
+        return along_rows(reducer, element, (m,), n, name)
+
+    total = masked(lambda i, j: y[i, j] * y[i, j], "Total")
+    share = masked(lambda i, j: (te.abs(y[i, j]) + 1) / total[i], "Share")
+    inverse = masked(lambda i, j: 1 / total[i], "Inverse")
+
+    def answer(x, w):
+        y, seen = x @ w.T, np.arange(n) < 9 * np.arange(m)[:, None] - 20
+        total = (y * y).sum(1, where=seen, keepdims=True)
+        with np.errstate(divide="ignore"):
+            return tuple((each / total).sum(1, where=seen) for each in (abs(y) + 1, y**0))
+
+    return _example(inputs, [share, inverse], answer)
+
+
+def masked_expectation(m=40, n=300, k=32):
+    """Of the scores, under their own softmax."""
+    y = product(*(inputs := _inputs((m, k), (n, k))))
+    x = te.compute(y.shape, lambda i, j: tirx.if_then_else(j < 9 * i - 20, y[i, j], -np.inf))
+    top = along_rows(te.max, x, (m,), n, "Top")
+    total = along_rows(te.sum, lambda i, j: te.exp(x[i, j] - top[i]), (m,), n, "Total")
+
+    def term(i, j):
+        return tirx.if_then_else(j < 9 * i - 20, te.exp(x[i, j] - top[i]) / total[i] * x[i, j], 0.0)
+
+    def answer(x, w):
+        rows = (row[: max(0, 9 * i - 20)] for i, row in enumerate(x @ w.T))
+        return np.array([softmax(row) @ row if len(row) else 0 for row in rows])
+
+    return _example(inputs, [along_rows(te.sum, term, (m,), n, "Expected")], answer)
+
+
 def soft_labels(m=40, n=300, k=32):
     x, w, wanted = inputs = _inputs((m, k), (n, k), (m, n))
     out = topi.sum(topi.nn.log_softmax(product(x, w)) * topi.abs(topi.cast(wanted, FLOAT)), 1)
@@ -397,6 +437,8 @@ FUSED = {
         lambda y: [topi.nn.pool2d(y, (2, 2), (2, 2), (1, 1), (0,) * 4, "max", layout="NHWC")],
         lambda y: y.reshape(3, 6, 2, 6, 2, 24).max((2, 4)),
     ),
+    "masked_statistics": masked_statistics(),
+    "masked_expectation": masked_expectation(),
 }
 
 
