@@ -174,6 +174,8 @@ def test_keys_that_a_mask_hides_from_a_whole_strip_are_not_read():
 
 @pytest.mark.parametrize("vectors", [3, 5])
 def test_a_strip_of_queries_may_be_any_number_of_vectors(vectors):
+    if vectors > 3 and describe("cpu").registers < 32:
+        pytest.skip("this processor has too few vector registers for so long a strip")
     example = chains.attention(1, 2, 197, 50, 24)
     example.check(compiled(example.func, fusion="none", repeat_rows=vectors))
 
