@@ -32,8 +32,14 @@ def analyzer_of(axes: Sequence[Axis]) -> Analyzer:
     return ir.analyzer_over({axis.var: axis.extent for axis in axes})
 
 
+def is_huge(shape: Sequence[int]) -> bool:
+    """Whether 32 bits cannot count its elements. Symbolic sizes are kept below that."""
+    return not symbolic.is_symbolic(*shape) and prod(shape) >= ir.INT32_LIMIT
+
+
 def position(indices: Sequence[ir.Expr], shape: Sequence[int]) -> ir.Expr:
     """In row-major order."""
+    indices = [ir.cast("int64", each) for each in indices] if is_huge(shape) else indices
     flat = tirx.const(0, "int32")
     for index, extent in zip(indices, shape, strict=True):
         flat = flat * extent + index
@@ -43,7 +49,8 @@ def position(indices: Sequence[ir.Expr], shape: Sequence[int]) -> ir.Expr:
 def digits(flat: ir.Expr, shape: Sequence[int]) -> list[ir.Expr]:
     """The inverse of `position`."""
     found = [flat // prod(shape[n + 1 :]) for n in range(len(shape))]
-    return [each % shape[n] if n else each for n, each in enumerate(found)]
+    found = [each % shape[n] if n else each for n, each in enumerate(found)]
+    return [ir.cast("int32", each) for each in found] if is_huge(shape) else found
 
 
 def offset_of(load: TensorLoad, analyzer: Analyzer) -> ir.Expr:
@@ -176,6 +183,8 @@ def tidied(value: ir.Expr, axes: Sequence[Axis]) -> ir.Expr:
             return known if isinstance(known := analyzer.simplify(node), tirx.IntImm) else node
         if isinstance(node, Call) and call_name(node) == "pow":
             base, power = node.args
+            if ir.is_constant(base, 2):
+                return tirx.exp2(power)
             is_small = ir.is_constant(power, 2) or ir.is_constant(power, 3)
             return reduce(tirx.Mul, [base] * int(power.value)) if is_small else node
         if isinstance(node, tirx.Cast):

@@ -20,7 +20,7 @@ _BINARY: dict[type, Callable[..., Any]] = {
 }  # fmt: skip
 _CALLS: dict[str, Callable[..., Any]] = {
     "if_then_else": np.where, "sqrt": np.sqrt, "rsqrt": lambda x: 1 / np.sqrt(x), "exp": np.exp,
-    "log": np.log, "sin": np.sin, "cos": np.cos, "tanh": np.tanh, "pow": np.power,
+    "log": np.log, "sin": np.sin, "cos": np.cos, "tanh": np.tanh, "pow": np.power, "exp2": np.exp2,
 }  # fmt: skip
 _OTHERS = (Var, TensorLoad, tirx.IntImm, tirx.FloatImm, tirx.Cast, tirx.Select, tirx.Not)
 

@@ -122,6 +122,14 @@ class Node:
         """Whether its function holds nothing else."""
         return bool(self.update or self.sort)
 
+    @property
+    def beginning(self) -> "Node":
+        """What it is elementwise work on, or else itself."""
+        node = self
+        while node.is_map and (alike := [x for x in node.sources.values() if x.size == node.size]):
+            node = min(alike, key=lambda each: each.origin is not None)
+        return node
+
 
 def reads_windows(readers: Sequence[Node], made: Sequence[Node]) -> bool:
     """Whether a convolution among `readers` slides along several dimensions of a node in `made`.
@@ -290,14 +298,14 @@ class Graph:
             # Dimensions are regrouped in the shortest stretches, so that indices stay simple.
             found, old, new = [], list(value.shape), list(zip(indices, shape, strict=True))
             while old:
-                merged, flat, size = [old.pop(0)], tirx.const(0, "int32"), 1
-                while size != prod(merged):
-                    if _is_less(size, prod(merged)):
+                merged, own, extents = [old.pop(0)], list[ir.Expr](), list[int]()
+                while prod(extents) != prod(merged):
+                    if _is_less(prod(extents), prod(merged)):
                         index, extent = new.pop(0)
-                        flat, size = flat * extent + index, size * extent
+                        own, extents = [*own, index], [*extents, extent]
                     else:
                         merged.append(old.pop(0))
-                found += addresses.digits(flat, merged)
+                found += addresses.digits(addresses.position(own, extents), merged)
             return value(*found)
 
         return self.compute("reshape", shape, value.dtype, element)
@@ -318,8 +326,8 @@ class Graph:
 
         def flat(load: TensorLoad) -> ir.Expr:
             source = self.owner(load)
-            whole = self._seen_as(source, [source.size], source.dtype)
-            return whole(addresses.offset_of(load, analyzer))
+            whole = self._alias(source, [source.size])
+            return tirx.BufferLoad(whole, [addresses.offset_of(load, analyzer)])
 
         return self.key_of(Value(node.axes, node.dtype, ir.rewrite(node.value, TensorLoad, flat)))
 
@@ -356,11 +364,14 @@ class Graph:
         self._owners[node.buffer] = node
         return node
 
-    def _seen_as(self, node: Node, shape: Sequence[int], dtype: str) -> Value:
+    def _alias(self, node: Node, shape: Sequence[int]) -> ir.Buffer:
         fresh = ir.new_buffer(node.name, shape, widened(node.dtype))
         buffer = self._aliases.setdefault((node, tuple(shape)), fresh)
         self._owners[buffer] = node
-        axes = [new_axis(extent) for extent in shape]
+        return buffer
+
+    def _seen_as(self, node: Node, shape: Sequence[int], dtype: str) -> Value:
+        buffer, axes = self._alias(node, shape), [new_axis(extent) for extent in shape]
         return Value(axes, dtype, tirx.BufferLoad(buffer, list(map(_index, axes))))
 
     def _is_light(self, value: ir.Expr, dtype: str) -> bool:

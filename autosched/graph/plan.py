@@ -9,6 +9,7 @@ import numpy as np
 
 from autosched.graph.asking import FusionOracle
 from autosched.graph.concatenations import absorb_parts
+from autosched.graph.cropping import crop_to_reads
 from autosched.graph.emitting import Launch, View, emit
 from autosched.graph.folding import evaluate
 from autosched.graph.gathering import gather_small_maps
@@ -16,11 +17,13 @@ from autosched.graph.grouping import group_nodes
 from autosched.graph.lookups import absorb_gathers
 from autosched.graph.merging import join_chains, merge_groups, share_reads
 from autosched.graph.nodes import Graph, Node, Value
+from autosched.graph.picks import separate_picks
 from autosched.graph.prologues import join_prologues
 from autosched.graph.recomputing import recompute_maps
 from autosched.graph.rows import split_by_rows
 from autosched.graph.sorting import emit_sort
 from autosched.graph.together import join_updates
+from autosched.graph.unrolling import unroll_short_reductions
 from autosched.graph.updates import absorb_maps, emit_update, start_of, writing_over
 from autosched.hardware import Hardware
 from autosched.tir import dtypes, symbolic
@@ -88,10 +91,7 @@ def make_plan(
             node.is_fixed = False
         outputs.append(View(node, value.shape))
     results = {view.node for view in outputs}
-    needed = set(results)
-    for node in reversed(graph.nodes):
-        needed.update(node.sources.values() if node in needed else ())
-    computed = [x for x in graph.nodes if x in needed and x.origin is None and not x.is_fixed]
+    computed = [x for x in _needed(graph.nodes, results) if x.origin is None and not x.is_fixed]
     with symbolic.guessing():  # Any division is correct.
         plan = LaunchPlan(_launches(computed, results, hardware, atomics), outputs)
     for n, given in (replaced or {}).items():
@@ -101,11 +101,21 @@ def make_plan(
     return plan
 
 
+def _needed(nodes: Sequence[Node], results: Collection[Node]) -> list[Node]:
+    needed = set(results)
+    for node in reversed(nodes):
+        needed.update(node.sources.values() if node in needed else ())
+    return [node for node in nodes if node in needed]
+
+
 def _launches(
     computed: list[Node], results: set[Node], hardware: Hardware, atomics: bool
 ) -> list[Launch]:
+    unroll_short_reductions(computed)
+    crop_to_reads(computed := _needed(computed, results), results)
     computed = absorb_gathers(computed, results) if hardware.is_gpu else computed
     computed = split_by_rows(absorb_parts(absorb_maps(computed, results), results))
+    computed = separate_picks(computed) if hardware.is_gpu else computed
     gathered = gather_small_maps(computed)
     early = {node for group in gathered for node in group}
     rest = [node for node in computed if node not in early]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tvm import tirx
 
-from autosched.graph.addresses import strides_in
+from autosched.graph.addresses import is_huge, strides_in
 from autosched.graph.nodes import Graph, Reduction, Value, widened
 from autosched.tir import dtypes, ir
 from autosched.tir.symbolic import sampled
@@ -47,7 +47,7 @@ def moments(graph: Graph, name: str, x: Value, reduced: Sequence[int]) -> Moment
 
 
 def _count(shape: Sequence[int], dtype: str) -> ir.Expr:
-    return ir.cast(dtype, ir.cast("int32", prod(shape)))
+    return ir.cast(dtype, ir.cast("int64" if is_huge(shape) else "int32", prod(shape)))
 
 
 def stays_on_chip(x: Value, reduced: Sequence[int]) -> bool:

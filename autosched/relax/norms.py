@@ -31,7 +31,7 @@ def mean_beside_variance(known: Translation, call: Call) -> Value | None:
     """The variance of the same rows has worked it out."""
     others = (known.exprs[user] for user in known.users[call.args[0]])
     twins = (x for x in others if name_of(x) == "variance" and translation(x))
-    if all(_reduced(each) != _reduced(call) for each in twins):
+    if all(reduced_axes(each) != reduced_axes(call) for each in twins):
         return None
     return _as_result(known, call, _moments(known, call).mean)
 
@@ -86,18 +86,18 @@ def _variance(known: Translation, call: Call) -> Value:
 
 
 def _moments(known: Translation, call: Call) -> Moments:
-    if (key := (call.args[0], _reduced(call))) not in known.moments:
+    if (key := (call.args[0], reduced_axes(call))) not in known.moments:
         known.moments[key] = moments(known.graph, "variance", known[key[0]], key[1])
     return known.moments[key]
 
 
 def _position(known: Translation, call: Call) -> Value:
     kind = tirx.Max if name_of(call) == "argmax" else tirx.Min
-    found = position_of_extreme(known.graph, known[call.args[0]], _reduced(call), kind)
+    found = position_of_extreme(known.graph, known[call.args[0]], reduced_axes(call), kind)
     return _as_result(known, call, found)
 
 
-def _reduced(call: Call) -> tuple[int, ...]:
+def reduced_axes(call: Call) -> tuple[int, ...]:
     rank, given = len(shape_of(call.args[0])), call.attrs.axis
     axes = range(rank) if given is None else given if isinstance(given, Sequence) else [given]
     return tuple(sorted(int(axis) % rank for axis in axes))

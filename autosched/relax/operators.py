@@ -58,7 +58,9 @@ def is_known(kind: Any) -> bool:
     if kind.dtype is None or None in (extents := extents_of(kind)):
         return False
     is_filled = all(extent > 0 for extent in extents)
-    return str(kind.dtype.dtype) in _DTYPES and is_filled and prod(extents) < ir.INT32_LIMIT
+    # Each axis has a 32-bit index, and with symbolic sizes so have all of them together.
+    longest = prod(extents) if symbolic.is_symbolic(*extents) else max(extents, default=1)
+    return str(kind.dtype.dtype) in _DTYPES and is_filled and longest < ir.INT32_LIMIT
 
 
 def tensors_in(expr: Any) -> Iterator[Any]:

@@ -6,13 +6,14 @@ from collections.abc import Callable
 from math import prod
 from typing import TYPE_CHECKING, Any
 
-from tvm import tirx
+from tvm import relax, tirx
 from tvm.ir import Call, Var
 
 from autosched.graph import Value, convolutions, products
+from autosched.graph.addresses import is_huge
 from autosched.graph.nodes import widened
 from autosched.relax import extras, idioms, lookups, norms, ordering
-from autosched.relax.operators import dtype_of, name_of, shape_of
+from autosched.relax.operators import dtype_of, name_of, shape_of, tensors_in
 from autosched.tir import dtypes, ir
 from autosched.tir.symbolic import is_symbolic, read_outer
 
@@ -23,6 +24,9 @@ RESHAPES = frozenset({"reshape", "flatten", "squeeze", "expand_dims", "nn.batch_
 CONVOLUTIONS = frozenset({"nn.conv1d", "nn.conv2d", "nn.conv3d"})
 _TRANSPOSED = frozenset(f"{name}_transpose" for name in CONVOLUTIONS)
 ATTENTIONS = frozenset({"nn.attention", "nn.attention_bias"})
+_OF_ANY_SIZE = RESHAPES | {
+    "matmul", "permute_dims", "astype", "nn.softplus", "variance", "take", "index_tensor",
+}  # fmt: skip
 
 
 def needs_numbers(call: Any) -> bool:
@@ -33,6 +37,14 @@ def needs_numbers(call: Any) -> bool:
     if name in ("sort", "argsort"):
         return is_symbolic(*shape_of(call)[call.attrs.axis :][:1])
     return name in CONVOLUTIONS | _TRANSPOSED and is_symbolic(*shape_of(call.args[1]))
+
+
+def needs_64_bits(call: Call) -> bool:
+    """Whether its own translation would count more elements than 32 bits can."""
+    if (name := name_of(call)) in ("argmax", "argmin"):
+        return is_huge([shape_of(call.args[0])[n] for n in norms.reduced_axes(call)])
+    tensors = (x for x in (call, *tensors_in(call)) if isinstance(x.ty, relax.TensorType))
+    return name not in _OF_ANY_SIZE and any(is_huge(shape_of(x)) for x in tensors)
 
 
 def own_translation(call: Call) -> Callable[[Translation, Call], Any] | None:

@@ -14,7 +14,7 @@ from autosched.graph.nodes import widened
 from autosched.graph.statistics import Moments
 from autosched.relax.idioms import find_idiom
 from autosched.relax.operators import Legalizer, extents_of, is_known, name_of, tensors_in
-from autosched.relax.spellings import needs_numbers, own_translation
+from autosched.relax.spellings import needs_64_bits, needs_numbers, own_translation
 from autosched.tir import dtypes
 
 _MOST_SEARCHED = 1 << 16
@@ -31,8 +31,10 @@ def can_translate(binding: Any, legalizer: Legalizer) -> bool:
         return False
     if needs_numbers(value):
         return False
-    if not isinstance(value, Call) or own_translation(value):
+    if not isinstance(value, Call):
         return True
+    if own_translation(value):
+        return not needs_64_bits(value)
     is_flat = all(isinstance(each.ty, relax.TensorType) for each in tensors)
     return bool(name_of(value)) and is_flat and legalizer.definition(value) is not None
 

@@ -52,6 +52,7 @@ def decompositions() -> Table:
         _ATEN.index_put.default: _masked_put,
         _ATEN._fused_rms_norm.default: _rms_norm,
         _ATEN._cdist_forward.default: _distances,
+        _ATEN._trilinear.default: _bilinear,
     }
     for sides in (2, 3):
         op = getattr(_ATEN, f"avg_pool{sides}d").default
@@ -158,3 +159,10 @@ def _rms_norm(
 
 def _distances(a: Tensor, b: Tensor, p: float, mode: int | None) -> Tensor:
     return torch.linalg.vector_norm(a.unsqueeze(-2) - b.unsqueeze(-3), p, -1)
+
+
+def _bilinear(a: Tensor, w: Tensor, b: Tensor, *axes: Any) -> Any:
+    """Only as `F.bilinear` calls it; its gradients pass other axes."""
+    if list(map(list, axes[:4])) != [[1, 3], [0], [1, 2], [2, 3]]:
+        return NotImplemented
+    return ((b @ w.flatten(0, 1).T).view(len(b), *w.shape[:2]) * a[:, None]).sum(-1)

@@ -15,6 +15,7 @@ from autosched.torch.losses import recompute_losses
 from autosched.torch.nodes import is_dense, is_symbolic, whole_of
 from autosched.torch.rewriting import ancestors_of, calls_of, descendants_of, laid_out_as, spliced
 from autosched.torch.scores import is_never_saved, recompute_attention, separate_chains
+from autosched.torch.softmaxes import drop_shifts
 
 _ATEN = torch.ops.aten
 
@@ -28,6 +29,7 @@ def partition(
         _without_aliases(graph)
         save_less_of_attention(graph)
         seed_dropouts(graph)
+        drop_shifts(graph)
         results = tree_leaves(graph.output_node().args)[:num_fwd_outputs]
         recompute_attention(graph, ancestors_of(x for x in results if isinstance(x, fx.Node)))
         recompute_losses(graph)

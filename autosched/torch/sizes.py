@@ -27,6 +27,7 @@ from autosched.torch.indexing import drop_empty_parts
 from autosched.torch.nodes import SYMBOLIC, copy_into, device_of, numbers_of
 from autosched.torch.positions import spell_out_positions
 from autosched.torch.scalars import Floats
+from autosched.torch.softmaxes import respell_softmaxes
 
 Symbol = Any
 _LEAST = 2
@@ -102,6 +103,7 @@ class SizedGraph:
             symbols.floats.place(self.graph, self.device)
         drop_empty_parts(self.graph)
         spell_out_positions(self.graph)
+        respell_softmaxes(self.graph)
 
     def assumed(self) -> AbstractContextManager[None]:
         return self.domain.assumed() if self.sizes else suspended()

@@ -14,6 +14,7 @@ from autosched.torch.division import Division
 from autosched.torch.nodes import name_of
 from autosched.torch.pieces import traced_whole
 from autosched.torch.positions import spell_out_positions
+from autosched.torch.softmaxes import respell_softmaxes
 from autosched.torch.taking import Operators
 from tests.support.checking import unscheduled
 
@@ -31,6 +32,7 @@ class PlannedGraph:
     def __init__(self, module, operators=None, atomics=False):
         self._module, self._joined, graph = module, None, module.graph
         spell_out_positions(graph)
+        respell_softmaxes(graph)
         operators = operators or Operators(torch.device("cpu"))
         self._division = Division(graph, (), operators)
         with mock.patch.object(running, "describe", lambda _: describe(H100)):
@@ -46,10 +48,14 @@ class PlannedGraph:
         self.left = {name_of(x): why for x in working if (why := operators.refusal_of(x))}
         self.left.pop("copy_.default", None)
 
+    @staticmethod
+    def kernel_for(func):
+        return unscheduled(func, QUICKLY)
+
     def __call__(self, *inputs):
         if self._joined is None:
             for call in self._calls.values():
-                call.kernels = [unscheduled(x.func, QUICKLY) for x in call.plan.launches]
+                call.kernels = [self.kernel_for(x.func) for x in call.plan.launches]
             self._joined = fx.GraphModule(self._module, self._division.joined(self._calls))
         return self._joined(*inputs)
 

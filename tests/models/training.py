@@ -86,6 +86,11 @@ def blind_rows(q, k, v):
     return torch.einsum("bhij,bjhd->bihd", weights, v.transpose(1, 2))
 
 
+def shifted(q, k, v):
+    scores = q @ k.mT * 0.25
+    return (scores - scores.amax(-1, keepdim=True).detach()).softmax(-1) @ v
+
+
 def without_softmax(q, k, v):
     return (F.silu(q @ k.mT * 0.25) * (_back(q, k) >= 0)) @ v
 
@@ -103,6 +108,7 @@ ATTENTIONS = {
     "causal": (causal, 1),
     "capped_window": (capped_window, 2),
     "blind_rows": (blind_rows, 1),
+    "shifted": (shifted, 1),
     "without_softmax": (without_softmax, 1),
     "fused": (fused, 2),
     "fused_dense": (fused_dense, 1),
