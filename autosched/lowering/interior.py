@@ -14,17 +14,18 @@ _DIVISIONS = tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod
 def with_selects(expr: ir.Expr, lane: Var, analyzer: shields.Analyzer) -> ir.Expr:
     """Where lanes may choose differently, both sides are evaluated if that can do no harm."""
 
-    def is_inside(load: ir.Expr) -> bool:
-        pairs = zip(load.indices, load.source.shape, strict=True)
-        return all(analyzer.can_prove(tirx.all(index >= 0, index < n)) for index, n in pairs)
-
     def selected(call: Call) -> ir.Expr:
         if not (ir.is_choice(call) and _varies(call, lane) and _divides_safely(call)):
             return call
         loads = (x for x in ir.loads(call.args[1:]) if x.source.scope() != "local")
-        return tirx.Select(*call.args) if all(map(is_inside, loads)) else call
+        return tirx.Select(*call.args) if all(is_inside(x, analyzer) for x in loads) else call
 
     return ir.rewrite(expr, Call, selected)
+
+
+def is_inside(load: ir.Expr, analyzer: shields.Analyzer) -> bool:
+    pairs = zip(load.indices, load.source.shape, strict=True)
+    return all(analyzer.can_prove(tirx.all(index >= 0, index < n)) for index, n in pairs)
 
 
 def _varies(choice: Call, lane: Var) -> bool:
@@ -32,8 +33,11 @@ def _varies(choice: Call, lane: Var) -> bool:
 
 
 def _divides_safely(root: ir.Expr) -> bool:
-    divisors = (x.b for x in ir.find(root, _DIVISIONS) if "int" in ir.dtype_of(x))
-    return all(isinstance(x, tirx.IntImm) and x.value > 0 for x in divisors)
+    return all(isinstance(x, tirx.IntImm) and x.value > 0 for x in divisors_in(root))
+
+
+def divisors_in(root: ir.Expr) -> list[ir.Expr]:
+    return [x.b for x in ir.find(root, _DIVISIONS) if "int" in ir.dtype_of(x)]
 
 
 class Interior:

@@ -39,13 +39,13 @@ def lower_nest(
     intrinsics: Mapping[str, Intrinsic],
 ) -> ir.Stmt:
     """`outside` are the buffers and scalars around the nest; it allocates the `private` ones."""
-    check_host_calls(nest, hardware)
+    check_host_calls(given := nest, hardware)
     if not hardware.is_gpu and is_tile_program(nest):
         nest = _as_vector_loops(nest, hardware, intrinsics)
     if quick := _quick_functions(nest, hardware, intrinsics):
         nest = arithmetic.with_shifts_marked(nest)
     if is_expanded(nest):
-        body, passes = nest.block.body, _tile_passes(hardware)
+        body, passes = nest.block.body, _tile_passes(hardware, given)
     elif is_tile_program(nest):
         kinds = {
             marks.SWEEP: lower_sweep,
@@ -58,13 +58,13 @@ def lower_nest(
         marked = nest if lower is lower_scan else arithmetic.mark_wrapping(nest)
         body, passes = (
             lower(marked, hardware, intrinsics),
-            _tile_passes(hardware),
+            _tile_passes(hardware, given),
         )
     else:
         _require_countable(nest)
         nest = arithmetic.with_wide_sums(nest)
         root = s_tir.SBlock([], [], [], "root", nest, alloc_buffers=list(private))
-        body, passes = s_tir.SBlockRealize([], True, root), _loop_passes(hardware, nest)
+        body, passes = s_tir.SBlockRealize([], True, root), _loop_passes(hardware, nest, given)
     _require_room_to_unroll(body)
     attrs = {"global_symbol": "main", "tirx.noalias": True, "s_tir": True}
     func = tirx.PrimFunc(outside, body).with_attr(attrs).with_attr("target", full_target(hardware))
@@ -167,6 +167,11 @@ def _widen_small_floats(hardware: Hardware) -> list[tvm.transform.Pass]:
     return [tirx.transform.BF16ComputeLegalize(), tirx.transform.FP8ComputeLegalize()]
 
 
+def _short_circuits(hardware: Hardware, nest: ir.Stmt) -> list[tvm.transform.Pass]:
+    """Before loops are vectorised, after which no lane can be spared a load."""
+    return [] if hardware.is_gpu else [_on_body(partial(arithmetic.with_short_circuits, nest=nest))]
+
+
 def _shielding(hardware: Hardware) -> tuple[tvm.transform.Pass, tvm.transform.Pass]:
     """Around passes that simplify. Those that widen small floats must see their casts."""
     widened = () if hardware.is_gpu else ("bfloat16", "float8")
@@ -174,16 +179,20 @@ def _shielding(hardware: Hardware) -> tuple[tvm.transform.Pass, tvm.transform.Pa
     return _on_body(shield), _on_body(shields.unshield_floats)
 
 
-def _tile_passes(hardware: Hardware) -> list[tvm.transform.Pass]:
+def _tile_passes(hardware: Hardware, given: ir.Stmt) -> list[tvm.transform.Pass]:
     respell = _on_body(partial(arithmetic.respell, hardware=hardware))
     if hardware.is_gpu:
         return [respell]
     shield, unshield = _shielding(hardware)
-    loops = tirx.transform.VectorizeLoop(), tirx.transform.UnrollLoop()
+    loops = (
+        *_short_circuits(hardware, given),
+        tirx.transform.VectorizeLoop(),
+        tirx.transform.UnrollLoop(),
+    )
     return [respell, shield, *_widen_small_floats(hardware), *loops, unshield]
 
 
-def _loop_passes(hardware: Hardware, nest: ir.Stmt) -> list[tvm.transform.Pass]:
+def _loop_passes(hardware: Hardware, nest: ir.Stmt, given: ir.Stmt) -> list[tvm.transform.Pass]:
     """The part of TVM's s_tir pipeline that comes before host and device are split."""
     asked = {str(key) for block in ir.find(nest, s_tir.SBlock) for key in block.annotations}
     asked |= {each.scope() for each in filter(tirx.is_buffer_var, ir.variables(nest))}
@@ -224,6 +233,7 @@ def _loop_passes(hardware: Hardware, nest: ir.Stmt) -> list[tvm.transform.Pass]:
         *if_asked("m16n8k8", s_tir.transform.TransformMmaBufferLayout),
         s_tir.transform.LowerOpaqueBlock(),
         forward_divisions(),
+        *_short_circuits(hardware, given),
         tirx.transform.FlattenBuffer(),
         *_widen_small_floats(hardware),
         tirx.transform.NarrowDataType(32),

@@ -52,6 +52,9 @@ class Expressions:
             if kind is not StringImm and ir.dtype_of(node) not in ("int32", "int64"):
                 constant = np.asarray(constant).astype(_typed(node)[0])
             return lambda warp: constant
+        if kind in (tirx.And, tirx.Or) and ir.dtype_of(node) == "bool" and ir.loads(node.b):
+            sides = self(node.b), lambda warp: np.asarray(kind is tirx.Or)
+            return _choice([self(node.a), *sides[:: 1 if kind is tirx.And else -1]], False)
         if kind in _BINARY:
             apply, a, b = _BINARY[kind], self(node.a), self(node.b)
             if kind is tirx.Div and "int" in ir.dtype_of(node):

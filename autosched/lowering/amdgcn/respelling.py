@@ -6,12 +6,12 @@ from tvm import tirx
 from tvm.ir import Call, TensorLoad
 
 from autosched.lowering.amdgcn.floats import with_plain_floats
-from autosched.lowering.arithmetic import booleans
+from autosched.lowering.arithmetic import booleans, with_short_circuits
 from autosched.tir import dtypes, effects, ir
 
 
 def respell(body: ir.Stmt) -> ir.Stmt:
-    body = _with_static_tiles(_without_views(booleans.on_integers(body)))
+    body = _with_static_tiles(_without_views(booleans.on_integers(with_short_circuits(body))))
     return with_plain_floats(ir.rewrite(body, Call, _among_lanes))
 
 

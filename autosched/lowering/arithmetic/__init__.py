@@ -9,13 +9,14 @@ from autosched.lowering.arithmetic.gpu_functions import (
     with_shifts_marked,
 )
 from autosched.lowering.arithmetic.naming import spelled_out
+from autosched.lowering.arithmetic.short_circuits import with_short_circuits
 from autosched.lowering.arithmetic.sums import with_wide_sums
 from autosched.lowering.arithmetic.wrapping import mark_wrapping, spell_wrapping
 from autosched.tir import ir
 
 __all__ = [
     "QuickFunctions", "mark_wrapping", "respell", "spell_out", "with_quick_roundings",
-    "with_shifts_marked", "with_wide_sums",
+    "with_shifts_marked", "with_short_circuits", "with_wide_sums",
 ]  # fmt: skip
 
 
@@ -35,4 +36,4 @@ def spell_out(body: ir.Stmt, hardware: Hardware, quick: QuickFunctions | None = 
         )
     body = with_quick_roundings(body, quick.quick) if quick else body
     body = floats.for_code_generators(spell_wrapping(body, hardware), hardware)
-    return body if hardware.is_gpu else cpu_floats.spell_out(body, hardware)
+    return body if hardware.is_gpu else cpu_floats.spell_out(with_short_circuits(body), hardware)

@@ -1,0 +1,62 @@
+"""LLVM's generator evaluates both sides of `and` and `or`, though the first may guard the second.
+
+TVM itself makes such a condition of two nested choices, as of a padding around a mask.
+"""
+
+from collections.abc import Callable
+from functools import cache
+
+import tvm
+from tvm import s_tir, tirx
+from tvm.ir import TensorLoad
+
+from autosched.analysis.access import unconditional_loads
+from autosched.lowering.interior import divisors_in, is_inside
+from autosched.tir import ir, shields
+
+
+def with_short_circuits(body: ir.Stmt, nest: ir.Stmt | None = None) -> ir.Stmt:
+    """Lanes that branch run one by one. So given the `nest` that it was lowered from, whose blocks
+    still know their axes, the buffers that need no guard there are spared."""
+    unguarded = cache(lambda: set() if nest is None else _never_read_outside(nest))
+
+    def is_safe(buffer: ir.Buffer) -> bool:
+        return buffer.scope() == "local" or buffer in unguarded()
+
+    return ir.rewrite(body, (tirx.And, tirx.Or), lambda logic: _lazy(logic, is_safe))
+
+
+def _lazy(logic: ir.Expr, is_safe: Callable[[ir.Buffer], bool]) -> ir.Expr:
+    is_harmless = all(is_safe(load.source) for load in ir.loads(logic.b))
+    is_harmless &= all(ir.as_extent(each) is not None for each in divisors_in(logic.b))
+    if is_harmless or ir.dtype_of(logic) != "bool":
+        return logic
+    sides = (logic.b, False) if isinstance(logic, tirx.And) else (True, logic.b)
+    return tirx.if_then_else(logic.a, *sides)
+
+
+def _never_read_outside(nest: ir.Stmt) -> set[ir.Buffer]:
+    doubtful = ir.loads(ir.rewrite(nest, tirx.BufferStore, lambda _: ir.sequence([])))
+    for store in ir.find(nest, tirx.BufferStore):
+        sure = [tirx.BufferLoad(store.buffer, store.indices), *unconditional_loads([store.value])]
+        doubtful += (x for x in ir.loads(store) if not any(_is_alike(x, y) for y in sure))
+    analyzer = _over_axes(nest)
+    guarded = {load.source for load in doubtful if not is_inside(load, analyzer)}
+    return {load.source for load in ir.loads(nest)} - guarded
+
+
+def _is_alike(one: TensorLoad, other: TensorLoad) -> bool:
+    shapes = (list(map(ir.as_extent, each.source.shape)) for each in (one, other))
+    return ir.same(one.indices, other.indices) and all(
+        x is not None and x == y for x, y in zip(*shapes, strict=True)
+    )
+
+
+def _over_axes(nest: ir.Stmt) -> shields.Analyzer:
+    ranges = {x.var: x.dom for block in ir.find(nest, s_tir.SBlock) for x in block.iter_vars}
+    for loop in ir.find(nest, tirx.For):
+        ranges[loop.loop_var] = tvm.ir.Range.from_min_extent(loop.min, loop.extent)
+    analyzer = ir.analyzer_over({})
+    for var, span in ranges.items():
+        analyzer.bind(var, span)
+    return analyzer
