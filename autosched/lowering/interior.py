@@ -1,31 +1,27 @@
 """Taking branches out of vectors' expressions, since lanes that branch run one by one."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 
-import tvm
 from tvm import tirx
-from tvm.ir import Call, Var
+from tvm.ir import Call, TensorLoad, Var
 
-from autosched.tir import ir, shields, symbolic
+from autosched.lowering.bounds import Bounds
+from autosched.lowering.index_cases import dense_spellings
+from autosched.tir import ir
 
 _DIVISIONS = tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod
 
 
-def with_selects(expr: ir.Expr, lane: Var, analyzer: shields.Analyzer) -> ir.Expr:
+def with_selects(expr: ir.Expr, lane: Var, is_inside: Callable[[ir.Expr], bool]) -> ir.Expr:
     """Where lanes may choose differently, both sides are evaluated if that can do no harm."""
 
     def selected(call: Call) -> ir.Expr:
         if not (ir.is_choice(call) and _varies(call, lane) and _divides_safely(call)):
             return call
         loads = (x for x in ir.loads(call.args[1:]) if x.source.scope() != "local")
-        return tirx.Select(*call.args) if all(is_inside(x, analyzer) for x in loads) else call
+        return tirx.Select(*call.args) if all(map(is_inside, loads)) else call
 
     return ir.rewrite(expr, Call, selected)
-
-
-def is_inside(load: ir.Expr, analyzer: shields.Analyzer) -> bool:
-    pairs = zip(load.indices, load.source.shape, strict=True)
-    return all(analyzer.can_prove(tirx.all(index >= 0, index < n)) for index, n in pairs)
 
 
 def _varies(choice: Call, lane: Var) -> bool:
@@ -51,15 +47,12 @@ class Interior:
         written: Collection[ir.Buffer],
     ) -> None:
         """`origins` place a patch, and the variables `within` it include the `lane`."""
-        self.analyzer, self._lane = ir.analyzer_over({**origins, **within}), lane
+        self.bounds, self._lane = Bounds({**origins, **within}), lane
         self._origins, self._written = set(origins), written
-        self._ranges = {
-            var: tvm.sym.IntervalSet(tirx.const(0, "int32"), tirx.const(extent - 1, "int32"))
-            for var, extent in within.items()
-            if not symbolic.is_symbolic(extent)
-        }
         self.conditions: list[ir.Expr] = []
-        """On the origins, under which all that `unguarded` has given is right."""
+        """On the origins and sizes, under which all that `unguarded` has given is right."""
+        self.has_gathers = False
+        """Whether the other patches do."""
 
     def unguarded(self, expr: ir.Expr) -> ir.Expr:
         """A lane past the end of a row reads the next one, which is dropped."""
@@ -71,40 +64,40 @@ class Interior:
                 is_safe = _divides_safely(call) and all(
                     x.source not in self._written for x in loads
                 )
-                is_safe = is_safe and self._assume([x for y in loads for x in _in_memory(y)])
+                is_safe = is_safe and self._assume([x for y in loads for x in self._in_memory(y)])
                 return tirx.Select(*call.args) if is_safe else call
-            pads = not ir.loads(call.args[2]) and self._assume(ir.conjuncts(call.args[0]))
-            return call.args[1] if pads else call
+            tests = (self.bounds.throughout(x, self._origins) for x in ir.conjuncts(call.args[0]))
+            return call.args[1] if not ir.loads(call.args[2]) and self._assume([*tests]) else call
 
-        return ir.rewrite(expr, Call, without_branch)
+        return ir.rewrite(ir.rewrite(expr, TensorLoad, self._without_gather), Call, without_branch)
 
-    def _assume(self, tests: list[ir.Expr]) -> bool:
-        conditions = list(map(self._throughout, tests))
-        if any(each is None or ir.is_constant(each, 0) for each in conditions):
+    def _without_gather(self, load: TensorLoad) -> ir.Expr:
+        bounds = self.bounds
+        spellings = (
+            () if load.source in self._written else dense_spellings(load, self._lane, bounds)
+        )
+        for value, needs in (each for each in spellings if _divides_safely(list(each))):
+            conditions = [bounds.throughout(test, self._origins) for test in needs]
+            conditions += [x for each in ir.loads(value) for x in self._in_memory(each)]
+            if all(map(bounds.holds_in_the_middle, conditions)) and self._assume(conditions):
+                self.has_gathers = True
+                return value
+        return load
+
+    def _assume(self, conditions: list[ir.Expr]) -> bool:
+        if any(ir.is_constant(each, 0) for each in conditions):
             return False
         for each in conditions:
             self.conditions += [each] * (not any(ir.same(each, x) for x in self.conditions))
         return True
 
-    def _throughout(self, test: ir.Expr) -> ir.Expr | None:
-        """A condition on the origins that makes a test true in the whole patch."""
-        is_order = isinstance(test, tirx.LT | tirx.LE | tirx.GT | tirx.GE)
-        if not is_order or not ir.variables(test) <= {*self._origins, *self._ranges}:
-            return None
-        # What may overflow wraps around, which reasoning on intervals would miss.
-        ends = (self.analyzer.const_int_bound(side) for side in (test.a, test.b))
-        is_small = all(max(-x.min_value, x.max_value) < ir.INT32_LIMIT // 2 for x in ends)
-        if ir.dtype_of(test.a) != "int32" or not is_small:
-            return None
-        margin = test.b - test.a if isinstance(test, tirx.LT | tirx.LE) else test.a - test.b
-        least = tvm.sym.Analyzer().int_set(margin, self._ranges).min_value
-        if not ir.variables(least) <= self._origins:
-            return None
-        return self.analyzer.simplify(least >= int(isinstance(test, tirx.LT | tirx.GT)))
-
-
-def _in_memory(load: ir.Expr) -> list[ir.Expr]:
-    """That it is within its buffer, though an index may be outside its own dimension."""
-    offset = ir.flat_offset(load.source, load.indices)
-    size = ir.flat_offset(load.source, [n - 1 for n in load.source.shape])
-    return [tirx.GE(offset, ir.constant_like(offset, 0)), tirx.LE(offset, size)]
+    def _in_memory(self, load: ir.Expr) -> list[ir.Expr]:
+        """That it is within its buffer, though an index may be outside its own dimension."""
+        offset, size = tirx.const(0, "int64"), tirx.const(1, "int64")
+        for index, extent in zip(load.indices, load.source.shape, strict=True):
+            wide = ir.cast("int64", extent)
+            offset, size = offset * wide + ir.cast("int64", index), size * wide
+        return [
+            self.bounds.never_negative(margin, load.indices, self._origins)
+            for margin in (offset, size - 1 - offset)
+        ]

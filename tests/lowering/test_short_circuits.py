@@ -1,8 +1,5 @@
 """The first side of `and` and `or` guards the second, and a nested choice keeps its guard."""
 
-import ctypes
-import mmap
-
 import numpy as np
 import pytest
 from tvm import te, tirx, topi
@@ -11,21 +8,10 @@ import autosched
 from autosched.lowering.arithmetic import with_short_circuits
 from autosched.tir import ir
 from tests.support.emulator import emulate
+from tests.support.fences import fenced
 from tests.support.programs import Example
 
 ROWS, COLUMNS, LONG = 8, 128, 700
-_FENCE = 1 << 20
-
-
-def fenced(array):
-    """A copy that ends where memory does."""
-    size = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
-    memory = mmap.mmap(-1, size + _FENCE)
-    end = ctypes.addressof(ctypes.c_char.from_buffer(memory)) + size
-    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(end), _FENCE, 0) == 0
-    copy = np.frombuffer(memory, array.dtype, array.size, size - array.nbytes)
-    copy[:] = array.ravel()
-    return copy.reshape(array.shape)
 
 
 def of_masked(result, answer):

@@ -11,7 +11,8 @@ from tvm import s_tir, tirx
 from tvm.ir import TensorLoad
 
 from autosched.analysis.access import unconditional_loads
-from autosched.lowering.interior import divisors_in, is_inside
+from autosched.lowering.bounds import is_inside
+from autosched.lowering.interior import divisors_in
 from autosched.tir import ir, shields
 
 

@@ -15,6 +15,7 @@ from autosched.analysis.masks import may_hold
 from autosched.errors import ScheduleError
 from autosched.intrinsics import Fragment
 from autosched.layout.panels import turned_side
+from autosched.lowering.bounds import Bounds
 from autosched.lowering.chains.frame import Frame, Step
 from autosched.lowering.chains.span import Span
 from autosched.lowering.chains.strips import StripProduct
@@ -203,7 +204,7 @@ class _Block:
             row, last = frame.top + own, ir.cast("int32", frame.row.extent - 1)
             # Padding repeats the last row, so that what it loads exists.
             inside = row if frame.row.extent % frame.rows == 0 else tirx.min(row, last)
-            value = with_selects(step.value, frame.row.var, analyzer)
+            value = with_selects(step.value, frame.row.var, bounds.is_inside)
             places = {frame.row.var: inside, frame.key.var: frame.iteration * frame.keys + column}
             value = ir.substitute(value, cells | places)
             if step.target is None:
@@ -213,6 +214,6 @@ class _Block:
                 cell.source, step.fold(cell, value) if step.fold else value, cell.indices
             )
 
-        analyzer = ir.analyzer_over({x.var: x.extent for x in (frame.batch, frame.row, frame.key)})
+        bounds = Bounds({x.var: x.extent for x in (frame.batch, frame.row, frame.key)})
         along = emitter.loop if step.target is None else emitter.vectorized
         return along("lane", self._rows, in_lane)

@@ -15,6 +15,8 @@ from autosched.tir import ir
 _RUN = 64
 """Terms after which a long sum is carried into float64."""
 _MOST_TAPS = 16
+_SHORTER = 16, 4, 1
+"""Lanes for the end of a row of unknown length. Each is another copy of the steps to compile."""
 
 
 class ColumnLoops(NamedTuple):
@@ -33,11 +35,14 @@ class ColumnLoops(NamedTuple):
         return self._stretch(0, count)
 
     def _stretch(self, start: Any, count: Any) -> ir.Stmt:
-        """Whole vectors first. What is left is a shorter one, or single columns if not known."""
+        """Whole vectors first. What is left is a shorter one, or several if not known."""
         whole, left = count // self.lanes, count % self.lanes
         body, rest = [self._runs(start, whole)], start + whole * self.lanes
         if not isinstance(left, int):
-            body.append(loop(var := Var("left", "int32"), left, self.turn(rest + var, 1)))
+            for lanes in (n for n in _SHORTER if n < self.lanes):
+                var, turns = Var("left", "int32"), left // lanes
+                body.append(loop(var, turns, self.turn(rest + var * lanes, lanes)))
+                rest, left = rest + turns * lanes, left % lanes
         elif left:
             body.append(self.turn(rest, left))
         return ir.sequence(body if self.carry is None else [*body, self.carry])

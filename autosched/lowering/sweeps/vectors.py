@@ -3,9 +3,9 @@
 The vectors lie along the columns, with totals for each lane, or else along the last group of rows.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from math import prod
+from math import gcd, prod
 from typing import Any
 
 import tvm
@@ -47,27 +47,48 @@ def vector_loops(nest: ir.Stmt) -> ir.Stmt:
 
 
 def _one_patch(program: SweepProgram) -> tuple[ir.Stmt, list[ir.Buffer]]:
-    """One that overhangs is moved back, and computes some rows a second time. Where that cannot
-    be, its rows are taken one by one."""
+    """One that does not fit is taken in pieces: its vectors one by one, or else its points."""
     sizes, may_repeat = program.sharing.patch, not any(map(_updates, program.formulas))
-    origins, whole, exists = [], [], []
-    for (start, extent), size in zip(program.rows, sizes, strict=True):
-        last = ir.cast(ir.dtype_of(start), extent - size)
-        exists.append(start < last + size)
-        moves = may_repeat and not symbolic.is_symbolic(extent) and extent >= size
-        origins.append(tirx.min(start, last) if moves and extent % size != 0 else start)
-        whole += [start <= last] * (not moves and extent % size != 0)
-    body = (patch := _Patch(program, sizes)).at(origins)
-    if whole:
-        rows, single = [Var("row", "int32") for _ in sizes], _Patch(program, [1] * len(sizes))
-        places = [x + ir.cast(ir.dtype_of(x), row) for x, row in zip(origins, rows, strict=True)]
-        ends = (ir.cast(ir.dtype_of(start), extent) for start, extent in program.rows)
-        edge = tirx.IfThenElse(ir.every(map(tirx.LT, places, ends)), single.at(places), None)
-        for row, size in reversed(list(zip(rows, sizes, strict=True))):
-            edge = loop(row, size, edge)
-        body = tirx.IfThenElse(ir.every(whole), body, edge)
-        patch.allocated += single.allocated
-    return tirx.IfThenElse(ir.every(exists), body, None), patch.allocated
+    ends = [ir.cast(ir.dtype_of(start), extent) for start, extent in program.rows]
+    placed = [_placed(*row, n, may_repeat) for row, n in zip(program.rows, sizes, strict=True)]
+    origins, fits = [origin for origin, _ in placed], [test for _, test in placed]
+    allocated: list[ir.Buffer] = []
+
+    def in_pieces(cut: int) -> ir.Stmt:
+        """Single rows of the first `cut` groups."""
+        rows = [Var("row", "int32") for _ in range(cut)]
+        places = [x + ir.cast(ir.dtype_of(x), row) for x, row in zip(origins, rows, strict=False)]
+        piece = _Patch(program, [*[1] * cut, *sizes[cut:]])
+        body = piece.at([*places, *origins[cut:]])
+        allocated.extend(piece.allocated)
+        if cut:
+            body = tirx.IfThenElse(ir.every(map(tirx.LT, places, ends)), body, None)
+        for row, size in reversed(list(zip(rows, sizes, strict=False))):
+            body = loop(row, size, body)
+        return body
+
+    def where_fitting(tests: list[ir.Expr], cut: int, otherwise: Callable[[], ir.Stmt]) -> ir.Stmt:
+        is_sure = ir.is_constant(test := ir.every(tests), 1)
+        return in_pieces(cut) if is_sure else tirx.IfThenElse(test, in_pieces(cut), otherwise())
+
+    edge = partial(in_pieces, len(sizes))
+    if program.sharing.width == 1 and not ir.is_constant(ir.every(fits[:-1]), 1) and sizes[-1] > 1:
+        edge = partial(where_fitting, fits[-1:], len(sizes) - 1, edge)
+    exists = (start < end for (start, _), end in zip(program.rows, ends, strict=True))
+    return tirx.IfThenElse(ir.every(exists), where_fitting(fits, 0, edge), None), allocated
+
+
+def _placed(start: ir.Expr, extent: int, size: int, may_repeat: bool) -> tuple[ir.Expr, ir.Expr]:
+    """A patch's origin in one group, and when it fits there. One that overhangs is moved back, if
+    it may compute some rows a second time."""
+    last = ir.cast(ir.dtype_of(start), extent - size)
+    if extent % size == 0:
+        return start, ir.every([])
+    if not may_repeat:
+        return start, start <= last
+    # Spelt as a multiple, so that TVM sees which lanes share an element.
+    unit = gcd(size, symbolic.divisor(extent))
+    return tirx.min(start // unit, tirx.max(last // unit, 0)) * unit, last >= 0
 
 
 class _Patch:
@@ -83,12 +104,12 @@ class _Patch:
         self._formulas = list(map(self._at_origins, program.formulas))
         self.allocated: list[ir.Buffer] = []
         self._is_rolled = False
-        """Lanes that branch run one by one anyway, and take long to compile if unrolled."""
+        """Lanes that branch or gather run one by one anyway, and compile slowly if unrolled."""
 
     def at(self, origins: Sequence[ir.Expr]) -> ir.Stmt:
         program = self._program
         starts = {
-            var: extent if symbolic.is_symbolic(extent) else max(1, extent - size + 1)
+            var: extent - size + 1 if symbolic.most(extent) >= size else 1
             for var, (_, extent), size in zip(
                 self._origins, program.rows, self._sizes.values(), strict=True
             )
@@ -98,14 +119,14 @@ class _Patch:
         interior = Interior(
             starts, self._sizes | {program.column: program.columns}, vector, written
         )
-        self._analyzer = interior.analyzer
-        selecting = partial(with_selects, lane=vector, analyzer=interior.analyzer)
+        self._analyzer = interior.bounds.analyzer
+        selecting = partial(with_selects, lane=vector, is_inside=interior.bounds.is_inside)
         plain = [each.rewritten(selecting) for each in self._formulas]
         body = self._passes([each.rewritten(interior.unguarded) for each in plain])
         if not ir.is_constant(is_inside := ir.every(interior.conditions), 1):
             values = [store.value for each in plain for store in each.stores]
             choices = (x.args[0] for x in ir.find(values, Call) if ir.is_choice(x))
-            self._is_rolled = any(vector in ir.variables(each) for each in choices)
+            self._is_rolled = interior.has_gathers or vector in ir.variables(list(choices))
             body = tirx.IfThenElse(is_inside, body, self._passes(plain))
         return ir.sequence([*map(tirx.Bind, self._origins, origins), with_digits_merged(body)])
 

@@ -10,6 +10,7 @@ from tvm.ir import TensorLoad
 from autosched.analysis.access import Runs, unconditional_loads
 from autosched.errors import ScheduleError
 from autosched.intrinsics import Fragment
+from autosched.lowering.bounds import Bounds
 from autosched.lowering.interior import with_selects
 from autosched.lowering.tile_ir import Store, TileOp
 from autosched.lowering.tiles.casts import with_quick_casts
@@ -43,7 +44,10 @@ class RunCode:
             emitter.know(axis.var, axis.extent)
         column = move.axes[-1]
         self.runs = Runs(emitter.analyzer, column.extent, width)
-        flat = emitter.flattened(move.body, tiles)
+        # Left to itself, LLVM would branch on each element, and not vectorise a long formula.
+        self._is_vectorized = isinstance(move, Store) and not emitter.hardware.is_gpu
+        body = _without_branches(move) if self._is_vectorized else move.body
+        flat = emitter.flattened(body, tiles)
         self._stretches: dict[Any, Stretch | None] = {}
         self.body = ir.substitute(flat, {column.var: self.runs.position})
 
@@ -114,11 +118,8 @@ class RunCode:
             return use(step, [with_quick_casts(value, self.emitter) for value in at_step])
 
         emitter = self.emitter
-        if emitter.hardware.is_gpu or not isinstance(self._move, Store):
-            return emitter.unrolled("step", self.width, one_step)
-        # Left to itself, LLVM would branch on each element, and not vectorise a long formula.
-        rewritten = [with_selects(x, self.runs.step, emitter.analyzer) for x in rewritten]
-        return emitter.vectorized("step", self.width, one_step)
+        each = emitter.vectorized if self._is_vectorized else emitter.unrolled
+        return each("step", self.width, one_step)
 
     def evaluate(
         self, place: Place, values: Sequence[ir.Expr], use: Use, needed: ir.Expr = None
@@ -159,3 +160,11 @@ class RunCode:
         stretch = self.stretch(load.source, load)
         assert stretch is not None
         return stretch
+
+
+def _without_branches(move: TileOp) -> ir.Stmt:
+    """Its values are evaluated only under its guard, which keeps loads off a tile's padding."""
+    bounds = Bounds({axis.var: axis.extent for axis in move.axes})
+    guard = move.body.condition if isinstance(move.body, tirx.IfThenElse) else ir.every([])
+    with bounds.analyzer.constraint_scope(guard):
+        return with_selects(move.body, move.axes[-1].var, bounds.is_inside)
