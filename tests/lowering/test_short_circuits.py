@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from tvm import te, tirx, topi
+from tvm.ir import Call
 
 import autosched
 from autosched.lowering.arithmetic import with_short_circuits
@@ -81,3 +82,25 @@ def test_only_a_mask_that_needs_its_guard_takes_a_branch(rows, shorter, branches
     out = te.compute(one.shape, lambda *i: tirx.And(one[i] > 0, other[i] > 0))
     nest = te.create_prim_func([one, other, out]).body
     assert (not ir.find(with_short_circuits(nest, nest), tirx.And)) == branches
+
+
+@pytest.mark.parametrize("is_and", [True, False], ids=["and", "or"])
+def test_a_long_chain_of_guards_puts_no_choice_in_a_condition(is_and):
+    """Each such choice would multiply the time to compile."""
+    x, taps = te.placeholder((ROWS, COLUMNS)), range(12)
+
+    def run(i, j):
+        guards = [j + n < COLUMNS if is_and else j + n >= COLUMNS for n in taps]
+        tests = [each for n in taps for each in (guards[n], x[i, j + n] > 0)]
+        return (tirx.all if is_and else tirx.any)(*tests).astype("int32")
+
+    func = te.create_prim_func([x, te.compute(x.shape, run)])
+    choices = ir.find(with_short_circuits(func.body), Call)
+    assert choices and not ir.find([each.args[0] for each in choices], Call)
+
+    seen = np.random.default_rng(0).random((ROWS, COLUMNS)) < (0.9 if is_and else 0.1)
+    padded = np.pad(seen, [(0, 0), (0, len(taps))], constant_values=not is_and)
+    windows = [padded[:, n : n + COLUMNS] for n in taps]
+    out = np.empty(seen.shape, "int32")
+    autosched.compile(*autosched.sample(func, "cpu", 1), "cpu")(fenced(seen.astype("float32")), out)
+    np.testing.assert_array_equal(out, (np.all if is_and else np.any)(windows, 0))

@@ -28,12 +28,20 @@ def with_short_circuits(body: ir.Stmt, nest: ir.Stmt | None = None) -> ir.Stmt:
 
 
 def _lazy(logic: ir.Expr, is_safe: Callable[[ir.Buffer], bool]) -> ir.Expr:
+    if ir.dtype_of(logic) != "bool":
+        return logic
+    is_and = isinstance(logic, tirx.And)
+
+    def choice(first: ir.Expr, rest: ir.Expr) -> ir.Expr:
+        return tirx.if_then_else(first, *((rest, False) if is_and else (True, rest)))
+
+    # A chain nests in the sides. TVM takes exponential time to simplify choices in conditions.
+    if ir.is_choice(logic.a) and ir.is_constant(logic.a.args[1 + is_and], int(not is_and)):
+        first, rest = logic.a.args[0], logic.a.args[2 - is_and]
+        return choice(first, _lazy(type(logic)(rest, logic.b), is_safe))
     is_harmless = all(is_safe(load.source) for load in ir.loads(logic.b))
     is_harmless &= all(ir.as_extent(each) is not None for each in divisors_in(logic.b))
-    if is_harmless or ir.dtype_of(logic) != "bool":
-        return logic
-    sides = (logic.b, False) if isinstance(logic, tirx.And) else (True, logic.b)
-    return tirx.if_then_else(logic.a, *sides)
+    return logic if is_harmless else choice(logic.a, logic.b)
 
 
 def _never_read_outside(nest: ir.Stmt) -> set[ir.Buffer]:
