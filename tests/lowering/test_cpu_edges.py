@@ -147,3 +147,13 @@ def test_a_masked_load_finds_its_row_though_the_first_lane_is_off(dtype):
 
     func, sizes = accept(te.create_prim_func([x, mask, out]), symbolic=True), {"m": 5, "n": 192}
     check(kernel_of(func, True, at=sizes, patch_0=48, patch_1=1), func, answer, sizes)
+
+
+def test_a_patch_that_fits_the_least_size_leaves_every_size_served():
+    m, n = te.var("m"), te.var("n")
+    x = te.placeholder((m, n, 3))
+    out = te.compute(x.shape, lambda i, j, k: x[tirx.min(i + 1, m - 1), j, k] + x[i, j, k])
+    func = accept(te.create_prim_func([x, out]), symbolic=True)
+    kernel = kernel_of(func, True, patch_0=2, patch_1=1)
+    for sizes in (AT, {"m": 1, "n": 1}, {"m": 7, "n": 65}):
+        check(kernel, func, lambda x: np.concatenate([x[1:], x[-1:]]) + x, sizes)

@@ -88,7 +88,9 @@ def _placed(start: ir.Expr, extent: int, size: int, may_repeat: bool) -> tuple[i
         return start, start <= last
     # Spelt as a multiple, so that TVM sees which lanes share an element.
     unit = gcd(size, symbolic.divisor(extent))
-    return tirx.min(start // unit, tirx.max(last // unit, 0)) * unit, last >= 0
+    # TVM's passes do not know the least sizes, and would divide by zero in a branch for less.
+    fits = ir.analyzer_over({}).simplify(last >= 0)
+    return tirx.min(start // unit, tirx.max(last // unit, 0)) * unit, fits
 
 
 class _Patch:
@@ -128,7 +130,10 @@ class _Patch:
             choices = (x.args[0] for x in ir.find(values, Call) if ir.is_choice(x))
             self._is_rolled = interior.has_gathers or vector in ir.variables(list(choices))
             body = tirx.IfThenElse(is_inside, body, self._passes(plain))
-        return ir.sequence([*map(tirx.Bind, self._origins, origins), with_digits_merged(body)])
+        # Bound to variables, origins would count as data, whose arithmetic may wrap around.
+        return ir.substitute(
+            with_digits_merged(body), dict(zip(self._origins, origins, strict=True))
+        )
 
     def _at_origins(self, formula: Formula) -> Formula:
         program = self._program
