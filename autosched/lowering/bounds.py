@@ -6,19 +6,14 @@ import tvm
 from tvm import tirx
 from tvm.ir import Var
 
-from autosched.tir import ir, shields, symbolic
+from autosched.tir import ir, symbolic
 
 _LIMITS = {"int32": ir.INT32_LIMIT, "int64": 1 << 40}
-"""Of indices, which leaves room in 64 bits for their differences and offsets."""
-
-
-def is_inside(load: ir.Expr, analyzer: shields.Analyzer) -> bool:
-    pairs = zip(load.indices, load.source.shape, strict=True)
-    return all(analyzer.can_prove(tirx.all(index >= 0, index < n)) for index, n in pairs)
+"""The largest indices that are reasoned about. Their differences and offsets must fit 64 bits."""
 
 
 class Bounds:
-    """An analyzer bounds a variable by numbers alone, so it cannot tell that it is below a size."""
+    """Adds intervals to TVM's analyzer, which alone cannot tell that `i < n` for a symbolic `n`."""
 
     def __init__(self, extents: Mapping[Var, int]) -> None:
         self.analyzer, self._extents = ir.analyzer_over(extents), extents
@@ -37,7 +32,7 @@ class Bounds:
         return bool(can_prove(test) or can_prove(self.throughout(test)))
 
     def holds_in_the_middle(self, condition: ir.Expr) -> bool:
-        """Of all the extents, at the sizes for which the schedule was made."""
+        """With each variable halfway along its extent, at the sizes that were scheduled for."""
         values = {var: symbolic.sampled(n) // 2 for var, n in self._extents.items()}
         values |= {var: symbolic.sampled(size) for var, size in self._sizes.items()}
         return bool(self.analyzer.can_prove(ir.substitute(condition, values)))
@@ -55,7 +50,7 @@ class Bounds:
     def never_negative(
         self, margin: ir.Expr, indices: Iterable[ir.Expr], kept: Collection[Var]
     ) -> ir.Expr:
-        """The same for a `margin` that is made of `indices` in 64 bits."""
+        """As `throughout`, for `margin >= 0`. The margin is computed from `indices` in 64 bits."""
         free = {*self._sizes, *kept}
         if ir.variables(margin) <= {*free, *self._spans} and all(map(self._is_exact, indices)):
             spans = {var: span for var, span in self._spans.items() if var not in free}

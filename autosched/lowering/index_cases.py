@@ -11,20 +11,23 @@ from autosched.lowering.bounds import Bounds
 from autosched.tir import ir
 
 _MOST_CHOICES = 2
-"""On the way to one load."""
-_STRIDES = -1, 0, 1, 2
+"""How deep selects may nest. Each level may double the loads."""
+_DENSE_STRIDES = -1, 0, 1, 2
+"""Between neighbouring lanes, in elements."""
 
 
 class Spelling(NamedTuple):
+    """Another way to write an index or a load."""
+
     value: ir.Expr
-    """It evaluates all of its loads, also those that lie past the ends of their row."""
     needs: list[ir.Expr]
     """Tests that must hold for it to be right."""
 
 
 def dense_spellings(load: TensorLoad, lane: Var, bounds: Bounds) -> Iterator[Spelling]:
-    """A load for each case of the last index, which serves the ends of rows too. Then the middle's
-    case alone, since in a lone row the others lie outside the buffer."""
+    """First a select among loads, one for each case of the last index, which is right at a row's
+    ends too. All of them run, and may read past their row. Then the load that the middle of a row
+    takes, alone: in a buffer of one row, the others would leave the buffer."""
     if not load.indices or ir.loads(load.indices) or lane in ir.variables(load.indices[:-1]):
         return
     last = _with_choices(load.indices[-1], lane)
@@ -35,7 +38,7 @@ def dense_spellings(load: TensorLoad, lane: Var, bounds: Bounds) -> Iterator[Spe
     def in_cases(index: ir.Expr, room: int) -> ir.Expr | None:
         if not (choices := _choices(index, lane)):
             line = list(tvm.sym.detect_linear_equation(bounds.analyzer.simplify(index), [lane]))
-            is_dense = line and any(ir.is_constant(line[0], n) for n in _STRIDES)
+            is_dense = line and any(ir.is_constant(line[0], n) for n in _DENSE_STRIDES)
             indices = [*(row.value for row in rows), index]
             return tirx.BufferLoad(load.source, indices) if is_dense else None
         cases = [
@@ -54,7 +57,7 @@ def dense_spellings(load: TensorLoad, lane: Var, bounds: Bounds) -> Iterator[Spe
 
 
 def _with_choices(index: ir.Expr, lane: Var) -> Spelling:
-    """In place of the minima, maxima and remainders that differ from lane to lane."""
+    """With selects for the minima, maxima and remainders that differ from lane to lane."""
     needs = []
 
     def spelt_out(node: ir.Expr) -> ir.Expr:
@@ -70,7 +73,7 @@ def _with_choices(index: ir.Expr, lane: Var) -> Spelling:
 
 
 def _as_in_the_middle(index: ir.Expr, bounds: Bounds) -> Spelling:
-    """Without its choices and wraps, through which intervals say too little."""
+    """As it is away from the edges: without choices and wraps, whose intervals are too wide."""
     needs = []
 
     def settled(node: ir.Expr) -> ir.Expr:
@@ -86,14 +89,14 @@ def _as_in_the_middle(index: ir.Expr, bounds: Bounds) -> Spelling:
 
 
 def _sides(choice: ir.Expr, bounds: Bounds) -> list[tuple[ir.Expr, ir.Expr]]:
-    """Each with its test; none if it is no choice."""
+    """Both sides, each with the test that picks it; none if it is no choice."""
     if (parts := ir.choice_parts(choice)) is None:
         return []
     return [(parts[0], parts[1]), (bounds.analyzer.simplify(tirx.Not(parts[0])), parts[2])]
 
 
 def _choices(index: ir.Expr, lane: Var) -> list[ir.Expr]:
-    """The last one holds no other."""
+    """Those that depend on the lane, outermost first."""
     found = ir.find(index, (tirx.Select, Call))
     return [x for x in found if ir.choice_parts(x) and lane in ir.variables(x)]
 

@@ -1,6 +1,6 @@
 """Taking branches out of vectors' expressions, since lanes that branch run one by one."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 
 from tvm import tirx
 from tvm.ir import Call, TensorLoad, Var
@@ -12,14 +12,14 @@ from autosched.tir import ir
 _DIVISIONS = tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod
 
 
-def with_selects(expr: ir.Expr, lane: Var, is_inside: Callable[[ir.Expr], bool]) -> ir.Expr:
+def with_selects(expr: ir.Expr, lane: Var, bounds: Bounds) -> ir.Expr:
     """Where lanes may choose differently, both sides are evaluated if that can do no harm."""
 
     def selected(call: Call) -> ir.Expr:
         if not (ir.is_choice(call) and _varies(call, lane) and _divides_safely(call)):
             return call
         loads = (x for x in ir.loads(call.args[1:]) if x.source.scope() != "local")
-        return tirx.Select(*call.args) if all(map(is_inside, loads)) else call
+        return tirx.Select(*call.args) if all(map(bounds.is_inside, loads)) else call
 
     return ir.rewrite(expr, Call, selected)
 
@@ -52,7 +52,7 @@ class Interior:
         self.conditions: list[ir.Expr] = []
         """On the origins and sizes, under which all that `unguarded` has given is right."""
         self.has_gathers = False
-        """Whether the other patches do."""
+        """Whether `unguarded` has replaced a gather, which the patches at the edges still make."""
 
     def unguarded(self, expr: ir.Expr) -> ir.Expr:
         """A lane past the end of a row reads the next one, which is dropped."""
@@ -72,11 +72,12 @@ class Interior:
         return ir.rewrite(ir.rewrite(expr, TensorLoad, self._without_gather), Call, without_branch)
 
     def _without_gather(self, load: TensorLoad) -> ir.Expr:
+        if load.source in self._written:
+            return load
         bounds = self.bounds
-        spellings = (
-            () if load.source in self._written else dense_spellings(load, self._lane, bounds)
-        )
-        for value, needs in (each for each in spellings if _divides_safely(list(each))):
+        for value, needs in dense_spellings(load, self._lane, bounds):
+            if not _divides_safely([value, needs]):
+                continue
             conditions = [bounds.throughout(test, self._origins) for test in needs]
             conditions += [x for each in ir.loads(value) for x in self._in_memory(each)]
             if all(map(bounds.holds_in_the_middle, conditions)) and self._assume(conditions):
@@ -93,6 +94,7 @@ class Interior:
 
     def _in_memory(self, load: ir.Expr) -> list[ir.Expr]:
         """That it is within its buffer, though an index may be outside its own dimension."""
+        # `ir.flat_offset` may count in 32 bits, which such an index can overflow.
         offset, size = tirx.const(0, "int64"), tirx.const(1, "int64")
         for index, extent in zip(load.indices, load.source.shape, strict=True):
             wide = ir.cast("int64", extent)

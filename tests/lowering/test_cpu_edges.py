@@ -1,4 +1,4 @@
-"""Masks, padding and bent indices in a CPU's vectors, with fixed and with symbolic sizes."""
+"""Masks, padding and clamped, reflected or wrapped indices on a CPU, at fixed or symbolic sizes."""
 
 from itertools import product
 from random import Random

@@ -11,7 +11,6 @@ from tvm import s_tir, tirx
 from tvm.ir import TensorLoad
 
 from autosched.analysis.access import unconditional_loads
-from autosched.lowering.bounds import is_inside
 from autosched.lowering.interior import divisors_in
 from autosched.tir import ir, shields
 
@@ -35,10 +34,13 @@ def _lazy(logic: ir.Expr, is_safe: Callable[[ir.Buffer], bool]) -> ir.Expr:
     def choice(first: ir.Expr, rest: ir.Expr) -> ir.Expr:
         return tirx.if_then_else(first, *((rest, False) if is_and else (True, rest)))
 
-    # A chain nests in the sides. TVM takes exponential time to simplify choices in conditions.
-    if ir.is_choice(logic.a) and ir.is_constant(logic.a.args[1 + is_and], int(not is_and)):
-        first, rest = logic.a.args[0], logic.a.args[2 - is_and]
-        return choice(first, _lazy(type(logic)(rest, logic.b), is_safe))
+    # `(a and b) and c` becomes `a and (b and c)`, which keeps choices out of conditions. There
+    # TVM takes exponential time to simplify them.
+    if ir.is_choice(logic.a):
+        first, if_true, if_false = logic.a.args
+        rest, decided = (if_true, if_false) if is_and else (if_false, if_true)
+        if ir.is_constant(decided, 0 if is_and else 1):
+            return choice(first, _lazy(type(logic)(rest, logic.b), is_safe))
     is_harmless = all(is_safe(load.source) for load in ir.loads(logic.b))
     is_harmless &= all(ir.as_extent(each) is not None for each in divisors_in(logic.b))
     return logic if is_harmless else choice(logic.a, logic.b)
@@ -50,8 +52,13 @@ def _never_read_outside(nest: ir.Stmt) -> set[ir.Buffer]:
         sure = [tirx.BufferLoad(store.buffer, store.indices), *unconditional_loads([store.value])]
         doubtful += (x for x in ir.loads(store) if not any(_is_alike(x, y) for y in sure))
     analyzer = _over_axes(nest)
-    guarded = {load.source for load in doubtful if not is_inside(load, analyzer)}
+    guarded = {load.source for load in doubtful if not _is_inside(load, analyzer)}
     return {load.source for load in ir.loads(nest)} - guarded
+
+
+def _is_inside(load: TensorLoad, analyzer: shields.Analyzer) -> bool:
+    pairs = zip(load.indices, load.source.shape, strict=True)
+    return all(analyzer.can_prove(tirx.all(index >= 0, index < n)) for index, n in pairs)
 
 
 def _is_alike(one: TensorLoad, other: TensorLoad) -> bool:

@@ -204,7 +204,7 @@ class _Block:
             row, last = frame.top + own, ir.cast("int32", frame.row.extent - 1)
             # Padding repeats the last row, so that what it loads exists.
             inside = row if frame.row.extent % frame.rows == 0 else tirx.min(row, last)
-            value = with_selects(step.value, frame.row.var, bounds.is_inside)
+            value = with_selects(step.value, frame.row.var, bounds)
             places = {frame.row.var: inside, frame.key.var: frame.iteration * frame.keys + column}
             value = ir.substitute(value, cells | places)
             if step.target is None:

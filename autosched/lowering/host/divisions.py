@@ -1,7 +1,7 @@
 """Keeping a CPU's divisions from a fault in LLVM's loop vectoriser.
 
-If a masked access's address holds an unsigned division that is the same in all lanes, LLVM 22 makes
-it only where the first lane is on. With that lane off, the others use an undefined address.
+If a masked access's address holds an unsigned division that is the same in all lanes, LLVM 22
+computes it only if the first lane is on. With that lane off, the others use an undefined address.
 """
 
 import re
@@ -20,7 +20,7 @@ def may_mask_an_address(code: str) -> bool:
 
 
 def with_divisions_fenced(body: ir.Stmt) -> ir.Stmt:
-    """LLVM cannot tell then that the lanes agree. Only floats have a fence that costs nothing."""
+    """Hides that all lanes get the same result. LLVM's fence takes only floats, hence the casts."""
 
     def fenced(division: ir.Expr) -> ir.Expr:
         dtype = ir.dtype_of(division)

@@ -15,7 +15,7 @@ from autosched.tir import ir
 _RUN = 64
 """Terms after which a long sum is carried into float64."""
 _MOST_TAPS = 16
-_SHORTER = 16, 4, 1
+_TAIL_LANES = 16, 4, 1
 """Lanes for the end of a row of unknown length. Each is another copy of the steps to compile."""
 
 
@@ -35,11 +35,11 @@ class ColumnLoops(NamedTuple):
         return self._stretch(0, count)
 
     def _stretch(self, start: Any, count: Any) -> ir.Stmt:
-        """Whole vectors first. What is left is a shorter one, or several if not known."""
+        """Whole vectors first. The rest is a shorter one, or several if its length is symbolic."""
         whole, left = count // self.lanes, count % self.lanes
         body, rest = [self._runs(start, whole)], start + whole * self.lanes
         if not isinstance(left, int):
-            for lanes in (n for n in _SHORTER if n < self.lanes):
+            for lanes in (n for n in _TAIL_LANES if n < self.lanes):
                 var, turns = Var("left", "int32"), left // lanes
                 body.append(loop(var, turns, self.turn(rest + var * lanes, lanes)))
                 rest, left = rest + turns * lanes, left % lanes

@@ -3,7 +3,7 @@
 The vectors lie along the columns, with totals for each lane, or else along the last group of rows.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from math import gcd, prod
 from typing import Any
@@ -54,28 +54,35 @@ def _one_patch(program: SweepProgram) -> tuple[ir.Stmt, list[ir.Buffer]]:
     origins, fits = [origin for origin, _ in placed], [test for _, test in placed]
     allocated: list[ir.Buffer] = []
 
-    def in_pieces(cut: int) -> ir.Stmt:
-        """Single rows of the first `cut` groups."""
-        rows = [Var("row", "int32") for _ in range(cut)]
+    def in_pieces(groups: int) -> ir.Stmt:
+        """The first `groups` groups of rows are taken one row at a time."""
+        rows = [Var("row", "int32") for _ in range(groups)]
         places = [x + ir.cast(ir.dtype_of(x), row) for x, row in zip(origins, rows, strict=False)]
-        piece = _Patch(program, [*[1] * cut, *sizes[cut:]])
-        body = piece.at([*places, *origins[cut:]])
+        piece = _Patch(program, [*[1] * groups, *sizes[groups:]])
+        body = piece.at([*places, *origins[groups:]])
         allocated.extend(piece.allocated)
-        if cut:
+        if groups:
             body = tirx.IfThenElse(ir.every(map(tirx.LT, places, ends)), body, None)
         for row, size in reversed(list(zip(rows, sizes, strict=False))):
             body = loop(row, size, body)
         return body
 
-    def where_fitting(tests: list[ir.Expr], cut: int, otherwise: Callable[[], ir.Stmt]) -> ir.Stmt:
-        is_sure = ir.is_constant(test := ir.every(tests), 1)
-        return in_pieces(cut) if is_sure else tirx.IfThenElse(test, in_pieces(cut), otherwise())
+    def always(tests: list[ir.Expr]) -> bool:
+        return ir.is_constant(ir.every(tests), 1)
 
-    edge = partial(in_pieces, len(sizes))
-    if program.sharing.width == 1 and not ir.is_constant(ir.every(fits[:-1]), 1) and sizes[-1] > 1:
-        edge = partial(where_fitting, fits[-1:], len(sizes) - 1, edge)
+    def at_an_edge() -> ir.Stmt:
+        if program.sharing.width > 1 or always(fits[:-1]) or sizes[-1] == 1:
+            return in_pieces(len(sizes))
+        vectors = in_pieces(len(sizes) - 1)
+        if always(fits[-1:]):
+            return vectors
+        return tirx.IfThenElse(fits[-1], vectors, in_pieces(len(sizes)))
+
+    body = in_pieces(0)
+    if not always(fits):
+        body = tirx.IfThenElse(ir.every(fits), body, at_an_edge())
     exists = (start < end for (start, _), end in zip(program.rows, ends, strict=True))
-    return tirx.IfThenElse(ir.every(exists), where_fitting(fits, 0, edge), None), allocated
+    return tirx.IfThenElse(ir.every(exists), body, None), allocated
 
 
 def _placed(start: ir.Expr, extent: int, size: int, may_repeat: bool) -> tuple[ir.Expr, ir.Expr]:
@@ -88,7 +95,7 @@ def _placed(start: ir.Expr, extent: int, size: int, may_repeat: bool) -> tuple[i
         return start, start <= last
     # Spelt as a multiple, so that TVM sees which lanes share an element.
     unit = gcd(size, symbolic.divisor(extent))
-    # TVM's passes do not know the least sizes, and would divide by zero in a branch for less.
+    # TVM's passes do not know that sizes are positive, and divide by zero in a branch for size 0.
     fits = ir.analyzer_over({}).simplify(last >= 0)
     return tirx.min(start // unit, tirx.max(last // unit, 0)) * unit, fits
 
@@ -122,7 +129,7 @@ class _Patch:
             starts, self._sizes | {program.column: program.columns}, vector, written
         )
         self._analyzer = interior.bounds.analyzer
-        selecting = partial(with_selects, lane=vector, is_inside=interior.bounds.is_inside)
+        selecting = partial(with_selects, lane=vector, bounds=interior.bounds)
         plain = [each.rewritten(selecting) for each in self._formulas]
         body = self._passes([each.rewritten(interior.unguarded) for each in plain])
         if not ir.is_constant(is_inside := ir.every(interior.conditions), 1):

@@ -46,7 +46,7 @@ class RunCode:
         self.runs = Runs(emitter.analyzer, column.extent, width)
         # Left to itself, LLVM would branch on each element, and not vectorise a long formula.
         self._is_vectorized = isinstance(move, Store) and not emitter.hardware.is_gpu
-        body = _without_branches(move) if self._is_vectorized else move.body
+        body = _with_selects_under_guard(move) if self._is_vectorized else move.body
         flat = emitter.flattened(body, tiles)
         self._stretches: dict[Any, Stretch | None] = {}
         self.body = ir.substitute(flat, {column.var: self.runs.position})
@@ -162,9 +162,9 @@ class RunCode:
         return stretch
 
 
-def _without_branches(move: TileOp) -> ir.Stmt:
-    """Its values are evaluated only under its guard, which keeps loads off a tile's padding."""
+def _with_selects_under_guard(move: TileOp) -> ir.Stmt:
+    """A load need only be in bounds where the move's guard holds, not in the tile's padding."""
     bounds = Bounds({axis.var: axis.extent for axis in move.axes})
     guard = move.body.condition if isinstance(move.body, tirx.IfThenElse) else ir.every([])
     with bounds.analyzer.constraint_scope(guard):
-        return with_selects(move.body, move.axes[-1].var, bounds.is_inside)
+        return with_selects(move.body, move.axes[-1].var, bounds)
