@@ -15,7 +15,7 @@ from autosched.graph import LaunchPlan  # noqa: E402
 from autosched.relax.kernels import Kernels  # noqa: E402
 from autosched.runtime.prepared import PreparedKernel  # noqa: E402
 from autosched.search import setup  # noqa: E402
-from autosched.torch import backend  # noqa: E402
+from autosched.torch import backend, comparing, explain  # noqa: E402
 from tests.models import networks  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore:The log:autosched.AutoschedWarning")
@@ -37,14 +37,21 @@ def compiled(model, log, **options):
     return torch.compile(model, backend=backend, options={"log": log, **options})
 
 
-def test_it_tunes_once_and_then_replays(built, log):
+@pytest.mark.parametrize("ours", [1e-6, 3e-6], ids=["ours_wins", "pytorch_wins"])
+def test_it_tunes_once_and_then_replays(ours, log, monkeypatch):
+    # The winner decides whether the second compile builds again or loads the whole graph.
+    monkeypatch.setattr(comparing, "time_side_by_side", lambda *_: [ours, 2e-6])
     model, x = networks.randomised(torch.nn.Linear(16, 16)), torch.randn(8, 16)
-    networks.assert_close(compiled(model, log, time_limit=2)(x), model, [x])
-    logged = log.read_bytes()
-    torch.compiler.reset()
-    networks.assert_close(compiled(model, log, time_limit=2)(x), model, [x])
-    assert [[each.tuned for each in graph] for graph in built] == [[True], [True]]
-    assert log.read_bytes() == logged
+
+    def log_after_compiling():
+        torch.compiler.reset()
+        networks.assert_close((call := compiled(model, log, time_limit=2))(x), model, [x])
+        listing = explain(call, x)
+        assert [each.tuned for each in listing.kernels] == [True]
+        assert ("PyTorch runs it" in str(listing)) == (ours > 2e-6)
+        return log.read_bytes()
+
+    assert log_after_compiling() == log_after_compiling()
 
 
 def test_folded_weights_follow_the_modules_own(built, log, monkeypatch):
