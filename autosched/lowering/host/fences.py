@@ -1,17 +1,19 @@
-"""Keeping a CPU's divisions from a fault in LLVM's loop vectoriser.
-
-If a masked access's address holds an unsigned division that is the same in all lanes, LLVM 22
-computes it only if the first lane is on. With that lane off, the others use an undefined address.
-"""
+"""Keeping a CPU's addresses from two faults in LLVM 22's loop vectoriser."""
 
 import re
+from functools import partial
+from typing import Any
 
 from tvm import tirx
+from tvm.ir import TensorLoad, Var
 
 from autosched.tir import dtypes, ir
 
 _MASKED_ACCESS = re.compile(r"@llvm\.masked\.(load|store)")
 _BY_A_VARIABLE = re.compile(r"= u(div|rem) .*, %")
+_ACCESSES = TensorLoad, tirx.BufferStore
+_BINDINGS = tirx.Bind, tirx.Let
+_NARROW = "int8", "uint8", "int16", "uint16"
 
 
 def may_mask_an_address(code: str) -> bool:
@@ -20,16 +22,66 @@ def may_mask_an_address(code: str) -> bool:
 
 
 def with_divisions_fenced(body: ir.Stmt) -> ir.Stmt:
-    """Hides that all lanes get the same result. LLVM's fence takes only floats, hence the casts."""
+    """If a masked access's address holds an unsigned division that is the same in all lanes, LLVM
+    computes it only if the first lane is on. With that lane off, the address is undefined."""
+    return ir.rewrite(
+        body, (tirx.Div, tirx.Mod), lambda x: x if isinstance(x.b, tirx.IntImm) else _fenced(x)
+    )
 
-    def fenced(division: ir.Expr) -> ir.Expr:
-        dtype = ir.dtype_of(division)
-        if isinstance(division.b, tirx.IntImm) or not re.fullmatch(r"u?int\d+", dtype):
-            return division
-        bits = max(32, 8 * dtypes.size(dtype))
-        whole, real = f"int{bits}", f"float{bits}"
-        hidden = tirx.reinterpret(real, ir.cast(whole, division))
-        hidden = tirx.call_llvm_pure_intrin(real, "llvm.arithmetic.fence", hidden)
-        return ir.cast(dtype, tirx.reinterpret(whole, hidden))
 
-    return ir.rewrite(body, (tirx.Div, tirx.Mod), fenced)
+def with_wraps_fenced(body: ir.Stmt) -> ir.Stmt:
+    """LLVM loads `x[(j - 1) & 63]` as one vector after testing that the index does not wrap within
+    the loop. It leaves that test out if it has one for a wider index."""
+    if not (moving := _moving(body)):
+        return body
+    addressing = ir.variables([each.indices for each in ir.find(body, _ACCESSES)])
+    for bind in reversed(ir.find(body, _BINDINGS)):
+        if bind.var in addressing:
+            addressing |= ir.variables(bind.value)
+
+    def fenced(node: ir.Expr) -> ir.Expr:
+        is_moving = _keeps_low_bits(node) and moving & ir.unloaded_variables(node)
+        return _fenced(node) if is_moving else node
+
+    def in_addresses(node: Any) -> Any:
+        hidden = partial(ir.rewrite, kind=(tirx.BitwiseAnd, tirx.Mod, tirx.Cast), replace=fenced)
+        if isinstance(node, tirx.BufferStore):
+            return tirx.BufferStore(node.buffer, node.value, hidden(node.indices))
+        return hidden(node) if isinstance(node, TensorLoad) or node.var in addressing else node
+
+    return ir.rewrite(body, (*_ACCESSES, *_BINDINGS), in_addresses)
+
+
+def _moving(body: ir.Stmt) -> set[Var]:
+    """The variables of the loops that LLVM may vectorise, and those computed from them."""
+    moving: set[Var] = set()
+    for loop in ir.find(body, tirx.For):
+        if loop.loop_var not in moving and not _has_vectors(loop):
+            moving |= {each.loop_var for each in ir.find(loop, tirx.For)}
+    for bind in ir.find(body, _BINDINGS):
+        if moving & ir.unloaded_variables(bind.value):
+            moving.add(bind.var)
+    return moving
+
+
+def _has_vectors(loop: tirx.For) -> bool:
+    return any("x" in ir.dtype_of(at) for each in ir.find(loop, _ACCESSES) for at in each.indices)
+
+
+def _keeps_low_bits(node: ir.Expr) -> bool:
+    if isinstance(node, tirx.Cast):
+        return ir.dtype_of(node) in _NARROW
+    if isinstance(node, tirx.Mod):
+        return isinstance(node.b, tirx.IntImm) and abs(node.b.value).bit_count() == 1
+    return True
+
+
+def _fenced(value: ir.Expr) -> ir.Expr:
+    """Hides how an integer came about. LLVM's fence takes only floats, hence the casts."""
+    if not re.fullmatch(r"u?int\d+", dtype := ir.dtype_of(value)):
+        return value
+    bits = max(32, 8 * dtypes.size(dtype))
+    whole, real = f"int{bits}", f"float{bits}"
+    hidden = tirx.reinterpret(real, ir.cast(whole, value))
+    hidden = tirx.call_llvm_pure_intrin(real, "llvm.arithmetic.fence", hidden)
+    return ir.cast(dtype, tirx.reinterpret(whole, hidden))
