@@ -31,16 +31,24 @@ class Bounds:
         can_prove = self.analyzer.can_prove
         return bool(can_prove(test) or can_prove(self.throughout(test)))
 
-    def holds_in_the_middle(self, condition: ir.Expr) -> bool:
-        """With each variable halfway along its extent, at the sizes that were scheduled for."""
-        values = {var: symbolic.sampled(n) // 2 for var, n in self._extents.items()}
+    def sampled(self, expr: ir.Expr, part: float) -> ir.Expr:
+        """With each variable so far along its extent, at the sizes that were scheduled for."""
+        values = {var: int(symbolic.sampled(n) * part) for var, n in self._extents.items()}
         values |= {var: symbolic.sampled(size) for var, size in self._sizes.items()}
-        return bool(self.analyzer.can_prove(ir.substitute(condition, values)))
+        return self.analyzer.simplify(ir.substitute(expr, values))
+
+    def holds_in_the_middle(self, condition: ir.Expr) -> bool:
+        return ir.is_constant(self.sampled(condition, 0.5), 1)
+
+    def mostly_holds(self, condition: ir.Expr) -> bool:
+        """The middle alone may be the seam of a wrap."""
+        elsewhere = (ir.is_constant(self.sampled(condition, n / 7), 1) for n in range(1, 7))
+        return self.holds_in_the_middle(condition) or sum(elsewhere) >= 3
 
     def throughout(self, test: ir.Expr, kept: Collection[Var] = ()) -> ir.Expr:
         """A condition on the sizes and the `kept` variables that makes a test true."""
         if not isinstance(test, tirx.LT | tirx.LE | tirx.GT | tirx.GE):
-            return tirx.const(False, "bool")
+            return tirx.const(ir.is_constant(test, 1), "bool")
         low, high = (test.a, test.b) if isinstance(test, tirx.LT | tirx.LE) else (test.b, test.a)
         margin = ir.cast("int64", high) - ir.cast("int64", low)
         return self.never_negative(

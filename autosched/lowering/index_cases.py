@@ -1,6 +1,6 @@
 """Loads whose indices are clamped, reflected or wrapped, as loads of whole vectors."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 import tvm
@@ -8,6 +8,7 @@ from tvm import tirx
 from tvm.ir import Call, TensorLoad, Var
 
 from autosched.lowering.bounds import Bounds
+from autosched.lowering.wraps import turns, with_floor_wraps
 from autosched.tir import ir
 
 _MOST_CHOICES = 2
@@ -24,16 +25,21 @@ class Spelling(NamedTuple):
     """Tests that must hold for it to be right."""
 
 
-def dense_spellings(load: TensorLoad, lane: Var, bounds: Bounds) -> Iterator[Spelling]:
+def dense_spellings(
+    load: TensorLoad, lane: Var, within: Collection[Var], bounds: Bounds
+) -> Iterator[Spelling]:
     """First a select among loads, one for each case of the last index, which is right at a row's
     ends too. All of them run, and may read past their row. Then the load that the middle of a row
-    takes, alone: in a buffer of one row, the others would leave the buffer."""
+    takes, alone: in a buffer of one row, the others would leave the buffer. The variables
+    `within` a patch include the `lane`."""
     if not load.indices or ir.loads(load.indices) or lane in ir.variables(load.indices[:-1]):
         return
-    last = _with_choices(load.indices[-1], lane)
-    if not _choices(last.value, lane):
+    always: list[ir.Expr] = []
+    *first, last = (with_floor_wraps(index, always) for index in load.indices)
+    if not _choices((cases := _with_choices(last, lane, bounds)).value, lane):
         return
-    rows = [_as_in_the_middle(index, bounds) for index in load.indices[:-1]]
+    rows = [_as_in_the_middle(index, within, bounds) for index in first]
+    always += [test for row in rows for test in row.needs]
 
     def in_cases(index: ir.Expr, room: int) -> ir.Expr | None:
         if not (choices := _choices(index, lane)):
@@ -50,14 +56,13 @@ def dense_spellings(load: TensorLoad, lane: Var, bounds: Bounds) -> Iterator[Spe
         values = [in_cases(each, room - 1) if room else None for _, each in cases]
         return None if any(x is None for x in values) else tirx.Select(cases[0][0], *values)
 
-    needs = [*last.needs, *(test for row in rows for test in row.needs)]
-    for index, more in (Spelling(last.value, []), _as_in_the_middle(last.value, bounds)):
+    for index, needs in (cases, _as_in_the_middle(last, within, bounds)):
         if (value := in_cases(index, _MOST_CHOICES)) is not None:
-            yield Spelling(value, [*needs, *more])
+            yield Spelling(value, [*needs, *always])
 
 
-def _with_choices(index: ir.Expr, lane: Var) -> Spelling:
-    """With selects for the minima, maxima and remainders that differ from lane to lane."""
+def _with_choices(index: ir.Expr, lane: Var, bounds: Bounds) -> Spelling:
+    """With selects for the minima, maxima and wraps that differ from lane to lane."""
     needs = []
 
     def spelt_out(node: ir.Expr) -> ir.Expr:
@@ -66,20 +71,25 @@ def _with_choices(index: ir.Expr, lane: Var) -> Spelling:
             return node
         if not isinstance(node, tirx.FloorMod):
             return tirx.Select(a < b, *((a, b) if isinstance(node, tirx.Min) else (b, a)))
+        a -= min(turns(node, bounds), key=abs) * b
         needs.extend([a + b >= 0, a - b < b])
         return tirx.Select(a < b, tirx.Select(a < 0, a + b, a), a - b)
 
     return Spelling(ir.rewrite(index, (tirx.Min, tirx.Max, tirx.FloorMod), spelt_out), needs)
 
 
-def _as_in_the_middle(index: ir.Expr, bounds: Bounds) -> Spelling:
-    """As it is away from the edges: without choices and wraps, whose intervals are too wide."""
+def _as_in_the_middle(index: ir.Expr, within: Collection[Var], bounds: Bounds) -> Spelling:
+    """As it is away from edges and seams: without choices and wraps, whose intervals are wide."""
     needs = []
 
     def settled(node: ir.Expr) -> ir.Expr:
-        is_wrap = isinstance(node, tirx.FloorMod)
-        sides = [(tirx.And(node.a >= 0, node.a < node.b), node.a)] if is_wrap else []
-        for test, side in sides or _sides(node, bounds):
+        if isinstance(node, tirx.FloorMod):
+            a, b, (early, late) = node.a, node.b, turns(node, bounds)
+            first = ir.substitute(a, dict.fromkeys(within, 0))
+            a = a - early * b if early == late else a - first + first % b
+            needs.extend([a >= 0, a < b])
+            return a
+        for test, side in _sides(node, bounds):
             if bounds.holds_in_the_middle(test):
                 needs.extend(ir.conjuncts(test))
                 return side

@@ -16,7 +16,7 @@ def with_selects(expr: ir.Expr, lane: Var, bounds: Bounds) -> ir.Expr:
     """Where lanes may choose differently, both sides are evaluated if that can do no harm."""
 
     def selected(call: Call) -> ir.Expr:
-        if not (ir.is_choice(call) and _varies(call, lane) and _divides_safely(call)):
+        if not (ir.is_choice(call) and _varies(call, lane) and _divides_safely(call, bounds)):
             return call
         loads = (x for x in ir.loads(call.args[1:]) if x.source.scope() != "local")
         return tirx.Select(*call.args) if all(map(bounds.is_inside, loads)) else call
@@ -28,8 +28,8 @@ def _varies(choice: Call, lane: Var) -> bool:
     return bool(ir.loads(choice.args[0])) or lane in ir.variables(choice.args[0])
 
 
-def _divides_safely(root: ir.Expr) -> bool:
-    return all(isinstance(x, tirx.IntImm) and x.value > 0 for x in divisors_in(root))
+def _divides_safely(root: ir.Expr, bounds: Bounds) -> bool:
+    return all(not ir.variables(x) and bounds.proves(x > 0) for x in divisors_in(root))
 
 
 def divisors_in(root: ir.Expr) -> list[ir.Expr]:
@@ -48,7 +48,7 @@ class Interior:
     ) -> None:
         """`origins` place a patch, and the variables `within` it include the `lane`."""
         self.bounds, self._lane = Bounds({**origins, **within}), lane
-        self._origins, self._written = set(origins), written
+        self._origins, self._within, self._written = set(origins), set(within), written
         self.conditions: list[ir.Expr] = []
         """On the origins and sizes, under which all that `unguarded` has given is right."""
         self.has_gathers = False
@@ -61,7 +61,7 @@ class Interior:
             if not (ir.is_choice(call) and (loads := ir.loads(call.args[1:]))):
                 return call
             if self._lane in ir.variables(call.args[0]):
-                is_safe = _divides_safely(call) and all(
+                is_safe = _divides_safely(call, self.bounds) and all(
                     x.source not in self._written for x in loads
                 )
                 is_safe = is_safe and self._assume([x for y in loads for x in self._in_memory(y)])
@@ -72,15 +72,15 @@ class Interior:
         return ir.rewrite(ir.rewrite(expr, TensorLoad, self._without_gather), Call, without_branch)
 
     def _without_gather(self, load: TensorLoad) -> ir.Expr:
-        if load.source in self._written:
+        if load.source in self._written or ir.variables(divisors_in(load)):
             return load
         bounds = self.bounds
-        for value, needs in dense_spellings(load, self._lane, bounds):
-            if not _divides_safely([value, needs]):
+        for value, needs in dense_spellings(load, self._lane, self._within, bounds):
+            if not _divides_safely([value, needs], bounds):
                 continue
             conditions = [bounds.throughout(test, self._origins) for test in needs]
             conditions += [x for each in ir.loads(value) for x in self._in_memory(each)]
-            if all(map(bounds.holds_in_the_middle, conditions)) and self._assume(conditions):
+            if bounds.mostly_holds(ir.every(conditions)) and self._assume(conditions):
                 self.has_gathers = True
                 return value
         return load

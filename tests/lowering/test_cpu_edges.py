@@ -25,6 +25,10 @@ BENDS = {
     "clamp": (lambda j, n: tirx.min(tirx.max(j, 0), n - 1), lambda j, n: np.clip(j, 0, n - 1)),
     "wrap": (lambda j, n: j % n,) * 2,
     "flipped_wrap": (lambda j, n: (n - 1 - j) % n,) * 2,
+    "raised_wrap": (lambda j, n: (j + 2 * n) % n,) * 2,
+    "half_turn": (lambda j, n: (j + n // 2) % n,) * 2,
+    "truncated_wrap": (lambda j, n: tirx.truncmod(j + n, n), lambda j, n: j % n),
+    "c_wrap": (lambda j, n: tirx.truncmod(tirx.truncmod(j, n) + n, n), lambda j, n: j % n),
     "reflect": (
         lambda j, n: n - 1 - tirx.abs(n - 1 - tirx.abs(j)),
         lambda j, n: n - 1 - abs(n - 1 - abs(j)),
@@ -78,7 +82,8 @@ def check(kernel, func, answer, sizes):
 
 
 def check_a_random_window(bend, seed):
-    random, reach = Random(f"{bend}{seed}"), 2 if bend in ("reflect", "halve") else 40
+    random = Random(f"{bend}{seed}")
+    reach = 2 if bend in ("reflect", "halve", "truncated_wrap") else 40
     taps = [(random.randint(-2, 2), random.randint(-reach, reach)) for _ in range(2)]
     func, answer = window(bend, taps, random.random() < 0.3, random.random() < 0.3)
     check(kernel_of(func, False, seed), func, answer, AT)
@@ -107,7 +112,7 @@ def test_the_inner_patches_neither_branch_nor_gather(bend, is_symbolic, monkeypa
     columns = [x for x in columns if any(var.name == "row" for var in ir.variables(x))]
     assert columns
     assert not any(map(ir.is_choice, ir.find(values, Call)))
-    assert not ir.find(columns, (tirx.Min, tirx.Max, tirx.FloorMod, tirx.Select))
+    assert not ir.find(columns, (tirx.Min, tirx.Max, tirx.FloorMod, tirx.Mod, tirx.Select))
 
 
 @pytest.mark.parametrize("is_symbolic", [False, True], ids=["fixed", "symbolic"])

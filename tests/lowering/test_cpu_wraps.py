@@ -19,7 +19,7 @@ LOW_BITS = {
 
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("spelling", LOW_BITS)
-def test_a_padded_sum_of_wrapped_elements(spelling, seed, log):
+def test_a_padded_sum_of_wrapped_elements(spelling, seed):
     random = Random(seed)
     taps = [
         (random.randint(-1, 1), random.choice([-33, -1, 1, 5, 200]), random.choice([16, 64, 512]))
@@ -38,6 +38,6 @@ def test_a_padded_sum_of_wrapped_elements(spelling, seed, log):
     x = np.random.default_rng(seed).integers(0, 999, (ROWS, COLUMNS)).astype("float32")
     i, j = np.indices(shape)
     want = total(x, i, j) + np.where(j > 0, x[i, j - 1], 0)
-    with pytest.warns(autosched.AutoschedWarning, match="not tuned"):
-        autosched.build(func, "cpu", log=log)(x, got := np.zeros_like(want))
+    (schedule,) = autosched.sample(func, "cpu", 1, seed, patch_0=32, patch_1=2)
+    autosched.compile(schedule, "cpu")(x, got := np.zeros_like(want))
     np.testing.assert_array_equal(got, want)
