@@ -23,6 +23,7 @@ from autosched.lowering.tile_ir.reading import is_chain, is_tile_program
 from autosched.lowering.tile_kernels import lower_tiles
 from autosched.lowering.tiles.launch import launch
 from autosched.lowering.tiles.packing import lower_packing
+from autosched.lowering.truncations import floor_divisions
 from autosched.steps import marks
 from autosched.steps.pack_panels import PACKING
 from autosched.tir import effects, ir, shields, symbolic
@@ -186,6 +187,7 @@ def _tile_passes(hardware: Hardware, given: ir.Stmt) -> list[tvm.transform.Pass]
     shield, unshield = _shielding(hardware)
     loops = (
         *_short_circuits(hardware, given),
+        floor_divisions(),
         tirx.transform.VectorizeLoop(),
         tirx.transform.UnrollLoop(),
     )
@@ -237,6 +239,7 @@ def _loop_passes(hardware: Hardware, nest: ir.Stmt, given: ir.Stmt) -> list[tvm.
         tirx.transform.FlattenBuffer(),
         *_widen_small_floats(hardware),
         tirx.transform.NarrowDataType(32),
+        floor_divisions(),
         tirx.transform.VectorizeLoop(),
         s_tir.transform.InjectVirtualThread(),
         tirx.transform.UnrollLoop(),

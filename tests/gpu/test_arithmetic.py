@@ -28,6 +28,11 @@ def test_what_a_simplifier_would_fold_is_kept(name):
     arithmetic.check_kept(name, "cuda", run)
 
 
+@pytest.mark.parametrize("name", arithmetic.TRUNCATED)
+def test_a_truncated_division_rounds_each_lane_towards_zero(name):
+    arithmetic.check_truncation(name, "cuda", run)
+
+
 @pytest.mark.parametrize("name", arithmetic.LONG_SUMS)
 def test_a_long_sum_is_as_exact_as_a_pairwise_one(name):
     arithmetic.check_long_sum(name, "cuda", run)

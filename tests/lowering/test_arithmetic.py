@@ -37,6 +37,12 @@ def test_what_a_simplifier_would_fold_is_kept(name, target):
 
 
 @pytest.mark.parametrize("target", WAYS)
+@pytest.mark.parametrize("name", arithmetic.TRUNCATED)
+def test_a_truncated_division_rounds_each_lane_towards_zero(name, target):
+    arithmetic.check_truncation(name, target, WAYS[target])
+
+
+@pytest.mark.parametrize("target", WAYS)
 def test_joined_integers_wrap_inside_a_comparison(target):
     a, b = (te.placeholder((128,), "int32", name) for name in "ab")
     joined = te.compute((256,), lambda i: tirx.if_then_else(i < 128, a[i], b[i - 128]))

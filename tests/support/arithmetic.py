@@ -41,6 +41,14 @@ TEMPTING = {
     ),
 }
 """The input's dtype, the stages, and the answer."""
+TRUNCATED = {
+    "falling": (lambda i, j: 1 + 16 * i - j, 16),
+    "falling and positive": (lambda i, j: 300 + 16 * i - 3 * j, 16),
+    "rising by whole periods": (lambda i, j: 16 * j - 17 - i, 4),
+    "falling by whole periods": (lambda i, j: 1 + i - 8 * j, 8),
+    "by a negative number": (lambda i, j: 8 * j - 17 - i, -4),
+}
+"""The dividend and the divisor."""
 LONG_SUMS = {
     "whole": (1, 1 << 22),
     "rows": (8, 1 << 19),
@@ -54,6 +62,23 @@ def check_bits(seed, target, run):
     *given, got = arrays = formula.special_arguments()
     run(autosched.sample(formula.func, target, 1, seed)[0], arrays)
     assert not differences(got, formula.plainly(*given)).any(), formula.func.script()
+
+
+def check_truncation(name, target, run):
+    """Of a position, as a value and as an index."""
+    dividend, divisor = TRUNCATED[name]
+    x, positions = te.placeholder((1024,), "int32"), np.arange(64)
+
+    def element(i, j):
+        a = dividend(i, j)
+        return x[tirx.truncmod(a, divisor) + 16] + 100 * tirx.truncdiv(a, divisor)
+
+    func = te.create_prim_func([x, te.compute((64, 64), element)])
+    given, a = np.arange(1024, dtype="int32")[::-1].copy(), dividend(positions[:, None], positions)
+    want = given[np.fmod(a, divisor) + 16] + 100 * np.trunc(a / divisor)
+    for schedule in autosched.sample(func, target, 2):
+        run(schedule, [given, got := np.zeros((64, 64), "int32")])
+        np.testing.assert_array_equal(got, want)
 
 
 def check_kept(name, target, run):
