@@ -249,18 +249,9 @@ def stride_along(stage: Stage, factor: ir.Expr, position: int) -> float:
     origin, axis = {each.var: 0 for each in stage.axes}, stage.axes[position]
     steps = max(1, sampled(axis.extent) - 1)
     moved = ir.substitute(offset, origin | {axis.var: steps})
-    apart = ir.rewrite(moved - ir.substitute(offset, origin), tirx.Cast, _wrapped)
+    apart = ir.with_casts_folded(moved - ir.substitute(offset, origin))
     distance = ir.as_extent(ir.analyzer_over({}).simplify(apart))
     return abs(sampled(distance)) / steps if distance not in (None, 0) else float("inf")
-
-
-def _wrapped(cast: ir.Expr) -> ir.Expr:
-    """TVM refuses to fold a cast of a constant that is out of the dtype's range."""
-    value = ir.analyzer_over({}).simplify(cast.value)
-    if "int" not in (dtype := ir.dtype_of(cast)) or not isinstance(value, tirx.IntImm):
-        return cast
-    low, high = dtypes.limits(dtype)
-    return tirx.const(low + (value.value - low) % (high - low + 1), dtype)
 
 
 def order_depth(stage: Stage, factors: tuple[ir.Expr, ir.Expr]) -> list[int]:

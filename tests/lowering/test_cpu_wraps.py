@@ -13,6 +13,7 @@ LOW_BITS = {
     "mask": lambda j, period: j & (period - 1),
     "remainder": lambda j, period: j % period,
     "unsigned": lambda j, _: j.astype("uint8").astype("int32"),
+    "falling": lambda j, _: (100 - j).astype("uint8").astype("int32"),
     "signed": lambda j, _: j.astype("int8").astype("int32") + 128,
 }
 

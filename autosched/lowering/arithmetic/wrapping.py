@@ -168,10 +168,19 @@ def spell_wrapping(body: ir.Stmt, hardware: Hardware) -> ir.Stmt:
         wide = ir.with_element(call, _computed_in(kind, ir.element_of(call), hardware))
         wide = own if hardware.kind == "cuda" and "x" in dtype else wide
         operands = [x if ir.dtype_of(x) == wide else tirx.Cast(wide, x) for x in call.args]
-        result = tirx.Cast(own, call.args[0] if kind is tirx.Cast else kind(*operands))
+        result = tirx.Cast(own, _opaque(call.args[0]) if kind is tirx.Cast else kind(*operands))
         return result if own == dtype else Call("tirx.reinterpret", [result], ret_ty=dtype)
 
     return ir.rewrite(body, Call, spelled)
+
+
+def _opaque(value: ir.Expr) -> ir.Expr:
+    """TVM casts a constant, or a ramp's base and stride, at once, and fails if one does not fit."""
+    dtype = ir.dtype_of(value)
+    if not dtype.startswith("int") or isinstance(value, TensorLoad):
+        return value
+    is_folded = isinstance(shields.Analyzer().simplify(value), tirx.IntImm | tirx.Ramp)
+    return Call("tirx.reinterpret", [value], ret_ty=f"u{dtype}") if is_folded else value
 
 
 def _computed_in(kind: type, dtype: str, hardware: Hardware) -> str:
