@@ -249,8 +249,7 @@ def stride_along(stage: Stage, factor: ir.Expr, position: int) -> float:
     origin, axis = {each.var: 0 for each in stage.axes}, stage.axes[position]
     steps = max(1, sampled(axis.extent) - 1)
     moved = ir.substitute(offset, origin | {axis.var: steps})
-    apart = ir.with_casts_folded(moved - ir.substitute(offset, origin))
-    distance = ir.as_extent(ir.analyzer_over({}).simplify(apart))
+    distance = ir.as_extent(ir.analyzer_over({}).simplify(moved - ir.substitute(offset, origin)))
     return abs(sampled(distance)) / steps if distance not in (None, 0) else float("inf")
 
 

@@ -35,7 +35,7 @@ class Bounds:
         """With each variable so far along its extent, at the sizes that were scheduled for."""
         values = {var: int(symbolic.sampled(n) * part) for var, n in self._extents.items()}
         values |= {var: symbolic.sampled(size) for var, size in self._sizes.items()}
-        return self.analyzer.simplify(ir.with_casts_folded(ir.substitute(expr, values)))
+        return self.analyzer.simplify(ir.substitute(expr, values))
 
     def holds_in_the_middle(self, condition: ir.Expr) -> bool:
         return ir.is_constant(self.sampled(condition, 0.5), 1)

@@ -87,20 +87,6 @@ def without_round_trips(root: Any) -> Any:
     return rewrite(root, tirx.Cast, shortened)
 
 
-def with_casts_folded(root: Any) -> Any:
-    """Those of integer constants. TVM refuses to fold one that is out of its dtype's range."""
-
-    def folded(node: Expr) -> Expr:
-        if "int" not in (dtype := dtype_of(node)) or "x" in dtype or find(node, Var):
-            return node
-        if not isinstance(value := shields.Analyzer().simplify(node.value), tirx.IntImm):
-            return node
-        low, high = dtypes.limits(dtype)
-        return tirx.const(low + (value.value - low) % (high - low + 1), dtype)
-
-    return rewrite(root, tirx.Cast, folded)
-
-
 def unscaled(value: Expr) -> tuple[Expr, float]:
     """As an expression times a constant."""
     if isinstance(value, tirx.Mul) and isinstance(value.a, tirx.FloatImm):

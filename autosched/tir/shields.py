@@ -7,7 +7,7 @@ from typing import Any
 
 import tvm
 from tvm import tirx
-from tvm.ir import Call
+from tvm.ir import Call, TensorLoad
 
 from autosched.tir.walking import find, rewrite
 
@@ -16,6 +16,7 @@ _ON_FLOATS = (
     tirx.Add, tirx.Sub, tirx.Mul, tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod, tirx.Min,
     tirx.Max, tirx.Cast, *_TESTS,
 )  # fmt: skip
+NARROW_INTEGERS = "int8", "uint8", "int16", "uint16"
 _MAY_HIDE_FLOATS = tirx.Cast, Call, *_TESTS
 
 
@@ -63,7 +64,7 @@ def unshield_floats(root: Any) -> Any:
 
 
 class Analyzer:
-    """TVM's, except that it leaves arithmetic on floats as it is."""
+    """TVM's, except that it leaves arithmetic on floats, and a position's low bits, as they are."""
 
     def __init__(self) -> None:
         self._inner = tvm.sym.Analyzer()
@@ -72,20 +73,33 @@ class Analyzer:
         return getattr(self._inner, name)
 
     def simplify(self, expr: Any) -> Any:
-        if not _has_floats(expr):
+        if not _needs_shields(expr):
             return self._inner.simplify(expr)
-        return unshield_floats(self._inner.simplify(shield_floats(expr)))
+        return unshield_floats(self._inner.simplify(_shielded(expr)))
 
     def can_prove(self, condition: Any) -> bool:
-        shielded = shield_floats(condition) if _has_floats(condition) else condition
+        shielded = _shielded(condition) if _needs_shields(condition) else condition
         return bool(self._inner.can_prove(shielded))
+
+
+def _shielded(expr: Any) -> Any:
+    def hidden(cast: Any) -> Any:
+        return Call(_SHIELDS[tirx.Cast], [cast.value], ret_ty=cast.ty) if _narrows(cast) else cast
+
+    return rewrite(shield_floats(expr), tirx.Cast, hidden)
+
+
+def _narrows(node: Any) -> bool:
+    """TVM would cast each constant in the position, and fail if one does not fit."""
+    is_narrow = isinstance(node, tirx.Cast) and str(node.ty) in NARROW_INTEGERS
+    return is_narrow and str(node.value.ty) in ("int32", "int64") and not find(node, TensorLoad)
 
 
 def _is_float(expr: Any) -> bool:
     return "float" in str(expr.ty)
 
 
-def _has_floats(expr: Any) -> bool:
+def _needs_shields(expr: Any) -> bool:
     """Only a cast, a comparison or a call makes something else of a float."""
     if not isinstance(expr, tirx.Expr):
         return False
@@ -93,4 +107,4 @@ def _has_floats(expr: Any) -> bool:
     inner = (
         x for node in found for x in (node.args if type(node) is Call else operands_of(node)[:1])
     )
-    return _is_float(expr) or any(map(_is_float, inner))
+    return _is_float(expr) or any(map(_is_float, inner)) or any(map(_narrows, found))

@@ -33,6 +33,11 @@ def test_a_truncated_division_rounds_each_lane_towards_zero(name):
     arithmetic.check_truncation(name, "cuda", run)
 
 
+@pytest.mark.parametrize("name", arithmetic.UNFOLDED)
+def test_an_index_need_not_be_one_that_tvm_can_fold(name):
+    arithmetic.check_unfolded(name, "cuda", run)
+
+
 @pytest.mark.parametrize("name", arithmetic.LONG_SUMS)
 def test_a_long_sum_is_as_exact_as_a_pairwise_one(name):
     arithmetic.check_long_sum(name, "cuda", run)

@@ -43,6 +43,12 @@ def test_a_truncated_division_rounds_each_lane_towards_zero(name, target):
 
 
 @pytest.mark.parametrize("target", WAYS)
+@pytest.mark.parametrize("name", arithmetic.UNFOLDED)
+def test_an_index_need_not_be_one_that_tvm_can_fold(name, target):
+    arithmetic.check_unfolded(name, target, WAYS[target])
+
+
+@pytest.mark.parametrize("target", WAYS)
 def test_joined_integers_wrap_inside_a_comparison(target):
     a, b = (te.placeholder((128,), "int32", name) for name in "ab")
     joined = te.compute((256,), lambda i: tirx.if_then_else(i < 128, a[i], b[i - 128]))

@@ -1,7 +1,7 @@
 """Checks of arithmetic on any target. `run(schedule, arrays)` writes the last array."""
 
 import numpy as np
-from tvm import te, tirx
+from tvm import te, tirx, topi
 from tvm.script import tirx as T
 
 import autosched
@@ -49,6 +49,12 @@ TRUNCATED = {
     "by a negative number": (lambda i, j: 8 * j - 17 - i, -4),
 }
 """The dividend and the divisor."""
+UNFOLDED = {
+    "a constant that TVM does not fold": lambda j, larger: (larger(j, 100) ^ 2) % 16,
+    "a constant that does not fit": lambda j, _: (j - 33).astype("uint8").astype("int32") % 64,
+    "a stride that does not fit": lambda j, _: (9 - j).astype("uint8").astype("int32") % 64,
+}
+"""Indices, of a position and a maximum."""
 LONG_SUMS = {
     "whole": (1, 1 << 22),
     "rows": (8, 1 << 19),
@@ -78,6 +84,17 @@ def check_truncation(name, target, run):
     want = given[np.fmod(a, divisor) + 16] + 100 * np.trunc(a / divisor)
     for schedule in autosched.sample(func, target, 2):
         run(schedule, [given, got := np.zeros((64, 64), "int32")])
+        np.testing.assert_array_equal(got, want)
+
+
+def check_unfolded(name, target, run):
+    index, x = UNFOLDED[name], te.placeholder((64, 64), "int32")
+    picked = te.compute((64, 64), lambda i, j: x[index(i, tirx.max), index(j, tirx.max)])
+    given = np.random.default_rng(0).integers(0, 999, (64, 64), "int32")
+    at = index(np.arange(64), np.maximum)
+    for out, want in ((picked, given[at][:, at]), (topi.max(picked, 0), given[at][:, at].max(0))):
+        (schedule,) = autosched.sample(te.create_prim_func([x, out]), target, 1)
+        run(schedule, [given, got := np.zeros(want.shape, "int32")])
         np.testing.assert_array_equal(got, want)
 
 

@@ -7,13 +7,12 @@ from typing import Any
 from tvm import tirx
 from tvm.ir import TensorLoad, Var
 
-from autosched.tir import dtypes, ir
+from autosched.tir import dtypes, ir, shields
 
 _MASKED_ACCESS = re.compile(r"@llvm\.masked\.(load|store)")
 _BY_A_VARIABLE = re.compile(r"= u(div|rem) .*, %")
 _ACCESSES = TensorLoad, tirx.BufferStore
 _BINDINGS = tirx.Bind, tirx.Let
-_NARROW = "int8", "uint8", "int16", "uint16"
 
 
 def may_mask_an_address(code: str) -> bool:
@@ -70,7 +69,7 @@ def _has_vectors(loop: tirx.For) -> bool:
 
 def _keeps_low_bits(node: ir.Expr) -> bool:
     if isinstance(node, tirx.Cast):
-        return ir.dtype_of(node) in _NARROW
+        return ir.dtype_of(node) in shields.NARROW_INTEGERS
     if isinstance(node, tirx.Mod):
         return isinstance(node.b, tirx.IntImm) and abs(node.b.value).bit_count() == 1
     return True

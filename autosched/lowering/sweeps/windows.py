@@ -73,6 +73,12 @@ def find_reach(
     seen = [set(ir.find(term, Var)) for each in terms for term in each]
     used = [var for var in unrolled if any(var in each for each in seen)]
 
+    def is_offset(term: ir.Expr, free: set[Var]) -> bool:
+        if variables := set(ir.find(term, Var)):
+            return variables <= free
+        bound = emitter.analyzer.const_int_bound(term)  # TVM does not fold every constant.
+        return bool(bound.min_value == bound.max_value)
+
     def attempt(apart: set[Var]) -> tuple[float, Reach]:
         free = set(used) - apart
         while tied := {var for each in seen if not each <= free for var in each & free}:
@@ -80,7 +86,7 @@ def find_reach(
         bases, offsets, spans = [], [], []
         for each in terms:
             zero = ir.cast(ir.dtype_of(each[0]), 0)
-            moving = [set(ir.find(term, Var)) <= free for term in each]
+            moving = [is_offset(term, free) for term in each]
             base, offset = (
                 sum((x for x, moves in zip(each, moving, strict=True) if moves == side), zero)
                 for side in (False, True)
