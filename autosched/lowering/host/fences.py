@@ -5,9 +5,9 @@ from functools import partial
 from typing import Any
 
 from tvm import tirx
-from tvm.ir import TensorLoad, Var
+from tvm.ir import Call, TensorLoad, Var
 
-from autosched.tir import dtypes, ir, shields
+from autosched.tir import dtypes, effects, ir, shields
 
 _MASKED_ACCESS = re.compile(r"@llvm\.masked\.(load|store)")
 _BY_A_VARIABLE = re.compile(r"= u(div|rem) .*, %")
@@ -55,7 +55,7 @@ def _moving(body: ir.Stmt) -> set[Var]:
     """The variables of the loops that LLVM may vectorise, and those computed from them."""
     moving: set[Var] = set()
     for loop in ir.find(body, tirx.For):
-        if loop.loop_var not in moving and not _has_vectors(loop):
+        if loop.loop_var not in moving and _may_be_vectorised(loop):
             moving |= {each.loop_var for each in ir.find(loop, tirx.For)}
     for bind in ir.find(body, _BINDINGS):
         if moving & ir.unloaded_variables(bind.value):
@@ -63,8 +63,11 @@ def _moving(body: ir.Stmt) -> set[Var]:
     return moving
 
 
-def _has_vectors(loop: tirx.For) -> bool:
-    return any("x" in ir.dtype_of(at) for each in ir.find(loop, _ACCESSES) for at in each.indices)
+def _may_be_vectorised(loop: tirx.For) -> bool:
+    """Not if it has vectors already, or hands an address to a call such as a prefetch."""
+    indices = (index for each in ir.find(loop, _ACCESSES) for index in each.indices)
+    calls = map(effects.call_name, ir.find(loop, Call))
+    return not any("x" in ir.dtype_of(index) for index in indices) and "address_of" not in calls
 
 
 def _keeps_low_bits(node: ir.Expr) -> bool:
