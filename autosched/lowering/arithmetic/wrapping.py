@@ -168,7 +168,8 @@ def spell_wrapping(body: ir.Stmt, hardware: Hardware) -> ir.Stmt:
         wide = ir.with_element(call, _computed_in(kind, ir.element_of(call), hardware))
         wide = own if hardware.kind == "cuda" and "x" in dtype else wide
         operands = [x if ir.dtype_of(x) == wide else tirx.Cast(wide, x) for x in call.args]
-        result = tirx.Cast(own, _opaque(call.args[0]) if kind is tirx.Cast else kind(*operands))
+        exact = call.args[0] if kind is tirx.Cast else kind(*operands)
+        result = tirx.Cast(own, _opaque(exact) if kind is tirx.Cast or "x" in dtype else exact)
         return result if own == dtype else Call("tirx.reinterpret", [result], ret_ty=dtype)
 
     return ir.rewrite(body, Call, spelled)
