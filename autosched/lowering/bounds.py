@@ -32,7 +32,7 @@ class Bounds:
         return bool(can_prove(test) or can_prove(self.throughout(test)))
 
     def sampled(self, expr: ir.Expr, part: float) -> ir.Expr:
-        """With each variable so far along its extent, at the sizes that were scheduled for."""
+        """With each variable at that part of its extent, and the sizes that were scheduled for."""
         values = {var: int(symbolic.sampled(n) * part) for var, n in self._extents.items()}
         values |= {var: symbolic.sampled(size) for var, size in self._sizes.items()}
         return self.analyzer.simplify(ir.substitute(expr, values))
@@ -41,7 +41,7 @@ class Bounds:
         return ir.is_constant(self.sampled(condition, 0.5), 1)
 
     def mostly_holds(self, condition: ir.Expr) -> bool:
-        """The middle alone may be the seam of a wrap."""
+        """In the middle, or at half of six other places: the middle may be the seam of a wrap."""
         elsewhere = (ir.is_constant(self.sampled(condition, n / 7), 1) for n in range(1, 7))
         return self.holds_in_the_middle(condition) or sum(elsewhere) >= 3
 

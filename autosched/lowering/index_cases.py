@@ -8,7 +8,7 @@ from tvm import tirx
 from tvm.ir import Call, TensorLoad, Var
 
 from autosched.lowering.bounds import Bounds
-from autosched.lowering.wraps import turns, with_floor_wraps
+from autosched.lowering.wraps import laps, with_floor_wraps
 from autosched.tir import ir
 
 _MOST_CHOICES = 2
@@ -71,7 +71,7 @@ def _with_choices(index: ir.Expr, lane: Var, bounds: Bounds) -> Spelling:
             return node
         if not isinstance(node, tirx.FloorMod):
             return tirx.Select(a < b, *((a, b) if isinstance(node, tirx.Min) else (b, a)))
-        a -= min(turns(node, bounds), key=abs) * b
+        a -= min(laps(node, bounds), key=abs) * b
         needs.extend([a + b >= 0, a - b < b])
         return tirx.Select(a < b, tirx.Select(a < 0, a + b, a), a - b)
 
@@ -84,7 +84,7 @@ def _as_in_the_middle(index: ir.Expr, within: Collection[Var], bounds: Bounds) -
 
     def settled(node: ir.Expr) -> ir.Expr:
         if isinstance(node, tirx.FloorMod):
-            a, b, (early, late) = node.a, node.b, turns(node, bounds)
+            a, b, (early, late) = node.a, node.b, laps(node, bounds)
             first = ir.substitute(a, dict.fromkeys(within, 0))
             a = a - early * b if early == late else a - first + first % b
             needs.extend([a >= 0, a < b])

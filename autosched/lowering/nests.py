@@ -177,7 +177,7 @@ def _shielding(hardware: Hardware) -> tuple[tvm.transform.Pass, tvm.transform.Pa
     """Around passes that simplify. Those that widen small floats must see their casts."""
     widened = () if hardware.is_gpu else ("bfloat16", "float8")
     shield = partial(shields.shield_floats, but_casts_of=widened)
-    return _on_body(shield), _on_body(shields.unshield_floats)
+    return _on_body(shield), _on_body(shields.unshield)
 
 
 def _tile_passes(hardware: Hardware, given: ir.Stmt) -> list[tvm.transform.Pass]:

@@ -10,7 +10,7 @@ from tvm.ir import TensorLoad, Var
 
 from autosched.tir import ir
 
-_DIVISIONS = tirx.FloorDiv, tirx.FloorMod
+_FLOORED = tirx.FloorDiv, tirx.FloorMod
 
 
 def forward_divisions() -> tvm.transform.Pass:
@@ -25,12 +25,12 @@ def forward_divisions() -> tvm.transform.Pass:
             return _mirrored(division) if _falls(division, counters) else division
 
         def in_access(access: ir.Expr) -> ir.Expr:
-            indices = ir.rewrite(list(access.indices), _DIVISIONS, forward)
+            indices = ir.rewrite(list(access.indices), _FLOORED, forward)
             if isinstance(access, TensorLoad):
                 return tirx.BufferLoad(access.source, indices)
             return tirx.BufferStore(access.buffer, access.value, indices)
 
-        if not any(_falls(each, counters) for each in ir.find(func.body, _DIVISIONS)):
+        if not any(_falls(each, counters) for each in ir.find(func.body, _FLOORED)):
             return func
         return func.with_body(ir.rewrite(func.body, (TensorLoad, tirx.BufferStore), in_access))
 

@@ -25,12 +25,8 @@ def floor_divisions() -> tvm.transform.Pass:
 
 
 def _floored(body: ir.Stmt) -> ir.Stmt:
-    analyzer, varying = ir.analyzer_over({}), set[Var]()
-    loops = ir.find(body, tirx.For)
-    for loop in loops:
-        # Unrolled copies may share a variable, whose range then differs among them.
-        if sum(loop.loop_var.same_as(each.loop_var) for each in loops) == 1:
-            analyzer.bind(loop.loop_var, tvm.ir.Range.from_min_extent(loop.min, loop.extent))
+    analyzer, varying = ir.analyzer_within(body), set[Var]()
+    for loop in ir.find(body, tirx.For):
         if loop.kind == tirx.ForKind.VECTORIZED:
             varying |= {loop.loop_var, *(x.var for x in ir.find(loop, (tirx.Bind, tirx.Let)))}
 

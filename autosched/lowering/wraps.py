@@ -21,8 +21,8 @@ def with_floor_wraps(index: ir.Expr, needs: list[ir.Expr]) -> ir.Expr:
     return ir.rewrite(index, (tirx.Mod, tirx.BitwiseAnd), as_floor)
 
 
-def turns(wrap: ir.Expr, bounds: Bounds) -> list[int]:
-    """How often it has gone around early in the loops, and late in them."""
+def laps(wrap: ir.Expr, bounds: Bounds) -> list[int]:
+    """The wrap's quotient a quarter of the way through the loops, and three quarters."""
     found = (bounds.sampled(wrap.a // wrap.b, part) for part in (0.25, 0.75))
     return [x.value if isinstance(x, tirx.IntImm) else 0 for x in found]
 

@@ -1,5 +1,6 @@
 """Reading and rewriting TVM expressions."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from functools import lru_cache, reduce
 from math import prod
@@ -7,7 +8,7 @@ from typing import Any
 
 import tvm
 import tvm_ffi
-from tvm import tirx
+from tvm import s_tir, tirx
 from tvm.ir import Call, TensorLoad, Var
 
 from autosched.tir import dtypes, shields, symbolic
@@ -243,6 +244,21 @@ def analyzer_over(extents: Mapping[Var, int]) -> shields.Analyzer:
             analyzer.bind(var, tvm.ir.Range(cast(domain.dtype, low), cast(domain.dtype, high + 1)))
     for var, extent in extents.items():
         bind_extent(analyzer, var, extent)
+    return analyzer
+
+
+def analyzer_within(nest: Stmt) -> shields.Analyzer:
+    """An analyzer that knows the ranges of a nest's loops and block axes."""
+    spans: dict[Var, list[tvm.ir.Range]] = defaultdict(list)
+    for axis in (axis for block in find(nest, s_tir.SBlock) for axis in block.iter_vars):
+        spans[axis.var].append(axis.dom)
+    for loop in find(nest, tirx.For):
+        spans[loop.loop_var].append(tvm.ir.Range.from_min_extent(loop.min, loop.extent))
+    analyzer = analyzer_over({})
+    for var, (span, *others) in spans.items():
+        # Unrolled copies may share a variable, and differ in its range.
+        if all(same(span, other) for other in others):
+            analyzer.bind(var, span)
     return analyzer
 
 

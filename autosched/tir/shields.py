@@ -54,7 +54,7 @@ def shield_floats(root: Any, but_casts_of: tuple[str, ...] = ()) -> Any:
     return rewrite(root, _ON_FLOATS, shielded)
 
 
-def unshield_floats(root: Any) -> Any:
+def unshield(root: Any) -> Any:
     def plain(call: Call) -> Any:
         if (kind := _KINDS.get(call.op)) is None:
             return call
@@ -75,7 +75,7 @@ class Analyzer:
     def simplify(self, expr: Any) -> Any:
         if not _needs_shields(expr):
             return self._inner.simplify(expr)
-        return unshield_floats(self._inner.simplify(_shielded(expr)))
+        return unshield(self._inner.simplify(_shielded(expr)))
 
     def can_prove(self, condition: Any) -> bool:
         shielded = _shielded(condition) if _needs_shields(condition) else condition

@@ -36,7 +36,7 @@ def compile_amdgcn(device: tvm.IRModule, target: tvm.target.Target) -> str:
     ]
     with without_rocm_warnings(), _without_rocm():
         device = _each_body(device, lambda body: shields.shield_floats(kept_rolled(respell(body))))
-        device = _each_body(transform.UnrollLoop()(device), shields.unshield_floats)
+        device = _each_body(transform.UnrollLoop()(device), shields.unshield)
         device = tvm.transform.Sequential(passes)(device)
         for func in device.functions.values():
             check_functions(func.body)

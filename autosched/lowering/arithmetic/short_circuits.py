@@ -6,8 +6,7 @@ TVM itself makes such a condition of two nested choices, as of a padding around 
 from collections.abc import Callable
 from functools import cache
 
-import tvm
-from tvm import s_tir, tirx
+from tvm import tirx
 from tvm.ir import TensorLoad
 
 from autosched.analysis.access import unconditional_loads
@@ -51,7 +50,7 @@ def _never_read_outside(nest: ir.Stmt) -> set[ir.Buffer]:
     for store in ir.find(nest, tirx.BufferStore):
         sure = [tirx.BufferLoad(store.buffer, store.indices), *unconditional_loads([store.value])]
         doubtful += (x for x in ir.loads(store) if not any(_is_alike(x, y) for y in sure))
-    analyzer = _over_axes(nest)
+    analyzer = ir.analyzer_within(nest)
     guarded = {load.source for load in doubtful if not _is_inside(load, analyzer)}
     return {load.source for load in ir.loads(nest)} - guarded
 
@@ -66,13 +65,3 @@ def _is_alike(one: TensorLoad, other: TensorLoad) -> bool:
     return ir.same(one.indices, other.indices) and all(
         x is not None and x == y for x, y in zip(*shapes, strict=True)
     )
-
-
-def _over_axes(nest: ir.Stmt) -> shields.Analyzer:
-    ranges = {x.var: x.dom for block in ir.find(nest, s_tir.SBlock) for x in block.iter_vars}
-    for loop in ir.find(nest, tirx.For):
-        ranges[loop.loop_var] = tvm.ir.Range.from_min_extent(loop.min, loop.extent)
-    analyzer = ir.analyzer_over({})
-    for var, span in ranges.items():
-        analyzer.bind(var, span)
-    return analyzer

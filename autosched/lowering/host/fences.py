@@ -31,7 +31,7 @@ def with_divisions_fenced(body: ir.Stmt) -> ir.Stmt:
 def with_wraps_fenced(body: ir.Stmt) -> ir.Stmt:
     """LLVM loads `x[(j - 1) & 63]` as one vector after testing that the index does not wrap within
     the loop. It leaves that test out if it has one for a wider index."""
-    if not (moving := _moving(body)):
+    if not (varying := _varying_by_lane(body)):
         return body
     addressing = ir.variables([each.indices for each in ir.find(body, _ACCESSES)])
     for bind in reversed(ir.find(body, _BINDINGS)):
@@ -39,8 +39,8 @@ def with_wraps_fenced(body: ir.Stmt) -> ir.Stmt:
             addressing |= ir.variables(bind.value)
 
     def fenced(node: ir.Expr) -> ir.Expr:
-        is_moving = _keeps_low_bits(node) and moving & ir.unloaded_variables(node)
-        return _fenced(node) if is_moving else node
+        varies = _keeps_low_bits(node) and varying & ir.unloaded_variables(node)
+        return _fenced(node) if varies else node
 
     def in_addresses(node: Any) -> Any:
         hidden = partial(ir.rewrite, kind=(tirx.BitwiseAnd, tirx.Mod, tirx.Cast), replace=fenced)
@@ -51,16 +51,16 @@ def with_wraps_fenced(body: ir.Stmt) -> ir.Stmt:
     return ir.rewrite(body, (*_ACCESSES, *_BINDINGS), in_addresses)
 
 
-def _moving(body: ir.Stmt) -> set[Var]:
+def _varying_by_lane(body: ir.Stmt) -> set[Var]:
     """The variables of the loops that LLVM may vectorise, and those computed from them."""
-    moving: set[Var] = set()
+    varying: set[Var] = set()
     for loop in ir.find(body, tirx.For):
-        if loop.loop_var not in moving and _may_be_vectorised(loop):
-            moving |= {each.loop_var for each in ir.find(loop, tirx.For)}
+        if loop.loop_var not in varying and _may_be_vectorised(loop):
+            varying |= {each.loop_var for each in ir.find(loop, tirx.For)}
     for bind in ir.find(body, _BINDINGS):
-        if moving & ir.unloaded_variables(bind.value):
-            moving.add(bind.var)
-    return moving
+        if varying & ir.unloaded_variables(bind.value):
+            varying.add(bind.var)
+    return varying
 
 
 def _may_be_vectorised(loop: tirx.For) -> bool:
