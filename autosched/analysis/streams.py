@@ -19,6 +19,9 @@ from autosched.analysis.sweep import Member, Sweep
 from autosched.tir import dtypes, ir
 from autosched.tir.symbolic import sampled
 
+_NEAR_BYTES = 32
+"""Rows that start no further apart are read as one run."""
+
 
 class Slide(NamedTuple):
     """How the columns of neighbouring rows overlap in one index, as a stencil's do."""
@@ -67,6 +70,14 @@ class Stream:
             default=None,
         )
 
+    @cached_property
+    def closest_rows(self) -> int | None:
+        """The group of rows in which it is dense, if each row's columns count as one element."""
+        if self.closest != len(self.slides):
+            return self.closest
+        near = (n for n, x in enumerate(self.strides[:-1]) if 0 < x * self.size <= _NEAR_BYTES)
+        return min(near, key=self.strides.__getitem__, default=None)
+
 
 class Walk:
     def __init__(self, sweep: Sweep, private: list[ir.Buffer], last: int = -1) -> None:
@@ -110,6 +121,15 @@ class Walk:
         if main is None or main.closest is None or main.closest >= len(self.rows) - 1:
             return None
         return Walk(self.sweep, self._private, main.closest)
+
+    @cached_property
+    def transposed(self) -> list[Stream]:
+        """The accesses that are dense along another group of rows than the result is. A window's
+        smaller inputs do not count, since they stay in the cache."""
+        last = len(self.rows) - 1
+        most = max((x.bytes for x in self.streams if not x.stored), default=0)
+        large = (x for x in self.streams if self.length == 1 or x.bytes >= most)
+        return [x for x in large if x.closest_rows not in (None, last) and x.strides[last]]
 
     @cached_property
     def periods(self) -> list[int]:

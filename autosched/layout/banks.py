@@ -11,6 +11,8 @@ from autosched.layout.memory import CHUNK_BYTES, Swizzle, TileMemory
 BANKS = 32
 BANK_BYTES = 4
 LINE_BYTES = BANKS * BANK_BYTES
+SECTOR_BYTES = 32
+"""The least that moves between the caches and memory."""
 SWIZZLE_PERIOD_BYTES = 8 * LINE_BYTES
 """Hardware swizzles by address, so the tiles that it reads start at multiples of this."""
 

@@ -9,7 +9,7 @@ from autosched.intrinsics import Described
 from autosched.intrinsics.reading import conflicts, place_tile, place_words, plan_reading
 from autosched.intrinsics.roles import BulkCopy
 from autosched.layout import Spread, TileMemory
-from autosched.layout.banks import LINE_BYTES
+from autosched.layout.banks import LINE_BYTES, SECTOR_BYTES
 from autosched.rules.draft import Draft, Infeasible
 from autosched.rules.estimate import LATENCY_CYCLES
 from autosched.rules.protocol import Declined
@@ -28,7 +28,6 @@ _ADDRESSES = 8
 _MAX_STAGES = 6
 _MAX_PASSES = 32
 """Copies are unrolled, and more of them than this take long to compile."""
-_SECTOR_BYTES = 32
 _ISSUED_A_CYCLE = 4
 _GATHER_REGISTERS = 3
 _COPY_INSTRUCTIONS, _GATHER_INSTRUCTIONS = 3, 12
@@ -197,7 +196,7 @@ def _choose_copy(draft: Draft, tiling: Tiling, tile: OperandTile) -> _Copy:
         )
         widths = sorted({run, widest, *(n for n in longer if n > widest and unbroken % n == 0)})
     # Lanes follow the source for a sector, so that a tile is turned with no byte fetched in vain.
-    sector = 1 if as_stored else max(1, _SECTOR_BYTES // dtypes.size(factor.dtype))
+    sector = 1 if as_stored else max(1, SECTOR_BYTES // dtypes.size(factor.dtype))
     stacked = gcd(sector, tile.shape[0], threads)
     spreads = {width: Spread(*tile.shape, width, threads, stacked) for width in widths}
     if engine not in whole:

@@ -13,7 +13,7 @@ from autosched.analysis import Axis
 from autosched.analysis.recurrence import Recurrence, When
 from autosched.analysis.scan import find_folds, is_scan
 from autosched.hardware import Hardware
-from autosched.layout.banks import LINE_BYTES
+from autosched.layout.banks import LINE_BYTES, SECTOR_BYTES
 from autosched.rules.draft import Draft, powers_up_to
 from autosched.rules.estimate import (
     LATENCY_CYCLES,
@@ -27,7 +27,6 @@ from autosched.tir import dtypes, ir, symbolic
 
 CARRIED = "carried"
 """Among the notes of a recurrence's kernel: the words of state that a row or a block carries."""
-_SECTOR_BYTES = 32
 _MOST_POINTS, _MOST_WORK = 64, 6000
 """Elements, and operations, unrolled in one thread."""
 _FEW_REGISTERS = 72
@@ -207,7 +206,7 @@ def _tally_threads(shape: _Shape, plan: ScanPlan, hardware: Hardware) -> Resourc
         moved: float = iterations * points * threads * stream.size
         # A store that fills only part of each sector costs the cache all of it.
         is_partial = stream.stored and vector < own
-        moved *= max(1, _SECTOR_BYTES / run, min(own / vector, 4) if is_partial else 1)
+        moved *= max(1, SECTOR_BYTES / run, min(own / vector, 4) if is_partial else 1)
         usage.stored_bytes += moved * stream.stored
         usage.loaded_bytes += moved * (not stream.stored)
         wasted += stream.bytes * (1 + 0.1 * (max(1, 2 * LINE_BYTES / run) - 1) * (run < LINE_BYTES))

@@ -5,6 +5,7 @@ from math import prod
 
 from autosched.analysis import scatters
 from autosched.hardware import Hardware
+from autosched.layout.banks import SECTOR_BYTES
 from autosched.rules.draft import Draft
 from autosched.rules.estimate import LATENCY_CYCLES, LAUNCH_CYCLES, streaming_cycles
 from autosched.rules.protocol import Declined
@@ -23,7 +24,6 @@ from autosched.tir import dtypes, ir
 
 _MOST_IN_ORDER = 256
 """Updates that one thread may apply one after another."""
-_SECTOR = 32
 _SECTORS_A_CYCLE = 0.3
 """That atomics can update in the cache, for each core."""
 _SAME_PLACE_CYCLES = 4
@@ -110,7 +110,7 @@ def _cycles(
 
     def sectors(size: int) -> float:
         """That its updates touch, one by one."""
-        return scatter.iterations * max(1 / side_by_side, size / _SECTOR)
+        return scatter.iterations * max(1 / side_by_side, size / SECTOR_BYTES)
 
     def waiting(busy: float, trips: float) -> float:
         return max(1, busy / threads) * trips * LATENCY_CYCLES
@@ -140,10 +140,10 @@ def _cycles(
         idle = -(-blocks // hardware.cores) * hardware.cores / blocks
         is_vector = total == 4 and how.run >= 4 and how.method == ATOMIC and scatter.is_float_sum
         sent = sectors(total) * (how.run / (4 if is_vector else 1)) ** 0.5
-        hits = scatter.iterations * _SECTOR / total / scatter.size / min(8, side_by_side)
+        hits = scatter.iterations * SECTOR_BYTES / total / scatter.size / min(8, side_by_side)
         own = scatter.iterations / hardware.cores * (0.4 + 0.4 / how.run) * idle / 4
         if how.private:
-            sent, hits = blocks * scatter.size * total / _SECTOR, blocks
+            sent, hits = blocks * scatter.size * total / SECTOR_BYTES, blocks
             own += scatter.iterations * total / 64 / hardware.cores * idle
             own += -(-blocks // hardware.cores) * (scatter.size / 16 + 2 * LATENCY_CYCLES)
         queues = sent / _SECTORS_A_CYCLE / hardware.cores, hits * _SAME_PLACE_CYCLES

@@ -1,10 +1,10 @@
 """What a sweep asks of the hardware, estimated from its strides."""
 
-from math import gcd, prod
+from math import ceil, gcd, inf, prod
 
 from autosched.analysis.streams import Stream, Walk
 from autosched.hardware import Hardware
-from autosched.layout.banks import LINE_BYTES
+from autosched.layout.banks import LINE_BYTES, SECTOR_BYTES
 from autosched.rules.estimate import (
     LATENCY_CYCLES,
     LAUNCH_CYCLES,
@@ -13,12 +13,15 @@ from autosched.rules.estimate import (
 )
 from autosched.steps.patches import Sharing
 
-_SECTOR_BYTES = 32
 _ALONE_CYCLES = 3
 _BLOCK_CYCLES = 1.6
 """Between one block's start and the next, on the whole device."""
 _PARTIAL_SECTORS = 1.08
 """The slowdown if a thread stores several vectors in a row: each store half fills its sectors."""
+_CUT_LOADS, _CUT_STORES = 0.4, 1
+"""What a byte costs, beside a useful one, that shares a sector with a block's own."""
+_LONG_RUN_BYTES = 256
+"""Longer runs gain nothing."""
 _SETUP_OPERATIONS = 40
 """A thread's addresses and guards."""
 
@@ -74,7 +77,22 @@ def tally_sweep(
         repeats = iterations * (1 if stream.stored else rereads) if stream.strides[-1] else 1
         _tally_stream(usage, walk, stream, sharing, in_block, repeats, hardware)
     usage.slowdown *= _PARTIAL_SECTORS if _has_long_runs(walk, sharing, hardware) else 1
+    if walk.transposed:
+        usage.slowdown *= 1 + sum(_cut_sectors(walk, x, sharing, in_block) for x in walk.streams)
     return usage
+
+
+def _cut_sectors(walk: Walk, stream: Stream, sharing: Sharing, in_block: list[int]) -> float:
+    """The share of time that is lost where a block's runs start or end inside a sector."""
+    n = stream.closest_rows
+    if n is None or (rows := sharing.patch[n] * in_block[n]) >= walk.extents[n]:
+        return 0
+    run = rows * stream.strides[n] * stream.size
+    pitches = (x * stream.size for x in stream.strides[:-1] if stream.strides[n] < x < inf)
+    alignment = gcd(SECTOR_BYTES, *map(ceil, (run, *pitches)))
+    wasted = (SECTOR_BYTES - alignment) * max(0, 1 / run - 1 / _LONG_RUN_BYTES)
+    share = stream.bytes / sum(x.bytes for x in walk.streams)
+    return wasted * share * (_CUT_STORES if stream.stored else _CUT_LOADS)
 
 
 def _has_long_runs(walk: Walk, sharing: Sharing, hardware: Hardware) -> bool:
@@ -142,10 +160,15 @@ def _tally_stream(
             # A thread's run goes on in the next direction.
             n = stream.strides.index(extent)
             count, extent = count * each[n], extent * walk.extents[n]
+        elif count == extent and n == last and stream in walk.transposed:
+            # So does each line of a window, in the windows of the next rows.
+            n = stream.closest_rows
+            assert n is not None
+            count, extent = (ceil(x * stream.strides[n]) for x in (each[n], walk.extents[n]))
         vector, run = gcd(longest, count, 0 if is_flat else extent), count * stream.size
         lines = max(1, lanes * run / min(LINE_BYTES, run * in_warp[n]))
         waste = (
-            max(1, 2 * _SECTOR_BYTES / (run * in_block[n])) if count * in_block[n] < extent else 1
+            max(1, 2 * SECTOR_BYTES / (run * in_block[n])) if count * in_block[n] < extent else 1
         )
         if sharing.staged and not stream.stored and n != last - 1:
             usage.tile_bytes += int(in_tile * (stream.size + 2)) + LINE_BYTES

@@ -124,6 +124,8 @@ def _choose_width(draft: Draft, walk: Walk, columns_first: bool) -> int:
         return draft.choose("width", widths, widths[-1:])
     is_small = walk.length <= _WINDOW and walk.length * walk.operations[1] <= _MOST_WORK
     whole = [walk.length] if is_small else []
+    if whole and walk.transposed and walk.length < draft.hardware.lanes:
+        widths = whole  # Only whole windows can be tiled.
     return draft.choose("width", sorted({*widths, *whole}), widths[-1:] if columns_first else whole)
 
 
@@ -151,6 +153,8 @@ def _patch_sizes(
         *powers_up_to(max(8, 2 * vector)),
         *(size for size in (3, 5, 7) if slides or size == extent),
     }
+    if any(x.closest == n and x.taps[n] > 1 for x in walk.transposed):
+        sizes = {1, 2, 3, 4}  # With more, each lane's loads would touch a sector of their own.
     fitting = [
         size
         for size in sorted(sizes)
@@ -203,10 +207,9 @@ def _choose_lanes(
 def _choose_tile(draft: Draft, walk: Walk, sharing: Sharing) -> Sharing:
     """Where an input lies across the output's order, a block takes a tile that is long in both."""
     last, (teams,) = len(walk.rows) - 1, sharing.teams
-    crossing = [x for x in walk.streams if x.closest not in (None, last) and x.strides[last]]
-    if walk.sweep.reductions or not crossing:
+    if walk.length > sharing.width or not walk.transposed:
         return sharing
-    other = max(crossing, key=lambda stream: stream.bytes).closest
+    other = max(walk.transposed, key=lambda stream: stream.bytes).closest_rows
     assert other is not None
     counts = [
         n
@@ -216,4 +219,6 @@ def _choose_tile(draft: Draft, walk: Walk, sharing: Sharing) -> Sharing:
     tile = [1] * len(walk.rows)
     tile[other] = draft.choose("teams_down", counts or [2], [8, 16, 32])
     tile[last] = teams // tile[other]
-    return replace(sharing, teams=tile, staged=draft.choose("turn_in_shared", [False, True]))
+    # A window's short runs would make the copy into fast memory slower than it saves.
+    staged = walk.length == 1 and draft.choose("turn_in_shared", [False, True])
+    return replace(sharing, teams=tile, staged=staged)

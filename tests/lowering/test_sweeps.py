@@ -93,6 +93,14 @@ def test_a_transpose_turns_in_registers_or_in_shared_memory(shape, in_shared):
     assert ("__shared__" in source) == in_shared
 
 
+@pytest.mark.parametrize("to_last", [False, True])
+@pytest.mark.parametrize(("taps", "stride"), [(2, 2), (3, 2), (3, 1), (3, 3)])
+def test_a_window_that_changes_the_layout_takes_a_tile(taps, stride, to_last):
+    example = streaming.turned_pool((1, 20, 7, 27), taps, stride, to_last)
+    pins = {"fused": 2, "width": taps * taps, "patch_0": 2, "threads": 32}
+    assert check(example, teams_down=2, **pins) != check(example, teams_down=4, **pins)
+
+
 def test_neighbouring_outputs_of_a_stencil_share_their_loads():
     source = check(streaming.depthwise(8, 16), width=9, patch_0=8, patch_1=2, patch_2=4)
     words = (4 + 2) * (2 + 2) * 8 // 2

@@ -91,6 +91,22 @@ def max_pool():
     )
 
 
+def turned_pool(shape, taps, stride, to_last=True):
+    """Of a batch of images, given channels-first, whose channels move to the other end."""
+    order = (0, 2, 3, 1) if to_last else (0, 3, 1, 2)
+    layout, sides = ("NCHW", (2, 3)) if to_last else ("NHWC", (1, 2))
+    steps = [slice(None, None, stride if n in sides else 1) for n in range(4)]
+
+    def operator(x):
+        window = (taps, taps), (stride, stride), (1, 1), (0,) * 4
+        return topi.transpose(topi.nn.pool2d(x, *window, "max", layout=layout), order)
+
+    def answer(x):
+        return sliding_window_view(x, (taps, taps), sides)[*steps].max((4, 5)).transpose(order)
+
+    return unary(shape if to_last else (shape[0], *shape[2:], shape[1]), operator, answer, HALF)
+
+
 def transpose(rows, columns, dtype=HALF):
     return unary((rows, columns), topi.transpose, np.transpose, dtype)
 
@@ -186,6 +202,8 @@ STREAMING = ROW_CHAINS | {
     "depthwise": depthwise(7, 16),
     "strided_depthwise": depthwise(9, 6, stride=2),
     "max_pool": max_pool(),
+    "pool_to_channels_last": turned_pool((2, 24, 6, 22), 2, 2),
+    "pool_to_channels_first": turned_pool((2, 20, 7, 19), 3, 2, to_last=False),
     "transpose": transpose(72, 40),
     "odd_transpose": transpose(37, 67, FLOAT),
     "reversed": unary((5, 64), lambda x: topi.flip(x, 1), lambda x: x[:, ::-1], HALF),
