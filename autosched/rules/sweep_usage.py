@@ -16,7 +16,7 @@ from autosched.steps.patches import Sharing
 _ALONE_CYCLES = 3
 _BLOCK_CYCLES = 1.6
 """Between one block's start and the next, on the whole device."""
-_PARTIAL_SECTORS = 1.08
+_PARTIAL_SECTORS, _PARTIAL_SECTORS_TRANSPOSED = 1.08, 1.25
 """The slowdown if a thread stores several vectors in a row: each store half fills its sectors."""
 _CUT_LOADS, _CUT_STORES = 0.4, 1
 """What a byte costs, beside a useful one, that shares a sector with a block's own."""
@@ -170,6 +170,8 @@ def _tally_stream(
         waste = (
             max(1, 2 * SECTOR_BYTES / (run * in_block[n])) if count * in_block[n] < extent else 1
         )
+        if stream.stored and walk.transposed and count > vector:
+            usage.slowdown *= _PARTIAL_SECTORS_TRANSPOSED
         if sharing.staged and not stream.stored and n != last - 1:
             usage.tile_bytes += int(in_tile * (stream.size + 2)) + LINE_BYTES
             lines = 2 * vector
