@@ -132,11 +132,16 @@ def _normalised_squares(scores):
 
 def masked_twice(before, after, rows=70, keys=130, is_shifted=True):
     """The weights are zero where they are not seen `after` the softmax. That hides the NaNs of a
-    row that sees nothing `before` it."""
+    row that sees nothing `before` it. Unshifted scores are capped, or their exponentials would
+    overflow."""
+
+    def score(x, tanh):
+        return x / 6 if is_shifted else tanh(x / 60) * 10
 
     def middle(scores):
         x = te.compute(
-            scores.shape, lambda i, j: tirx.Select(before(i, j), scores[i, j] / 6, -np.inf)
+            scores.shape,
+            lambda i, j: tirx.Select(before(i, j), score(scores[i, j], te.tanh), -np.inf),
         )
         top = _row(te.max, x)
         exp = te.compute(x.shape, lambda i, j: te.exp(x[i, j] - top[i] if is_shifted else x[i, j]))
@@ -152,7 +157,7 @@ def masked_twice(before, after, rows=70, keys=130, is_shifted=True):
     def answer(scores):
         places = np.indices(scores.shape)
         with np.errstate(invalid="ignore"):
-            weights = special.softmax(np.where(before(*places), scores / 6, -np.inf), 1)
+            weights = special.softmax(np.where(before(*places), score(scores, np.tanh), -np.inf), 1)
         return np.where(after(*places), weights, 0)
 
     return between_products(rows, keys, middle, answer, "bfloat16")
