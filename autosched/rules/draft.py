@@ -45,6 +45,8 @@ class Chooser(Protocol):
 
     def unless_pinned(self, name: str) -> bool: ...
 
+    def is_pinned(self, name: str) -> bool: ...
+
 
 @dataclass(eq=False)
 class Loop:
@@ -207,6 +209,10 @@ class Draft:
     def unless_pinned(self, name: str) -> bool:
         """A switch that the search leaves on."""
         return self._chooser.unless_pinned(f"{self.block}.{name}")
+
+    def is_pinned(self, name: str) -> bool:
+        """Then a rule also offers the values that it would spare the search."""
+        return self._chooser.is_pinned(f"{self.block}.{name}")
 
     def split(self, loop: Loop, *inner: int) -> list[Loop]:
         """Into an outer loop and loops of the given extents; a remainder is predicated."""

@@ -124,7 +124,8 @@ def _choose_width(draft: Draft, walk: Walk, columns_first: bool) -> int:
         return draft.choose("width", widths, widths[-1:])
     is_small = walk.length <= _WINDOW and walk.length * walk.operations[1] <= _MOST_WORK
     whole = [walk.length] if is_small else []
-    if whole and walk.transposed and walk.length < draft.hardware.lanes:
+    is_turned = walk.transposed and walk.length < draft.hardware.lanes
+    if whole and is_turned and not draft.is_pinned("width"):
         widths = whole  # Only whole windows can be tiled.
     return draft.choose("width", sorted({*widths, *whole}), widths[-1:] if columns_first else whole)
 
@@ -153,7 +154,8 @@ def _patch_sizes(
         *powers_up_to(max(8, 2 * vector)),
         *(size for size in (3, 5, 7) if slides or size == extent),
     }
-    if any(x.closest == n and x.taps[n] > 1 for x in walk.transposed):
+    is_turned = any(x.closest == n and x.taps[n] > 1 for x in walk.transposed)
+    if is_turned and not draft.is_pinned(f"patch_{len(patch) - 1 - n}"):
         sizes = {1, 2, 3, 4}  # With more, each lane's loads would touch a sector of their own.
     fitting = [
         size

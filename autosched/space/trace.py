@@ -81,3 +81,6 @@ class Decider:
         value &= not self._is_recalling or bool(self._wishes.get(name))
         self.decisions[name], self.options[name] = value, [value]
         return value
+
+    def is_pinned(self, name: str) -> bool:
+        return self._pins.allowed(name) is not None

@@ -101,6 +101,11 @@ def test_a_window_that_changes_the_layout_takes_a_tile(taps, stride, to_last):
     assert check(example, teams_down=2, **pins) != check(example, teams_down=4, **pins)
 
 
+@pytest.mark.parametrize("pins", [{"width": 1, "across": 2}, {"width": 9, "patch_1": 8}])
+def test_such_a_window_may_be_pinned_to_what_the_search_leaves_out(pins):
+    assert check(streaming.turned_pool((1, 8, 5, 33), 3, 2), fused=2, **pins)
+
+
 def test_neighbouring_outputs_of_a_stencil_share_their_loads():
     source = check(streaming.depthwise(8, 16), width=9, patch_0=8, patch_1=2, patch_2=4)
     words = (4 + 2) * (2 + 2) * 8 // 2
